@@ -1,0 +1,37 @@
+// What a native backend supplies. A library links exactly one: `gpu/` or `cpu/`.
+//
+// Any size may be 0. Errors are thrown as std::runtime_error, before anything is written.
+#pragma once
+
+#include <cstddef>
+
+#include "problem.h"
+
+namespace causal_conv1d {
+
+// What the caller lends to a backend for one call.
+class Context {
+ public:
+  int device = 0;
+  void* stream = nullptr;
+
+  // Uninitialised memory on the device, aligned to 16 bytes, that lasts until the call's work ends.
+  virtual void* scratch(size_t bytes) = 0;
+
+ protected:
+  ~Context() = default;
+};
+
+// Fills `out`, and `final_states` (sequence, channel, history) where given. That one may be the
+// same tensor as `conv.states.values`.
+void forward(const Conv& conv, const View& out, const View& final_states, Context& context);
+
+void backward(const Conv& conv, const Gradients& gradients, Context& context);
+
+// Fills `out` and moves each sequence's inputs into its slot of `conv.states`.
+void update(const Conv& conv, const View& out, Context& context);
+
+// Fills `final_states` with each sequence's last `conv.states.columns` inputs. Ignores the filter.
+void last_inputs(const Conv& conv, const View& final_states, Context& context);
+
+}  // namespace causal_conv1d

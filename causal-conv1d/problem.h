@@ -1,0 +1,55 @@
+// One call's arguments, with shapes and types already checked. Index values are not checked.
+#pragma once
+
+#include "activation.h"
+#include "views.h"
+
+namespace causal_conv1d {
+
+constexpr int kMaxWidth = 256;
+constexpr int kMaxHistory = 1024;
+
+struct Filter {
+  View weight;  // (channel, tap), oldest tap first
+  View bias;    // (channel), optional
+  int width = 1;
+  int dilation = 1;
+  Activation activation = Activation::kIdentity;
+
+  CONV_INLINE int history() const { return (width - 1) * dilation; }
+};
+
+// The inputs that came before each sequence: `initial_states`, or the pool `conv_state`.
+struct States {
+  View values;  // (slot, channel, column), optional: absent counts as zeros
+  int64_t slots = 0;
+  int64_t columns = 0;      // at least the filter's history, even where `values` is absent
+  IndexView slot_of;        // `conv_state_indices`; absent: sequence i has slot i
+  IndexView has_values;     // `has_initial_state`; absent: true
+  IndexView ring_position;  // `cache_seqlens`; absent: the newest input is in the last column
+};
+
+// The sequences are the rows of `x`, or with `cu_seqlens` the pieces of its only row.
+struct Conv {
+  View x;  // (row, channel, time)
+  int64_t rows = 0;
+  int64_t channels = 0;
+  int64_t length = 0;
+  int64_t sequences = 0;
+  Filter filter;
+  IndexView seq_idx;     // (row, time), optional
+  IndexView cu_seqlens;  // (sequences + 1), optional, never given with `seq_idx`
+  States states;
+};
+
+struct Gradients {
+  View dout;    // shape and dtype of `x`
+  View dfinal;  // (sequence, channel, history), optional
+  // The results. Every element of each is written.
+  View dx;        // shape and dtype of `x`
+  View dweight;   // (channel, tap)
+  View dbias;     // (channel), optional
+  View dinitial;  // (sequence, channel, history), optional even where there are initial states
+};
+
+}  // namespace causal_conv1d

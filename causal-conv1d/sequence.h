@@ -1,0 +1,89 @@
+// Where a sequence lies in `x` and in the states. No index value leads outside either.
+#pragma once
+
+#include "problem.h"
+
+namespace causal_conv1d {
+
+enum class Status : int32_t {
+  kLive,
+  kPadding,  // a negative slot, or the columns past the last offset: the output is 0
+  kBadSlot,  // a slot past the pool: the output is NaN
+};
+
+struct Sequence {
+  int64_t row = 0;     // of `x`
+  int64_t begin = 0;   // its first column in that row
+  int64_t length = 0;  // 0 or more
+  int64_t slot = 0;
+  int64_t oldest_column = 0;  // of its state, which the first new input replaces in a ring
+  Status status = Status::kLive;
+  bool has_state = false;  // whether the slot is read, rather than taken as zeros
+
+  // The state column of `position`, from -columns to -1.
+  CONV_INLINE int64_t state_column(int64_t position, int64_t columns) const {
+    const int64_t column = oldest_column + position;
+    return column < 0 ? column + columns : column;
+  }
+};
+
+// With `cu_seqlens`, the columns past the last offset count as one more sequence, of padding.
+CONV_INLINE int64_t sequences_with_padding(const Conv& conv) {
+  return conv.sequences + (conv.cu_seqlens ? 1 : 0);
+}
+
+// Where sequence `index` begins in the only row of a ragged batch.
+CONV_INLINE int64_t ragged_begin(const Conv& conv, int64_t index) {
+  if (index > conv.sequences) return conv.length;
+  const int64_t offset = conv.cu_seqlens(index);
+  return offset < 0 ? 0 : offset > conv.length ? conv.length : offset;
+}
+
+CONV_INLINE int64_t floor_modulo(int64_t value, int64_t modulus) {
+  const int64_t remainder = value % modulus;
+  return remainder < 0 ? remainder + modulus : remainder;
+}
+
+CONV_INLINE Status slot_status(const States& states, int64_t slot) {
+  return slot < 0 ? Status::kPadding : slot < states.slots ? Status::kLive : Status::kBadSlot;
+}
+
+// `index` is below sequences_with_padding(conv).
+CONV_INLINE Sequence sequence_at(const Conv& conv, int64_t index) {
+  Sequence sequence;
+  if (conv.cu_seqlens) {
+    sequence.begin = ragged_begin(conv, index);
+    const int64_t end = ragged_begin(conv, index + 1);
+    sequence.length = end > sequence.begin ? end - sequence.begin : 0;
+    if (index == conv.sequences) {
+      sequence.status = Status::kPadding;
+      return sequence;
+    }
+  } else {
+    sequence.row = index;
+    sequence.length = conv.length;
+  }
+
+  const States& states = conv.states;
+  sequence.slot = index;
+  if (states.slot_of) {
+    sequence.slot = states.slot_of(index);
+    sequence.status = slot_status(states, sequence.slot);
+  }
+  sequence.has_state = states.values && sequence.status == Status::kLive &&
+                       (!states.has_values || states.has_values(index) != 0);
+  if (states.ring_position && states.columns > 0) {
+    sequence.oldest_column = floor_modulo(states.ring_position(index), states.columns);
+  }
+  return sequence;
+}
+
+// Whether the input at `source` reaches `target`, a later or equal position of the same row.
+// Positions before the start hold the initial state, which carries the first id.
+CONV_INLINE bool same_id(const Conv& conv, int64_t row, int64_t source, int64_t target) {
+  if (!conv.seq_idx) return true;
+  const int64_t id = conv.seq_idx(row, target);
+  return id >= 0 && conv.seq_idx(row, source < 0 ? 0 : source) == id;
+}
+
+}  // namespace causal_conv1d
