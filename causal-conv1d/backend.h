@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 
 #include "problem.h"
 
@@ -17,6 +18,11 @@ class Context {
 
   // Uninitialised memory on the device, aligned to 16 bytes, that lasts until the call's work ends.
   virtual void* scratch(size_t bytes) = 0;
+
+  // Runs `body(begin, end)` over [0, count) on the host's threads, `grain` items or more at a time.
+  virtual void parallel_for(int64_t count, int64_t grain,
+                            const std::function<void(int64_t, int64_t)>& body) = 0;
+  virtual int threads() = 0;
 
  protected:
   ~Context() = default;

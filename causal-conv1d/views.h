@@ -16,7 +16,7 @@ enum class DType : int32_t { kFloat32, kFloat16, kBFloat16 };
 CONV_INLINE constexpr int size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
 
 // Floating-point values indexed by (row, channel, time). Strides count elements; an axis that the
-// tensor lacks has stride 0. An absent or empty tensor has no data.
+// tensor lacks, or of size 1, has stride 0. An absent or empty tensor has no data.
 struct View {
   void* data = nullptr;
   int64_t row_stride = 0;

@@ -1,0 +1,66 @@
+// Lends torch's device, stream, allocator and threads to a backend for one call.
+#pragma once
+
+#include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <optional>
+#include <vector>
+
+#include "argument.h"
+#include "backend.h"
+
+#if defined(CUDA_KERNEL) || defined(ROCM_KERNEL)
+// Torch's header declares this only under USE_CUDA, but its ROCm build exports it too.
+extern "C" AOTITorchError aoti_torch_get_current_cuda_stream(int32_t, void**);
+#endif
+
+namespace causal_conv1d::ops {
+
+class TorchContext final : public Context {
+ public:
+  explicit TorchContext(const Argument& x) : device_(x.device()) {
+#if defined(CUDA_KERNEL) || defined(ROCM_KERNEL)
+    device = device_.index;
+    guard_.emplace(device);
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
+#endif
+  }
+
+  Tensor empty(Sizes sizes, Sizes strides, int32_t dtype) const {
+    AtenTensorHandle handle = nullptr;
+    if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, device_.type,
+                                 device_.index, &handle) == AOTI_TORCH_SUCCESS) {
+      return Tensor(handle);
+    }
+    // The C interface drops torch's own error, and callers that retry look for these words.
+    fail("out of memory while allocating a tensor of shape ", Shape{sizes}, " on ", device_);
+  }
+
+  // With the strides of torch.empty_like, which is a microsecond slower.
+  Tensor empty_like(const Argument& x) const {
+    int64_t strides[3];
+    if (!x.dense_strides(strides)) return torch::stable::empty_like(x.tensor());
+    return empty(x.sizes(), Sizes(strides, x.sizes().size()), x.torch_dtype());
+  }
+
+  void* scratch(size_t bytes) override {
+    scratch_.push_back(empty({static_cast<int64_t>(bytes)}, {1}, aoti_torch_dtype_uint8()));
+    return scratch_.back().data_ptr();
+  }
+
+  void parallel_for(int64_t count, int64_t grain,
+                    const std::function<void(int64_t, int64_t)>& body) override {
+    torch::stable::parallel_for(0, count, grain, body);
+  }
+
+  int threads() override { return static_cast<int>(torch::stable::get_num_threads()); }
+
+ private:
+  Device device_;
+  std::optional<torch::stable::accelerator::DeviceGuard> guard_;
+  // Torch's allocator hands freed memory only to later work on the same stream.
+  std::vector<Tensor> scratch_;
+};
+
+}  // namespace causal_conv1d::ops
