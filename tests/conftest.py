@@ -1,0 +1,88 @@
+"""Loads the kernel as its users do, and lists the devices and backends to test."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+from kernels import get_kernel
+
+REPO_ID = "kernels-community/causal-conv1d"
+os.environ.setdefault("LOCAL_KERNELS", f"{REPO_ID}={Path(__file__).parents[1]}")
+
+# Set by tests/emulator/run.py, whose library runs the GPU kernels on CPU tensors.
+EMULATED = "EMULATED_GPU" in os.environ
+
+
+class Target(NamedTuple):
+    device: str
+    backend: str  # "native", "triton" or "pytorch"
+
+    @property
+    def checks_index_values(self):
+        """A GPU can't raise without a sync, and the emulator runs a GPU's code."""
+        return self.device == "cpu" and self.backend != "triton" and not EMULATED
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "kernels_ci: a quick subset, for the hub's CI")
+    config.addinivalue_line("markers", "gpu: skipped without a GPU")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def _on(device, value, name):
+    return pytest.param(value, id=name, marks=[pytest.mark.gpu] * (device == "cuda"))
+
+
+def _targets(*backends):
+    return [
+        _on(device, Target(device, backend), f"{device}-{backend}")
+        for device in ("cpu", "cuda")
+        for backend in backends
+    ]
+
+
+@pytest.fixture(scope="session")
+def kernel():
+    return get_kernel(REPO_ID, version=1)
+
+
+@pytest.fixture(params=[_on(device, device, device) for device in ("cpu", "cuda")])
+def device(request):
+    """Each device, served by the backend that a user would get."""
+    return request.param
+
+
+@pytest.fixture(params=_targets("native", "pytorch"))
+def target(request, kernel, monkeypatch):
+    """Each device with each backend."""
+    return _select(request.param, kernel, monkeypatch)
+
+
+@pytest.fixture(params=_targets("native"))
+def native(request, kernel, monkeypatch):
+    """Each device that the loaded build serves natively."""
+    return _select(request.param, kernel, monkeypatch)
+
+
+def _select(target, kernel, monkeypatch):
+    if target.backend != "native":
+        force_backend(kernel, target.backend, monkeypatch)
+        assert kernel.backend_for(target.device) == target.backend
+    elif kernel.backend_for(target.device) in ("triton", "pytorch"):
+        pytest.skip(f"this build has no native library for {target.device}")
+    return target
+
+
+def force_backend(kernel, backend, monkeypatch):
+    if kernel.backend_for("cpu") != backend:
+        pytest.skip("the package has no way to force a backend yet")

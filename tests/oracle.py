@@ -1,0 +1,176 @@
+"""What the operator means, in float64 on the CPU. Imports nothing from the product.
+
+Gradients come from autograd. Masks select rather than multiply, so no NaN crosses one.
+"""
+
+from itertools import pairwise
+
+import torch
+
+ACTIVATIONS = {
+    None: lambda total: total,
+    "identity": lambda total: total,
+    "silu": lambda total: total * torch.sigmoid(total),
+    "swish": lambda total: total * torch.sigmoid(total),
+    "relu": torch.relu,
+}
+
+
+def exact(tensor):
+    """A float64 copy on the CPU, outside the graph."""
+    return None if tensor is None else tensor.detach().cpu().to(torch.float64, copy=True)
+
+
+def conv(
+    x,
+    weight,
+    bias=None,
+    seq_idx=None,
+    initial_states=None,
+    activation=None,
+    cu_seqlens=None,
+    dilation=1,
+):
+    """The output and the final states."""
+    ragged = cu_seqlens is not None and seq_idx is None
+    if initial_states is None:
+        sequences = len(cu_seqlens) - 1 if ragged else len(x)
+        initial_states = x.new_zeros(sequences, x.shape[1], (weight.shape[1] - 1) * dilation)
+    if not ragged:
+        return _conv_rows(x, weight, bias, seq_idx, initial_states, activation, dilation)
+
+    offsets = cu_seqlens.tolist()
+    outs, finals = [], [initial_states[:0]]
+    for index, (begin, end) in enumerate(pairwise(offsets)):
+        state = initial_states[index : index + 1]
+        out, final = _conv_rows(x[..., begin:end], weight, bias, None, state, activation, dilation)
+        outs.append(out)
+        finals.append(final)
+    outs.append(torch.zeros_like(x[..., offsets[-1] :]))
+    return torch.cat(outs, dim=2), torch.cat(finals)
+
+
+def _conv_rows(x, weight, bias, seq_idx, initial_states, activation, dilation):
+    rows, _, length = x.shape
+    history = initial_states.shape[2]
+    inputs = torch.cat([initial_states, x], dim=2)
+    if seq_idx is None or length == 0:
+        ids = torch.zeros(rows, 1, history + length, dtype=torch.int64)
+    else:
+        ids = torch.cat([seq_idx[:, :1].expand(rows, history), seq_idx], dim=1).cpu()[:, None]
+    own_id = ids[..., history:]
+
+    total = torch.zeros_like(x) if bias is None else bias[:, None].expand_as(x)
+    for tap in range(weight.shape[1]):
+        window = slice(tap * dilation, tap * dilation + length)
+        counts = (ids[..., window] == own_id) & (own_id >= 0)
+        total = total + weight[:, tap, None] * torch.where(counts, inputs[..., window], 0)
+    out = torch.where(own_id >= 0, ACTIVATIONS[activation](total), 0)
+
+    kept = (ids[..., length:] == ids[..., -1:]) & (ids[..., length:] >= 0)
+    return out, torch.where(kept, inputs[..., length:], 0)
+
+
+def update(
+    x,
+    conv_state,
+    weight,
+    bias=None,
+    activation=None,
+    cache_seqlens=None,
+    conv_state_indices=None,
+    dilation=1,
+):
+    """The output and the new pool. A slot past the pool gives NaN, as on a GPU."""
+    tokens = x if x.dim() == 3 else x[..., None]
+    out, pool = torch.zeros_like(tokens), conv_state.clone()
+    length, columns = tokens.shape[2], pool.shape[2]
+    history = (weight.shape[1] - 1) * dilation
+    slots = range(len(x)) if conv_state_indices is None else conv_state_indices.tolist()
+    for row, slot in enumerate(slots):
+        if slot >= len(pool):
+            out[row] = torch.nan
+        if not 0 <= slot < len(pool):
+            continue
+        # A ring, turned so that its oldest column comes first, is a shifting state.
+        ring = cache_seqlens is not None and columns > 0
+        position = int(cache_seqlens[row]) if ring else 0
+        state = pool[slot].roll(-(position % columns), 1) if ring else pool[slot]
+        past = state[None, :, columns - history :]
+        out[row] = _conv_rows(tokens[row, None], weight, bias, None, past, activation, dilation)[0]
+        state = torch.cat([state, tokens[row]], dim=1)[:, length:]
+        pool[slot] = state.roll((position + length) % columns, 1) if ring else state
+    return out.reshape(x.shape), pool
+
+
+def prefill(
+    x,
+    conv_state,
+    weight,
+    bias=None,
+    activation=None,
+    cu_seqlens=None,
+    conv_state_indices=None,
+    has_initial_state=None,
+    dilation=1,
+):
+    """The output and the new pool."""
+    out, pool = torch.zeros_like(x), conv_state.clone()
+    for index, (begin, end) in enumerate(pairwise(cu_seqlens.tolist())):
+        slot = index if conv_state_indices is None else int(conv_state_indices[index])
+        if slot >= len(pool):
+            out[..., begin:end] = torch.nan
+        if begin == end or not 0 <= slot < len(pool):
+            continue
+        if has_initial_state is not None and not has_initial_state[index]:
+            pool[slot] = 0
+        out[..., begin:end], pool[slot] = update(
+            x[..., begin:end], pool[slot, None], weight, bias, activation, dilation=dilation
+        )
+    return out, pool
+
+
+def varlen_states(x, cu_seqlens, state_len):
+    states = x.new_zeros(len(cu_seqlens) - 1, x.shape[1], state_len)
+    for index, (begin, end) in enumerate(pairwise(cu_seqlens.tolist())):
+        kept = min(end - begin, state_len)
+        states[index, :, state_len - kept :] = x[end - kept : end].T
+    return states
+
+
+def gradients(outputs, inputs, output_gradients):
+    """As torch.autograd.grad, with zeros for an input that reaches no output."""
+    loss = sum(tensor[:0].sum() for tensor in inputs)
+    for output, gradient in zip(outputs, output_gradients, strict=True):
+        loss = loss + (output * gradient).sum()
+    return torch.autograd.grad(loss, inputs)
+
+
+def assert_close(got, want, name="result"):
+    """|got - want| <= eps * |want| + 2e-5 * max|want|, and the same non-finite elements."""
+    assert got.shape == want.shape, f"{name} has shape {got.shape}, not {want.shape}"
+    eps = torch.finfo(got.dtype).eps
+    got, want = exact(got), exact(want)
+    size = want.abs().nan_to_num(nan=0, posinf=0)
+    allowed = eps * size + 2e-5 * (size.max() if size.numel() else 0)
+    right = torch.where(want.isfinite(), (got - want).abs() <= allowed, ~got.isfinite())
+    _assert_all(right, got, want, name)
+
+
+def assert_same(got, want, name="result"):
+    """Equal once `want` is rounded to the dtype of `got`. A NaN equals a NaN."""
+    assert got.shape == want.shape, f"{name} has shape {got.shape}, not {want.shape}"
+    got, want = got.detach().cpu(), want.detach().cpu().to(got.dtype)
+    _assert_all((got == want) | (got.isnan() & want.isnan()), got, want, name)
+
+
+def _assert_all(right, got, want, name):
+    if right.all():
+        return
+    wrong = (~right).nonzero()
+    first = tuple(wrong[0].tolist())
+    raise AssertionError(
+        f"{name} {tuple(got.shape)}: {len(wrong)} of {got.numel()} elements are wrong, within "
+        f"{wrong.amin(0).tolist()} to {wrong.amax(0).tolist()}; "
+        f"at {first} got {got[first].item()}, want {want[first].item()}"
+    )

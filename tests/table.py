@@ -1,0 +1,243 @@
+"""The case table. It runs on every backend, in the emulator and under the memory checkers.
+
+Each group sweeps what its name says, and draws the other options from a seeded generator.
+"""
+
+import random
+from itertools import product
+
+import torch
+
+from cases import Conv, Prefill, Update, VarlenStates
+from memory import LAYOUTS, OVERLAPPING_LAYOUTS
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+INDEX_DTYPES = [torch.int32, torch.int64]
+ACTIVATIONS = [None, "identity", "silu", "swish", "relu"]
+IDS = ["packed", "padded", "scattered", "rare"]
+TILES = [2**power for power in range(2, 12)]
+MAIN_LAYOUTS = ["cf", "cl"]
+ALL_LAYOUTS = [*LAYOUTS, *OVERLAPPING_LAYOUTS]
+FILTERS = [(1, 1), (2, 1), (3, 1), (4, 1), (5, 1), (7, 1), (8, 1), (4, 3), (7, 2), (9, 1), (19, 2)]
+RAGGED = [  # lengths, and the columns of padding after them
+    ((4, 0, 4), 0),
+    ((0, 0, 1, 2, 3, 0, 1, 1, 9, 0), 5),
+    ((1,) * 40, 0),
+    ((31, 33, 64, 1, 127), 0),
+    ((2, 1, 1030, 3, 1), 70),
+    ((256, 8, 248), 8),
+    ((0, 0), 9),
+    ((77,), 0),
+]
+
+
+class Draw(random.Random):
+    def common(self):
+        return {
+            "dtype": self.choice(DTYPES),
+            "activation": self.choice([None, "silu", "silu", "relu"]),
+            "bias": self.random() < 0.75,
+            "index_dtype": self.choice(INDEX_DTYPES),
+            "state_layout": self.choice(MAIN_LAYOUTS),
+        }
+
+    def filter(self):
+        return dict(zip(("width", "dilation"), self.choice(FILTERS), strict=True))
+
+    def conv(self, shape, layout, **fixed):
+        drawn = {
+            "initial": self.random() < 0.5,
+            "final": self.choice([None, None, "new", "given", "aliased"]),
+            "ids": None if "lengths" in fixed else self.choice([None] * 6 + IDS),
+        }
+        return Conv(shape, layout, **self.common() | drawn | fixed)
+
+    def slots(self, count):
+        slots = self.sample(range(count + 2), count)
+        return tuple(-1 if self.random() < 0.25 else slot for slot in slots)
+
+    def update(self, shape, layout, **fixed):
+        drawn = {
+            "slots": self.choice([None, self.slots(shape[0])]),
+            "ring": self.choice([None, None, tuple(self.choices(range(-9, 40), k=shape[0]))]),
+            "spare_columns": self.choice([0, 0, 1, 1, 2, 5]),
+        }
+        return Update(shape, layout, **self.common() | drawn | fixed)
+
+    def prefill(self, channels, ragged, layout, **fixed):
+        lengths, padding = ragged
+        drawn = {
+            "lengths": lengths,
+            "slots": self.choice([None, self.slots(len(lengths)), self.slots(len(lengths))]),
+            "resumed": self.choice([None, tuple(self.choices([0, 1], k=len(lengths)))]),
+            "flag_dtype": self.choice([torch.bool, *INDEX_DTYPES]),
+            "spare_columns": self.choice([0, 1, 6]),
+        }
+        shape = 1, channels, sum(lengths) + padding
+        return Prefill(shape, layout, **self.common() | drawn | fixed)
+
+
+def models(draw):
+    for layout, dtype in product(MAIN_LAYOUTS, DTYPES):
+        yield Conv((2, 64, 200), layout, dtype)
+        yield Conv((2, 16, 72), layout, dtype, initial=True, final="new", ids="padded")
+        yield Update((3, 64), "cf", dtype, spare_columns=1, state_layout=layout)
+    for layout in MAIN_LAYOUTS:
+        yield Conv((2, 32, 96), layout, width=3, activation=None, bias=False)
+        yield Conv((2, 32, 96), layout, width=7, activation=None)
+        yield Conv((2, 32, 96), layout, dilation=3)
+        yield Prefill((1, 32, 96), layout, lengths=(40, 2, 50), slots=(3, 0, 1), resumed=(1, 1, 0))
+    yield Update((3, 64, 1), "cl_slice", spare_columns=1, state_layout="cf")
+    yield VarlenStates((20, 16), "cf", lengths=(9, 2, 9))
+
+
+def tile_edges(draw):
+    for tile, layout in product(TILES, MAIN_LAYOUTS):
+        for length in (tile - 1, tile, tile + 1, tile + draw.choice([-4, -3, -2, *range(2, 9)])):
+            variant = draw.choice([layout, f"{layout}_slice"])
+            yield draw.conv((2, 8, length), variant, width=draw.choice([2, 3, 4, 4, 7, 8]))
+
+
+def channel_edges(draw):
+    for channels in (1, 2, 3, 6, 12, 31, 127, 129, 130, 256, 257, 260, 514, 1028, 2056):
+        yield draw.conv((2, channels, 19), "cl", width=draw.choice([4, 7]))
+        yield draw.conv((1, channels, draw.choice([9, 16])), "cf")
+        yield draw.update((2, channels), "cf")
+
+
+def layouts(draw):
+    for layout in ALL_LAYOUTS:
+        yield Conv((3, 16, 72), layout)
+        side = {
+            "side_layout": draw.choice(list(LAYOUTS)),
+            "state_layout": draw.choice(list(LAYOUTS)),
+        }
+        yield draw.conv((2, 12, 45), layout, **side, **draw.filter())
+        yield Conv((2, 16, 40), draw.choice(MAIN_LAYOUTS), dout_layout=layout)
+        yield draw.update((3, 16, draw.choice([1, 3])), layout, **side)
+    for layout in OVERLAPPING_LAYOUTS:
+        yield Conv((2, 8, 24), initial=True, final="new", state_layout=layout, side_layout=layout)
+
+
+def filters(draw):
+    widths = [(width, 1) for width in (*range(1, 10), 16, 33, 256)]
+    dilated = [
+        (1, 5),
+        (2, 2),
+        (3, 7),
+        (4, 3),
+        (5, 4),
+        (8, 2),
+        (12, 3),
+        (2, 1024),
+        (5, 256),
+        (256, 4),
+    ]
+    for (width, dilation), layout in product(widths + dilated, MAIN_LAYOUTS):
+        length = (width - 1) * dilation + draw.choice([40, 67])
+        yield draw.conv((2, 8, length), layout, width=width, dilation=dilation)
+
+
+def short_chunks(draw):
+    for length, layout in product((1, 2, 3, 5), MAIN_LAYOUTS):
+        yield draw.conv((3, 8, length), layout, initial=True, final="new")
+        yield draw.conv((3, 8, length), layout, final="aliased", **draw.filter())
+    for layout in MAIN_LAYOUTS:
+        yield draw.conv((2, 8, 30), layout, final="aliased", width=5, dilation=70)
+        yield draw.conv((2, 8, 30), layout, final="aliased", width=130)
+        yield draw.conv((300, 4, 6), layout)
+
+
+def sequence_ids(draw):
+    for ids, layout in product(IDS, MAIN_LAYOUTS):
+        yield draw.conv((3, 16, 264), layout, ids=ids, initial=True, final="new")
+        yield draw.conv((2, 10, 131), layout, ids=ids, **draw.filter())
+    yield Conv((2, 8, 16), ids="packed", lengths=(3, 13), initial=True, final="new")
+
+
+def ragged_batches(draw):
+    for (lengths, padding), layout in product(RAGGED, MAIN_LAYOUTS):
+        shape = 1, 8, sum(lengths) + padding
+        yield draw.conv(shape, layout, lengths=lengths, initial=True, final="new")
+        yield draw.conv(shape, layout, lengths=lengths, **draw.filter())
+        yield draw.prefill(12, (lengths, padding), layout, **draw.filter())
+    for layout in ("cl_by2", "cl_odd", "cf_offset", "stepped"):
+        yield draw.conv((1, 136, 256), layout, lengths=RAGGED[3][0], side_layout="stepped")
+        yield draw.prefill(136, RAGGED[3], layout, side_layout="stepped", state_layout=layout)
+    yield draw.prefill(8, RAGGED[3], "cl", width=40, spare_columns=300)
+
+
+def types(draw):
+    for dtype, other in product(DTYPES, DTYPES):
+        mix = {"dtype": dtype, "weight_dtype": other}
+        mix |= {"bias": True, "bias_dtype": draw.choice(DTYPES), "state_dtype": draw.choice(DTYPES)}
+        yield draw.conv((2, 8, 24), draw.choice(MAIN_LAYOUTS), initial=True, **mix)
+        mix["state_dtype"], mix["weight_dtype"] = other, mix["state_dtype"]
+        yield draw.conv((2, 8, 2), "cl", initial=True, final="given", **mix)
+        yield draw.update((3, 16, draw.choice([1, 2])), "cl", **mix)
+        yield draw.prefill(8, RAGGED[1], draw.choice(MAIN_LAYOUTS), **mix)
+    yield Conv((2, 8, 24), dtype=torch.float64, initial=True, final="new", ids="padded")
+    yield Update((2, 8, 2), dtype=torch.float64)
+    for activation in ACTIVATIONS:
+        yield Conv((2, 8, 24), draw.choice(MAIN_LAYOUTS), activation=activation)
+        yield Update((2, 8), "cf", activation=activation)
+
+
+def updates(draw):
+    for columns, state_layout in product((*range(10), 16, 37), MAIN_LAYOUTS):
+        width = min(columns + draw.choice([0, 1]), draw.choice([4, 8])) or 1
+        state = {"width": width, "spare_columns": columns - width + 1, "state_layout": state_layout}
+        yield draw.update((3, 24), "cf", ring=None, **state)
+        yield draw.update((3, 10, draw.choice([1, 2, 4, 11])), draw.choice(MAIN_LAYOUTS), **state)
+    for tokens, layout in product((2, 3, 4, 5, 8, 9, 16, 17, 20, 33, 300), MAIN_LAYOUTS):
+        yield draw.update((3, 8, tokens), layout, **draw.filter())
+    for tokens in (1, 3, 8, 19, 70):
+        yield draw.update((2, 8, tokens), "cl", spare_columns=5, ring=(1, 7))
+    for ring in (None, (2**31 - 1, -(2**31))):
+        yield draw.update((2, 6, 3), "cf", width=256, dilation=4, ring=ring)
+    yield Update((2, 8, 3), ring=(2**63 - 1, -(2**63)), index_dtype=torch.int64, spare_columns=4)
+    yield Update((4, 8), "cf", slots=(5, -1, 0, -1), pool=8)
+    yield Update((2, 8), "cf", pool=5)
+    yield draw.update((300, 4), "cl")
+
+
+def varlen_states(draw):
+    for (lengths, padding), state_len in zip(RAGGED, (3, 4, 1, 40, 7, 300, 3, 0), strict=True):
+        yield VarlenStates(
+            (sum(lengths) + padding, draw.choice([5, 8, 130])),
+            draw.choice(["cf", "cf_slice", "cf_odd", "cl", "stepped"]),
+            draw.choice(DTYPES),
+            index_dtype=draw.choice(INDEX_DTYPES),
+            lengths=lengths,
+            state_len=state_len,
+        )
+
+
+def empty(draw):
+    for shape, layout in product([(1, 8, 0), (0, 8, 4), (2, 0, 4)], MAIN_LAYOUTS):
+        yield Conv(shape, layout)
+        yield Conv(shape, layout, initial=True, final="new", ids=draw.choice([None, "packed"]))
+        yield Update(shape, layout, pool=2)
+    for length, lengths in ((0, (0, 0)), (0, ()), (5, ())):
+        yield Conv((1, 8, length), lengths=lengths, initial=True, final="new")
+        yield Prefill((1, 8, length), lengths=lengths, resumed=(0,) * len(lengths), pool=2)
+        yield VarlenStates((length, 8), "cf", lengths=lengths)
+
+
+GROUPS = {
+    group.__name__: list(dict.fromkeys(group(Draw(group.__name__))))
+    for group in (
+        models,
+        tile_edges,
+        channel_edges,
+        layouts,
+        filters,
+        short_chunks,
+        sequence_ids,
+        ragged_batches,
+        types,
+        updates,
+        varlen_states,
+        empty,
+    )
+}
