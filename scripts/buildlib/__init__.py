@@ -1,0 +1,48 @@
+"""Builds what build.toml declares, for scripts/build.py, for pip and for the checks.
+
+A `Toolchain` says how to compile, `build_library` runs it through ninja, and `build_variant` puts
+the result in the hub's layout. For other compilers or flags, `dataclasses.replace` a toolchain.
+"""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+class BuildError(Exception):
+    """A failure that the user can act on."""
+
+
+class MissingToolchain(BuildError):
+    """A compiler is absent, as opposed to present and failing."""
+
+
+@contextmanager
+def exit_on_build_error() -> Iterator[None]:
+    try:
+        yield
+    except BuildError as error:
+        sys.exit(f"error: {error}")
+
+
+def output_of(*command: str | Path) -> str:
+    try:
+        result = subprocess.run(command, capture_output=True, text=True)
+    except OSError as error:
+        raise BuildError(f"cannot run {command[0]}: {error}") from error
+    if result.returncode != 0:
+        raise BuildError(f"{' '.join(map(str, command))} failed:\n{result.stdout}{result.stderr}")
+    return result.stdout
+
+
+def write_if_changed(path: Path, text: str) -> None:
+    """Keeps the file's time where it can, so that ninja has nothing to redo."""
+    if not path.exists() or path.read_text(encoding="utf-8") != text:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")

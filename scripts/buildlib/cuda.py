@@ -1,0 +1,119 @@
+"""Finds nvcc and chooses the compute capabilities."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from . import BuildError, MissingToolchain, installed_torch, output_of
+from .toolchain import (
+    OPTIMISE,
+    SHARED_OBJECT,
+    Toolchain,
+    host_toolchain,
+    requested_archs,
+    words_in,
+)
+
+# Code for x.0 runs on every x.y, so these serve all cards from Volta on.
+DEFAULT_CAPABILITIES = ("7.0", "7.5", "8.0", "9.0", "10.0", "11.0", "12.0")
+
+
+def find_nvcc() -> Path:
+    for variable in ("CUDA_HOME", "CUDA_PATH"):
+        if (home := os.environ.get(variable)) and (Path(home) / "bin/nvcc").exists():
+            return Path(home) / "bin/nvcc"
+    from_pypi = [path for folder in sys.path for path in Path(folder).glob("nvidia/cu*/bin/nvcc")]
+    for candidate in ("nvcc", "/usr/local/cuda/bin/nvcc", *from_pypi):
+        if found := shutil.which(str(candidate)):
+            return Path(found)
+    raise MissingToolchain(
+        "no nvcc: install the CUDA toolkit, set CUDA_HOME, or for CUDA 13 run\n"
+        "  pip install 'cuda-toolkit[nvcc,crt,nvvm,cudart,cccl]==13.0.*'"
+    )
+
+
+def capabilities_of(nvcc: Path) -> list[str]:
+    numbers = re.findall(r"compute_(\d+)\b", output_of(nvcc, "--list-gpu-arch"))
+    return [f"{n // 10}.{n % 10}" for n in sorted(set(map(int, numbers)))]
+
+
+def capabilities_present() -> list[str]:
+    try:
+        listing = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    except BuildError:
+        return []
+    return re.findall(r"^\d+\.\d$", listing, re.MULTILINE)
+
+
+def choose_archs(requested: Sequence[str], known: Sequence[str]) -> list[str]:
+    """What was asked for, or else for the cards present, or else for every card."""
+    for arch in requested:
+        match = re.fullmatch(r"(\d+\.\d)[af]?(\+PTX)?", arch)
+        if not match or match[1] not in known:
+            raise BuildError(
+                f"this nvcc cannot build for {arch!r}: choose from {' '.join(known)}, "
+                "each with or without +PTX"
+            )
+    if requested:
+        return list(requested)
+    present = set(capabilities_present())
+    wanted = present if present and present <= set(known) else DEFAULT_CAPABILITIES
+    *older, newest = (capability for capability in known if capability in wanted)
+    return [*older, f"{newest}+PTX"]
+
+
+def gencode(arch: str) -> str:
+    number = arch.removesuffix("+PTX").replace(".", "")
+    code = f"[sm_{number},compute_{number}]" if arch.endswith("+PTX") else f"sm_{number}"
+    return f"-gencode=arch=compute_{number},code={code}"
+
+
+def runtime_folders(nvcc: Path) -> list[Path]:
+    """Asks nvcc where its toolkit is, since the one on PATH may be a link or a wrapper."""
+    plan = output_of("sh", "-c", '"$0" --dryrun -E -x cu /dev/null 2>&1', nvcc)
+    roots = re.findall(r"^#\$ TOP=(.*)$", plan, re.MULTILINE)
+    folders = [*re.findall(r'"-L([^"]*)"', plan), *(f"{root}/lib" for root in roots)]
+    return [Path(name).resolve() for name in folders if Path(name, "libcudart_static.a").exists()]
+
+
+def cuda_toolchain(archs: Sequence[str] = ()) -> Toolchain:
+    nvcc = find_nvcc()
+    host = host_toolchain()
+    release = re.search(r"release (\d+)\.(\d+)", output_of(nvcc, "--version"))
+    if not release:
+        raise BuildError(f"{nvcc} --version names no release")
+    # The runtime is linked in, so the library suits the installed torch whatever nvcc's version.
+    major, minor = installed_torch.version("cuda") or map(int, release.groups())
+    if int(release[1]) > major:
+        print(f"warning: nvcc {release[1]} needs a newer driver than torch's CUDA {major} does")
+    chosen = choose_archs(requested_archs(archs, "TORCH_CUDA_ARCH_LIST"), capabilities_of(nvcc))
+    # CXX may start with a launcher such as ccache, which -ccbin cannot take.
+    ccbin = [f"-ccbin={word}" for word in words_in("CXX") if not word.startswith("-")][-1:]
+    return replace(
+        host,
+        backend="cuda",
+        kernels="cuda",
+        label=f"cu{major}{minor}",
+        archs=tuple(chosen),
+        gpu=(
+            str(nvcc),
+            *ccbin,
+            *OPTIMISE,
+            f"-Xcompiler={','.join(SHARED_OBJECT)}",
+            "-Xfatbin=-compress-all",
+            *map(gencode, chosen),
+            *words_in("CUDAFLAGS"),
+        ),
+        gpu_flags_key="cuda-flags",
+        libraries=(
+            *host.libraries,
+            *(f"-L{folder}" for folder in runtime_folders(nvcc)),
+            *("-lcudart_static", "-ldl", "-lrt", "-lpthread"),
+        ),
+    )

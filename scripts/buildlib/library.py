@@ -1,0 +1,90 @@
+"""Compiles and links one backend's extension module, with kernel-builder's defines."""
+
+from __future__ import annotations
+
+import hashlib
+import sysconfig
+from pathlib import Path
+
+from . import ROOT, BuildError, installed_torch, manifest, ninja, write_if_changed
+from .toolchain import Toolchain, Words
+
+BACKEND_DEFINES = {
+    "cpu": ("-DCPU_KERNEL",),
+    "cuda": ("-DCUDA_KERNEL", "-DUSE_CUDA=1"),
+    "rocm": ("-DROCM_KERNEL", "-DUSE_ROCM=1"),
+}
+
+
+def module_name(toolchain: Toolchain, work: Path) -> str:
+    """Differs between builds, since it is also the namespace of the library's ops."""
+    digest = hashlib.sha256(repr((str(work), toolchain.cxx, toolchain.gpu)).encode())
+    for name in ["build.toml", *manifest.files(toolchain.kernels)]:
+        if not (ROOT / name).is_file():
+            raise BuildError(f"build.toml lists {name}, which does not exist")
+        digest.update((ROOT / name).read_bytes())
+    return f"_{manifest.package_name()}_{toolchain.backend}_{digest.hexdigest()[:8]}"
+
+
+def binding_flags(backend: str) -> Words:
+    major, minor = manifest.stable_abi(backend)
+    if (installed_torch.version("torch") or ()) < (major, minor):
+        raise BuildError(f"the installed torch is too old: pip install 'torch>={major}.{minor}'")
+    python_headers = sysconfig.get_path("include")
+    if not Path(python_headers, "Python.h").exists():
+        raise BuildError(f"no Python.h in {python_headers}: apt install python3-dev")
+    return (
+        f"-DTORCH_TARGET_VERSION=0x{major:02x}{minor:02x}000000000000",
+        "-DPy_LIMITED_API=0x03090000",
+        "-Igenerated",
+        *("-isystem", str(installed_torch.folder() / "include")),
+        *("-isystem", python_headers),
+    )
+
+
+def compile_steps(
+    toolchain: Toolchain, section: manifest.Section, paths: dict[str, Path], flags: Words = ()
+) -> list[ninja.Step]:
+    """`paths` has the file to compile for each name in the section's `src`."""
+    compilers = {
+        ".cpp": (*toolchain.cxx, *section.get("cxx-flags", ())),
+        ".cu": (*toolchain.gpu, *section.get(toolchain.gpu_flags_key, ())),
+    }
+    steps = []
+    for name in section["src"]:
+        if compiler := compilers.get(Path(name).suffix):
+            source, target = paths[name], Path("objects", f"{name}.o")
+            tree = source.parents[name.count("/")]
+            command = (
+                *compiler,
+                *BACKEND_DEFINES[toolchain.backend],
+                *flags,
+                *(f"-I{tree / folder}" for folder in section.get("include", ())),
+                *("-MD", "-MF", f"{target}.d", "-c", str(source), "-o", str(target)),
+            )
+            steps.append(ninja.Step(name, command, [source], target, Path(f"{target}.d")))
+    return steps
+
+
+def build_library(toolchain: Toolchain, work: Path, jobs: int | None = None) -> tuple[str, Path]:
+    """Builds in the folder `work`. Returns the module's name and the library."""
+    work = work.resolve()
+    name = module_name(toolchain, work)
+    # In a header and not a flag, so that a new name recompiles one file.
+    registration = Path(__file__).with_name("registration.h").read_text(encoding="utf-8")
+    write_if_changed(
+        work / "generated/registration.h", f"{registration}\n#define TORCH_EXTENSION_NAME {name}\n"
+    )
+
+    binding = manifest.read()["torch"]
+    steps = compile_steps(
+        toolchain, binding, {n: ROOT / n for n in binding["src"]}, binding_flags(toolchain.backend)
+    )
+    paths = toolchain.prepare(manifest.files(toolchain.kernels), work)
+    for section in manifest.kernel_sections(toolchain.kernels):
+        steps = compile_steps(toolchain, section, paths) + steps
+
+    library, objects = Path("library.so"), [step.output for step in steps]
+    link = (*toolchain.link, *map(str, objects), *toolchain.libraries, "-o", str(library))
+    ninja.run([*steps, ninja.Step(f"link {name}", link, objects, library)], work, jobs)
+    return name, work / library

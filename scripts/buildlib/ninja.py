@@ -1,0 +1,47 @@
+"""Runs commands through ninja, which skips those that are up to date."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import subprocess
+import sysconfig
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import BuildError, write_if_changed
+
+
+@dataclass(frozen=True)
+class Step:
+    description: str
+    command: Sequence[str]
+    inputs: Sequence[Path]
+    output: Path
+    depfile: Path | None = None
+
+
+def escape(path: Path) -> str:
+    return str(path).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+
+
+def statement(step: Step) -> str:
+    return (
+        f"build {escape(step.output)}: run {' '.join(map(escape, step.inputs))}\n"
+        f"  line = {shlex.join(step.command).replace('$', '$$')}\n"
+        f"  description = {step.description}\n"
+    ) + (f"  depfile = {escape(step.depfile)}\n  deps = gcc\n" if step.depfile else "")
+
+
+def run(steps: Sequence[Step], work: Path, jobs: int | None = None) -> None:
+    """Runs `steps` in the folder `work`, which their relative paths start from."""
+    ninja = shutil.which("ninja", path=sysconfig.get_path("scripts")) or shutil.which("ninja")
+    if not ninja:
+        raise BuildError("no ninja: pip install ninja")
+    rules = "rule run\n  command = $line\n" + "".join(map(statement, steps))
+    write_if_changed(work / "build.ninja", rules)
+    limit = jobs or os.environ.get("MAX_JOBS")
+    if subprocess.run([ninja, *([f"-j{limit}"] if limit else [])], cwd=work).returncode != 0:
+        raise BuildError("the build failed: the compiler's error is above")
