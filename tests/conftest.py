@@ -11,7 +11,7 @@ from kernels import get_kernel
 REPO_ID = "kernels-community/causal-conv1d"
 os.environ.setdefault("LOCAL_KERNELS", f"{REPO_ID}={Path(__file__).parents[1]}")
 
-# Set by tests/emulator/run.py, whose library runs the GPU kernels on CPU tensors.
+# Set by scripts/emulate.py, whose library runs the GPU kernels on CPU tensors.
 EMULATED = "EMULATED_GPU" in os.environ
 
 
@@ -26,13 +26,17 @@ class Target(NamedTuple):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "kernels_ci: a quick subset, for the hub's CI")
     config.addinivalue_line("markers", "gpu: skipped without a GPU")
+    config.addinivalue_line("markers", "large: too slow for the emulator and the memory checkers")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 
 
 def pytest_collection_modifyitems(items):
+    if EMULATED:
+        items[:] = [
+            i for i in items if "cpu-native" in i.name and not i.get_closest_marker("large")
+        ]
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -63,26 +67,22 @@ def device(request):
 
 
 @pytest.fixture(params=_targets("native", "pytorch"))
-def target(request, kernel, monkeypatch):
+def target(request, kernel):
     """Each device with each backend."""
-    return _select(request.param, kernel, monkeypatch)
+    yield from _select(request.param, kernel)
 
 
 @pytest.fixture(params=_targets("native"))
-def native(request, kernel, monkeypatch):
+def native(request, kernel):
     """Each device that the loaded build serves natively."""
-    return _select(request.param, kernel, monkeypatch)
+    yield from _select(request.param, kernel)
 
 
-def _select(target, kernel, monkeypatch):
+def _select(target, kernel):
     if target.backend != "native":
-        force_backend(kernel, target.backend, monkeypatch)
-        assert kernel.backend_for(target.device) == target.backend
+        with kernel._backends.forced(target.backend):
+            yield target
     elif kernel.backend_for(target.device) in ("triton", "pytorch"):
         pytest.skip(f"this build has no native library for {target.device}")
-    return target
-
-
-def force_backend(kernel, backend, monkeypatch):
-    if kernel.backend_for("cpu") != backend:
-        pytest.skip("the package has no way to force a backend yet")
+    else:
+        yield target
