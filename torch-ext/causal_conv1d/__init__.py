@@ -1,0 +1,18 @@
+"""Causal depthwise 1-D convolution for CUDA, ROCm and the CPU."""
+
+from . import cpp_functions, layers
+from ._backends import backend_for
+from .causal_conv1d_interface import causal_conv1d_fn, causal_conv1d_prefill, causal_conv1d_update
+from .causal_conv1d_varlen import causal_conv1d_varlen_states
+
+__version__ = "2.0.0"
+
+__all__ = [
+    "backend_for",
+    "causal_conv1d_fn",
+    "causal_conv1d_prefill",
+    "causal_conv1d_update",
+    "causal_conv1d_varlen_states",
+    "cpp_functions",
+    "layers",
+]

@@ -1,0 +1,35 @@
+"""Tells a plain eager call from one that PyTorch traces or transforms.
+
+Torch has no public way to ask most of this, so its private functions are gathered here.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
+# Takes a tuple of tensors. Kernels write through pointers, which autograd cannot see.
+mark_changed = torch._C._increment_version
+
+
+def is_plain(x: object) -> bool:
+    """Whether `x` holds real values and nothing watches the call, so no op need stand for it."""
+    return not (
+        is_dynamo_compiling()
+        or type(x) not in PLAIN_TYPES
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _is_tracing()
+    )
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode AD is active. They see only through PyTorch's own ops."""
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0

@@ -1,0 +1,134 @@
+"""Lays each sequence's state and tokens out along one axis, so that every tap is a slice of it.
+
+Values that must not count are dropped by selecting: a product with 0 would let a NaN through.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def select(mask: Tensor | None, values: Tensor) -> Tensor:
+    return values if mask is None else torch.where(mask, values, 0.0)
+
+
+def safe_offsets(cu_seqlens: Tensor, tokens: int) -> Tensor:
+    """Makes wrong offsets harmless, since on a GPU nothing has checked them."""
+    ends = cu_seqlens[1:].long().clamp(0, tokens).cummax(0).values
+    return torch.nn.functional.pad(ends, (1, 0))
+
+
+def sequence_of_tokens(offsets: Tensor, tokens: int) -> Tensor:
+    """Tokens past the last offset get the number of sequences."""
+    positions = torch.arange(tokens, device=offsets.device)
+    return torch.searchsorted(offsets[1:], positions, right=True)
+
+
+class Rows:
+    """A line for each row: `columns` of state, then the tokens.
+
+    A line has an output at each position but the first `columns`.
+    """
+
+    def __init__(self, columns: int, seq_idx: Tensor | None = None) -> None:
+        self.columns = columns
+        self.ids = None
+        if seq_idx is not None and seq_idx.shape[1] > 0:
+            self.ids = torch.cat([seq_idx[:, :1].expand(-1, columns), seq_idx], 1).unsqueeze(1)
+
+    def shifted(self, line: Tensor, lag: int) -> Tensor:
+        """The value `lag` positions before each output."""
+        return line.narrow(2, self.columns - lag, line.shape[2] - self.columns)
+
+    def counts(self, lag: int) -> Tensor | None:
+        """Where that value counts, or None for everywhere. With no lag: which outputs are real."""
+        if self.ids is None:
+            return None
+        ids = self.shifted(self.ids, 0)
+        return (self.shifted(self.ids, lag) == ids) & (ids >= 0)
+
+    def join(self, states: Tensor | None, tokens: Tensor) -> Tensor:
+        if states is None:
+            return torch.nn.functional.pad(tokens, (self.columns, 0))
+        return torch.cat([states, tokens], 2)
+
+    def tokens(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    def first_states(self, line: Tensor) -> Tensor:
+        return line[..., : self.columns]
+
+    def last_states(self, line: Tensor) -> Tensor:
+        return select(self._is_kept(), line[..., line.shape[2] - self.columns :])
+
+    def add_last_states(self, line: Tensor, states: Tensor) -> Tensor:
+        """Adds the transpose of `last_states`."""
+        before = line.shape[2] - self.columns
+        return line + torch.nn.functional.pad(select(self._is_kept(), states), (before, 0))
+
+    def _is_kept(self) -> Tensor | None:
+        if self.ids is None:
+            return None
+        ids = self.ids[..., self.ids.shape[2] - self.columns :]
+        return (ids == self.ids[..., -1:]) & (ids >= 0)
+
+
+class Ragged(Rows):
+    """One line: state, tokens, state, tokens, and at the end a state of zeros and the padding.
+
+    No position is gathered or written twice, which keeps the gradients deterministic.
+    """
+
+    def __init__(self, columns: int, cu_seqlens: Tensor, tokens: int) -> None:
+        super().__init__(columns)
+        self.offsets = safe_offsets(cu_seqlens, tokens)
+        self.sequences = cu_seqlens.shape[0] - 1
+        self.sequence_of = sequence_of_tokens(self.offsets, tokens)
+        device = cu_seqlens.device
+        self._outputs = torch.arange(tokens, device=device) + self.sequence_of * columns
+        states = torch.arange(self.sequences * columns, device=device).view(self.sequences, columns)
+        self._first = (states + self.offsets[:-1, None]).flatten()
+        self._last = (states + self.offsets[1:, None]).flatten()
+        is_real = torch.zeros(tokens + self.sequences * columns, dtype=torch.bool, device=device)
+        self._is_real = is_real.scatter(0, self._outputs, self.sequence_of < self.sequences)
+
+    def counts(self, lag: int) -> Tensor:
+        return self._is_real
+
+    def join(self, states: Tensor | None, tokens: Tensor) -> Tensor:
+        line = tokens.new_zeros(1, tokens.shape[1], self.columns + self._is_real.shape[0])
+        line = line.index_copy(2, self._outputs + self.columns, tokens)
+        return line if states is None else line.index_copy(2, self._first, self._flat(states))
+
+    def tokens(self, outputs: Tensor) -> Tensor:
+        return outputs.index_select(2, self._outputs)
+
+    def first_states(self, line: Tensor) -> Tensor:
+        return self._states_at(line, self._first)
+
+    def last_states(self, line: Tensor) -> Tensor:
+        return self._states_at(line, self._last)
+
+    def add_last_states(self, line: Tensor, states: Tensor) -> Tensor:
+        return line.index_add(2, self._last, self._flat(states))
+
+    def _states_at(self, line: Tensor, positions: Tensor) -> Tensor:
+        states = line[0].index_select(1, positions)
+        return states.view(line.shape[1], self.sequences, self.columns).transpose(0, 1)
+
+    @staticmethod
+    def _flat(states: Tensor) -> Tensor:
+        return states.transpose(0, 1).flatten(1).unsqueeze(0)
+
+
+def timeline_for(
+    columns: int, tokens: int, seq_idx: Tensor | None, cu_seqlens: Tensor | None, has_states: bool
+) -> Rows:
+    if cu_seqlens is None or seq_idx is not None:
+        return Rows(columns, seq_idx)
+    if has_states:
+        return Ragged(columns, cu_seqlens, tokens)
+    # Ids keep the sequences apart without a gap for each.
+    ids = sequence_of_tokens(safe_offsets(cu_seqlens, tokens), tokens)
+    return Rows(columns, torch.where(ids < cu_seqlens.shape[0] - 1, ids, -1).unsqueeze(0))
