@@ -1,0 +1,107 @@
+// The CPU backend: checks the index values, then runs the kernels of the best level.
+#include <cstdlib>
+#include <stdexcept>
+#include <string>
+#include <unordered_map>
+
+#include "level.h"
+
+namespace causal_conv1d {
+namespace {
+
+using std::to_string;
+
+// ATEN_CPU_CAPABILITY lowers the level, as it does for torch's own kernels.
+const cpu::Level& choose_level() {
+#if defined(__x86_64__)
+  const char* setting = std::getenv("ATEN_CPU_CAPABILITY");
+  const std::string limit = setting ? setting : "";
+  // Every processor with AVX2 has F16C, which older compilers cannot ask about.
+  if (limit != "default" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    const bool has_avx512 = __builtin_cpu_supports("avx512bw") &&
+                            __builtin_cpu_supports("avx512dq") &&
+                            __builtin_cpu_supports("avx512vl");
+    return has_avx512 && limit != "avx2" ? cpu::kAvx512 : cpu::kAvx2;
+  }
+#endif
+  return cpu::kBaseline;
+}
+
+const cpu::Level& level() {
+  static const cpu::Level& chosen = choose_level();
+  return chosen;
+}
+
+[[noreturn]] void refuse(const std::string& need, int64_t value, int64_t index) {
+  throw std::runtime_error(need + ", got " + to_string(value) + " at index " + to_string(index));
+}
+
+void check_indices(const Conv& conv) {
+  for (int64_t index = 0; conv.cu_seqlens && index <= conv.sequences; ++index) {
+    const int64_t offset = conv.cu_seqlens(index);
+    if (index == 0 && offset != 0) refuse("cu_seqlens must start at 0", offset, index);
+    if (index > 0 && offset < conv.cu_seqlens(index - 1)) {
+      refuse("cu_seqlens must not decrease from " + to_string(conv.cu_seqlens(index - 1)), offset,
+             index);
+    }
+    if (offset > conv.length) {
+      refuse("cu_seqlens must not pass the " + to_string(conv.length) + " tokens of x", offset,
+             index);
+    }
+  }
+  const States& states = conv.states;
+  for (int64_t index = 0; states.slot_of && index < conv.sequences; ++index) {
+    if (slot_status(states, states.slot_of(index)) == Status::kBadSlot) {
+      refuse("conv_state_indices must be below the " + to_string(states.slots) +
+                 " slots of conv_state",
+             states.slot_of(index), index);
+    }
+  }
+}
+
+// The kernels compare ids a vector at a time, so others than contiguous int32 are renumbered.
+Conv with_plain_ids(Conv conv, Context& context) {
+  const IndexView given = conv.seq_idx;
+  if (!given || (given.type == IndexType::kInt32 && given.time_stride == 1)) return conv;
+  auto* ids = static_cast<int32_t*>(context.scratch(conv.rows * conv.length * sizeof(int32_t)));
+  conv.seq_idx = {ids, conv.length, 1, IndexType::kInt32};
+  for (int64_t row = 0; row < conv.rows; ++row) {
+    std::unordered_map<int64_t, int32_t> numbers;
+    int32_t number = 0;
+    for (int64_t time = 0; time < conv.length; ++time) {
+      const int64_t id = given(row, time);
+      if (time == 0 || id != given(row, time - 1)) {
+        number = id < 0 ? -1 : numbers.try_emplace(id, numbers.size()).first->second;
+      }
+      *ids++ = number;
+    }
+  }
+  return conv;
+}
+
+void run_forward(const Conv& conv, const View& out, const cpu::Destination& destination,
+                 Context& context) {
+  check_indices(conv);
+  if (conv.channels > 0) level().forward(with_plain_ids(conv, context), out, destination, context);
+}
+
+}  // namespace
+
+void forward(const Conv& conv, const View& out, const View& final_states, Context& context) {
+  run_forward(conv, out, {final_states, false}, context);
+}
+
+void update(const Conv& conv, const View& out, Context& context) {
+  run_forward(conv, out, {conv.states.values, true}, context);
+}
+
+void last_inputs(const Conv& conv, const View& final_states, Context& context) {
+  run_forward(conv, {}, {final_states, false}, context);
+}
+
+void backward(const Conv& conv, const Gradients& gradients, Context& context) {
+  check_indices(conv);
+  if (conv.channels > 0) level().backward(with_plain_ids(conv, context), gradients, context);
+}
+
+}  // namespace causal_conv1d

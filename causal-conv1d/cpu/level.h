@@ -1,0 +1,64 @@
+// A level is the kernels compiled for one instruction set.
+//
+// Its source file includes this header, switches the instruction set on, and includes the kernels.
+// Whatever the levels share must be included here, ahead of the switch: the linker keeps one copy
+// of an inline function, and that copy has to run on any processor.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "../backend.h"
+#include "plan.h"
+
+#define CONV_PRAGMA(text) _Pragma(#text)
+#if defined(__clang__)
+#define CONV_BEGIN_TARGET(features) \
+  CONV_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define CONV_END_TARGET CONV_PRAGMA(clang attribute pop)
+#else
+#define CONV_BEGIN_TARGET(features) CONV_PRAGMA(GCC push_options) CONV_PRAGMA(GCC target(features))
+#define CONV_END_TARGET CONV_PRAGMA(GCC pop_options)
+#endif
+
+namespace causal_conv1d::cpu {
+
+// Where a forward pass leaves each sequence's last inputs.
+struct Destination {
+  View states;  // optional
+  bool is_pool;
+};
+
+// The kernels take valid index values, at least one channel, and `seq_idx` as int32 with unit
+// stride.
+struct Level {
+  void (*forward)(const Conv&, const View& out, const Destination&, Context&);
+  void (*backward)(const Conv&, const Gradients&, Context&);
+};
+
+extern const Level kBaseline, kAvx2, kAvx512;
+
+// Zeroed floats that start on a cache line.
+class Buffer {
+ public:
+  explicit Buffer(int floats) : lines_(divide_up(floats, kLineFloats)) {}
+  float* data() { return reinterpret_cast<float*>(lines_.data()); }
+
+ private:
+  static constexpr int kLineFloats = 16;
+  struct alignas(kLineFloats * sizeof(float)) Line {
+    float values[kLineFloats];
+  };
+  std::vector<Line> lines_;
+};
+
+}  // namespace causal_conv1d::cpu

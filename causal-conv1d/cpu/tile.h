@@ -1,0 +1,145 @@
+// A piece of a tensor as float32. Only this file deals with dtypes and strides.
+#pragma once
+
+#include "vector.h"
+
+namespace causal_conv1d::cpu::CONV_LEVEL {
+
+// A tile is a set of tracks. A track holds `group` channels, position after position: one channel
+// where vectors run along time, or a vector of them. Either way the next position is a fixed number
+// of floats further on, so the same arithmetic serves both layouts.
+struct Tile {
+  float* data;  // position 0 of the first track
+  int pitch;    // floats from one track to the next
+  int group;
+  int64_t first_channel;
+  int channels;
+
+  int tracks() const { return group == 1 ? channels : (channels + kLanes - 1) / kLanes; }
+  float* track(int index) const { return data + index * pitch; }
+
+  Tile from(int64_t position) const {
+    return {data + position * group, pitch, group, first_channel, channels};
+  }
+};
+
+enum class Direction { kLoad, kStore };
+
+// Moves one vector, of which `count` elements exist in the tensor. A load zeroes the others.
+template <Direction kDirection, typename T>
+inline void move_strided(float* floats, T* elements, int64_t stride, int count) {
+  T packed[kLanes] = {};
+  if constexpr (kDirection == Direction::kLoad) {
+    for (int lane = 0; lane < count; ++lane) packed[lane] = elements[lane * stride];
+    write(floats, widen(packed));
+  } else {
+    narrow(packed, read(floats));
+    for (int lane = 0; lane < count; ++lane) elements[lane * stride] = packed[lane];
+  }
+}
+
+// Moves `count` elements, to or from vectors that lie `step` floats apart.
+template <Direction kDirection, typename T>
+inline void move_line(float* floats, int step, T* elements, int64_t stride, int count) {
+  int done = 0;
+  if (stride == 1) {
+    for (; done + kLanes <= count; done += kLanes, floats += step) {
+      if constexpr (kDirection == Direction::kLoad) {
+        write(floats, widen(elements + done));
+      } else {
+        narrow(elements + done, read(floats));
+      }
+    }
+  }
+  for (; done + kLanes <= count; done += kLanes, floats += step) {
+    move_strided<kDirection>(floats, elements + done * stride, stride, kLanes);
+  }
+  if (done < count)
+    move_strided<kDirection>(floats, elements + done * stride, stride, count - done);
+}
+
+// Vector `kIndex` of the transpose of a matrix with `kRows` rows, held in up to four vectors.
+template <int kRows, int kColumns, int kIndex, int... kLane>
+inline Vector transposed(const Vector* matrix, std::integer_sequence<int, kLane...>) {
+  constexpr int kFrom[] = {(kIndex * kLanes + kLane) % kRows * kColumns +
+                           (kIndex * kLanes + kLane) / kRows...};
+  const Vector low = shuffle<kFrom[kLane] % (2 * kLanes)...>(matrix[0], matrix[1]);
+  const Vector high = shuffle<kFrom[kLane] % (2 * kLanes)...>(matrix[2], matrix[3]);
+  return shuffle<(kFrom[kLane] < 2 * kLanes ? kLane : kLanes + kLane)...>(low, high);
+}
+
+// Moves a contiguous (channel, column) matrix: a filter, or the state of a decode step.
+template <Direction kDirection, typename T, int... kColumn>
+void move_dense(Tile tile, T* elements, std::integer_sequence<int, kColumn...>) {
+  constexpr int kColumns = sizeof...(kColumn);
+  constexpr std::make_integer_sequence<int, kLanes> kEachLane;
+  for (int track = 0; track < tile.channels / kLanes; ++track, elements += kColumns * kLanes) {
+    float* floats = tile.track(track);
+    if constexpr (kDirection == Direction::kLoad) {
+      const Vector matrix[kMaxDenseColumns] = {widen(elements + kColumn * kLanes)...};
+      (write(floats + kColumn * kLanes, transposed<kLanes, kColumns, kColumn>(matrix, kEachLane)),
+       ...);
+    } else {
+      const Vector matrix[kMaxDenseColumns] = {read(floats + kColumn * kLanes)...};
+      (narrow(elements + kColumn * kLanes,
+              transposed<kColumns, kLanes, kColumn>(matrix, kEachLane)),
+       ...);
+    }
+  }
+}
+
+template <Direction kDirection, typename T>
+void move_elements(Tile tile, T* elements, int64_t channel_stride, int64_t time_stride, int count) {
+  if (tile.group == 1) {
+    for (int channel = 0; channel < tile.channels; ++channel) {
+      move_line<kDirection>(tile.track(channel), kLanes, elements + channel * channel_stride,
+                            time_stride, count);
+    }
+    return;
+  }
+  if (time_stride == 1 && channel_stride == count && tile.channels % kLanes == 0) {
+    using std::make_integer_sequence;
+    if (count == 2) return move_dense<kDirection>(tile, elements, make_integer_sequence<int, 2>());
+    if (count == 3) return move_dense<kDirection>(tile, elements, make_integer_sequence<int, 3>());
+    if (count == 4) return move_dense<kDirection>(tile, elements, make_integer_sequence<int, 4>());
+  }
+  for (int position = 0; position < count; ++position) {
+    move_line<kDirection>(tile.data + position * kLanes, tile.pitch,
+                          elements + position * time_stride, channel_stride, tile.channels);
+  }
+}
+
+template <Direction kDirection>
+void move(const Tile& tile, const View& view, int64_t row, int64_t time, int count) {
+  if (count <= 0) return;
+  const auto move_as = [&](auto element) {
+    move_elements<kDirection>(tile, view.at<decltype(element)>(row, tile.first_channel, time),
+                              view.channel_stride, view.time_stride, count);
+  };
+  switch (view.dtype) {
+    case DType::kFloat32:
+      return move_as(float{});
+    case DType::kFloat16:
+      return move_as(Float16{});
+    case DType::kBFloat16:
+      return move_as(BFloat16{});
+  }
+}
+
+// These three act on the first `count` positions. `load` and `clear` zero the rest of their last
+// vector too, so a tile is filled from left to right.
+inline void load(const Tile& tile, const View& view, int64_t row, int64_t time, int count) {
+  move<Direction::kLoad>(tile, view, row, time, count);
+}
+
+inline void store(const Tile& tile, const View& view, int64_t row, int64_t time, int count) {
+  move<Direction::kStore>(tile, view, row, time, count);
+}
+
+inline void clear(Tile tile, int count) {
+  for (int at = 0; at < count * tile.group; at += kLanes) {
+    for (int track = 0; track < tile.tracks(); ++track) write(tile.track(track) + at, Vector{});
+  }
+}
+
+}  // namespace causal_conv1d::cpu::CONV_LEVEL
