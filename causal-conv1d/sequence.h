@@ -83,7 +83,7 @@ CONV_INLINE Sequence sequence_at(const Conv& conv, int64_t index) {
 CONV_INLINE bool same_id(const Conv& conv, int64_t row, int64_t source, int64_t target) {
   if (!conv.seq_idx) return true;
   const int64_t id = conv.seq_idx(row, target);
-  return id >= 0 && conv.seq_idx(row, source < 0 ? 0 : source) == id;
+  return conv.seq_idx(row, source < 0 ? 0 : source) == id && id >= 0;
 }
 
 }  // namespace causal_conv1d

@@ -1,0 +1,81 @@
+// The GPU backend: which kernel serves which call.
+#include "filter_gradient.h"
+#include "kernels.h"
+#include "window.h"
+
+namespace causal_conv1d {
+namespace {
+
+enum class Path { kChannelLast, kChannelFirst, kTiled };
+
+// Below this length, whole rows share a cache sector and it is better to walk across channels.
+constexpr int kShortestChannelFirst = 4;
+
+// Beyond this many tokens an update is a forward followed by saving the states.
+constexpr int kMostPackedTokens = 16;
+constexpr int kMostGeneralTaps = 32;
+
+Path choose_path(const Conv& conv, const View& result) {
+  if (conv.filter.width > gpu::kMaxWindow) return Path::kTiled;
+  const bool time_is_innermost = result.time_stride == 1 || conv.x.time_stride == 1;
+  if (!time_is_innermost || conv.length < kShortestChannelFirst) return Path::kChannelLast;
+  const bool has_spans =
+      conv.filter.dilation == 1 && conv.x.time_stride == 1 && result.time_stride == 1;
+  return has_spans ? Path::kChannelFirst : Path::kTiled;
+}
+
+}  // namespace
+
+void forward(const Conv& conv, const View& out, const View& final_states, Context& context) {
+  if (out) {
+    switch (choose_path(conv, out)) {
+      case Path::kChannelLast:
+        gpu::channel_last_forward(conv, out, context);
+        break;
+      case Path::kChannelFirst:
+        gpu::channel_first_forward(conv, out, context);
+        break;
+      case Path::kTiled:
+        gpu::tiled_forward(conv, out, context);
+        break;
+    }
+  }
+  // In a later launch, because the states that it overwrites may be those read above.
+  gpu::save_states(conv, final_states, context);
+}
+
+void backward(const Conv& conv, const Gradients& gradients, Context& context) {
+  if (conv.channels == 0) return;
+  if (!gradients.dx) {
+    gpu::FilterGradient(conv, gradients, 0, context).finish(context);
+  } else {
+    switch (choose_path(conv, gradients.dx)) {
+      case Path::kChannelLast:
+        gpu::channel_last_backward(conv, gradients, context);
+        break;
+      case Path::kChannelFirst:
+        gpu::channel_first_backward(conv, gradients, context);
+        break;
+      case Path::kTiled:
+        return gpu::tiled_backward(conv, gradients, context);
+    }
+  }
+  gpu::state_gradients(conv, gradients, context);
+}
+
+void update(const Conv& conv, const View& out, Context& context) {
+  if (!out) return;
+  if (!conv.cu_seqlens) {
+    if (conv.length <= kMostPackedTokens && gpu::suits_packed_update(conv))
+      return gpu::packed_update(conv, out, context);
+    if (conv.length == 1 || conv.length * conv.filter.width <= kMostGeneralTaps)
+      return gpu::general_update(conv, out, context);
+  }
+  forward(conv, out, conv.states.values, context);
+}
+
+void last_inputs(const Conv& conv, const View& final_states, Context& context) {
+  gpu::save_states(conv, final_states, context);
+}
+
+}  // namespace causal_conv1d

@@ -1,0 +1,67 @@
+// The operator one element at a time, for any strides, dtypes and options. The kernels use it for
+// the few elements at the ends of a sequence.
+#pragma once
+
+#include "../sequence.h"
+#include "packed.h"
+
+namespace causal_conv1d::gpu {
+
+// The output of a sequence that isn't live.
+CONV_DEVICE float filler(Status status) {
+  return status == Status::kBadSlot ? __uint_as_float(0x7fc00000u) : 0.0f;
+}
+
+// `position` is from -columns to -1.
+CONV_DEVICE float state_at(const Conv& conv, const Sequence& sequence, int64_t channel,
+                           int64_t position) {
+  if (!sequence.has_state) return 0.0f;
+  return load(conv.states.values, sequence.slot, channel,
+              sequence.state_column(position, conv.states.columns));
+}
+
+CONV_DEVICE float input_at(const Conv& conv, const Sequence& sequence, int64_t channel,
+                           int64_t position) {
+  if (position < 0) return state_at(conv, sequence, channel, position);
+  return load(conv.x, sequence.row, channel, sequence.begin + position);
+}
+
+// The value before the activation. Every kernel adds in this order, the bias and then the taps from
+// the oldest, which is why whole, chunked and token-by-token runs agree bit for bit.
+CONV_DEVICE float sum_at(const Conv& conv, const Sequence& sequence, int64_t channel,
+                         int64_t position) {
+  const Filter& filter = conv.filter;
+  float sum = filter.bias ? load(filter.bias, 0, channel, 0) : 0.0f;
+#pragma unroll 1
+  for (int tap = 0; tap < filter.width; ++tap) {
+    const int64_t source = position - filter.history() + tap * filter.dilation;
+    if (!same_id(conv, sequence.row, source, position)) continue;
+    sum =
+        fmaf(load(filter.weight, 0, channel, tap), input_at(conv, sequence, channel, source), sum);
+  }
+  return sum;
+}
+
+// Whether the input at `position`, one of the sequence's last, shows in its final state.
+CONV_DEVICE bool reaches_final_state(const Conv& conv, const Sequence& sequence, int64_t position) {
+  return same_id(conv, sequence.row, position, sequence.length - 1);
+}
+
+// Stores the gradient of the input at `position`, in `x` or in the initial state, given the part
+// that comes through the outputs.
+CONV_DEVICE void store_input_gradient(const Conv& conv, const Gradients& gradients,
+                                      const Sequence& sequence, int64_t channel, int64_t position,
+                                      float gradient) {
+  const int history = conv.filter.history();
+  const int64_t column = position - sequence.length + history;
+  if (gradients.dfinal && column >= 0 && reaches_final_state(conv, sequence, position)) {
+    gradient += load(gradients.dfinal, sequence.slot, channel, column);
+  }
+  if (position >= 0) {
+    store(gradients.dx, sequence.row, channel, sequence.begin + position, gradient);
+  } else {
+    store(gradients.dinitial, sequence.slot, channel, position + history, gradient);
+  }
+}
+
+}  // namespace causal_conv1d::gpu

@@ -1,0 +1,71 @@
+// A block owns a few neighbouring (term, channel) columns of the partial sums. Its threads share
+// the parts among them.
+#include "filter_gradient.h"
+
+namespace causal_conv1d::gpu {
+namespace {
+
+// Loads that a thread has in flight. The kernel is short, so latency is all that it costs.
+constexpr int kBatch = 8;
+
+struct Args {
+  FilterGradient gradient;
+  int column_bits;
+};
+
+__global__ void __launch_bounds__(kThreads) filter_gradient_kernel(const Args args) {
+  wait_for_earlier_kernels();
+  const FilterGradient& gradient = args.gradient;
+  const int64_t columns = (gradient.width + 1) * gradient.channels;
+  const int64_t column =
+      (int64_t{blockIdx.x} << args.column_bits) + (threadIdx.x & ((1 << args.column_bits) - 1));
+  const int sharers = kThreads >> args.column_bits, sharer = threadIdx.x >> args.column_bits;
+
+  float sum[1][1] = {};
+  for (int64_t first = sharer; first < gradient.parts && column < columns;
+       first += kBatch * sharers) {
+    float values[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int64_t part = first + i * sharers;
+      values[i] = part < gradient.parts ? gradient.partial_sums[part * columns + column] : 0.0f;
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) sum[0][0] += values[i];
+  }
+  sum_over_threads(sum, args.column_bits, kThreadBits);
+  if (sharer == 0 && column < columns) {
+    gradient.put_total(column % gradient.channels, static_cast<int>(column / gradient.channels),
+                       sum[0][0]);
+  }
+}
+
+}  // namespace
+
+FilterGradient::FilterGradient(const Conv& conv, const Gradients& gradients, int64_t parts,
+                               Context& context)
+    : dweight(gradients.dweight),
+      dbias(gradients.dbias),
+      channels(conv.channels),
+      width(conv.filter.width),
+      parts(parts) {
+  if (parts > 1) {
+    partial_sums =
+        static_cast<float*>(context.scratch(parts * (width + 1) * channels * sizeof(float)));
+  }
+}
+
+void FilterGradient::finish(const Context& context) const {
+  if (parts == 1) return;
+  const int64_t columns = (width + 1) * channels;
+  // Threads share a column until they fill the device, or each has one batch.
+  const int64_t sharers =
+      std::min(ceil_div(parts, kBatch), int64_t{resident_blocks<filter_gradient_kernel>(context)} *
+                                            kThreads / (2 * columns));
+  constexpr int kSectorFloats = 8;
+  const int column_bits = kThreadBits - ceil_log2(sharers, kThreads / kSectorFloats);
+  launch<filter_gradient_kernel>(ceil_div(columns, 1 << column_bits), Args{*this, column_bits},
+                                 context);
+}
+
+}  // namespace causal_conv1d::gpu

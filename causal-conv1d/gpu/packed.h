@@ -1,0 +1,144 @@
+// Neighbouring elements that move as one access. Every reinterpreting cast of tensor data is here.
+#pragma once
+
+#include "../views.h"
+#include "vendor.h"
+
+namespace causal_conv1d::gpu {
+
+constexpr int kWidestAccess = 16;  // bytes
+
+// The widest access that divides `bytes`.
+CONV_INLINE constexpr int access_bytes(int bytes) {
+  return bytes % kWidestAccess ? bytes & -bytes : kWidestAccess;
+}
+
+template <typename T>
+constexpr DType kDTypeOf = std::is_same_v<T, float>  ? DType::kFloat32
+                           : std::is_same_v<T, Half> ? DType::kFloat16
+                                                     : DType::kBFloat16;
+
+CONV_INLINE bool is_aligned(const void* pointer, int bytes) {
+  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
+}
+
+// Whether every group of `count` elements that starts at a multiple of `count` is one aligned
+// access, when the groups run along the axis of stride `along` and `across` is the other stride.
+inline bool packs(const View& view, int count, int64_t along, int64_t across) {
+  return count == 1 || (along == 1 && across % count == 0 && view.row_stride % count == 0 &&
+                        is_aligned(view.data, count * size_of(view.dtype)));
+}
+
+inline bool packs_channels(const View& view, int count) {
+  return packs(view, count, view.channel_stride, view.time_stride);
+}
+
+inline bool packs_time(const View& view, int count) {
+  return packs(view, count, view.time_stride, view.channel_stride);
+}
+
+// Elements stay in whole words until they are used: unpacking one would wait for its load.
+template <typename T, int kCount>
+struct Packed {
+  static constexpr int kBytes = kCount * sizeof(T);
+  static constexpr int kAlignment = access_bytes(kBytes);
+  static constexpr bool kPairs = sizeof(T) == 2;
+  static_assert(kCount == 1 || kBytes % 4 == 0);
+
+  uint32_t words[(kBytes + 3) / 4];
+
+  // `source` and `target` are multiples of kAlignment.
+  static CONV_DEVICE Packed load(const void* source) {
+    Packed packed;
+#pragma unroll
+    for (int i = 0; i < kBytes / kAlignment; ++i) {
+      const Access access = static_cast<const Access*>(source)[i];
+      if constexpr (kAlignment <= 4) packed.words[i] = access;
+      if constexpr (kAlignment > 4) memcpy(&packed.words[i * kAlignment / 4], &access, kAlignment);
+    }
+    return packed;
+  }
+
+  CONV_DEVICE void store(void* target) const {
+#pragma unroll
+    for (int i = 0; i < kBytes / kAlignment; ++i) {
+      Access access;
+      if constexpr (kAlignment <= 4) access = static_cast<Access>(words[i]);
+      if constexpr (kAlignment > 4) memcpy(&access, &words[i * kAlignment / 4], kAlignment);
+      static_cast<Access*>(target)[i] = access;
+    }
+  }
+
+  static CONV_DEVICE Packed round(const float (&values)[kCount]) {
+    Packed packed;
+#pragma unroll
+    for (int i = 0; i < kCount; i += kPairs ? 2 : 1) {
+      if constexpr (kPairs)
+        packed.words[i / 2] = round_pair<T>(values[i], values[(i + 1) % kCount]);
+      if constexpr (!kPairs) packed.words[i] = __float_as_uint(values[i]);
+    }
+    return packed;
+  }
+
+  CONV_DEVICE float operator[](int i) const {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+    } else if constexpr (std::is_same_v<T, Half>) {
+      return __half2float(bit_cast<Half>(static_cast<uint16_t>(element(i).words[0])));
+    } else {
+      return __uint_as_float(words[i]);
+    }
+  }
+
+  // These two move bits, with no conversion.
+  CONV_DEVICE Packed<T, 1> element(int i) const {
+    return {{kPairs ? words[i / 2] >> (i % 2 * 16) : words[i]}};
+  }
+
+  CONV_DEVICE void set(int i, Packed<T, 1> element) {
+    const uint32_t bits = element.words[0];
+    uint32_t& word = words[kPairs ? i / 2 : i];
+    word = !kPairs ? bits
+           : i % 2 ? (word & 0xffffu) | bits << 16
+                   : (word & 0xffff0000u) | (bits & 0xffffu);
+  }
+
+ private:
+  using Access = std::conditional_t<
+      kAlignment == 16, uint4,
+      std::conditional_t<kAlignment == 8, uint2,
+                         std::conditional_t<kAlignment == 4, uint32_t, uint16_t>>>;
+};
+
+// One element of a view whose dtype is known only at run time. It has no branch, so that several
+// loads can be in flight before the first value is needed.
+struct AnyElement {
+  uint32_t bits = 0;
+
+  static CONV_DEVICE AnyElement load(const View& view, int64_t offset) {
+    const char* source = static_cast<const char*>(view.data) + offset * size_of(view.dtype);
+    return {view.dtype == DType::kFloat32 ? Packed<float, 1>::load(source).words[0]
+                                          : Packed<Half, 1>::load(source).words[0]};
+  }
+
+  CONV_DEVICE float value(DType dtype) const {
+    const float half = Packed<Half, 1>{{bits}}[0];
+    return dtype == DType::kFloat16
+               ? half
+               : __uint_as_float(dtype == DType::kBFloat16 ? bits << 16 : bits);
+  }
+};
+
+CONV_DEVICE float load(const View& view, int64_t row, int64_t channel, int64_t time) {
+  return AnyElement::load(view, view.offset(row, channel, time)).value(view.dtype);
+}
+
+CONV_DEVICE void store(const View& view, int64_t row, int64_t channel, int64_t time, float value) {
+  char* target =
+      static_cast<char*>(view.data) + view.offset(row, channel, time) * size_of(view.dtype);
+  if (view.dtype == DType::kFloat32) Packed<float, 1>::round({value}).store(target);
+  if (view.dtype == DType::kFloat16) Packed<Half, 1>::round({value}).store(target);
+  if (view.dtype == DType::kBFloat16) Packed<BFloat16, 1>::round({value}).store(target);
+}
+
+}  // namespace causal_conv1d::gpu
