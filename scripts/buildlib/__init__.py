@@ -6,6 +6,7 @@ the result in the hub's layout. For other compilers or flags, `dataclasses.repla
 
 from __future__ import annotations
 
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -39,6 +40,10 @@ def output_of(*command: str | Path) -> str:
     if result.returncode != 0:
         raise BuildError(f"{' '.join(map(str, command))} failed:\n{result.stdout}{result.stderr}")
     return result.stdout
+
+
+def major_minor(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def write_if_changed(path: Path, text: str) -> None:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from . import BuildError
 from .cuda import cuda_toolchain
+from .rocm import rocm_toolchain
 from .toolchain import Toolchain, host_toolchain
 
-GPU_TOOLCHAINS = {"cuda": cuda_toolchain}
+GPU_TOOLCHAINS = {"cuda": cuda_toolchain, "rocm": rocm_toolchain}
 BACKENDS = ("cpu", *GPU_TOOLCHAINS)
 
 

@@ -10,18 +10,28 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from . import BuildError, MissingToolchain, installed_torch, output_of
+from . import BuildError, MissingToolchain, installed_torch, major_minor, output_of
 from .toolchain import (
     OPTIMISE,
     SHARED_OBJECT,
     Toolchain,
     host_toolchain,
-    requested_archs,
+    listed,
     words_in,
 )
 
+ARCH_VARIABLES = ("TORCH_CUDA_ARCH_LIST",)
 # Code for x.0 runs on every x.y, so these serve all cards from Volta on.
 DEFAULT_CAPABILITIES = ("7.0", "7.5", "8.0", "9.0", "10.0", "11.0", "12.0")
+# Names that torch also accepts in TORCH_CUDA_ARCH_LIST.
+FAMILIES = {
+    "Volta": ["7.0+PTX"],
+    "Turing": ["7.5+PTX"],
+    "Ampere": ["8.0+PTX"],
+    "Ada": ["8.9+PTX"],
+    "Hopper": ["9.0+PTX"],
+    "Blackwell": ["10.0", "12.0+PTX"],
+}
 
 
 def find_nvcc() -> Path:
@@ -53,6 +63,7 @@ def capabilities_present() -> list[str]:
 
 def choose_archs(requested: Sequence[str], known: Sequence[str]) -> list[str]:
     """What was asked for, or else for the cards present, or else for every card."""
+    requested = [arch for name in requested for arch in FAMILIES.get(name, [name])]
     for arch in requested:
         match = re.fullmatch(r"(\d+\.\d)[af]?(\+PTX)?", arch)
         if not match or match[1] not in known:
@@ -61,7 +72,7 @@ def choose_archs(requested: Sequence[str], known: Sequence[str]) -> list[str]:
                 "each with or without +PTX"
             )
     if requested:
-        return list(requested)
+        return requested
     present = set(capabilities_present())
     wanted = present if present and present <= set(known) else DEFAULT_CAPABILITIES
     *older, newest = (capability for capability in known if capability in wanted)
@@ -85,14 +96,14 @@ def runtime_folders(nvcc: Path) -> list[Path]:
 def cuda_toolchain(archs: Sequence[str] = ()) -> Toolchain:
     nvcc = find_nvcc()
     host = host_toolchain()
-    release = re.search(r"release (\d+)\.(\d+)", output_of(nvcc, "--version"))
-    if not release:
+    release = major_minor(output_of(nvcc, "--version").partition("release ")[2])
+    if len(release) < 2:
         raise BuildError(f"{nvcc} --version names no release")
     # The runtime is linked in, so the library suits the installed torch whatever nvcc's version.
-    major, minor = installed_torch.version("cuda") or map(int, release.groups())
-    if int(release[1]) > major:
-        print(f"warning: nvcc {release[1]} needs a newer driver than torch's CUDA {major} does")
-    chosen = choose_archs(requested_archs(archs, "TORCH_CUDA_ARCH_LIST"), capabilities_of(nvcc))
+    major, minor = installed_torch.version("cuda") or release
+    if release[0] > major:
+        print(f"warning: nvcc {release[0]} needs a newer driver than torch's CUDA {major} does")
+    chosen = choose_archs(listed(archs, *ARCH_VARIABLES), capabilities_of(nvcc))
     # CXX may start with a launcher such as ccache, which -ccbin cannot take.
     ccbin = [f"-ccbin={word}" for word in words_in("CXX") if not word.startswith("-")][-1:]
     return replace(

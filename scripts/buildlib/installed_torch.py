@@ -3,24 +3,42 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import runpy
+import subprocess
+import sys
+from functools import cache
 from pathlib import Path
 
-from . import BuildError
+from . import BuildError, major_minor
+
+
+@cache
+def find() -> Path | None:
+    spec = importlib.util.find_spec("torch")
+    if spec and spec.origin:
+        return Path(spec.origin).parent
+    # Pip isolates a build by two variables. The torch that they hide is the one that the package
+    # will run with, and using its headers saves a download of several gigabytes.
+    hiding = ("PYTHONPATH", "PYTHONNOUSERSITE")
+    outside = {name: value for name, value in os.environ.items() if name not in hiding}
+    probe = "from importlib.util import find_spec; print(find_spec('torch').origin)"
+    found = subprocess.run([sys.executable, "-c", probe], env=outside, capture_output=True)
+    origin = Path(os.fsdecode(found.stdout.strip()))
+    return origin.parent if origin.is_file() else None
 
 
 def folder() -> Path:
-    spec = importlib.util.find_spec("torch")
-    if spec is None or spec.origin is None:
-        raise BuildError("the build needs torch's headers: pip install 'torch>=2.10'")
-    return Path(spec.origin).parent
+    if found := find():
+        return found
+    raise BuildError("the build needs torch's headers: pip install 'torch>=2.10'")
 
 
 def version(of: str) -> tuple[int, ...] | None:
     """Major and minor version of "torch" itself, or of the "cuda" or "rocm" it was built with."""
     facts = runpy.run_path(str(folder() / "version.py"))
-    text = facts.get({"torch": "__version__", "cuda": "cuda", "rocm": "hip"}[of])
-    return tuple(int(part) for part in text.split(".")[:2]) if text else None
+    keys = {"torch": ["__version__"], "cuda": ["cuda"], "rocm": ["rocm", "hip"]}[of]
+    return next((major_minor(facts[key]) for key in keys if facts.get(key)), None)
 
 
 def backend() -> str:

@@ -6,7 +6,7 @@ import sys
 from functools import cache
 from typing import Any
 
-from . import ROOT
+from . import ROOT, major_minor
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -25,9 +25,8 @@ def package_name() -> str:
     return read()["general"]["name"].replace("-", "_")
 
 
-def stable_abi(backend: str) -> tuple[int, int]:
-    major, minor = read()["torch"]["stable-abi"][backend].split(".")
-    return int(major), int(minor)
+def stable_abi(backend: str) -> tuple[int, ...]:
+    return major_minor(read()["torch"]["stable-abi"][backend])
 
 
 def kernel_sections(backend: str) -> list[Section]:

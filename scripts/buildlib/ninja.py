@@ -35,13 +35,22 @@ def statement(step: Step) -> str:
     ) + (f"  depfile = {escape(step.depfile)}\n  deps = gcc\n" if step.depfile else "")
 
 
+def run_command(command: Sequence[str], work: Path) -> None:
+    if subprocess.run(command, cwd=work).returncode != 0:
+        raise BuildError("the build failed: the compiler's error is above")
+
+
 def run(steps: Sequence[Step], work: Path, jobs: int | None = None) -> None:
-    """Runs `steps` in the folder `work`, which their relative paths start from."""
+    """Runs `steps`, each listed after its inputs' steps, with paths relative to `work`."""
     ninja = shutil.which("ninja", path=sysconfig.get_path("scripts")) or shutil.which("ninja")
     if not ninja:
-        raise BuildError("no ninja: pip install ninja")
+        print("Compiling everything, one file at a time: `pip install ninja` is quicker")
+        for step in steps:
+            print(step.description, flush=True)
+            (work / step.output).parent.mkdir(parents=True, exist_ok=True)
+            run_command(step.command, work)
+        return
     rules = "rule run\n  command = $line\n" + "".join(map(statement, steps))
     write_if_changed(work / "build.ninja", rules)
     limit = jobs or os.environ.get("MAX_JOBS")
-    if subprocess.run([ninja, *([f"-j{limit}"] if limit else [])], cwd=work).returncode != 0:
-        raise BuildError("the build failed: the compiler's error is above")
+    run_command([ninja, *([f"-j{limit}"] if limit else [])], work)

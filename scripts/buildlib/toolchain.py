@@ -45,11 +45,11 @@ def words_in(variable: str) -> Words:
     return tuple(shlex.split(os.environ.get(variable, "")))
 
 
-def requested_archs(given: Sequence[str], *variables: str) -> list[str]:
-    """The command line's architectures, or else those of the first variable that is set."""
+def listed(given: Sequence[str], *variables: str) -> list[str]:
+    """The command line's items, or else those of the first variable that is set."""
     for text in (" ".join(given), *(os.environ.get(name, "") for name in variables)):
-        if archs := re.findall(r"[^\s,;]+", text):
-            return list(dict.fromkeys(archs))
+        if items := re.findall(r"[^\s,;]+", text):
+            return list(dict.fromkeys(items))
     return []
 
 

@@ -1,0 +1,69 @@
+"""Reads what the compiler made of each kernel from the AMD code objects in a library."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import output_of
+from .rocm import Rocm
+
+# The same access is named by dwords up to CDNA and RDNA 2, and by bits from RDNA 3 on.
+ACCESS = re.compile(r"\b(?:global|flat|buffer)_(load|store)_(?:dword(?:x(\d))?|b(\d+))\b")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    arch: str
+    name: str  # Demangled.
+    registers: int  # Vector registers in each lane.
+    spills: int  # Vector registers moved to memory.
+    scalar_spills: int  # Scalar registers moved to the lanes of a vector register.
+    scratch: int  # Bytes in each lane.
+    widest_load: int  # Bytes in each lane; 0 if none has 4 or more.
+    widest_store: int
+
+
+def widest_access(assembly: str, direction: str) -> int:
+    widths = [
+        int(bits) // 8 if bits else 4 * int(dwords or 1)
+        for found, dwords, bits in ACCESS.findall(assembly)
+        if found == direction
+    ]
+    return max((width for width in widths if width >= 4), default=0)
+
+
+def kernels_in_object(code: Path, rocm: Rocm) -> Iterator[Kernel]:
+    disassembly = output_of(rocm.tool("llvm-objdump"), "--disassemble", code)
+    _, *parts = re.split(r"^[0-9a-f]+ <(\S+)>:$", disassembly, flags=re.MULTILINE)
+    assembly = dict(zip(parts[::2], parts[1::2]))
+
+    notes = output_of(rocm.tool("llvm-readelf"), "--notes", code)
+    entries = re.split(r"^  - (?=\.)", notes, flags=re.MULTILINE)[1:]
+    records = [dict(re.findall(r"^ {0,4}\.(\w+): +(\S+)$", e, re.MULTILINE)) for e in entries]
+    if not records:
+        return
+    names = output_of(rocm.tool("llvm-cxxfilt"), *(record["name"] for record in records))
+    for record, name in zip(records, names.splitlines()):
+        yield Kernel(
+            arch=code.name.rpartition("--")[2],
+            name=name,
+            registers=int(record["vgpr_count"]),
+            spills=int(record["vgpr_spill_count"]),
+            scalar_spills=int(record["sgpr_spill_count"]),
+            scratch=int(record["private_segment_fixed_size"]),
+            widest_load=widest_access(assembly[record["name"]], "load"),
+            widest_store=widest_access(assembly[record["name"]], "store"),
+        )
+
+
+def kernels_in(library: Path, rocm: Rocm) -> list[Kernel]:
+    with tempfile.TemporaryDirectory() as folder:
+        # The code objects land beside the library.
+        output_of(rocm.tool("llvm-objdump"), "--offloading", shutil.copy(library, folder))
+        objects = sorted(Path(folder).glob("*amdgcn*"))
+        return [kernel for code in objects for kernel in kernels_in_object(code, rocm)]

@@ -1,0 +1,48 @@
+"""Translates the .cu files to HIP with torch's hipify, called as kernel-builder calls it."""
+
+from __future__ import annotations
+
+import importlib.util
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+
+from . import ROOT, installed_torch, write_if_changed
+
+
+def torch_hipify() -> ModuleType:
+    """Loaded apart from torch, which an isolated pip build can see but not import."""
+    spec = importlib.util.spec_from_file_location(
+        "torch_hipify", installed_torch.folder() / "utils/hipify/__init__.py"
+    )
+    assert spec is not None
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    return importlib.import_module(f"{spec.name}.hipify_python")
+
+
+def hipify(names: Sequence[str], work: Path) -> dict[str, Path]:
+    """Writes the translation under work/hip, and returns the file that stands for each name."""
+    paths = {name: work / "hip" / name for name in names}
+    # Hipify trusts what an earlier run left, so it works on a new copy each time.
+    with tempfile.TemporaryDirectory() as temporary:
+        copy = Path(temporary).resolve()
+        for name in names:
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(ROOT / name, copy / name)
+        sources = {name: str(copy / name) for name in names if name.endswith(".cu")}
+        results = torch_hipify().hipify(
+            project_directory=str(copy),
+            output_directory=str(copy),
+            extra_files=list(sources.values()),
+            is_pytorch_extension=True,
+            hipify_extra_files_only=True,
+            show_progress=False,
+        )
+        for name, source in sources.items():
+            paths[name] = work / "hip" / Path(results[source].hipified_path).relative_to(copy)
+        for file in filter(Path.is_file, copy.rglob("*")):
+            write_if_changed(work / "hip" / file.relative_to(copy), file.read_text("utf-8"))
+    return paths

@@ -1,0 +1,71 @@
+"""build.toml says what kernel-builder accepts, and what is on disk."""
+
+import ast
+import json
+import re
+
+import pytest
+from kernels._rust import Build
+
+from buildlib import ROOT, manifest
+from buildlib.backends import BACKENDS
+
+BUILDER_ROCM_ARCHS = {
+    *("gfx906", "gfx908", "gfx90a", "gfx942", "gfx950"),
+    *("gfx1030", "gfx1100", "gfx1101", "gfx1200", "gfx1201"),
+}
+PACKAGE = ROOT / "torch-ext/causal_conv1d"
+
+
+def test_the_builders_parser_accepts_it():
+    assert {str(name).lower() for name in Build.open(ROOT).general.backends} == set(BACKENDS)
+
+
+def test_it_lists_exactly_the_native_files_on_disk():
+    on_disk = {
+        path.relative_to(ROOT).as_posix()
+        for folder in ("causal-conv1d", "torch-ext")
+        for path in (ROOT / folder).rglob("*")
+        if path.is_file() and path.suffix not in (".py", ".pyc", ".pyi")
+    }
+    assert {name for backend in BACKENDS for name in manifest.files(backend)} == on_disk
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_backend_lists_every_header_that_it_includes(backend):
+    listed = {ROOT / name for name in manifest.files(backend)}
+    for section in manifest.sections(backend):
+        for name in section["src"]:
+            folders = [(ROOT / name).parent, *(ROOT / folder for folder in section["include"])]
+            for header in re.findall(r'#include "(.*)"', (ROOT / name).read_text()):
+                candidates = {(folder / header).resolve() for folder in folders}
+                assert header == "registration.h" or candidates & listed, f"{name}: {header}"
+
+
+def test_both_vendors_build_the_same_sources():
+    assert any(name.endswith(".cu") for name in manifest.files("cuda"))
+    assert manifest.files("rocm") == manifest.files("cuda")
+
+
+def test_it_declares_every_amd_architecture_that_the_builder_knows():
+    (section,) = manifest.kernel_sections("rocm")
+    assert set(section["rocm-archs"]) == BUILDER_ROCM_ARCHS
+
+
+def test_the_root_has_no_python_file_to_clash_with_the_builders_setup_py():
+    assert list(ROOT.glob("*.py")) == []
+
+
+def test_the_lock_pins_the_flakes_input():
+    pinned = json.loads((ROOT / "flake.lock").read_text())["nodes"]["kernel-builder"]["original"]
+    url = "{type}:{owner}/{repo}".format(**pinned)
+    assert f'inputs.kernel-builder.url = "{url}";' in (ROOT / "flake.nix").read_text()
+
+
+def test_the_package_is_python_3_9_with_relative_imports_as_the_hub_asks():
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 9))):
+            if isinstance(node, ast.ImportFrom) and node.level == 0:
+                assert node.module.partition(".")[0] != PACKAGE.name, path
+            if isinstance(node, ast.Import):
+                assert all(a.name.partition(".")[0] != PACKAGE.name for a in node.names), path

@@ -1,0 +1,198 @@
+"""Which compilers, architectures and backends the build chooses."""
+
+import pytest
+
+from buildlib import BuildError, MissingToolchain, cuda, installed_torch, ninja, rocm
+from buildlib.backends import find_toolchain
+from buildlib.wheel_backends import wheel_toolchains
+
+NVCC_13 = ["7.5", "8.0", "8.6", "8.9", "9.0", "10.0", "11.0", "12.0", "12.1"]
+VARIABLES = (
+    *("CAUSAL_CONV1D_BACKENDS", "CXX", "CUDA_HOME", "CUDA_PATH", "ROCM_PATH", "ROCM_HOME"),
+    *cuda.ARCH_VARIABLES,
+    *rocm.ARCH_VARIABLES,
+)
+
+
+def write(path, text=""):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    path.chmod(0o755)
+
+
+@pytest.fixture(autouse=True)
+def install_torch(tmp_path, monkeypatch):
+    """Starts each test with a CPU torch, no card and no settings."""
+
+    def install(**versions):
+        facts = {"__version__": "2.10.0", **versions}
+        write(tmp_path / "torch/version.py", "".join(f"{k} = {v!r}\n" for k, v in facts.items()))
+
+    for name in VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(installed_torch, "find", lambda: tmp_path / "torch")
+    monkeypatch.setattr(cuda, "capabilities_present", list)
+    install()
+    return install
+
+
+@pytest.fixture
+def nvcc(tmp_path, monkeypatch):
+    archs = " ".join(f"compute_{name.replace('.', '')}" for name in NVCC_13)
+    write(tmp_path / "cuda/bin/nvcc", f"#!/bin/sh\necho release 13.1, {archs}\n")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
+    return tmp_path / "cuda/bin/nvcc"
+
+
+@pytest.fixture
+def no_nvcc(monkeypatch):
+    which = cuda.shutil.which
+    monkeypatch.setattr(
+        cuda.shutil, "which", lambda name: None if name.endswith("nvcc") else which(name)
+    )
+
+
+@pytest.fixture
+def real_rocm(tmp_path, monkeypatch):
+    root = tmp_path / "rocm"
+    write(root / "llvm/bin/clang++")
+    write(root / "lib/libamdhip64.so")
+    write(root / ".info/version", "7.2.1-43\n")
+    write(
+        root / "include/hip/hip_version.h",
+        "#define HIP_VERSION_MAJOR 7\n#define HIP_VERSION_MINOR 2\n",
+    )
+    monkeypatch.setenv("ROCM_PATH", str(root))
+    return root
+
+
+@pytest.mark.parametrize(
+    ("variable", "present", "expected"),
+    [
+        ("", [], ("7.5", "8.0", "9.0", "10.0", "11.0", "12.0+PTX")),
+        ("", ["9.0", "8.6", "9.0"], ("8.6", "9.0+PTX")),
+        ("8.0;9.0a 12.0+PTX", ["8.6"], ("8.0", "9.0a", "12.0+PTX")),
+        ("Hopper", [], ("9.0+PTX",)),
+    ],
+)
+def test_cuda_architectures(nvcc, monkeypatch, variable, present, expected):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", variable)
+    monkeypatch.setattr(cuda, "capabilities_present", lambda: present)
+    assert find_toolchain("cuda").archs == expected
+    assert find_toolchain("cuda", ["8.9"]).archs == ("8.9",)
+
+
+def test_ptx_is_embedded_only_where_asked(nvcc):
+    command = find_toolchain("cuda", ["8.0", "9.0+PTX"]).gpu
+    assert [word for word in command if word.startswith("-gencode")] == [
+        "-gencode=arch=compute_80,code=sm_80",
+        "-gencode=arch=compute_90,code=[sm_90,compute_90]",
+    ]
+
+
+@pytest.mark.parametrize("variable", rocm.ARCH_VARIABLES)
+def test_rocm_architectures(real_rocm, monkeypatch, variable):
+    assert len(find_toolchain("rocm").archs) == 10
+    monkeypatch.setenv(variable, "gfx90a:xnack-;gfx90a:xnack+,gfx1151")
+    assert find_toolchain("rocm").archs == ("gfx90a", "gfx1151")
+    assert find_toolchain("rocm", ["gfx942"]).archs == ("gfx942",)
+
+
+@pytest.mark.parametrize(
+    ("backend", "arch", "message"),
+    [
+        ("cuda", "7.0", "'7.0'.* 7.5 8.0"),
+        ("rocm", "9.0", "'9.0'.*gfx942"),
+        ("cpu", "9.0", "--arch"),
+    ],
+)
+def test_a_wrong_architecture_is_named(nvcc, real_rocm, backend, arch, message):
+    with pytest.raises(BuildError, match=message):
+        find_toolchain(backend, [arch])
+
+
+def test_a_variant_is_named_so_that_the_installed_torch_loads_it(nvcc, real_rocm, install_torch):
+    assert (find_toolchain("cuda").label, find_toolchain("rocm").label) == ("cu131", "rocm72")
+    install_torch(cuda="13.0")
+    assert find_toolchain("cuda").label == "cu130"
+    install_torch(hip="7.15.1", rocm="10.0.0")
+    assert find_toolchain("rocm").label == "rocm100"
+
+
+def test_a_real_rocm_compiles_and_torchs_runtime_is_linked(real_rocm, tmp_path):
+    write(tmp_path / "torch/lib/libamdhip64.so")
+    toolchain = find_toolchain("rocm")
+    assert toolchain.gpu[0] == str(real_rocm / "llvm/bin/clang++")
+    assert toolchain.libraries[-1] == str(tmp_path / "torch/lib/libamdhip64.so")
+
+
+@pytest.mark.parametrize(
+    ("backend", "cure"),
+    [("cpu", "apt install g"), ("cuda", "pip install"), ("rocm", "setup_rocm_cross.sh")],
+)
+def test_a_missing_toolchain_says_what_to_install(no_nvcc, monkeypatch, backend, cure):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(rocm, "installed_rocm", lambda: None)
+    with pytest.raises(MissingToolchain, match=cure):
+        find_toolchain(backend)
+
+
+@pytest.mark.parametrize(
+    ("torch", "variables", "expected"),
+    [
+        ({}, {}, ["cpu"]),
+        ({"cuda": "13.0"}, {}, ["cpu", "cuda"]),
+        ({"hip": "7.2"}, {}, ["cpu", "rocm"]),
+        ({"hip": "7.2"}, {"TORCH_CUDA_ARCH_LIST": "9.0"}, ["cpu", "rocm"]),
+        ({}, {"TORCH_CUDA_ARCH_LIST": "9.0"}, ["cpu", "cuda"]),
+        ({}, {"HIP_ARCHITECTURES": "gfx942"}, ["cpu", "rocm"]),
+        ({}, {"CAUSAL_CONV1D_BACKENDS": "cuda,rocm"}, ["cuda", "rocm"]),
+        ({"cuda": "13.0"}, {"CAUSAL_CONV1D_BACKENDS": "none"}, []),
+    ],
+)
+def test_a_wheels_backends(nvcc, real_rocm, install_torch, monkeypatch, torch, variables, expected):
+    install_torch(**torch)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert [toolchain.backend for toolchain in wheel_toolchains()] == expected
+
+
+def test_a_wheel_passes_over_an_absent_nvcc_unless_cuda_is_named(
+    no_nvcc, install_torch, monkeypatch
+):
+    install_torch(cuda="13.0")
+    monkeypatch.setattr(rocm, "installed_rocm", lambda: None)
+    assert [toolchain.backend for toolchain in wheel_toolchains()] == ["cpu"]
+    monkeypatch.setenv("CAUSAL_CONV1D_BACKENDS", "cpu cuda")
+    with pytest.raises(MissingToolchain, match="nvcc"):
+        wheel_toolchains()
+
+
+def test_a_wheel_finds_rocm_under_a_cuda_torch(no_nvcc, real_rocm, install_torch):
+    install_torch(cuda="13.0")
+    assert [toolchain.backend for toolchain in wheel_toolchains()] == ["cpu", "rocm"]
+
+
+def test_a_broken_nvcc_stops_a_wheel(nvcc, install_torch):
+    install_torch(cuda="13.0")
+    write(nvcc, "#!/bin/sh\necho cannot find cicc >&2\nexit 1\n")
+    with pytest.raises(BuildError, match="cannot find cicc"):
+        wheel_toolchains()
+
+
+def test_only_what_changed_is_rebuilt(tmp_path):
+    work = tmp_path / "a $pace"
+    source, header = work / "source.cpp", work / "header.h"
+    write(source, '#include "header.h"\n')
+    write(header)
+    command = ["c++", "-MD", "-MF", "out.d", "-c", str(source), "-o", "out.o"]
+    step = ninja.Step("compile", command, [source], work / "out.o", work / "out.d")
+
+    def build():
+        ninja.run([step], work)
+        return step.output.stat().st_mtime_ns
+
+    first = build()
+    assert build() == first
+    write(header, "int added;\n")
+    assert build() > first
