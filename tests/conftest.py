@@ -57,7 +57,7 @@ def _targets(*backends):
 
 @pytest.fixture(scope="session")
 def kernel():
-    return get_kernel(REPO_ID, version=1)
+    return get_kernel(REPO_ID, version=1, backend=None if torch.cuda.is_available() else "cpu")
 
 
 @pytest.fixture(params=[_on(device, device, device) for device in ("cpu", "cuda")])

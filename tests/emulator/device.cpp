@@ -12,7 +12,7 @@
 #include <cstdlib>
 #include <memory>
 #include <mutex>
-#include <vector>
+#include <utility>
 
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 int warpSize;
@@ -53,6 +53,7 @@ Thread threads[kMaxThreads];
 Thread* current;
 void* scheduler[5];
 const std::function<void()>* kernel;
+bool vote, next_vote;  // of the last barrier, and of the one that threads are arriving at
 
 void print_position() {
   const char* test = std::getenv("PYTEST_CURRENT_TEST");
@@ -143,6 +144,7 @@ bool run_block(int count) {
   for (int id = 0; id < count; ++id) threads[id].state = State::kRunnable;
   for (bool met_barrier = false;; met_barrier = true) {
     run_to_barrier(count);
+    vote = std::exchange(next_vote, false);
     bool waiting = false;
     for (int id = 0; id < count; ++id) {
       State& state = threads[id].state;
@@ -196,7 +198,11 @@ uint64_t exchange(uint64_t value, int lane, int width) {
 
 }  // namespace emulator
 
-void __syncthreads() { emulator::wait(emulator::State::kAtBarrier); }
+int __syncthreads_or(int predicate) {
+  emulator::next_vote |= predicate != 0;
+  emulator::wait(emulator::State::kAtBarrier);
+  return emulator::vote;
+}
 
 const char* cudaGetErrorString(cudaError_t error) {
   return error == cudaSuccess ? "no error" : "invalid configuration argument";

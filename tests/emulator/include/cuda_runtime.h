@@ -53,7 +53,8 @@ inline int lane_in(int width) {
 
 }  // namespace emulator
 
-void __syncthreads();
+int __syncthreads_or(int predicate);
+inline void __syncthreads() { __syncthreads_or(0); }
 
 template <typename T>
 T __shfl_sync(uint64_t, T value, int lane, int width = warpSize) {

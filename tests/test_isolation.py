@@ -1,0 +1,85 @@
+"""A NaN or an infinity reaches the results whose window holds it, and no others.
+
+The case table covers padding, unused slots and the gaps in a layout, all of which hold NaN there.
+"""
+
+import pytest
+import torch
+
+import oracle
+from cases import for_oracle
+from memory import Memory
+from oracle import assert_close, assert_same, exact
+from table import MAIN_LAYOUTS
+
+CHANNELS, LENGTH = 16, 80
+OFFSETS = [0, 1, 17, 19, 48, 64, LENGTH]
+
+pytestmark = [
+    pytest.mark.parametrize("layout", MAIN_LAYOUTS),
+    pytest.mark.parametrize(
+        ("width", "dilation"), [(1, 1), (2, 1), (3, 1), (4, 1), (5, 1), (7, 1), (4, 3), (11, 2)]
+    ),
+]
+
+
+def spoiled(memory, shape, layout, channels, times):
+    """Each of `channels` holds one non-finite value, at its own time."""
+    values = memory.values(*shape)
+    for index, (channel, time) in enumerate(zip(channels, times)):
+        if shape[2]:
+            values[:, channel, time % shape[2]] = (torch.nan, torch.inf, -torch.inf)[index % 3]
+    return memory.place(values, torch.bfloat16, layout)
+
+
+@pytest.mark.parametrize("activation", [None, "silu", "relu"])
+@pytest.mark.parametrize("cut_by", ["rows", "seq_idx", "cu_seqlens"])
+def test_forward_and_backward(kernel, target, layout, width, dilation, cut_by, activation):
+    memory = Memory(target.device)
+    rows, sequences = (1, len(OFFSETS) - 1) if cut_by == "cu_seqlens" else (2, 2)
+    shape, state_shape = (rows, CHANNELS, LENGTH), (sequences, CHANNELS, (width - 1) * dilation)
+    arguments = {
+        "x": spoiled(memory, shape, layout, range(6), (16, 0, 17, 63, -1, 30)),
+        "initial_states": spoiled(memory, state_shape, "cl", (6, 7), (0, -1)),
+        "weight": memory.randn((CHANNELS, width)),
+        "activation": activation,
+        "dilation": dilation,
+    }
+    if cut_by == "seq_idx":
+        ids = torch.bucketize(torch.arange(LENGTH), torch.tensor(OFFSETS), right=True)
+        arguments["seq_idx"] = memory.place(ids.expand(rows, -1), torch.int32)
+    if cut_by == "cu_seqlens":
+        arguments["cu_seqlens"] = memory.place(OFFSETS, torch.int32)
+    dout = spoiled(memory, shape, layout, range(8, 13), (17, 0, 48, 47, -1))
+    clean = slice(13, None)
+
+    wanted = for_oracle(arguments)
+    leaves, exact_leaves = (
+        [each[name].requires_grad_() for name in ("x", "initial_states", "weight")]
+        for each in (arguments, wanted)
+    )
+    out, final = kernel.causal_conv1d_fn(**arguments, return_final_states=True)
+    want, want_final = oracle.conv(**wanted)
+    assert_close(out, want, "out")
+    assert_same(final, want_final, "final_states")
+    dx, dinitial, dweight = torch.autograd.grad(out, leaves, dout)
+    want_dx, want_dinitial, want_dweight = oracle.gradients([want], exact_leaves, [exact(dout)])
+    assert_close(dx, want_dx, "dx")
+    assert_close(dinitial, want_dinitial, "dinitial_states")
+    assert_close(dweight[clean], want_dweight[clean], "dweight")
+
+
+@pytest.mark.parametrize("tokens", [1, 6])
+@pytest.mark.parametrize("ring", [False, True])
+def test_update(kernel, target, layout, width, dilation, ring, tokens):
+    memory, columns = Memory(target.device), (width - 1) * dilation + 1
+    arguments = {
+        "x": spoiled(memory, (2, CHANNELS, tokens), "cl", (0, 1), (0, -1)),
+        "conv_state": spoiled(memory, (2, CHANNELS, columns), layout, range(2, 14), range(12)),
+        "weight": memory.randn((CHANNELS, width)),
+        "cache_seqlens": memory.place([1, 6], torch.int32) if ring else None,
+        "dilation": dilation,
+    }
+    want, want_pool = oracle.update(**for_oracle(arguments))
+    assert_close(kernel.causal_conv1d_update(**arguments), want, "out")
+    assert_same(arguments["conv_state"], want_pool, "conv_state")

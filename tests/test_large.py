@@ -1,0 +1,162 @@
+"""Offsets past 32 bits, and more rows, channels or sequences than one axis of a grid holds."""
+
+import mmap
+
+import pytest
+import torch
+from filelock import FileLock
+
+import oracle
+from cases import Conv, for_oracle
+from memory import Memory
+from oracle import assert_close, assert_same, exact
+from table import MAIN_LAYOUTS
+
+MANY = 70_000
+
+
+@pytest.fixture
+def alone(tmp_path_factory):
+    """One such test at a time, among all of pytest's workers."""
+    with FileLock(tmp_path_factory.getbasetemp().parent / "causal-conv1d-large.lock"):
+        yield
+        torch.cuda.empty_cache()
+
+
+def spread_out(memory, shape, strides):
+    """Random bfloat16 values. On the CPU, only the pages that hold them take up memory."""
+    size = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
+    assert size > 2**32
+    if memory.device == "cpu":
+        pages = mmap.mmap(-1, 2 * size, flags=mmap.MAP_PRIVATE)
+        if hasattr(mmap, "MADV_NOHUGEPAGE"):
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+        storage = torch.frombuffer(pages, dtype=torch.bfloat16)
+    else:
+        storage = torch.zeros(size, dtype=torch.bfloat16, device=memory.device)
+    return storage.as_strided(shape, strides).copy_(memory.randn(shape)).detach()
+
+
+def check_channels(kernel, x, channels, dx=None):
+    """Compares some channels with the oracle. `x` serves as `dout` too, to save memory."""
+    memory = Memory(x.device)
+    weight, bias = memory.randn((x.shape[1], 4)), memory.randn(x.shape[1:2])
+    leaves = [exact(t).requires_grad_() for t in (x[:, channels], weight[channels], bias[channels])]
+    want, _ = oracle.conv(*leaves, activation="silu")
+    assert_close(kernel.causal_conv1d_fn(x, weight, bias, activation="silu")[:, channels], want)
+
+    backward = kernel.cpp_functions.causal_conv1d_bwd_function
+    dx, dweight, dbias, _ = backward(x, weight, bias, x, None, None, None, dx, False, True)
+    wanted = oracle.gradients([want], leaves, [leaves[0].detach()])
+    for got, want in zip((dx[:, channels], dweight[channels], dbias[channels]), wanted):
+        assert_close(got, want)
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides"),
+    [
+        ((2, 8, 16), (2**32, 16, 1)),
+        ((2, 8, 16), (2**32, 1, 8)),
+        ((1, 9, 16), (0, 2**29, 1)),
+        ((1, 8, 33), (0, 1, 2**27)),
+    ],
+    ids=["cf-rows", "cl-rows", "channels", "times"],
+)
+def test_strides_past_32_bits(kernel, target, alone, shape, strides):
+    memory = Memory(target.device)
+    x, dx = spread_out(memory, shape, strides), spread_out(memory, shape, strides)
+    check_channels(kernel, x, slice(None), dx)
+
+
+@pytest.mark.large
+def test_many_tokens_at_a_wide_pitch(kernel, target, alone):
+    memory = Memory(target.device)
+    x = spread_out(memory, (1, 8, 116_600), (0, 1, 36_864))
+    check_channels(kernel, x, slice(None))
+    cu_seqlens = memory.place([0, 5, 116_600], torch.int32)
+    states = kernel.causal_conv1d_varlen_states(x[0].T, cu_seqlens, 3)
+    assert_same(states[1], x[0, :, -3:])
+
+
+@pytest.mark.parametrize("function", ["update", "prefill"])
+def test_a_slot_past_32_bits(kernel, target, alone, function):
+    memory = Memory(target.device)
+    arguments = {
+        "x": memory.randn((1, 8, 1)),
+        "conv_state": spread_out(memory, (4097, 8, 3), (2**20, 3, 1)),
+        "weight": memory.randn((8, 4)),
+        "conv_state_indices": memory.place([4096], torch.int32),
+    }
+    if function == "prefill":
+        arguments["cu_seqlens"] = memory.place([0, 1], torch.int32)
+    want_out, want_pool = getattr(oracle, function)(**for_oracle(arguments))
+    assert_close(getattr(kernel, f"causal_conv1d_{function}")(**arguments), want_out)
+    assert_same(arguments["conv_state"], want_pool)
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
+def test_an_output_past_32_bits(kernel, alone, layout):
+    if kernel.backend_for("cuda") == "pytorch" or torch.cuda.mem_get_info()[0] < 20 * 2**30:
+        pytest.skip("needs a fused kernel and 20 GiB of free GPU memory")
+    channels, length = 2**14, 2**18 + 64
+    x = torch.randn(channels * length, dtype=torch.bfloat16, device="cuda")
+    x = x.view(1, channels, length) if layout == "cf" else x.view(1, length, channels).mT
+    check_channels(kernel, x, [0, channels - 1])
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
+def test_one_tensor_as_both_states_of_a_long_input(kernel, native, layout):
+    memory = Memory(native.device)
+    x, state = memory.randn((1, 4096, 4096), layout=layout), memory.randn((1, 4096, 3), layout="cl")
+    weight, some = memory.randn((4096, 4)).requires_grad_(), slice(None, None, 195)
+    exact_weight = exact(weight[some]).requires_grad_()
+    want, _ = oracle.conv(exact(x[:, some]), exact_weight, None, None, exact(state[:, some]))
+    for mode in (torch.no_grad, torch.enable_grad):
+        with mode():
+            both = state.clone()
+            out, _ = kernel.causal_conv1d_fn(x, weight, None, None, both, True, both)
+        assert_close(out[:, some], want)
+        assert_same(both, x[..., -3:])
+    out.backward(x)
+    want.backward(exact(x[:, some]))
+    assert_close(weight.grad[some], exact_weight.grad)
+
+
+@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
+@pytest.mark.parametrize("shape", [(1, 65_536, 4), (MANY, 2, 2)], ids=["channels", "rows"])
+def test_many_channels_or_rows(kernel, target, shape, layout):
+    Conv(shape, layout, initial=True, final="new").check(kernel, target.device)
+
+
+@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
+def test_many_sequences(kernel, target, layout):
+    memory = Memory(target.device)
+    x, states = memory.randn((1, 2, 2 * MANY), layout=layout), memory.randn((MANY, 2, 3))
+    weight, cu_seqlens = memory.randn((2, 4)), memory.place(torch.arange(MANY + 1) * 2, torch.int32)
+
+    def as_rows(tensor):  # which spares the oracle a loop over the sequences
+        return tensor.reshape(2, MANY, 2).transpose(0, 1)
+
+    leaves = [exact(tensor).requires_grad_() for tensor in (as_rows(x), weight, states)]
+    want, want_states = oracle.conv(leaves[0], leaves[1], initial_states=leaves[2])
+    pool = states.clone()
+    assert_close(
+        as_rows(kernel.causal_conv1d_prefill(x, pool, weight, cu_seqlens=cu_seqlens)), want
+    )
+    assert_same(pool, want_states)
+    assert_close(kernel.causal_conv1d_update(as_rows(x), pool.copy_(states), weight), want)
+    assert_same(pool, want_states)
+    assert_same(kernel.causal_conv1d_varlen_states(x[0].T, cu_seqlens, 2), as_rows(x))
+
+    inputs = [tensor.requires_grad_() for tensor in (x, weight, states)]
+    out, final = kernel.causal_conv1d_fn(x, weight, None, None, states, True, cu_seqlens=cu_seqlens)
+    assert_close(as_rows(out), want)
+    assert_same(final, want_states)
+    dx, *others = torch.autograd.grad(out, inputs, x.detach())
+    for got, wanted in zip(
+        (as_rows(dx), *others), oracle.gradients([want], leaves, [as_rows(exact(x))])
+    ):
+        assert_close(got, wanted)
