@@ -19,22 +19,23 @@ ACCESS = re.compile(r"\b(?:global|flat|buffer)_(load|store)_(?:dword(?:x(\d))?|b
 @dataclass(frozen=True)
 class Kernel:
     arch: str
-    name: str  # Demangled.
+    name: str
+    parameters: list[str]  # Of its template.
     registers: int  # Vector registers in each lane.
     spills: int  # Vector registers moved to memory.
     scalar_spills: int  # Scalar registers moved to the lanes of a vector register.
     scratch: int  # Bytes in each lane.
-    widest_load: int  # Bytes in each lane; 0 if none has 4 or more.
-    widest_store: int
+    loads: list[int]  # Bytes in each lane, for each instruction that moves 4 or more.
+    stores: list[int]
 
 
-def widest_access(assembly: str, direction: str) -> int:
-    widths = [
+def access_widths(assembly: str, direction: str) -> list[int]:
+    widths = (
         int(bits) // 8 if bits else 4 * int(dwords or 1)
         for found, dwords, bits in ACCESS.findall(assembly)
         if found == direction
-    ]
-    return max((width for width in widths if width >= 4), default=0)
+    )
+    return [width for width in widths if width >= 4]
 
 
 def kernels_in_object(code: Path, rocm: Rocm) -> Iterator[Kernel]:
@@ -48,16 +49,18 @@ def kernels_in_object(code: Path, rocm: Rocm) -> Iterator[Kernel]:
     if not records:
         return
     names = output_of(rocm.tool("llvm-cxxfilt"), *(record["name"] for record in records))
-    for record, name in zip(records, names.splitlines()):
+    for record, signature in zip(records, names.splitlines()):
+        name, parameters = re.findall(r"(\w+)(?:<(.*)>)?\(", signature)[0]
         yield Kernel(
             arch=code.name.rpartition("--")[2],
             name=name,
+            parameters=re.findall(r"[^,\s]+", parameters),
             registers=int(record["vgpr_count"]),
             spills=int(record["vgpr_spill_count"]),
             scalar_spills=int(record["sgpr_spill_count"]),
             scratch=int(record["private_segment_fixed_size"]),
-            widest_load=widest_access(assembly[record["name"]], "load"),
-            widest_store=widest_access(assembly[record["name"]], "store"),
+            loads=access_widths(assembly[record["name"]], "load"),
+            stores=access_widths(assembly[record["name"]], "store"),
         )
 
 

@@ -1,0 +1,70 @@
+"""How wide each GPU kernel's memory accesses are meant to be, given its template's parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from .code_objects import Kernel
+
+BYTES = {"float": 4, "__half": 2, "__hip_bfloat16": 2}
+WIDEST_ACCESS = 16
+CHUNK_ROWS = 8
+
+
+class Accesses(NamedTuple):
+    """The code has at least this many loads and stores of `width` bytes or more."""
+
+    width: int
+    loads: int
+    stores: int
+
+
+def channel_first(parameters: list[str], inputs: int) -> Accesses:
+    """A span of each input, and one of the result."""
+    return Accesses(WIDEST_ACCESS, loads=inputs, stores=1)
+
+
+def channel_last(parameters: list[str], inputs: int) -> Accesses:
+    """A thread's channels, for each row of a chunk."""
+    element, _, channels, *_ = parameters
+    return Accesses(BYTES[element] * int(channels), loads=inputs * CHUNK_ROWS, stores=CHUNK_ROWS)
+
+
+def packed_update(parameters: list[str]) -> Accesses:
+    """Two channels' whole state, in the widest pieces that divide it."""
+    _, stored, columns, *_ = parameters
+    size = 2 * int(columns) * BYTES[stored]
+    return Accesses(min(size & -size, WIDEST_ACCESS), loads=1, stores=1)
+
+
+# None marks a general kernel, which serves any strides an element at a time.
+DESIGNS: dict[str, Callable[[list[str]], Accesses] | None] = {
+    "channel_first_forward_kernel": partial(channel_first, inputs=1),
+    "channel_first_backward_kernel": partial(channel_first, inputs=2),
+    "channel_last_forward_kernel": partial(channel_last, inputs=1),
+    "channel_last_backward_kernel": partial(channel_last, inputs=2),
+    "packed_update_kernel": packed_update,
+    "filter_gradient_kernel": None,
+    "save_states_kernel": None,
+    "state_gradients_kernel": None,
+    "tap_masks_kernel": None,
+    "tiled_backward_kernel": None,
+    "tiled_forward_kernel": None,
+}
+
+
+def faults_of(kernel: Kernel) -> Iterator[str]:
+    design = DESIGNS[kernel.name]
+    if design is None:
+        return
+    if kernel.spills:
+        yield f"spills {kernel.spills} vector registers"
+    if kernel.scratch:
+        yield f"uses {kernel.scratch} bytes of scratch"
+    width, loads, stores = design(kernel.parameters)
+    for kind, widths, wanted in (("loads", kernel.loads, loads), ("stores", kernel.stores, stores)):
+        found = sum(each >= width for each in widths)
+        if width >= 4 and found < wanted:
+            yield f"has {found} {kind} of {width} bytes or more, where its design has {wanted}"

@@ -1,0 +1,72 @@
+"""Builds for AMD, imports the library and inspects its code objects. Needs no AMD card."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from buildlib import ROOT, BuildError, exit_on_build_error, manifest, ninja
+from buildlib.code_objects import Kernel, kernels_in
+from buildlib.gpu_library import check_registration
+from buildlib.kernel_designs import DESIGNS, faults_of
+from buildlib.library import compile_steps
+from buildlib.rocm import find_rocm, rocm_toolchain
+from buildlib.toolchain import Toolchain
+from buildlib.variant import build_variant
+
+# Torch's own extension builds define these, and kernel-builder doesn't.
+NO_HALF = ("-D__HIP_NO_HALF_OPERATORS__=1", "-D__HIP_NO_HALF_CONVERSIONS__=1")
+
+
+def check_without_half_operators(toolchain: Toolchain, work: Path, jobs: int | None) -> None:
+    """The defines only remove declarations, so it is enough to stop before code generation."""
+    parser = replace(toolchain, gpu=(*toolchain.gpu, *NO_HALF, "-fsyntax-only"))
+    paths = parser.prepare(manifest.files("rocm"), work)
+    for section in manifest.kernel_sections("rocm"):
+        ninja.run(compile_steps(parser, section, paths), work, jobs)
+    print("The sources also compile with", *NO_HALF)
+
+
+def summary(arch: str, kernels: list[Kernel]) -> str:
+    tuned = [kernel for kernel in kernels if DESIGNS[kernel.name]]
+    return (
+        f"{arch}: {len(tuned)} tuned kernels of {len(kernels)}, with at most "
+        f"{max(kernel.registers for kernel in tuned)} vector registers and "
+        f"{max(kernel.scalar_spills for kernel in tuned)} scalars kept in vector lanes"
+    )
+
+
+def check_code_objects(kernels: list[Kernel], archs: tuple[str, ...]) -> None:
+    for arch in archs:
+        of_arch = [kernel for kernel in kernels if kernel.arch == arch]
+        if names := {kernel.name for kernel in of_arch} ^ set(DESIGNS):
+            raise BuildError(f"{arch} and kernel_designs.py differ over {', '.join(sorted(names))}")
+        print(summary(arch, of_arch))
+    faults = [
+        f"{kernel.arch} {kernel.name}<{', '.join(kernel.parameters)}> {fault}"
+        for kernel in kernels
+        for fault in faults_of(kernel)
+    ]
+    if faults:
+        raise BuildError("\n  ".join(["some kernels were not compiled as designed:", *faults]))
+    print("No tuned kernel spills to memory or uses scratch, and all accesses are as designed")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--arch", nargs="+", default=[], help="default: all in build.toml")
+    parser.add_argument("--out", type=Path, default=ROOT / ".build/check", help="where to build")
+    parser.add_argument("--jobs", type=int, help="compilers to run at once")
+    args = parser.parse_args()
+    with exit_on_build_error():
+        rocm, toolchain = find_rocm(), rocm_toolchain(args.arch)
+        variant = build_variant(toolchain, args.out, args.jobs)
+        library = check_registration(variant, [rocm.runtime()])
+        check_code_objects(kernels_in(library, rocm), toolchain.archs)
+        one_arch = rocm_toolchain(toolchain.archs[:1])
+        check_without_half_operators(one_arch, args.out.resolve() / "no-half", args.jobs)
+
+
+if __name__ == "__main__":
+    main()
