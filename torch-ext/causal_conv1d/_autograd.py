@@ -9,19 +9,32 @@ from torch import Tensor
 
 from . import _checks, _formulas
 from ._backends import BACKENDS
-from ._library import conv_on_backend, run_backward
-from ._modes import is_batched_gradient, is_plain, is_transformed
+from ._library import run_backward, run_conv
+from ._modes import PLAIN_TYPES, is_batched_gradient, is_plain, is_transformed
 from ._ops import add_op_namespace_prefix, ops
+from ._tensors import Gradients, Inputs
 
 
-def gradients(x: Tensor, *arguments: Any, dx: Tensor | None = None) -> tuple[Any, ...]:
-    """Takes the arguments of the op `conv_backward`. A result not asked for is None."""
-    _, bias, _, _, _, dout, _, with_dinitial, _, _ = arguments
-    if is_plain(x) and is_plain(dout) and not is_batched_gradient(dout):
-        return run_backward(BACKENDS[x.device], x, *arguments, dx=dx)
-    new_dx, dweight, dbias, dinitial = ops.conv_backward.default(x, *arguments)
-    dx = new_dx if dx is None else dx.copy_(new_dx)
-    return dx, dweight, None if bias is None else dbias, dinitial if with_dinitial else None
+def gradients(
+    inputs: Inputs,
+    dout: Tensor,
+    dfinal_states: Tensor | None,
+    with_dinitial: bool,
+    activation: int,
+    dilation: int,
+    dx: Tensor | None = None,
+) -> Gradients:
+    """Not differentiable. A given `dx` is filled."""
+    arguments = (dout, dfinal_states, with_dinitial, activation, dilation)
+    if is_plain(dout) and type(inputs.x) in PLAIN_TYPES:
+        return run_backward(BACKENDS[inputs.x.device], inputs, *arguments, dx)
+    results = Gradients(*ops.conv_backward.default(*inputs, *arguments))
+    return Gradients(
+        results.dx if dx is None else dx.copy_(results.dx),
+        results.dweight,
+        None if inputs.bias is None else results.dbias,
+        results.dinitial_states if with_dinitial else None,
+    )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
@@ -32,18 +45,20 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
 
 
 def _backward(ctx: Any, dout: Tensor | None, dfinal: Tensor | None = None) -> tuple[Any, ...]:
-    inputs = ctx.saved_tensors
+    inputs = Inputs(*ctx.saved_tensors)
     final_dtype, activation, dilation = ctx.options
     if final_dtype is None:
         dfinal = None
     is_out_unused = dout is None
-    if is_out_unused:
+    if dout is None:
         # The final state is a copy of inputs, so a NaN among them must not reach a gradient.
-        dout, activation = inputs[0].new_zeros(()).expand_as(inputs[0]), _checks.IDENTITY
-    # The formulas can be differentiated again. Autograd rounds their results.
-    compute = _formulas.gradients if torch.is_grad_enabled() or is_transformed() else gradients
-    arguments = (*inputs, dout, dfinal, ctx.needs_input_grad[5], activation, dilation)
-    dx, dweight, dbias, dinitial = compute(*arguments)
+        dout, activation = inputs.x.new_zeros(()).expand_as(inputs.x), _checks.IDENTITY
+    arguments = (inputs, dout, dfinal, ctx.needs_input_grad[5], activation, dilation)
+    if torch.is_grad_enabled() or is_transformed() or is_batched_gradient(dout, dfinal):
+        # These can be differentiated again, or batched. Autograd rounds them.
+        dx, dweight, dbias, dinitial = _formulas.gradients(*arguments)
+    else:
+        dx, dweight, dbias, dinitial = gradients(*arguments)
     if is_out_unused:
         dweight = torch.zeros_like(dweight)
     return dx, dweight, dbias, None, None, dinitial, None, None, None
@@ -56,24 +71,10 @@ class CausalConv1d(torch.autograd.Function):
     """The op `conv` for plain eager calls, without its two trips through the dispatcher."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor | None]:
-        results = conv_on_backend(*inputs)
-        _save(ctx, inputs)
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+        inputs = Inputs(*arguments[:6])
+        results = run_conv(BACKENDS[inputs.x.device], inputs, *arguments[6:])
+        _save(ctx, arguments)
         return results
 
     backward = staticmethod(_backward)  # type: ignore[assignment]
-
-
-def fill_final_states(final_states_out: Tensor, final_states: Tensor) -> Tensor:
-    """Returns a tensor with the values and the gradient of `final_states`: the first, if it can."""
-    base = final_states_out._base
-    owner = final_states_out if base is None else base
-    if final_states_out.requires_grad and torch.is_grad_enabled():
-        if final_states_out.is_leaf or owner.is_leaf:  # Autograd lets nothing write to a leaf.
-            with torch.no_grad():
-                final_states_out.copy_(final_states)
-            return final_states
-        if base is None and is_plain(final_states_out):
-            # A buffer that is used again must not lead into the freed graph of an earlier step.
-            final_states_out.detach_()
-    return final_states_out.copy_(final_states)

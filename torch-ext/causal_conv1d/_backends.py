@@ -94,7 +94,7 @@ def choose(device: torch.device) -> tuple[Backend, list[str]]:
         if _forced[-1] == "pytorch":
             return _PYTORCH, []
         return (_triton_backend if _forced[-1] == "triton" else _native_backend)(device), []
-    reasons = []
+    reasons: list[str] = []
     for load in (_native_backend, _triton_backend) if device.type == "cuda" else (_native_backend,):
         try:
             return load(device), reasons

@@ -63,7 +63,7 @@ def _check_tensor(
     if tensor.device != x.device:
         raise ArgumentError(f"{name} is on {tensor.device} but must be with x on {x.device}")
     if tensor.dtype not in dtypes:
-        wanted = " or ".join(str(dtype) for dtype in dtypes)
+        wanted = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
         raise ArgumentError(f"{name} must have dtype {wanted}, got {tensor.dtype}")
     if written and any(
         stride == 0 and size > 1 and tensor.numel() > 0

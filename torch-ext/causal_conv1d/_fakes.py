@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _checks
-from ._results import new_states
+from ._tensors import new_states
 
 
 def forward(x: Tensor, *arguments: Any) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ._checks import RELU, SILU
+from ._tensors import Gradients, Inputs
 from ._timeline import Ragged, Rows, safe_offsets, select, timeline_for
 
 
@@ -44,17 +45,13 @@ def _activate(sums: Tensor, activation: int) -> Tensor:
 
 
 def conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    seq_idx: Tensor | None,
-    cu_seqlens: Tensor | None,
-    initial_states: Tensor | None,
+    inputs: Inputs,
     with_final: bool,
     activation: int,
     dilation: int,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the output and the final states."""
+    x, weight, bias, seq_idx, cu_seqlens, initial_states = inputs
     dtype = _precision(x, weight, bias, initial_states)
     has_states = with_final or initial_states is not None
     history = (weight.shape[1] - 1) * dilation
@@ -65,22 +62,15 @@ def conv(
 
 
 def gradients(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    seq_idx: Tensor | None,
-    cu_seqlens: Tensor | None,
-    initial_states: Tensor | None,
+    inputs: Inputs,
     dout: Tensor,
     dfinal_states: Tensor | None,
     with_dinitial: bool,
     activation: int,
     dilation: int,
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-    """Returns dx, dweight, dbias and dinitial_states.
-
-    Written out because autograd is off inside an op, and would keep a copy of `x` for each tap.
-    """
+) -> Gradients:
+    """Written out, as autograd is off inside an op and would keep a copy of `x` for each tap."""
+    x, weight, bias, seq_idx, cu_seqlens, initial_states = inputs
     dtype = _precision(x, weight, bias, initial_states, dfinal_states)
     has_states = with_dinitial or initial_states is not None or dfinal_states is not None
     history = (weight.shape[1] - 1) * dilation
@@ -104,7 +94,7 @@ def gradients(
         dline = dline + torch.nn.functional.pad(dvalues * tap, (history - lag, lag))
     if dfinal_states is not None:
         dline = timeline.add_last_states(dline, dfinal_states.to(dtype))
-    return (
+    return Gradients(
         timeline.tokens(timeline.shifted(dline, 0)),
         torch.stack(dtaps, 1),
         None if bias is None else dsums.sum((0, 2)),

@@ -15,7 +15,7 @@ from . import _checks, _fakes
 from ._backends import BACKENDS
 from ._modes import mark_changed
 from ._ops import add_op_namespace_prefix
-from ._results import new_conv_states, new_gradients
+from ._tensors import Gradients, Inputs, new_conv_states, new_gradients
 
 # A result's strides follow those of `x`, so a compiler must pass the ones that the fake saw.
 TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
@@ -57,40 +57,31 @@ torch.library.define(
 )
 
 
-def _run_conv(
-    backend: Any,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    seq_idx: Tensor | None,
-    cu_seqlens: Tensor | None,
-    initial_states: Tensor | None,
-    final_dtype: torch.dtype | None,
-    activation: int,
-    dilation: int,
+def run_conv(
+    backend: Any, inputs: Inputs, final_dtype: torch.dtype | None, activation: int, dilation: int
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the output and new final states."""
-    inputs = (x, weight, bias, seq_idx, cu_seqlens, initial_states)
     final_states = None
     if final_dtype is not None:
         try:
-            final_states = new_conv_states(x, weight, seq_idx, cu_seqlens, dilation, final_dtype)
+            final_states = new_conv_states(inputs, dilation, final_dtype)
         finally:
             if final_states is None:  # The arguments are unchecked so far, and likely the cause.
                 _checks.forward(*inputs, None, activation, dilation)
     return backend.forward(*inputs, final_states, activation, dilation), final_states
 
 
-def conv_on_backend(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-    return _run_conv(BACKENDS[x.device], x, *arguments)
-
-
 def run_backward(
-    backend: Any, *arguments: Any, dx: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-    """Takes the arguments of `conv_backward`."""
-    *inputs, dout, dfinal_states, with_dinitial, activation, dilation = arguments
-    results = new_gradients(*(*inputs, with_dinitial, dilation, dx))
+    backend: Any,
+    inputs: Inputs,
+    dout: Tensor,
+    dfinal_states: Tensor | None,
+    with_dinitial: bool,
+    activation: int,
+    dilation: int,
+    dx: Tensor | None = None,
+) -> Gradients:
+    results = new_gradients(inputs, with_dinitial, dilation, dx)
     backend.backward(*inputs, dout, dfinal_states, *results, activation, dilation)
     return results
 
@@ -100,23 +91,25 @@ def _as_tensors(results: tuple[Any, ...]) -> tuple[Tensor, ...]:
 
 
 @torch.library.impl(add_op_namespace_prefix("conv"), "default")
-def _conv(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    return _as_tensors(conv_on_backend(x, *arguments))
+def _conv(*arguments: Any) -> tuple[Tensor, ...]:
+    inputs = Inputs(*arguments[:6])
+    return _as_tensors(run_conv(BACKENDS[inputs.x.device], inputs, *arguments[6:]))
 
 
 @torch.library.register_fake(add_op_namespace_prefix("conv"))
 def _conv_fake(*arguments: Any) -> tuple[Tensor, ...]:
-    return _as_tensors(_run_conv(_fakes, *arguments))
+    return _as_tensors(run_conv(_fakes, Inputs(*arguments[:6]), *arguments[6:]))
 
 
 @torch.library.impl(add_op_namespace_prefix("conv_backward"), "default")
-def _conv_backward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    return _as_tensors(run_backward(BACKENDS[x.device], x, *arguments))
+def _conv_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    inputs = Inputs(*arguments[:6])
+    return _as_tensors(run_backward(BACKENDS[inputs.x.device], inputs, *arguments[6:]))
 
 
 @torch.library.register_fake(add_op_namespace_prefix("conv_backward"))
 def _conv_backward_fake(*arguments: Any) -> tuple[Tensor, ...]:
-    return _as_tensors(run_backward(_fakes, *arguments))
+    return _as_tensors(run_backward(_fakes, Inputs(*arguments[:6]), *arguments[6:]))
 
 
 @torch.library.impl(add_op_namespace_prefix("conv_update"), "default")

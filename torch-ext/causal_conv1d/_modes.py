@@ -13,7 +13,6 @@ from torch.compiler import is_dynamo_compiling
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
-is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 # Takes a tuple of tensors. Kernels write through pointers, which autograd cannot see.
 mark_changed = torch._C._increment_version
 
@@ -33,3 +32,11 @@ def is_plain(x: object) -> bool:
 def is_transformed() -> bool:
     """Whether torch.func or forward-mode AD is active. They see only through PyTorch's own ops."""
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_batched_gradient(dout: torch.Tensor, dfinal: torch.Tensor | None) -> bool:
+    """Whether a backward runs under `is_grads_batched`, which uses an older kind of vmap."""
+    is_batched = torch._C._functorch.is_legacy_batchedtensor
+    return not is_dynamo_compiling() and (
+        is_batched(dout) or (dfinal is not None and is_batched(dfinal))
+    )

@@ -8,31 +8,24 @@ import torch
 from torch import Tensor
 
 from . import _formulas
-from ._results import new_states
+from ._tensors import Inputs, new_states
 
 
-def forward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    seq_idx: Tensor | None,
-    cu_seqlens: Tensor | None,
-    initial_states: Tensor | None,
-    final_states_out: Tensor | None,
-    activation: int,
-    dilation: int,
-) -> Tensor:
-    inputs = (x, weight, bias, seq_idx, cu_seqlens, initial_states)
-    out, final_states = _formulas.conv(*inputs, final_states_out is not None, activation, dilation)
-    if final_states_out is not None and final_states is not None:
+def forward(*arguments: Any) -> Tensor:
+    inputs = Inputs(*arguments[:6])
+    final_states_out, activation, dilation = arguments[6:]
+    out, final_states = _formulas.conv(inputs, final_states_out is not None, activation, dilation)
+    if final_states_out is not None:
         final_states_out.copy_(final_states)
-    return torch.empty_like(x).copy_(out)
+    return torch.empty_like(inputs.x).copy_(out)
 
 
 def backward(*arguments: Any) -> None:
-    *inputs, dx, dweight, dbias, dinitial_states, activation, dilation = arguments
-    values = _formulas.gradients(*(*inputs, dinitial_states is not None, activation, dilation))
-    for result, value in zip((dx, dweight, dbias, dinitial_states), values):
+    inputs = Inputs(*arguments[:6])
+    dout, dfinal_states, *results, activation, dilation = arguments[6:]
+    with_dinitial = results[-1] is not None
+    values = _formulas.gradients(inputs, dout, dfinal_states, with_dinitial, activation, dilation)
+    for result, value in zip(results, values):
         if result is not None:
             result.copy_(value)
 

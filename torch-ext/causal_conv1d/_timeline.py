@@ -117,9 +117,8 @@ class Ragged(Rows):
         states = line[0].index_select(1, positions)
         return states.view(line.shape[1], self.sequences, self.columns).transpose(0, 1)
 
-    @staticmethod
-    def _flat(states: Tensor) -> Tensor:
-        return states.transpose(0, 1).flatten(1).unsqueeze(0)
+    def _flat(self, states: Tensor) -> Tensor:
+        return states.transpose(0, 1).reshape(1, states.shape[1], self.sequences * self.columns)
 
 
 def timeline_for(

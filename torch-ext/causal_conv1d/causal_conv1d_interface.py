@@ -6,21 +6,16 @@ the backend, which checks the arguments.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, is_grad_enabled
 
-from . import _checks, _formulas
-from ._autograd import CausalConv1d, fill_final_states
+from . import _checks, _formulas, _routes
 from ._backends import BACKENDS
 from ._checks import activation_code
-from ._library import conv_on_backend
 from ._modes import any_requires_grad, is_plain, is_transformed, mark_changed
 from ._no_gradient import run_without_gradient
-from ._ops import ops
-from ._warnings import warn_transformed
+from ._tensors import Inputs
 
 
 def causal_conv1d_fn(
@@ -64,13 +59,12 @@ def causal_conv1d_fn(
     if not return_final_states:
         final_states_out = None
 
-    conv: Callable[..., Any]
     if not is_plain(x):
-        conv = _conv_in_pytorch if is_transformed() else _conv_as_op
+        route = _routes.under_transform if is_transformed() else _routes.as_op
     elif is_grad_enabled() and any_requires_grad(x, weight, bias, initial_states, final_states_out):
-        conv = CausalConv1d.apply
+        route = _routes.with_autograd
     elif return_final_states and final_states_out is None:
-        conv = conv_on_backend
+        route = _routes.on_backend
     else:
         out = BACKENDS[x.device].forward(
             x, weight, bias, seq_idx, cu_seqlens, initial_states, final_states_out, code, dilation
@@ -80,10 +74,8 @@ def causal_conv1d_fn(
         mark_changed((final_states_out,))
         return out, final_states_out
 
-    inputs = (x, weight, bias, seq_idx, cu_seqlens, initial_states)
-    if not return_final_states:
-        return conv(*inputs, None, code, dilation)[0]
-    return _with_final_states(conv, inputs, final_states_out, code, dilation)
+    inputs = Inputs(x, weight, bias, seq_idx, cu_seqlens, initial_states)
+    return _routes.run(route, inputs, return_final_states, final_states_out, code, dilation)
 
 
 def causal_conv1d_update(
@@ -166,10 +158,8 @@ def causal_conv1d_ref(
 ) -> Any:
     """`causal_conv1d_fn` in plain PyTorch. Mind the different order of the arguments."""
     code = activation_code(activation)
-    inputs = (x, weight, bias, seq_idx, None, initial_states)
-    if not return_final_states:
-        return _conv_by_formula(*inputs, None, code, 1)[0]
-    return _with_final_states(_conv_by_formula, inputs, final_states_out, code, 1)
+    inputs = Inputs(x, weight, bias, seq_idx, None, initial_states)
+    return _routes.run(_routes.by_formula, inputs, return_final_states, final_states_out, code, 1)
 
 
 def causal_conv1d_update_ref(
@@ -184,45 +174,3 @@ def causal_conv1d_update_ref(
     arguments = (x, conv_state, weight, bias, cache_seqlens, None, activation_code(activation), 1)
     _checks.update(*arguments)
     return _formulas.update(*arguments).to(x.dtype)
-
-
-# Each `conv` below takes the arguments of the op of that name, and changes no tensor.
-
-
-def _conv_as_op(*arguments: Any) -> tuple[Tensor, Tensor]:
-    # Ahead of the op's own checks: its schema would refuse a wrong type less clearly.
-    _checks.forward(*(*arguments[:6], None, *arguments[7:]))
-    return ops.conv.default(*arguments)
-
-
-def _conv_by_formula(*arguments: Any) -> tuple[Tensor, Tensor | None]:
-    *inputs, final_dtype, activation, dilation = arguments
-    _checks.forward(*(*inputs, None, activation, dilation))
-    out, final_states = _formulas.conv(*(*inputs, final_dtype is not None, activation, dilation))
-    if final_states is not None:
-        channel_last = final_states.mT.to(final_dtype).clone(memory_format=torch.contiguous_format)
-        final_states = channel_last.mT
-    return out.to(inputs[0].dtype), final_states
-
-
-def _conv_in_pytorch(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-    results = _conv_by_formula(x, *arguments)
-    warn_transformed(x.device)
-    return results
-
-
-def _with_final_states(
-    conv: Callable[..., Any],
-    inputs: tuple[Any, ...],
-    final_states_out: Tensor | None,
-    activation: int,
-    dilation: int,
-) -> tuple[Tensor, Tensor]:
-    if final_states_out is None:
-        return conv(*inputs, getattr(inputs[0], "dtype", None), activation, dilation)
-    _checks.forward(*(*inputs, final_states_out, activation, dilation))
-    if inputs[5] is not None:
-        # The backward needs the initial states, which the final ones may overwrite.
-        inputs = (*inputs[:5], inputs[5].clone())
-    out, final_states = conv(*inputs, final_states_out.dtype, activation, dilation)
-    return out, fill_final_states(final_states_out, final_states)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from . import _checks
 from ._autograd import gradients
 from ._modes import is_plain, mark_changed
+from ._tensors import Inputs
 from .causal_conv1d_interface import causal_conv1d_fn, causal_conv1d_update
 
 
@@ -46,10 +45,11 @@ def causal_conv1d_bwd_function(
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """Returns `(dx, dweight, dbias, dinitial_states)`. A given `dx` is written in place."""
     activation = _checks.SILU if silu_activation else _checks.IDENTITY
-    inputs: tuple[Any, ...] = (x, weight, bias, seq_idx, None, initial_states, dout, dfinal_states)
+    inputs = Inputs(x, weight, bias, seq_idx, None, initial_states)
     # Ahead of the backend's checks, since the results are allocated from these arguments.
-    _checks.backward(*(*inputs, dx, None, None, None, activation, 1))
-    results = gradients(*inputs, bool(return_dinitial_states), activation, 1, dx=dx)
+    _checks.backward(*inputs, dout, dfinal_states, dx, None, None, None, activation, 1)
+    with_dinitial = bool(return_dinitial_states)
+    results = gradients(inputs, dout, dfinal_states, with_dinitial, activation, 1, dx)
     if dx is not None and is_plain(dx):
         mark_changed((dx,))
     return results
