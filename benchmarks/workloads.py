@@ -1,0 +1,177 @@
+"""The inputs that the GPU comparison times, and the bytes that each must move."""
+
+from __future__ import annotations
+
+import random
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+
+@dataclass(frozen=True)
+class Inputs:
+    x: torch.Tensor
+    weight: torch.Tensor
+    bias: torch.Tensor
+    state: torch.Tensor | None = None
+    slots: torch.Tensor | None = None
+    cu_seqlens: torch.Tensor | None = None
+    seq_idx: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    batch: int
+    channels: int
+    length: int
+    channel_last: bool = True
+    pitch: int = 0  # x is the middle of a tensor with this many channels
+    width: int = 4
+    dilation: int = 1
+    activation: str | None = "silu"
+    dtype: torch.dtype = torch.bfloat16
+    sequences: int = 0  # packed into the one row
+    packing: Literal["seq_idx", "cu_seqlens"] = "seq_idx"
+    states: bool = False  # initial and final
+    state_columns: int = 0  # makes it an update
+    pool: int = 0  # slots that an update picks from at random
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return ("update",) if self.state_columns else ("forward", "backward")
+
+    @property
+    def history(self) -> int:
+        return (self.width - 1) * self.dilation
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        ragged = self.sequences and self.packing == "cu_seqlens"
+        columns = self.state_columns or (self.history if self.states else 0)
+        return (self.sequences if ragged else self.batch, self.channels, columns)
+
+    def bytes_moved(self, which: str) -> int:
+        tensors = 3 if which == "backward" else 2
+        tokens = self.batch * self.channels * self.length
+        return tensors * (tokens + torch.Size(self.state_shape).numel()) * self.dtype.itemsize
+
+    def draw(self) -> Inputs:
+        def normal(*shape: int) -> torch.Tensor:
+            return torch.randn(shape, dtype=self.dtype, device="cuda")
+
+        pitch = self.pitch or self.channels
+        if self.channel_last:
+            wide = normal(self.batch, self.length, pitch).mT
+        else:
+            wide = normal(self.batch, pitch, self.length)
+        x = wide.narrow(1, (pitch - self.channels) // 16 * 8, self.channels)
+        inputs = Inputs(x, normal(self.channels, self.width), normal(self.channels))
+
+        count, channels, columns = self.state_shape
+        if self.states:
+            inputs = replace(inputs, state=normal(count, columns, channels).mT)
+        if self.state_columns:
+            inputs = replace(inputs, state=normal(self.pool or count, channels, columns))
+        if self.pool:
+            inputs = replace(inputs, slots=torch.randperm(self.pool)[:count].int().cuda())
+        if self.sequences:
+            cuts = random.Random(0).sample(range(1, self.length), self.sequences - 1)
+            offsets = torch.tensor([0, *sorted(cuts), self.length])
+            ids = torch.repeat_interleave(offsets.diff())[None]
+            inputs = replace(inputs, cu_seqlens=offsets.int().cuda(), seq_idx=ids.int().cuda())
+        return inputs
+
+
+MODELS = [
+    Workload("mamba2-2.7b", 8, 5376, 2048, pitch=10576),
+    Workload("qwen3-next", 4, 8192, 4096),
+    Workload("packed-16k", 1, 8192, 16384, sequences=24),
+    Workload("prefill-512", 1, 8192, 512),
+    Workload("lfm2", 8, 2048, 4096, width=3, activation=None),
+    Workload("odd-pitch", 8, 5376, 2048, pitch=10578),
+    Workload("lfm3", 8, 2048, 4096, width=7, activation=None),
+    Workload("mamba-2.8b", 8, 5120, 2048, channel_last=False, pitch=10240),
+    Workload("odd-2047", 8, 5120, 2047, channel_last=False),
+    Workload("short-128", 64, 4096, 128, channel_last=False),
+    Workload("long-128k", 1, 512, 131072, channel_last=False),
+    Workload("decode-1", 1, 8192, 1, state_columns=4),
+    Workload("decode-64", 64, 8192, 1, state_columns=4),
+    Workload("decode-256", 256, 8192, 1, state_columns=4),
+    Workload("decode-1024", 1024, 8192, 1, state_columns=4),
+    Workload("decode-256-pool", 256, 8192, 1, state_columns=3, pool=512),
+    Workload("draft-128x4", 128, 8192, 4, state_columns=4),
+]
+
+# Small enough that the GPU is never what an eager call waits for.
+HOST = [Workload("host", 1, 1536, 64), Workload("host", 1, 1536, 1, state_columns=4)]
+
+
+def both_layouts(workloads: list[Workload]) -> list[Workload]:
+    return [
+        replace(workload, name=f"{workload.name} {layout}", channel_last=layout == "CL")
+        for workload in workloads
+        for layout in ("CL", "CF")
+    ]
+
+
+FILTERS = both_layouts(
+    [Workload("W=4 dilation=3", 4, 2048, 4096, dilation=3)]
+    + [Workload(f"W={width}", 4, 1024, 4096, width=width) for width in (8, 9, 32, 256)]
+)
+
+RAGGED = both_layouts(
+    [
+        Workload(name, 1, channels, length, sequences=count, packing="cu_seqlens", states=True)
+        for name, channels, length, count in [
+            ("24 sequences", 4096, 16384, 24),
+            ("ten times the size", 4096, 163840, 240),
+            ("7,000 short", 512, 28000, 7000),
+            ("70,000 short", 512, 280000, 70000),
+        ]
+    ]
+)
+
+
+def sweep(count: int, seed: int) -> list[Workload]:
+    """Random shapes and options, from tiny to 2^27 elements, to look for cliffs."""
+    rng = random.Random(seed)
+    workloads: list[Workload] = []
+    while len(workloads) < count:
+        channels = int(2 ** rng.uniform(6, 14)) // 8 * 8 + rng.choice([0] * 6 + [1, 2])
+        length = rng.choice([int(2 ** rng.uniform(0, 17)), 2 ** rng.randint(0, 17)])
+        batch = 2 ** rng.randint(0, 10)
+        packed = rng.random() < 0.2 and length >= 1024
+        workload = Workload(
+            "",
+            1 if packed else batch,
+            channels,
+            length,
+            channel_last=rng.random() < 0.6,
+            pitch=rng.choice([0, 0, 2 * channels, 2 * channels + rng.randint(1, 8)]),
+            width=rng.choice([2, 3, 4, 4, 4]),
+            activation=rng.choice(["silu", "silu", None]),
+            dtype=rng.choice([torch.bfloat16, torch.float16, torch.float32]),
+            sequences=length // rng.choice([64, 512]) if packed else 0,
+            packing=rng.choice(["seq_idx", "cu_seqlens"]),
+            states=rng.random() < 0.25,
+        )
+        elements = workload.batch * channels * length
+        if 2 ** rng.choice([12, 24, 24]) <= elements <= 2**27:
+            workloads.append(replace(workload, name=describe(workload)))
+    return workloads
+
+
+def describe(workload: Workload) -> str:
+    layout = "CL" if workload.channel_last else "CF"
+    parts = [
+        f"{layout}({workload.batch}, {workload.channels}, {workload.length})",
+        str(workload.dtype).removeprefix("torch."),
+        f"W={workload.width}",
+        workload.activation,
+        workload.pitch and f"of {workload.pitch}",
+        workload.sequences and f"{workload.sequences} by {workload.packing}",
+        workload.states and "states",
+    ]
+    return " ".join(part for part in parts if part)
