@@ -33,7 +33,8 @@ def summary(arch: str, kernels: list[Kernel]) -> str:
     return (
         f"{arch}: {len(tuned)} tuned kernels of {len(kernels)}, with at most "
         f"{max(kernel.registers for kernel in tuned)} vector registers and "
-        f"{max(kernel.scalar_spills for kernel in tuned)} scalars kept in vector lanes"
+        f"{max(kernel.scalar_spills for kernel in tuned)} scalars kept in vector lanes; "
+        f"{sum(k.frame > 0 and not k.touches_scratch for k in tuned)} reserve an unused frame"
     )
 
 

@@ -13,7 +13,9 @@ from . import output_of
 from .rocm import Rocm
 
 # The same access is named by dwords up to CDNA and RDNA 2, and by bits from RDNA 3 on.
-ACCESS = re.compile(r"\b(?:global|flat|buffer)_(load|store)_(?:dword(?:x(\d))?|b(\d+))\b")
+ACCESS = re.compile(r"\b(?:global|flat)_(load|store)_(?:dword(?:x(\d))?|b(\d+))\b")
+# Older architectures reach scratch as a buffer, and a generic pointer does through its aperture.
+SCRATCH_ACCESS = re.compile(r"\b(?:scratch|buffer)_(?:load|store)|src_private_base")
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,8 @@ class Kernel:
     registers: int  # Vector registers in each lane.
     spills: int  # Vector registers moved to memory.
     scalar_spills: int  # Scalar registers moved to the lanes of a vector register.
-    scratch: int  # Bytes in each lane.
+    frame: int  # Bytes of scratch reserved for each lane. LLVM may leave a frame that is unused.
+    touches_scratch: bool
     loads: list[int]  # Bytes in each lane, for each instruction that moves 4 or more.
     stores: list[int]
 
@@ -58,7 +61,8 @@ def kernels_in_object(code: Path, rocm: Rocm) -> Iterator[Kernel]:
             registers=int(record["vgpr_count"]),
             spills=int(record["vgpr_spill_count"]),
             scalar_spills=int(record["sgpr_spill_count"]),
-            scratch=int(record["private_segment_fixed_size"]),
+            frame=int(record["private_segment_fixed_size"]),
+            touches_scratch=bool(SCRATCH_ACCESS.search(assembly[record["name"]])),
             loads=access_widths(assembly[record["name"]], "load"),
             stores=access_widths(assembly[record["name"]], "store"),
         )

@@ -61,8 +61,8 @@ def faults_of(kernel: Kernel) -> Iterator[str]:
         return
     if kernel.spills:
         yield f"spills {kernel.spills} vector registers"
-    if kernel.scratch:
-        yield f"uses {kernel.scratch} bytes of scratch"
+    if kernel.touches_scratch:
+        yield f"uses {kernel.frame} bytes of scratch"
     width, loads, stores = design(kernel.parameters)
     for kind, widths, wanted in (("loads", kernel.loads, loads), ("stores", kernel.stores, stores)):
         found = sum(each >= width for each in widths)

@@ -7,7 +7,7 @@ from buildlib.code_objects import kernels_in
 from buildlib.kernel_designs import faults_of
 from buildlib.rocm import find_rocm, rocm_toolchain
 
-ARCHS = ["gfx942", "gfx1201"]
+ARCHS = ["gfx906", "gfx942", "gfx1030", "gfx1201"]
 SOURCE = """
 #include <hip/hip_runtime.h>
 enum { kSound, kNarrow, kScratch };
