@@ -29,7 +29,7 @@ class Case:
     lengths: tuple | None = None  # of the sequences in cu_seqlens
 
     def __str__(self):
-        words = [type(self).__name__.lower(), "x".join(map(str, self.shape)), self.layout]
+        words = [type(self).__name__.lower(), "x".join(map(str, self.shape)), str(self.layout)]
         for field in dataclasses.fields(self)[2:]:
             value = getattr(self, field.name)
             if isinstance(value, tuple) and len(value) > 8:

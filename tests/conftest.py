@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from hypothesis import settings
 from kernels import get_kernel
 
 REPO_ID = "kernels-community/causal-conv1d"
@@ -13,6 +14,10 @@ os.environ.setdefault("LOCAL_KERNELS", f"{REPO_ID}={Path(__file__).parents[1]}")
 
 # Set by scripts/emulate.py, whose library runs the GPU kernels on CPU tensors.
 EMULATED = "EMULATED_GPU" in os.environ
+
+settings.register_profile("quick", max_examples=100, derandomize=True)
+settings.register_profile("thorough", max_examples=3000, derandomize=False)
+settings.load_profile("quick")
 
 
 class Target(NamedTuple):

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -57,6 +58,18 @@ OVERLAPPING_LAYOUTS = {
 }
 
 
+class Strides(NamedTuple):
+    """Any other layout, for a tensor that is only read."""
+
+    row: int
+    channel: int
+    time: int
+    offset: int
+
+    def __call__(self, shape):
+        return self[:3], self.offset
+
+
 class Memory:
     """Makes seeded tensors on a device, and remembers every byte of their storage.
 
@@ -80,12 +93,14 @@ class Memory:
         """`values` in a layout. With fewer than three axes, it lacks the leading ones."""
         values = torch.as_tensor(values, dtype=dtype)
         missing = 3 - values.dim()
-        strides, offset = (LAYOUTS | OVERLAPPING_LAYOUTS)[layout]((1,) * missing + values.shape)
+        strides, offset = (LAYOUTS | OVERLAPPING_LAYOUTS).get(layout, layout)(
+            (1,) * missing + values.shape
+        )
         geometry = values.shape, strides[missing:], offset + self._margin
         span = 1 + sum((size - 1) * stride for size, stride in zip(*geometry[:2], strict=True))
         size = geometry[2] + (span if values.numel() else 0) + self._margin
         host = torch.full((size,), _gap_value(dtype), dtype=dtype)
-        if layout in OVERLAPPING_LAYOUTS:
+        if layout not in LAYOUTS:
             host[torch.arange(size).as_strided(*geometry)] = values
         else:
             host.as_strided(*geometry).copy_(values)

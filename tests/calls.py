@@ -1,0 +1,61 @@
+"""A valid call of each function with every argument given, for tests to spoil."""
+
+import torch
+
+ROWS, CHANNELS, LENGTH, WIDTH, SLOTS = 2, 8, 12, 4, 5
+
+
+def valid_call(kernel, memory, name, layout="cl", dilation=1):
+    """The function and its keyword arguments."""
+
+    def indices(*values):
+        return memory.place(values, torch.int32)
+
+    history = (WIDTH - 1) * dilation
+    rows = 1 if name in ("ragged", "prefill") else ROWS
+    shape, state_shape = (rows, CHANNELS, LENGTH), (ROWS, CHANNELS, history)
+    conv = {
+        "x": memory.randn(shape, layout=layout),
+        "weight": memory.randn((CHANNELS, WIDTH)),
+        "bias": memory.randn((CHANNELS,)),
+    }
+    options = {"activation": "silu", "dilation": dilation}
+    initial = {"initial_states": memory.randn(state_shape)}
+    final = {"return_final_states": True, "final_states_out": memory.randn(state_shape)}
+    ids = {"seq_idx": indices(*[[0] * LENGTH] * rows)}
+    offsets = {"cu_seqlens": indices(0, 5, LENGTH)}
+    pool = {
+        "conv_state": memory.randn((SLOTS, CHANNELS, history + 1)),
+        "conv_state_indices": indices(3, 1),
+    }
+    backward = {
+        "dout": memory.randn(shape),
+        "dfinal_states": memory.randn(state_shape),
+        "dx": memory.randn(shape),
+        "return_dinitial_states": True,
+        "silu_activation": True,
+    }
+    return {
+        "fn": (kernel.causal_conv1d_fn, conv | options | initial | final | ids),
+        "ragged": (kernel.causal_conv1d_fn, conv | options | initial | final | offsets),
+        "backward": (
+            kernel.cpp_functions.causal_conv1d_bwd_function,
+            conv | initial | ids | backward,
+        ),
+        "update": (
+            kernel.causal_conv1d_update,
+            conv | options | pool | {"cache_seqlens": indices(0, 9)},
+        ),
+        "prefill": (
+            kernel.causal_conv1d_prefill,
+            conv | options | pool | offsets | {"has_initial_state": indices(1, 0)},
+        ),
+        "varlen_states": (
+            kernel.causal_conv1d_varlen_states,
+            {"x": memory.randn((LENGTH, CHANNELS)), "state_len": 3} | offsets,
+        ),
+    }[name]
+
+
+NAMES = ["fn", "ragged", "backward", "update", "prefill", "varlen_states"]
+ERRORS = (RuntimeError, ValueError, TypeError, IndexError)

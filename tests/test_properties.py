@@ -1,0 +1,170 @@
+"""Drawn calls. Right ones match the oracle; wrong ones fail clearly and keep to their memory."""
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import oracle
+from calls import ERRORS, LENGTH, NAMES, SLOTS, valid_call
+from cases import Conv, Prefill, Update, VarlenStates, for_oracle
+from memory import LAYOUTS, Memory, Strides
+from oracle import assert_close, assert_same
+from table import ACTIVATIONS, DTYPES, IDS, INDEX_DTYPES
+
+# `--hypothesis-profile thorough` explores further.
+quick = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
+
+MARGINS = st.sampled_from([0, 64])  # With none, a memory checker sees reads as well.
+WRITABLE = st.sampled_from(["cf", "cl"]) | st.sampled_from(list(LAYOUTS))
+READABLE = WRITABLE | st.builds(Strides, *[st.integers(0, 40)] * 4)
+CHANNELS = st.sampled_from([4, 8, 16, 136]) | st.integers(0, 20)
+LENGTHS = st.lists(st.integers(0, 6) | st.integers(0, 70), max_size=6).map(tuple)
+
+
+def maybe(strategy):
+    return st.none() | strategy
+
+
+def tuples(strategy, size):
+    return st.tuples(*[strategy] * size)
+
+
+@st.composite
+def cases(draw):
+    kind = draw(st.sampled_from([Conv, Conv, Update, Prefill, VarlenStates]))
+    rows, channels, length = draw(st.tuples(st.integers(0, 3), CHANNELS, st.integers(0, 140)))
+    options = {
+        "layout": READABLE,
+        "dtype": st.sampled_from(DTYPES),
+        "width": st.integers(1, 8) | st.integers(1, 40),
+        "dilation": st.just(1) | st.integers(1, 9),
+        "activation": st.sampled_from(ACTIVATIONS),
+        "bias": st.booleans(),
+        **{f"{name}_dtype": maybe(st.sampled_from(DTYPES)) for name in ("weight", "bias", "state")},
+        "index_dtype": st.sampled_from(INDEX_DTYPES),
+        "state_layout": WRITABLE,
+        "side_layout": WRITABLE,
+    }
+    sequences = rows
+    if kind in (Prefill, VarlenStates) or (kind is Conv and draw(st.booleans())):
+        lengths = draw(LENGTHS)
+        rows, sequences, length = 1, len(lengths), sum(lengths) + draw(st.integers(0, 9))
+        options["lengths"] = st.just(lengths)
+    shape = rows, channels, length
+    if kind is Conv:
+        options["initial"], options["dout_layout"] = st.booleans(), maybe(READABLE)
+        options["final"] = maybe(st.sampled_from(["new", "given", "aliased"]))
+        options["ids"] = st.one_of(st.none(), st.none(), st.sampled_from(IDS))
+    if kind in (Update, Prefill):
+        slots = st.permutations(range(-2, sequences + 1)).map(lambda all_: tuple(all_[:sequences]))
+        options["slots"], options["spare_columns"] = maybe(slots), st.integers(0, 9)
+    if kind is Update:
+        shape = draw(st.sampled_from([shape[:2], (rows, channels, length % 21), shape]))
+        options["ring"] = maybe(tuples(st.integers(-50, 50), rows))
+    if kind is Prefill:
+        options["resumed"] = maybe(tuples(st.integers(0, 1), sequences))
+    if kind is VarlenStates:
+        shape, options["state_len"] = (length, channels), st.integers(0, 12)
+    return draw(st.builds(kind, st.just(shape), **options))
+
+
+@quick
+@given(case=cases(), margin=MARGINS)
+def test_any_valid_call_matches_the_oracle(kernel, target, case, margin):
+    case.check(kernel, target.device, margin)
+
+
+def longer(tensor, axis):
+    return torch.cat([tensor, tensor], axis)
+
+
+SPOILERS = {
+    "two more axes": lambda tensor: tensor[None, None],
+    "no axes": lambda tensor: tensor.flatten()[0],
+    "complex": lambda tensor: tensor.to(torch.complex64),
+    "int16": lambda tensor: tensor.to(torch.int16),
+    "a list": lambda tensor: tensor.tolist(),
+    "sparse": lambda tensor: tensor.cpu().to_sparse().to(tensor.device),
+}
+# These would put the blame for a wrong `x` on the others.
+MISMATCHES = {
+    "meta": lambda tensor: tensor.to("meta"),
+    "longer": lambda tensor: longer(tensor, 1 if tensor.dim() == 3 else 0),
+}
+
+
+@quick
+@given(name=st.sampled_from(NAMES), training=st.booleans(), data=st.data())
+def test_any_wrong_argument_is_named_and_nothing_is_written(kernel, target, name, training, data):
+    memory = Memory(target.device, margin=64)
+    function, arguments = valid_call(kernel, memory, name)
+    tensors = [key for key, value in arguments.items() if isinstance(value, torch.Tensor)]
+    argument = data.draw(st.sampled_from(tensors))
+    spoilers = SPOILERS if argument == "x" else SPOILERS | MISMATCHES
+    free = {"longer"} if argument == "cu_seqlens" else set()
+    spoil = spoilers[data.draw(st.sampled_from(sorted(set(spoilers) - free)))]
+    wrong = spoil(arguments[argument])
+    arguments.get("bias", arguments["x"]).requires_grad_(training)
+    with pytest.raises(ERRORS, match=rf"\b{argument}\b"):
+        function(**arguments | {argument: wrong})
+    memory.assert_unchanged()
+
+
+def hostile_values(dtype):
+    limits = torch.iinfo(dtype)
+    edges = [limits.min, limits.max, 2**31 - 1, *([2**31, 2**32, 2**32 + 1] * (limits.bits == 64))]
+    return st.integers(-2, SLOTS + 1) | st.integers(-3, LENGTH + 3) | st.sampled_from(edges)
+
+
+@quick
+@given(
+    name=st.sampled_from(["fn", "ragged", "update", "prefill", "varlen_states"]),
+    dtype=st.sampled_from(INDEX_DTYPES),
+    margin=MARGINS,
+    layout=st.sampled_from(["cf", "cl"]),
+    dilation=st.sampled_from([1, 2]),
+    data=st.data(),
+)
+def test_no_index_value_leads_outside_a_tensor(
+    kernel, target, name, dtype, margin, layout, dilation, data
+):
+    memory = Memory(target.device, margin=margin)
+    function, arguments = valid_call(kernel, memory, name, layout, dilation)
+    arguments.pop("final_states_out", None)
+    indices = [key for key, value in arguments.items() if getattr(value, "dtype", 0) == torch.int32]
+    for key in data.draw(st.sets(st.sampled_from(indices), min_size=1).map(sorted)):
+        values = data.draw(tuples(hostile_values(dtype), arguments[key].numel()), key)
+        arguments[key] = memory.place(torch.tensor(values).view(arguments[key].shape), dtype)
+
+    offsets, slots = (
+        arguments[key].tolist() if key in arguments else [0]
+        for key in ("cu_seqlens", "conv_state_indices")
+    )
+    bad_offsets = offsets != sorted(offsets) or offsets[0] != 0 or offsets[-1] > LENGTH
+    culprits = ["cu_seqlens"] * bad_offsets + ["conv_state_indices"] * (max(slots) >= SLOTS)
+    if culprits and target.checks_index_values:
+        with pytest.raises(ERRORS, match="|".join(culprits)):
+            function(**arguments)
+        memory.assert_unchanged()
+        return
+
+    pool, wanted = arguments.get("conv_state"), for_oracle(arguments)
+    wanted.pop("return_final_states", None)
+    if name in ("fn", "ragged"):
+        leaves = [arguments[key].requires_grad_() for key in ("x", "weight", "initial_states")]
+        results = function(**arguments)
+        torch.autograd.grad(results, leaves, [torch.ones_like(result) for result in results])
+    else:
+        results = function(**arguments), pool
+    memory.assert_unchanged(but=pool)
+
+    repeated_slot = len(slots) == 2 and 0 <= slots[0] == slots[1] < SLOTS
+    if bad_offsets or repeated_slot:  # The values are unspecified.
+        return
+    if name == "varlen_states":
+        assert_same(results[0], oracle.varlen_states(**wanted))
+    else:
+        want, want_states = getattr(oracle, "conv" if pool is None else name)(**wanted)
+        assert_close(results[0], want)
+        assert_same(results[1], want_states)
