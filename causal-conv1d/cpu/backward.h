@@ -25,7 +25,10 @@ class BackwardWorker : Worker {
     begin_block(block);
     dsums_ = tile_in(dsum_buffer_, block);
     std::fill(dfilter_.begin(), dfilter_.end(), 0.0);
-    for_each_span(conv_, plan_, part, [&](const Span& span) { write_gradients(span); });
+    for_each_span(conv_, plan_, task, [&](const Span& span, const Span& next) {
+      aim_prefetchers(span, next);
+      write_gradients(span);
+    });
     store(summed_dfilter(), partials_, part, 0, conv_.filter.width + 1);
   }
 
@@ -43,6 +46,17 @@ class BackwardWorker : Worker {
   }
 
  private:
+  static constexpr int kPiece = 16 * kLanes;  // floats between two steps of the prefetchers
+
+  void aim_prefetchers(const Span& span, const Span& next) {
+    const int steps = inputs_.tracks() * (span.length * plan_.group / kPiece) + 1;
+    Prefetcher* prefetcher = prefetchers_;
+    for (const View* view : {&conv_.x, &gradients_.dout, &gradients_.dx}) {
+      prefetcher++->aim(*view, next.sequence.row, next.block * plan_.block, next.column(),
+                        channels_in(next.block), next.length, steps);
+    }
+  }
+
   // The inputs' gradients take the place of the inputs in the tile.
   void write_gradients(const Span& span) {
     const Sequence& sequence = span.sequence;
@@ -71,10 +85,13 @@ class BackwardWorker : Worker {
   void find_dsums(int track, const int32_t* ids, int reach, int end) {
     float* dsums = dsums_.track(track);
     const int count = reach * plan_.group;
-    if (conv_.filter.activation != Activation::kIdentity) {
-      float* sums = track_buffer_.data() + filter_pitch();
-      convolve(taps_of(track, ids), bias_of(track), inputs_.track(track), sums, 0, count);
-      apply_activation<true>(conv_.filter.activation, dsums, sums, count);
+    float* sums = track_buffer_.data() + filter_pitch();
+    for (int at = 0; at < count; at += kPiece) {
+      for (Prefetcher& prefetcher : prefetchers_) prefetcher.step();
+      if (conv_.filter.activation == Activation::kIdentity) continue;
+      const int piece = std::min(kPiece, count - at);
+      convolve(taps_of(track, ids), bias_of(track), inputs_.track(track), sums, at, at + piece);
+      deactivate_all(conv_.filter.activation, sums + at, dsums + at, piece);
     }
     clear_padding(ids, dsums, count);
     for (int at = count; at <= end * plan_.group; at += kLanes) write(dsums + at, Vector{});
@@ -136,15 +153,18 @@ class BackwardWorker : Worker {
   const Gradients& gradients_;
   const View& partials_;
   Tile dsums_ = {};
+  Prefetcher prefetchers_[3];
   Buffer dsum_buffer_;
   Buffer track_buffer_;
   std::vector<double> dfilter_;  // laid out as `filter_`
 };
 
 inline void backward(const Conv& conv, const Gradients& gradients, Context& context) {
-  constexpr int kTokensForEachPartial = 128;  // keeps the partial sums under 2% of a 16-bit `x`
+  constexpr int kWidestBlock = 256;
+  constexpr int kTokensForEachPartial =
+      64;  // keeps the partial sums near 3% of a 16-bit `x`, or less
   const int columns = conv.filter.width + 1;
-  const Plan plan = make_plan(conv, kLanes, kTokensForEachPartial * columns);
+  const Plan plan = make_plan(conv, kLanes, kWidestBlock, kTokensForEachPartial * columns);
   const int64_t part_floats = conv.channels * columns;
   const View partials = {context.scratch(plan.parts * part_floats * sizeof(float)), part_floats, 1,
                          conv.channels, DType::kFloat32};

@@ -1,9 +1,12 @@
-// Forward, update and prefill. Each tile is loaded with its history, convolved in place and stored.
+// Forward, update and prefill. Plain stretches go straight from `x` to the output. The rest (the
+// start of a sequence, changing ids, odd strides) is loaded into a tile with its history, convolved
+// in place and stored.
 //
 // Only a sequence's first tile reads its state, so the task that owns that tile also writes the new
 // state, which may then be the same memory.
 #pragma once
 
+#include "direct.h"
 #include "worker.h"
 
 namespace causal_conv1d::cpu::CONV_LEVEL {
@@ -15,7 +18,7 @@ class ForwardWorker : Worker {
 
   void run(int64_t task) {
     begin_block(task % plan_.blocks);
-    for_each_span(conv_, plan_, task / plan_.blocks, [&](const Span& span) {
+    for_each_span(conv_, plan_, task, [&](const Span& span, const Span&) {
       if (out_ && span.length > 0) write_outputs(span);
       if (destination_.states && span.begin == 0) write_state(span.sequence);
     });
@@ -23,22 +26,65 @@ class ForwardWorker : Worker {
 
  private:
   void write_outputs(const Span& span) {
-    const Tile outputs = inputs_.from(-plan_.halo);
-    if (span.sequence.status == Status::kLive) {
-      load_inputs(inputs_.from(-history_), span.sequence, span.begin - history_,
-                  history_ + span.length);
-      const int32_t* ids = load_ids(span, span.length);
-      const int count = span.length * plan_.group;
-      for (int track = 0; track < inputs_.tracks(); ++track) {
-        float* values = outputs.track(track);
-        convolve(taps_of(track, ids), bias_of(track), inputs_.track(track), values, 0, count);
-        apply_activation<false>(conv_.filter.activation, values, nullptr, count);
-        clear_padding(ids, values, count);
-      }
-    } else {
-      clear(outputs, span.length);
+    if (span.sequence.status != Status::kLive) {
+      clear(inputs_, span.length);
+      return store(inputs_, out_, span.sequence.row, span.column(), span.length);
     }
-    store(outputs, out_, span.sequence.row, span.column(), span.length);
+    const int32_t* ids = load_ids(span, span.length);
+    const int staged = ids ? span.length : span.length - direct_length(span);
+    if (staged > 0) write_staged(span, ids, staged);
+    if (staged < span.length) write_direct(span, staged);
+  }
+
+  // How many positions at the end of a span need no tile.
+  int direct_length(const Span& span) const {
+    const int length = span.length - (span.begin == 0 ? std::min(history_, span.length) : 0);
+    if (plan_.group == 1) {
+      return conv_.x.time_stride == 1 && out_.time_stride == 1 ? length / kLanes * kLanes : 0;
+    }
+    const bool contiguous = conv_.x.channel_stride == 1 && out_.channel_stride == 1;
+    return contiguous && inputs_.channels % kLanes == 0 ? length : 0;
+  }
+
+  void write_staged(const Span& span, const int32_t* ids, int length) {
+    const Tile outputs = inputs_.from(-plan_.halo);
+    const int count = length * plan_.group;
+    load_inputs(inputs_.from(-history_), span.sequence, span.begin - history_, history_ + length);
+    for (int track = 0; track < inputs_.tracks(); ++track) {
+      convolve(taps_of(track, ids), bias_of(track), inputs_.track(track), outputs.track(track), 0,
+               count);
+    }
+    activate_all(conv_.filter.activation, outputs, count);
+    for (int track = 0; ids && track < inputs_.tracks(); ++track)
+      clear_padding(ids, outputs.track(track), count);
+    store(outputs, out_, span.sequence.row, span.column(), length);
+  }
+
+  void write_direct(const Span& span, int first) {
+    constexpr int kBytesAhead = 2048, kPositionsAhead = 3;
+    const View& x = conv_.x;
+    const bool along_time = plan_.group == 1;
+    const auto ahead = [&](const View& view) {
+      return along_time ? kBytesAhead : kPositionsAhead * view.time_stride * size_of(view.dtype);
+    };
+    Line line = {filter_.data,       along_time ? 0 : filter_.pitch,
+                 conv_.filter.width, conv_.filter.dilation * x.time_stride,
+                 ahead(x),           ahead(out_)};
+    const int length = span.length - first;
+    const int lines = along_time ? inputs_.channels : length;
+    const int count = along_time ? length : inputs_.channels;
+    const int64_t row = span.sequence.row;
+    int64_t channel = inputs_.first_channel, time = span.column() + first;
+    with_element_type(x.dtype, [&](auto element) {
+      with_activation(conv_.filter.activation, [&](auto activation) {
+        using T = decltype(element);
+        for (int index = 0; index < lines; ++index, ++(along_time ? channel : time)) {
+          if (along_time) line.filter = filter_.track(index);
+          convolve_line<decltype(activation)::value>(line, x.at<T>(row, channel, time),
+                                                     out_.at<T>(row, channel, time), count);
+        }
+      });
+    });
   }
 
   // From left to right, so that a shifting state is read before it is overwritten.
@@ -65,8 +111,9 @@ class ForwardWorker : Worker {
 
 inline void forward(const Conv& conv, const View& out, const Destination& destination,
                     Context& context) {
+  constexpr int kWidestBlock = 512;
   constexpr int kShortestPart = 64;  // repays loading the filter
-  const Plan plan = make_plan(conv, kLanes, kShortestPart);
+  const Plan plan = make_plan(conv, kLanes, kWidestBlock, kShortestPart);
   context.parallel_for(plan.tasks(), plan.grain, [&](int64_t begin, int64_t end) {
     ForwardWorker worker(conv, plan, out, destination);
     for (int64_t task = begin; task < end; ++task) worker.run(task);

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -19,6 +20,8 @@
 
 #include "../backend.h"
 #include "plan.h"
+#include "prefetch.h"
+#include "scalar_math.h"
 
 #define CONV_PRAGMA(text) _Pragma(#text)
 #if defined(__clang__)

@@ -1,11 +1,12 @@
 // How a call is cut into tasks, and a task into tiles.
 //
 // A task owns one block of channels over one part of the tokens. It walks them a tile at a time: a
-// span of one sequence, small enough to stay in the first-level cache as float32. The cuts depend
+// span of one sequence, small enough to stay in cache as float32. The cuts depend
 // on the shapes alone, so sums have the same order for any number of threads.
 #pragma once
 
 #include <algorithm>
+#include <optional>
 
 #include "../sequence.h"
 
@@ -39,11 +40,10 @@ inline int64_t start_of(const Conv& conv, int64_t index) {
 }
 
 // The sizes were measured on an AMD EPYC (Zen 5) with 48 KiB of first-level cache.
-inline Plan make_plan(const Conv& conv, int lanes, int64_t shortest_part) {
-  constexpr int kTileFloats = 4096;
+inline Plan make_plan(const Conv& conv, int lanes, int widest_block, int shortest_part) {
+  constexpr int kTileAlongTime = 4096, kTileAcrossChannels = 16384;  // floats
   constexpr int kSpanAlongTime = 2048;
   constexpr int kSpanAcrossChannels = 32;
-  constexpr int kWidestBlock = 256;
   constexpr int kShortestAlongTime = 12;
   constexpr int kEnoughTasks = 256;
   constexpr int kElementsWorthAThread = 16384;
@@ -59,8 +59,10 @@ inline Plan make_plan(const Conv& conv, int lanes, int64_t shortest_part) {
   plan.halo = round_up(std::max(conv.filter.history(), kMaxDenseColumns), positions_in_vector);
   plan.span = std::max(plan.halo, static_cast<int>(std::min(span, conv.length)));
   plan.span = round_up(plan.span, positions_in_vector);
-  plan.block = round_up(std::clamp(kTileFloats / plan.span, 1, kWidestBlock), plan.group);
-  plan.blocks = divide_up(conv.channels, plan.block);
+  const int tile = along_time ? kTileAlongTime : kTileAcrossChannels;
+  const int most_channels = round_up(std::clamp(tile / plan.span, 1, widest_block), plan.group);
+  plan.blocks = divide_up(conv.channels, most_channels);
+  plan.block = round_up(static_cast<int>(divide_up(conv.channels, plan.blocks)), plan.group);
 
   const int64_t total = start_of(conv, sequences_with_padding(conv));
   plan.parts = std::clamp<int64_t>(total / shortest_part, 1, divide_up(kEnoughTasks, plan.blocks));
@@ -69,19 +71,22 @@ inline Plan make_plan(const Conv& conv, int lanes, int64_t shortest_part) {
   return plan;
 }
 
-// `length` positions of sequence `index`, from `begin`.
+// `length` positions of sequence `index`, from `begin`, in one block of channels.
 struct Span {
   Sequence sequence;
-  int64_t index;
-  int64_t begin;
-  int length;
+  int64_t index = 0;
+  int64_t block = 0;
+  int64_t begin = 0;
+  int length = 0;
 
   int64_t column() const { return sequence.begin + begin; }  // of `x`
 };
 
-// Visits the spans that begin in `part`. An empty sequence has one, of no length.
+// Visits each span that begins in a task's part, along with the one that its thread will likely
+// take next. An empty sequence has one span, of no length.
 template <typename Visit>
-void for_each_span(const Conv& conv, const Plan& plan, int64_t part, Visit&& visit) {
+void for_each_span(const Conv& conv, const Plan& plan, int64_t task, Visit&& visit) {
+  const int64_t block = task % plan.blocks, part = task / plan.blocks;
   const int64_t from = part * plan.part_size, to = from + plan.part_size;
   const int64_t count = sequences_with_padding(conv);
   int64_t index = 0;
@@ -89,6 +94,7 @@ void for_each_span(const Conv& conv, const Plan& plan, int64_t part, Visit&& vis
     const int64_t middle = index + (past - index) / 2;
     (start_of(conv, middle) <= from ? index : past) = middle;
   }
+  std::optional<Span> first, waiting;
   for (; index < count && start_of(conv, index) < to; ++index) {
     const Sequence sequence = sequence_at(conv, index);
     const int64_t start = start_of(conv, index);
@@ -96,9 +102,15 @@ void for_each_span(const Conv& conv, const Plan& plan, int64_t part, Visit&& vis
     int64_t begin = start < from ? divide_up(from - start, plan.span) * plan.span : 0;
     for (; begin < end; begin += plan.span) {
       const int length = static_cast<int>(std::min<int64_t>(plan.span, sequence.length - begin));
-      visit(Span{sequence, index, begin, length});
+      const Span span = {sequence, index, block, begin, length};
+      if (waiting) visit(*waiting, span);
+      if (!first) first = span;
+      waiting = span;
     }
   }
+  if (!first) return;
+  first->block = std::min(block + 1, plan.blocks - 1);
+  visit(*waiting, *first);
 }
 
 }  // namespace causal_conv1d::cpu

@@ -1,4 +1,4 @@
-// A piece of a tensor as float32. Only this file deals with dtypes and strides.
+// A piece of a tensor as float32, whatever its dtype and strides.
 #pragma once
 
 #include "vector.h"
@@ -112,18 +112,10 @@ void move_elements(Tile tile, T* elements, int64_t channel_stride, int64_t time_
 template <Direction kDirection>
 void move(const Tile& tile, const View& view, int64_t row, int64_t time, int count) {
   if (count <= 0) return;
-  const auto move_as = [&](auto element) {
+  with_element_type(view.dtype, [&](auto element) {
     move_elements<kDirection>(tile, view.at<decltype(element)>(row, tile.first_channel, time),
                               view.channel_stride, view.time_stride, count);
-  };
-  switch (view.dtype) {
-    case DType::kFloat32:
-      return move_as(float{});
-    case DType::kFloat16:
-      return move_as(Float16{});
-    case DType::kBFloat16:
-      return move_as(BFloat16{});
-  }
+  });
 }
 
 // These three act on the first `count` positions. `load` and `clear` zero the rest of their last

@@ -2,7 +2,7 @@
 // the end of its last vector.
 #pragma once
 
-#include "vector.h"
+#include "tile.h"
 
 namespace causal_conv1d::cpu::CONV_LEVEL {
 
@@ -93,22 +93,35 @@ inline void clear_padding(const int32_t* ids, float* values, int count) {
   }
 }
 
-// Turns sums into outputs, or with kGradient, the outputs' gradients into the sums'. The compiler
-// vectorises the loop once the activation is a constant, which the recursion makes it.
-template <bool kGradient, int kCandidate = 1>
-inline void apply_activation(Activation activation, float* __restrict values,
-                             const float* __restrict sums, int count) {
+// Calls `body` with the activation as a constant, which lets the compiler vectorise a loop over it.
+template <int kCandidate = 0, typename Body>
+inline void with_activation(Activation activation, Body&& body) {
   constexpr auto kActivation = static_cast<Activation>(kCandidate);
   if constexpr (kActivation != Activation::kCount) {
-    if (activation != kActivation) {
-      return apply_activation<kGradient, kCandidate + 1>(activation, values, sums, count);
-    }
-    const int end = (count + kLanes - 1) & -kLanes;
-    for (int at = 0; at < end; ++at) {
-      values[at] = kGradient ? activation_gradient<Math>(kActivation, sums[at], values[at])
-                             : activate<Math>(kActivation, values[at]);
-    }
+    if (activation == kActivation) return body(std::integral_constant<Activation, kActivation>());
+    with_activation<kCandidate + 1>(activation, body);
   }
+}
+
+inline int whole_vectors(int count) { return (count + kLanes - 1) & -kLanes; }
+
+inline void activate_all(Activation activation, Tile tile, int count) {
+  with_activation(activation, [=](auto constant) {
+    for (int track = 0; track < tile.tracks(); ++track) {
+      float* sums = tile.track(track);
+      for (int at = 0; at < whole_vectors(count); ++at)
+        sums[at] = activate<Math>(constant, sums[at]);
+    }
+  });
+}
+
+// Turns the gradients of the outputs into those of their sums.
+inline void deactivate_all(Activation activation, const float* sums, float* gradients, int count) {
+  with_activation(activation, [=](auto constant) {
+    for (int at = 0; at < whole_vectors(count); ++at) {
+      gradients[at] = activation_gradient<Math>(constant, sums[at], gradients[at]);
+    }
+  });
 }
 
 }  // namespace causal_conv1d::cpu::CONV_LEVEL

@@ -14,6 +14,18 @@ using HalfWords = uint16_t __attribute__((vector_size(2 * kLanes)));
 enum class Float16 : uint16_t {};
 enum class BFloat16 : uint16_t {};
 
+template <typename Body>
+inline void with_element_type(DType dtype, Body&& body) {
+  switch (dtype) {
+    case DType::kFloat32:
+      return body(float{});
+    case DType::kFloat16:
+      return body(Float16{});
+    case DType::kBFloat16:
+      return body(BFloat16{});
+  }
+}
+
 template <typename Value = Vector>
 inline Value read(const void* source) {
   Value value;
@@ -43,9 +55,9 @@ inline Vector multiply_add(Vector a, Vector b, Vector c) { return a * b + c; }
 #endif
 
 #if CONV_LANES > 4 || defined(__aarch64__)
-inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+using Math = ScalarMath<true>;
 #else
-inline float multiply_add(float a, float b, float c) { return a * b + c; }
+using Math = ScalarMath<false>;
 #endif
 
 // Lane i of the result is lane kIndex[i] of `a` followed by `b`.
@@ -117,26 +129,5 @@ inline void narrow(Float16* target, Vector values) {
   write(target, __builtin_convertvector(result, HalfWords));
 }
 #endif
-
-// For activation.h. Free of branches and calls, so that a loop over it becomes vector code.
-struct Math {
-  static float sigmoid(float value) {
-    constexpr float kRounder =
-        0x1.8p23f + 127;  // adding it leaves a biased exponent in the low bits
-    float power = value * -1.44269504f;
-    power = power < 128.0f ? power : 128.0f;  // 2^128 is infinite, and the result 0
-    power = power > -64.0f ? power : -64.0f;
-    const float rounded = power + kRounder;
-    const float fraction = power - (rounded - kRounder);
-    const uint32_t scale = read<uint32_t>(&rounded) << 23;
-    // 2^fraction on [-1/2, 1/2], fitted by least squares to a relative error of 2e-7.
-    float series = multiply_add(fraction, 1.32186722e-3f, 9.67169832e-3f);
-    series = multiply_add(fraction, series, 5.55089302e-2f);
-    series = multiply_add(fraction, series, 2.40222380e-1f);
-    series = multiply_add(fraction, series, 6.93146884e-1f);
-    series = multiply_add(fraction, series, 1.0f);
-    return 1.0f / multiply_add(series, read<float>(&scale), 1.0f);
-  }
-};
 
 }  // namespace causal_conv1d::cpu::CONV_LEVEL

@@ -23,9 +23,12 @@ class Worker {
   int filter_pitch() const { return (conv_.filter.width + 1) * kLanes; }
 
   Tile tile_in(Buffer& buffer, int64_t block) const {
-    const int64_t first = block * plan_.block;
-    const int channels = static_cast<int>(std::min<int64_t>(plan_.block, conv_.channels - first));
-    return {buffer.data() + plan_.halo * plan_.group, pitch_, plan_.group, first, channels};
+    return {buffer.data() + plan_.halo * plan_.group, pitch_, plan_.group, block * plan_.block,
+            channels_in(block)};
+  }
+
+  int channels_in(int64_t block) const {
+    return static_cast<int>(std::min<int64_t>(plan_.block, conv_.channels - block * plan_.block));
   }
 
   // Each track of `filter_` gets a vector for each tap, then one for the bias.
