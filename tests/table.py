@@ -183,6 +183,18 @@ def types(draw):
         yield Update((2, 8), "cf", activation=activation)
 
 
+def instantiations(draw):
+    """Each kernel is compiled for a dtype, a window, and an alignment or a state's size."""
+    alignments = ["cl", "cl_by2", "cl_odd", "cf", "cf_by2", "cf_odd"]
+    for dtype, width, layout in product(DTYPES, (4, 8), alignments):
+        yield draw.conv((2, 8, 88), layout, dtype=dtype, width=width - draw.choice([0, 1]))
+    for dtype, columns in product(DTYPES, range(1, 9)):
+        for state_dtype in dict.fromkeys([dtype, torch.float32]):
+            width = draw.randint(min(columns, 3), min(columns + 1, 8))
+            state = {"state_dtype": state_dtype, "spare_columns": columns - width + 1}
+            yield draw.update((3, 8, draw.choice([1, 3])), "cl", dtype=dtype, width=width, **state)
+
+
 def updates(draw):
     for columns, state_layout in product((*range(10), 16, 37), MAIN_LAYOUTS):
         width = min(columns + draw.choice([0, 1]), draw.choice([4, 8])) or 1
@@ -236,6 +248,7 @@ GROUPS = {
         sequence_ids,
         ragged_batches,
         types,
+        instantiations,
         updates,
         varlen_states,
         empty,

@@ -1,4 +1,4 @@
-"""Offsets past 32 bits, and more rows, channels or sequences than one axis of a grid holds."""
+"""Model sizes, offsets past 32 bits, and more rows or channels than one axis of a grid holds."""
 
 import mmap
 
@@ -23,6 +23,11 @@ def alone(tmp_path_factory):
         torch.cuda.empty_cache()
 
 
+def need_gpu_memory(gibibytes):
+    if torch.cuda.mem_get_info()[0] < gibibytes * 2**30:
+        pytest.skip(f"needs {gibibytes} GiB of free GPU memory")
+
+
 def spread_out(memory, shape, strides):
     """Random bfloat16 values. On the CPU, only the pages that hold them take up memory."""
     size = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
@@ -33,6 +38,7 @@ def spread_out(memory, shape, strides):
             pages.madvise(mmap.MADV_NOHUGEPAGE)
         storage = torch.frombuffer(pages, dtype=torch.bfloat16)
     else:
+        need_gpu_memory(9)
         storage = torch.zeros(size, dtype=torch.bfloat16, device=memory.device)
     return storage.as_strided(shape, strides).copy_(memory.randn(shape)).detach()
 
@@ -98,12 +104,67 @@ def test_a_slot_past_32_bits(kernel, target, alone, function):
 @pytest.mark.large
 @pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 def test_an_output_past_32_bits(kernel, alone, layout):
-    if kernel.backend_for("cuda") == "pytorch" or torch.cuda.mem_get_info()[0] < 20 * 2**30:
-        pytest.skip("needs a fused kernel and 20 GiB of free GPU memory")
+    if kernel.backend_for("cuda") == "pytorch":
+        pytest.skip("the PyTorch path would need several copies of x")
+    need_gpu_memory(20)
     channels, length = 2**14, 2**18 + 64
     x = torch.randn(channels * length, dtype=torch.bfloat16, device="cuda")
     x = x.view(1, channels, length) if layout == "cf" else x.view(1, length, channels).mT
     check_channels(kernel, x, [0, channels - 1])
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
+@pytest.mark.parametrize(
+    ("dtype", "width", "dilation", "offset", "cut_by"),
+    [
+        (torch.bfloat16, 4, 1, 0, "rows"),
+        (torch.bfloat16, 4, 1, 2, "seq_idx"),
+        (torch.bfloat16, 7, 1, 0, "cu_seqlens"),
+        (torch.float16, 4, 3, 0, "rows"),
+        (torch.float16, 3, 1, 1, "cu_seqlens"),
+        (torch.float32, 4, 1, 0, "cu_seqlens"),
+        (torch.float32, 8, 1, 0, "seq_idx"),
+        (torch.float32, 16, 1, 0, "rows"),
+    ],
+    ids=str,
+)
+def test_model_sizes(kernel, native, layout, dtype, width, dilation, offset, cut_by):
+    """A launch plan gives each thread a long stretch only when the input fills the device."""
+    memory, generator = Memory(native.device), torch.Generator(native.device).manual_seed(0)
+    rows, length = (1, 16_003) if cut_by == "cu_seqlens" else (4, 4_001)
+    channels = 72 if native.device == "cpu" else 4_104
+    some = [0, 1, channels // 2 + 2, channels // 2 + 3, channels - 1]
+
+    def randn(*shape):
+        return torch.randn(shape, generator=generator, dtype=dtype, device=native.device)
+
+    def like_x():
+        if layout == "cl":
+            return randn(rows, length, channels + 8)[..., offset : offset + channels].mT
+        return randn(rows, channels, length + 5)[..., offset : offset + length]
+
+    offsets = torch.tensor([0, 1, 700, 700, 703, 2_048, length - 9])
+    ids = torch.bucketize(torch.arange(length), offsets, right=True).expand(rows, -1)
+    options = {"activation": "silu", "dilation": dilation}
+    if cut_by != "rows":
+        options[cut_by] = memory.place(ids if cut_by == "seq_idx" else offsets, torch.int32)
+    states = randn(6 if cut_by == "cu_seqlens" else rows, channels, (width - 1) * dilation)
+    inputs = [tensor.requires_grad_() for tensor in (like_x(), randn(channels, width), states)]
+    upstream = like_x(), randn(*states.shape)
+    results = kernel.causal_conv1d_fn(
+        *inputs[:2], initial_states=states, return_final_states=True, **options
+    )
+    gradients = torch.autograd.grad(results, inputs, upstream)
+
+    def picked(tensor):
+        return tensor[..., some, :]
+
+    leaves = [exact(picked(tensor)).requires_grad_() for tensor in inputs]
+    wanted = oracle.conv(*leaves[:2], initial_states=leaves[2], **options)
+    wanted += oracle.gradients(wanted, leaves, [exact(picked(tensor)) for tensor in upstream])
+    for got, want in zip(results + gradients, wanted, strict=True):
+        assert_close(picked(got), want)
 
 
 @pytest.mark.large
