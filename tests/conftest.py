@@ -9,6 +9,8 @@ import torch
 from hypothesis import settings
 from kernels import get_kernel
 
+import triton_interpreter
+
 REPO_ID = "kernels-community/causal-conv1d"
 os.environ.setdefault("LOCAL_KERNELS", f"{REPO_ID}={Path(__file__).parents[1]}")
 
@@ -30,14 +32,33 @@ class Target(NamedTuple):
         return self.device == "cpu" and self.backend != "triton" and not EMULATED
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--triton",
+        action="store_true",
+        help="test the Triton backend alone: on the GPU, or without one in Triton's interpreter",
+    )
+
+
 def pytest_configure(config):
+    if config.getoption("triton") and not torch.cuda.is_available():
+        triton_interpreter.enable()
     config.addinivalue_line("markers", "gpu: skipped without a GPU")
     config.addinivalue_line("markers", "large: too slow for the emulator and the memory checkers")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    # Apart from the rest, as each case needs its own compilation or the slow interpreter.
+    if not config.getoption("triton"):
+        items[:] = [i for i in items if "-triton" not in i.name]
+    elif torch.cuda.is_available():
+        items[:] = [i for i in items if "cuda-triton" in i.name]
+    else:
+        items[:] = [
+            i for i in items if "cpu-triton" in i.name and not i.get_closest_marker("large")
+        ]
     if EMULATED:
         items[:] = [
             i for i in items if "cpu-native" in i.name and not i.get_closest_marker("large")
@@ -71,7 +92,7 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=_targets("native", "pytorch"))
+@pytest.fixture(params=_targets("native", "triton", "pytorch"))
 def target(request, kernel):
     """Each device with each backend."""
     yield from _select(request.param, kernel)
@@ -84,7 +105,10 @@ def native(request, kernel):
 
 
 def _select(target, kernel):
-    if target.backend != "native":
+    if target == Target("cpu", "triton"):
+        with kernel._backends.forced("triton"), triton_interpreter.like_a_gpu(kernel):
+            yield target
+    elif target.backend != "native":
         with kernel._backends.forced(target.backend):
             yield target
     elif kernel.backend_for(target.device) in ("triton", "pytorch"):

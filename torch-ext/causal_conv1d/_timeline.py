@@ -25,6 +25,12 @@ def sequence_of_tokens(offsets: Tensor, tokens: int) -> Tensor:
     return torch.searchsorted(offsets[1:], positions, right=True)
 
 
+def ids_of_tokens(cu_seqlens: Tensor, tokens: int) -> Tensor:
+    """The `seq_idx` that cuts a row as `cu_seqlens` does."""
+    ids = sequence_of_tokens(safe_offsets(cu_seqlens, tokens), tokens)
+    return torch.where(ids < cu_seqlens.shape[0] - 1, ids, -1).unsqueeze(0)
+
+
 class Rows:
     """A line for each row: `columns` of state, then the tokens.
 
@@ -60,18 +66,19 @@ class Rows:
         return line[..., : self.columns]
 
     def last_states(self, line: Tensor) -> Tensor:
-        return select(self._is_kept(), line[..., line.shape[2] - self.columns :])
+        return self.kept(line[..., line.shape[2] - self.columns :])
 
     def add_last_states(self, line: Tensor, states: Tensor) -> Tensor:
         """Adds the transpose of `last_states`."""
         before = line.shape[2] - self.columns
-        return line + torch.nn.functional.pad(select(self._is_kept(), states), (before, 0))
+        return line + torch.nn.functional.pad(self.kept(states), (before, 0))
 
-    def _is_kept(self) -> Tensor | None:
+    def kept(self, states: Tensor) -> Tensor:
+        """Zeroes the columns of last states that don't belong to the last sequence."""
         if self.ids is None:
-            return None
+            return states
         ids = self.ids[..., self.ids.shape[2] - self.columns :]
-        return (ids == self.ids[..., -1:]) & (ids >= 0)
+        return select((ids == self.ids[..., -1:]) & (ids >= 0), states)
 
 
 class Ragged(Rows):
@@ -129,5 +136,4 @@ def timeline_for(
     if has_states:
         return Ragged(columns, cu_seqlens, tokens)
     # Ids keep the sequences apart without a gap for each.
-    ids = sequence_of_tokens(safe_offsets(cu_seqlens, tokens), tokens)
-    return Rows(columns, torch.where(ids < cu_seqlens.shape[0] - 1, ids, -1).unsqueeze(0))
+    return Rows(columns, ids_of_tokens(cu_seqlens, tokens))

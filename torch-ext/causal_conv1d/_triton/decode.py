@@ -1,0 +1,106 @@
+"""The update kernel. A program owns some channels of one row, and so of one slot."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from .taps import activate, load_filter
+
+
+@triton.jit
+def _floor_modulo(value: tl.tensor, MODULUS: tl.constexpr) -> tl.tensor:
+    return (value % MODULUS + MODULUS) % MODULUS
+
+
+@triton.jit
+def _input_at(
+    x: tl.tensor,
+    x_step: tl.tensor,
+    state: tl.tensor,
+    state_step: tl.tensor,
+    position: tl.tensor,
+    oldest: tl.tensor,
+    exists: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """Positions from `-COLUMNS` to -1 lie in the state."""
+    column = tl.where(oldest + position < 0, oldest + position + COLUMNS, oldest + position)
+    new = tl.load(x + position * x_step, exists & (position >= 0), 0.0).to(tl.float32)
+    old = tl.load(state + column * state_step, exists & (position < 0), 0.0).to(tl.float32)
+    return tl.where(position >= 0, new, old)
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("x", "x_row", "x_channel", "x_step", "out_row", "out_channel", "out_step"),
+        *("cache_seqlens", "slot_of", "slots", "length"),
+    ]
+)
+def update_kernel(
+    x: tl.tensor,
+    x_row: tl.int64,
+    x_channel: tl.int64,
+    x_step: tl.int64,
+    out: tl.tensor,
+    out_row: tl.int64,
+    out_channel: tl.int64,
+    out_step: tl.int64,
+    pool: tl.tensor,
+    pool_slot: tl.tensor,
+    pool_channel: tl.tensor,
+    pool_step: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    cache_seqlens: tl.tensor,
+    slot_of: tl.tensor,
+    slots: tl.int64,
+    channels: tl.tensor,
+    length: tl.int32,
+    COLUMNS: tl.constexpr,
+    PADDED_COLUMNS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DILATION: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    blocks = (channels + CHANNELS - 1) // CHANNELS
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    channel = (tl.program_id(0) % blocks).to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)
+    is_channel = channel < channels
+    slot = row if slot_of is None else tl.load(slot_of + row).to(tl.int64)
+    is_live = (slot >= 0) & (slot < slots)
+    oldest = row * 0
+    if cache_seqlens is not None:
+        oldest += _floor_modulo(tl.load(cache_seqlens + row), COLUMNS)
+
+    x += row * x_row + channel * x_channel
+    out += row * out_row + channel * out_channel
+    state = pool + tl.where(is_live, slot, 0) * pool_slot + channel * pool_channel
+    exists = is_channel & is_live
+    taps, offset = load_filter(weight, bias, channel, is_channel, WIDTH)
+    step = length * 0
+    while step < length:
+        total = offset
+        for k in tl.static_range(WIDTH):
+            position = step - (WIDTH - 1 - k) * DILATION
+            value = _input_at(x, x_step, state, pool_step, position, oldest, exists, COLUMNS)
+            total += taps[k] * value
+        result = tl.where(
+            is_live, activate(total, ACTIVATION), tl.where(slot < 0, 0.0, float("nan"))
+        )
+        tl.store(out + step * out_step, result, is_channel)
+        step += 1
+
+    column = tl.arange(0, PADDED_COLUMNS)[None, :].to(tl.int64)
+    is_written = exists[:, None] & (column < COLUMNS)
+    if cache_seqlens is None:
+        source = length - COLUMNS + column
+    else:
+        source = length - 1 - _floor_modulo(oldest + length - 1 - column, COLUMNS)
+        is_written &= source >= 0
+    x, state = x[:, None], state[:, None]
+    latest = _input_at(x, x_step, state, pool_step, source, oldest, is_written, COLUMNS)
+    # A column may be read by one thread and written by another.
+    tl.debug_barrier()
+    tl.store(state + column * pool_step, latest, is_written)

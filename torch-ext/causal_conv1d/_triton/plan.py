@@ -1,0 +1,44 @@
+"""How a convolution is cut into programs. No compiled constant depends on the batch or length."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+# Beyond these, the unrolled kernels take long to compile and run out of registers.
+MAX_WIDTH = 8
+MAX_HISTORY = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A program owns `channels` channels of one row, and walks `span` steps of them.
+
+    It takes a tile of `runs` runs at a time. A run is `run` consecutive steps in one thread.
+    """
+
+    width: int
+    dilation: int
+    history: int
+    activation: int
+    channel_last: bool
+    channels: int
+    runs: int
+    run: int
+    span: int
+    warps: int
+
+
+# (channels, runs, run, span, warps)
+_TILES = {
+    ("forward", True): (256, 2, 8, 64, 4),
+    ("backward", True): (128, 2, 8, 256, 4),
+    ("forward", False): (4, 64, 8, 2048, 4),
+    ("backward", False): (4, 32, 8, 2048, 4),
+}
+
+
+@functools.cache
+def plan_for(kernel: str, channel_last: bool, width: int, dilation: int, activation: int) -> Plan:
+    history = (width - 1) * dilation
+    return Plan(width, dilation, history, activation, channel_last, *_TILES[kernel, channel_last])
