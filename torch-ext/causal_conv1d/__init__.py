@@ -2,6 +2,7 @@
 
 from . import cpp_functions, layers
 from ._backends import backend_for
+from ._sequence_parallel import causal_conv1d_sequence_parallel
 from .causal_conv1d_interface import causal_conv1d_fn, causal_conv1d_prefill, causal_conv1d_update
 from .causal_conv1d_varlen import causal_conv1d_varlen_states
 
@@ -11,6 +12,7 @@ __all__ = [
     "backend_for",
     "causal_conv1d_fn",
     "causal_conv1d_prefill",
+    "causal_conv1d_sequence_parallel",
     "causal_conv1d_update",
     "causal_conv1d_varlen_states",
     "cpp_functions",

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _checks, _formulas
+from . import _checks, _dtensor, _formulas
 from ._autograd import CausalConv1d
 from ._backends import BACKENDS
 from ._library import run_conv
@@ -33,6 +33,14 @@ def with_autograd(inputs: Inputs, *options: Any) -> Any:
 def as_op(inputs: Inputs, *options: Any) -> Any:
     # Ahead of the op's own checks: its schema would refuse a wrong type less clearly.
     _checks.forward(*inputs, None, *options[1:])
+    if _dtensor.is_dtensor(inputs.x):
+        return _dtensor.on_shards(_on_shard, inputs, *options)
+    return ops.conv.default(*inputs, *options)
+
+
+def _on_shard(inputs: Inputs, *options: Any) -> Any:
+    if inputs.initial_states is not None:  # See `run`, whose snapshot takes no DTensor.
+        inputs = Inputs(*inputs[:5], _snapshot(inputs.initial_states))
     return ops.conv.default(*inputs, *options)
 
 
@@ -68,7 +76,7 @@ def run(
     _checks.forward(*inputs, final_states_out, activation, dilation)
     if inputs.initial_states is not None:
         # The backward needs the initial states, which the final ones may overwrite.
-        copy = _snapshot if route is as_op else torch.clone
+        copy = _snapshot if route is as_op and not _dtensor.is_dtensor(inputs.x) else torch.clone
         inputs = Inputs(*inputs[:5], copy(inputs.initial_states))
     out, final_states = route(inputs, final_states_out.dtype, activation, dilation)
     return out, _fill(final_states_out, final_states)

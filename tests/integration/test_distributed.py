@@ -1,0 +1,153 @@
+"""DTensor inputs and the sequence-parallel helper on gloo ranks, against one process."""
+
+import os
+from datetime import timedelta
+from itertools import product
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from kernels import get_kernel
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+
+from memory import Memory
+from oracle import assert_close
+
+ROWS, CHANNELS, LENGTH = 5, 7, 30  # Neither 2 nor 3 ranks divide the first two.
+
+
+def problem(width=4, layout="cl", rows=ROWS):
+    """The same on every rank."""
+    memory = Memory("cpu")
+    shapes = {"x": (rows, CHANNELS, LENGTH), "weight": (CHANNELS, width), "bias": (CHANNELS,)}
+    leaves = {
+        name: memory.randn(shape, torch.float32, layout).requires_grad_()
+        for name, shape in shapes.items()
+    }
+    # An id may come back inside one window, and -1 is padding.
+    ids = torch.randint(-1, 3, (rows, LENGTH), generator=memory.generator)
+    return leaves, ids, memory.values(*shapes["x"])
+
+
+def results_and_gradients(conv, leaves, **options):
+    results = conv(**leaves, **options, activation="silu", return_final_states=True)
+    return *results, *torch.autograd.grad(
+        results, list(leaves.values()), [r.detach() for r in results]
+    )
+
+
+def check_dtensor(kernel, mesh, placements, conv=None, ragged=False, plain_filter=False):
+    leaves, ids, _ = problem(rows=1 if ragged else ROWS)
+    options = {"cu_seqlens": torch.tensor([0, 2, 2, 9, 20, 28])} if ragged else {"seq_idx": ids}
+    leaves["initial_states"] = Memory("cpu", 1).values(ROWS, CHANNELS, 3).requires_grad_()
+    wanted = results_and_gradients(kernel.causal_conv1d_fn, leaves, **options)
+
+    sharded = {}
+    for name, tensor in leaves.items():
+        if name in ("weight", "bias"):
+            cut = [Shard(0) if p == Shard(1) else Replicate() for p in placements]
+            sharded[name] = tensor if plain_filter else distribute_tensor(tensor, mesh, cut)
+        else:
+            sharded[name] = distribute_tensor(tensor, mesh, placements)
+    with CommDebugMode() as traffic:
+        results = results_and_gradients(conv or kernel.causal_conv1d_fn, sharded, **options)
+    # Only the gradients of a shared filter may travel.
+    collectives = {str(op).rpartition(".")[2] for op in traffic.get_comm_counts()}
+    assert plain_filter or collectives <= ({"all_reduce"} if Shard(0) in placements else set())
+    assert all(result.placements == tuple(placements) for result in results[:3])
+    for got, want in zip(results, wanted, strict=True):
+        assert_close(got.full_tensor() if isinstance(got, DTensor) else got, want)
+
+
+def dtensors(kernel, ranks):
+    mesh = init_device_mesh("cpu", (ranks,))
+    for placement, plain_filter in product([Shard(0), Shard(1), Replicate()], [False, True]):
+        check_dtensor(kernel, mesh, [placement], plain_filter=plain_filter)
+    check_dtensor(kernel, mesh, [Shard(1)], ragged=True)
+    for shape in (ranks, 1), (1, ranks):
+        check_dtensor(kernel, init_device_mesh("cpu", shape), [Shard(0), Shard(1)])
+
+    x, weight, _ = (tensor.detach() for tensor in problem()[0].values())
+    want = kernel.causal_conv1d_fn(x, weight, activation="silu", return_final_states=True)
+    summand = DTensor.from_local(x / ranks, mesh, [Partial()])
+    assert_close(kernel.causal_conv1d_fn(summand, weight, activation="silu").full_tensor(), want[0])
+    states = distribute_tensor(torch.zeros_like(want[1]), mesh, [Shard(1)])
+    sharded = distribute_tensor(x, mesh, [Shard(1)])
+    kernel.causal_conv1d_fn(sharded, weight, None, None, states, True, states)
+    assert_close(states.full_tensor(), want[1])
+    with pytest.raises(ValueError, match=r"x must be .*causal_conv1d_sequence_parallel"):
+        kernel.causal_conv1d_fn(distribute_tensor(x, mesh, [Shard(2)]), weight)
+
+
+def compiled_dtensors(kernel, ranks):
+    mesh = init_device_mesh("cpu", (ranks,))
+    conv = torch.compile(kernel.causal_conv1d_fn, fullgraph=True, backend="aot_eager")
+    leaves, *_ = problem(rows=2 * ranks)
+    wanted = results_and_gradients(kernel.causal_conv1d_fn, leaves)
+    sharded = {
+        name: distribute_tensor(tensor, mesh, [Shard(0) if name == "x" else Replicate()])
+        for name, tensor in leaves.items()
+    }
+    for got, want in zip(results_and_gradients(conv, sharded), wanted, strict=True):
+        assert_close(got.full_tensor(), want)
+
+
+def check_split(kernel, lengths, width, dilation, layout, with_ids, group=None):
+    leaves, ids, dout = problem(width, layout)
+    x, weight, bias = leaves.values()
+    ids = ids if with_ids else None
+    options = {"activation": "silu", "dilation": dilation}
+    want = kernel.causal_conv1d_fn(x, weight, bias, ids, **options)
+    want_dx, *want_dfilter = torch.autograd.grad(want, (x, weight, bias), dout)
+
+    def piece(tensor):
+        return None if tensor is None else tensor.split(lengths, -1)[dist.get_rank(group)]
+
+    own = piece(x)
+    with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as transfers:
+        out = kernel.causal_conv1d_sequence_parallel(
+            own, weight, bias, piece(ids), **options, group=group
+        )
+        dx, *dfilter = torch.autograd.grad(out, (own, weight, bias), piece(dout))
+    moved = {op.tensor.shape[-1] for call in transfers.call_args_list for op in call.args[0]}
+    assert moved == {(width - 1) * dilation} - {0}
+    assert torch.equal(out, piece(want))
+    assert_close(dx, piece(want_dx))
+    for got, whole in zip(dfilter, want_dfilter, strict=True):
+        dist.all_reduce(got := got.contiguous(), group=group)
+        assert_close(got, whole)
+
+
+def split_sequences(kernel, ranks):
+    splits = {2: [(15, 15), (1, 29), (30, 0)], 3: [(10, 10, 10), (14, 2, 14), (1, 0, 29)]}
+    filters = [(4, 1), (1, 1), (4, 3), (7, 2)]
+    for lengths, taps, layout, with_ids in product(splits[ranks], filters, ["cf", "cl"], [0, 1]):
+        check_split(kernel, lengths, *taps, layout, with_ids)
+    last_two = dist.new_group([ranks - 2, ranks - 1])
+    if dist.get_rank() >= ranks - 2:
+        check_split(kernel, (13, 17), 4, 1, "cl", True, last_two)
+    else:
+        with pytest.raises(ValueError, match="group must"):
+            check = kernel.causal_conv1d_sequence_parallel
+            check(**problem()[0], group=last_two)
+
+
+def run_rank(rank, ranks, store):
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
+    patience = timedelta(minutes=2)
+    dist.init_process_group("gloo", f"file://{store}", patience, ranks, rank)
+    kernel = get_kernel("kernels-community/causal-conv1d", version=1)
+    for check in (split_sequences, dtensors, compiled_dtensors):
+        check(kernel, ranks)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_agree_with_one_process(ranks, tmp_path):
+    """One test for all the checks, as starting the ranks takes longer than they do."""
+    torch.multiprocessing.spawn(run_rank, (ranks, tmp_path / "store"), nprocs=ranks)
