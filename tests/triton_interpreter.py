@@ -22,7 +22,7 @@ def _convert_float(data, source, target, rounding):
 
 
 def _call_helper(self, *arguments, **keywords):
-    """The interpreter's own patches all of `triton.language` again, which takes most of its time."""
+    """The interpreter's own patches all of `triton.language` again, which is slow."""
     return self.rewrite()(*arguments, **keywords)
 
 

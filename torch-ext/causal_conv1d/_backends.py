@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -77,11 +78,11 @@ def _python_backend(name: str, module: object) -> Backend:
 
 def _triton_backend(device: torch.device) -> Backend:
     try:
-        from . import _triton
+        module = importlib.import_module("._triton", __package__)
     except ImportError as error:
         raise Unavailable(f"Triton does not load: {error} (pip install triton)") from error
-    _triton.check_device(device)
-    return _python_backend("triton", _triton)
+    module.check_device(device)
+    return _python_backend("triton", module)
 
 
 _PYTORCH = _python_backend("pytorch", _pytorch)

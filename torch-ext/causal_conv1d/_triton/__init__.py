@@ -5,6 +5,7 @@ What the kernels don't cover goes to the PyTorch backend, with a warning.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -102,6 +103,14 @@ def _in_layout(tensor: Tensor, plan: Plan, *, is_read: bool) -> Tensor:
     return stand_in.copy_(tensor) if is_read else stand_in
 
 
+@functools.cache
+def _warp_size(device: torch.device) -> int:
+    """`device` is the current one."""
+    if triton.knobs.runtime.interpret:
+        return 32
+    return triton.runtime.driver.active.get_current_target().warp_size
+
+
 def _strips(x: Tensor, plan: Plan) -> int:
     return x.shape[0] * -(-x.shape[2] // plan.span)
 
@@ -109,19 +118,22 @@ def _strips(x: Tensor, plan: Plan) -> int:
 def _launch(kernel: Any, plan: Plan, large: tuple[Tensor, ...], *small: Tensor | None) -> None:
     """`large` holds the tensors with the shape of `x`."""
     x = large[0]
-    _, channels, length = x.shape
+    rows, channels, length = x.shape
     outer = 2 if plan.channel_last else 1
     sizes = channels if plan.channel_last else length
     arguments: list[Any] = []
     for tensor in large:
-        row, pitch = (tensor.stride(axis) * (x.shape[axis] > 1) for axis in (0, outer))
+        row, pitch = tensor.stride(0) if rows > 1 else 0, tensor.stride(outer)
         arguments += tensor, row, pitch
         sizes |= row | pitch
     is_aligned = int(sizes % ALIGNMENT.value == 0)
     programs = _strips(x, plan) * -(-channels // plan.channels)
+    arguments += *small, channels, length, is_aligned, plan
     with torch.cuda.device_of(x):
         kernel[programs,](
-            *arguments, *small, channels, length, is_aligned, plan, num_warps=plan.warps
+            *arguments,
+            ALIGNED=is_aligned if plan.channel_last else None,
+            num_warps=max(plan.threads // _warp_size(x.device), 1),
         )
 
 

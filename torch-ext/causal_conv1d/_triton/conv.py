@@ -4,6 +4,8 @@ Each run reads the steps around it again, from the cache, so a tensor leaves mem
 are contiguous (row, column, channel), and `seq_idx` is contiguous (row, step).
 """
 
+# Triton builds a tuple by appending, and takes no annotation on one.
+# mypy: disable-error-code="assignment, var-annotated"
 from __future__ import annotations
 
 import triton
@@ -13,7 +15,7 @@ from .taps import activate, activation_gradient, load_filter
 from .tile import Lanes, lines_of, load_tile, own_lanes, store_tile
 
 # Whatever can change with the length is left unspecialised, so that a new one compiles nothing.
-# That includes alignment, so each kernel holds an aligned body and an unaligned one.
+# In channel-first that includes alignment: `ALIGNED` is then None, and the kernel has two bodies.
 _VARYING = ["channels", "length", "is_aligned", "seq_idx", "x_row", "x_pitch"]
 
 
@@ -215,9 +217,10 @@ def forward_kernel(
     length: tl.int32,
     is_aligned: tl.int32,
     PLAN: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> None:
     for aligned in tl.static_range(2):
-        if is_aligned == aligned:
+        if (is_aligned if ALIGNED is None else ALIGNED) == aligned:
             _forward(
                 (x, x_row, x_pitch),
                 (out, out_row, out_pitch),
@@ -254,9 +257,10 @@ def backward_kernel(
     length: tl.int32,
     is_aligned: tl.int32,
     PLAN: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> None:
     for aligned in tl.static_range(2):
-        if is_aligned == aligned:
+        if (is_aligned if ALIGNED is None else ALIGNED) == aligned:
             _backward(
                 (x, x_row, x_pitch),
                 (dout, dout_row, dout_pitch),

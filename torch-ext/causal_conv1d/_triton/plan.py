@@ -26,15 +26,15 @@ class Plan:
     runs: int
     run: int
     span: int
-    warps: int
+    threads: int
 
 
-# (channels, runs, run, span, warps)
+# (channels, runs, run, span, threads)
 _TILES = {
-    ("forward", True): (256, 2, 8, 64, 4),
-    ("backward", True): (128, 2, 8, 256, 4),
-    ("forward", False): (4, 64, 8, 2048, 4),
-    ("backward", False): (4, 32, 8, 2048, 4),
+    ("forward", True): (256, 2, 8, 64, 128),
+    ("backward", True): (128, 2, 8, 256, 128),
+    ("forward", False): (4, 64, 8, 2048, 128),
+    ("backward", False): (4, 32, 8, 2048, 128),
 }
 
 

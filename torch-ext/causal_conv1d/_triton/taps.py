@@ -1,5 +1,7 @@
 """The filter and the activations, for every kernel."""
 
+# Triton builds a tuple by appending, and takes no annotation on one.
+# mypy: disable-error-code="assignment, var-annotated"
 from __future__ import annotations
 
 import triton

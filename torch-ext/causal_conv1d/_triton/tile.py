@@ -5,6 +5,8 @@ shift is another index into the tuple. A column has a lane for each run and chan
 that is contiguous in memory last. The rest of a kernel need not know the layout.
 """
 
+# Triton builds a tuple by appending, and takes no annotation on one.
+# mypy: disable-error-code="assignment, var-annotated"
 from __future__ import annotations
 
 from typing import NamedTuple

@@ -1,0 +1,130 @@
+"""Which backend serves a device, and what the user is told. The GPUs here are make-believe."""
+
+import importlib
+import runpy
+import sys
+import types
+import warnings
+
+import pytest
+import torch
+
+GPU = torch.device("cuda", 0)
+NAMES = ("forward", "backward", "update", "prefill", "varlen_states")
+
+
+@pytest.fixture
+def install(kernel, monkeypatch):
+    """Makes the package look like a pip install, on a machine with one GPU."""
+    ops = {name: getattr(kernel._pytorch, name) for name in NAMES}
+    triton = types.SimpleNamespace(check_device=lambda device: None, **ops)
+
+    def set_up(libraries, architecture="9.0", has_triton=True):
+        monkeypatch.setattr(kernel._ops, "LIBRARIES", libraries, raising=False)
+        monkeypatch.setattr(kernel._native, "architecture_of", lambda device: architecture)
+        monkeypatch.setattr(torch.version, "hip", "7.1" if "gfx" in architecture else None)
+        monkeypatch.setattr(kernel._native, "_bare_ops", lambda namespace: ops)
+        monkeypatch.setitem(sys.modules, f"{kernel.__name__}._library_file", types.ModuleType("_"))
+        monkeypatch.setitem(
+            sys.modules, f"{kernel.__name__}._triton", triton if has_triton else None
+        )
+
+    monkeypatch.setattr(kernel._warnings, "_given", set())
+    kernel._backends.BACKENDS.clear()
+    yield set_up
+    kernel._backends.BACKENDS.clear()
+
+
+@pytest.mark.parametrize(
+    ("backend", "built", "present", "wanted"),
+    [
+        ("cuda", ["8.0", "9.0"], "9.0", "cuda"),
+        ("cuda", ["8.0"], "8.9", "cuda"),
+        ("cuda", ["8.6"], "8.0", "triton"),
+        ("cuda", ["8.0"], "9.0", "triton"),
+        ("cuda", ["9.0+PTX"], "12.0", "cuda"),
+        ("cuda", ["12.0+PTX"], "9.0", "triton"),
+        ("cuda", ["9.0a"], "9.0", "cuda"),
+        ("cuda", ["10.0a+PTX"], "10.3", "triton"),
+        ("cuda", ["10.0f"], "10.3", "cuda"),
+        ("cuda", ["9.0+PTX"], "gfx942", "triton"),
+        ("rocm", ["gfx90a", "gfx942"], "gfx942", "rocm"),
+        ("rocm", ["gfx942:xnack-"], "gfx942", "rocm"),
+        ("rocm", ["gfx942"], "gfx1201", "triton"),
+        ("rocm", ["gfx942"], "9.0", "triton"),
+    ],
+)
+def test_a_library_serves_only_the_gpus_that_it_runs_on(
+    kernel, install, backend, built, present, wanted
+):
+    install({backend: ("_library_file", built)}, present)
+    assert kernel.backend_for(GPU) == wanted
+
+
+@pytest.mark.parametrize(
+    ("setting", "backend", "words"),
+    [
+        (({},), "triton", "no cuda library .reinstall it with nvcc"),
+        (({}, "gfx942"), "triton", "no rocm library .reinstall it with hipcc"),
+        (({"cuda": ("_library_file", ["8.0"])},), "triton", "for 8.0 .*TORCH_CUDA_ARCH_LIST=9.0"),
+        (({"cuda": ("_broken", ["9.0"])},), "triton", "does not load.*_broken.*reinstall"),
+        (({}, "9.0", False), "pytorch", "no cuda library.*pip install triton"),
+    ],
+)
+def test_a_slower_backend_warns_once_with_reason_and_cure(kernel, install, setting, backend, words):
+    install(*setting)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert kernel.backend_for(GPU) == backend  # Asking is no reason to warn.
+        with pytest.warns(RuntimeWarning, match=f"slower {backend} backend on cuda:0.*{words}"):
+            assert kernel._backends.BACKENDS[GPU].name == backend
+        assert kernel._backends.BACKENDS[torch.device("cuda", 1)].name == backend
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_cpu_without_a_library_runs_quietly_in_pytorch(kernel, install):
+    install({})
+    assert kernel.backend_for("cpu") == "pytorch"
+    assert kernel.causal_conv1d_fn(torch.ones(1, 1, 3), torch.ones(1, 2)).tolist() == [[[1, 2, 2]]]
+
+
+def test_other_devices_and_float64_take_pytorch(kernel):
+    assert kernel.backend_for("mps") == "pytorch"
+    assert kernel.backend_for("cpu", torch.float64) == "pytorch"
+
+
+@pytest.mark.gpu
+def test_float64_on_a_gpu_warns(kernel, monkeypatch):
+    monkeypatch.setattr(kernel._warnings, "_given", set())
+    x = torch.ones(1, 1, 3, dtype=torch.float64, device="cuda")
+    with pytest.warns(RuntimeWarning, match="float64"):
+        assert kernel.causal_conv1d_fn(x, x[0]).tolist() == [[[1, 2, 3]]]
+
+
+def test_a_good_native_call_runs_no_python_check(kernel, native, monkeypatch):
+    monkeypatch.setattr(kernel._checks, "_check_tensor", lambda *_, **__: pytest.fail("checked"))
+    x, state = torch.ones(2, 1, 1, 2, device=native.device)
+    assert kernel.causal_conv1d_fn(x, x[0]).tolist() == [[[1, 2]]]
+    assert kernel.causal_conv1d_update(x, state, x[0]).tolist() == [[[2, 2]]]
+
+
+def test_the_report_names_each_backend(kernel, capsys):
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_module(kernel.__name__, run_name="__main__")
+    report = capsys.readouterr().out
+    assert stop.value.code == 0
+    assert f"causal-conv1d {kernel.__version__}" in report
+    assert f": {kernel.backend_for('cpu')} backend" in report
+    assert report.count("self-check passed") == 1 + torch.accelerator.device_count()
+
+
+def test_the_report_notices_a_wrong_result(kernel, capsys, monkeypatch):
+    report = importlib.import_module(".__main__", kernel.__name__)
+
+    def faulty(x, *arguments, **keywords):
+        return kernel.causal_conv1d_fn(x, *arguments, **keywords) + (x.dtype == torch.float32) / 100
+
+    monkeypatch.setattr(report, "causal_conv1d_fn", faulty)
+    monkeypatch.delitem(sys.modules, report.__name__)
+    assert report.main() == 1
+    assert "self-check FAILED" in capsys.readouterr().out

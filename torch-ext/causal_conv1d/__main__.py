@@ -1,0 +1,88 @@
+"""`python -m causal_conv1d`: prints versions, devices and backends, and checks each device."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import platform
+import sys
+import warnings
+
+import torch
+from torch import Tensor
+
+from . import __version__, causal_conv1d_fn, causal_conv1d_update
+from ._backends import choose
+from ._native import architecture_of
+
+
+def _triton_version() -> str:
+    # Vendors ship the module under several distribution names.
+    for distribution in ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton"):
+        try:
+            return importlib.metadata.version(distribution)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return "not installed"
+
+
+def _devices() -> list[torch.device]:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return [torch.device("cpu")]
+    indices = range(torch.accelerator.device_count())
+    return [torch.device("cpu"), *(torch.device(accelerator.type, index) for index in indices)]
+
+
+def _describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)}, {architecture_of(device)})"
+    return f"cpu ({platform.machine()})" if device.type == "cpu" else str(device)
+
+
+def _results(x: Tensor, weight: Tensor, bias: Tensor, state: Tensor) -> list[Tensor]:
+    """A forward, its gradients and a decode step."""
+    x, weight, bias = (tensor.detach().requires_grad_() for tensor in (x, weight, bias))
+    out = causal_conv1d_fn(x, weight, bias, activation="silu")
+    gradients = torch.autograd.grad(out, (x, weight, bias), x)
+    state = state.clone()
+    return [out, *gradients, causal_conv1d_update(x[..., 0], state, weight, bias, "silu"), state]
+
+
+def _check(device: torch.device) -> None:
+    """Compares both layouts with float64 on the CPU, which takes the PyTorch backend."""
+    generator = torch.Generator().manual_seed(0)
+    x, *others = (
+        torch.randn(shape, generator=generator)
+        for shape in ((2, 64, 64), (64, 4), (64,), (2, 64, 4))
+    )
+    for inputs in ((x, *others), (x.mT, *others)):
+        wanted = _results(*(tensor.double() for tensor in inputs))
+        for got, want in zip(_results(*(tensor.to(device) for tensor in inputs)), wanted):
+            tolerance = 2e-5 * want.abs().max().item()
+            torch.testing.assert_close(got.cpu().double(), want, rtol=2**-23, atol=tolerance)
+
+
+def main() -> int:
+    print(f"causal-conv1d {__version__}")
+    print(
+        f"Python {platform.python_version()}, torch {torch.__version__}, Triton {_triton_version()}"
+    )
+    failures = 0
+    for device in _devices():
+        backend, reasons = choose(device)
+        print(f"{_describe(device)}: {backend.name} backend")
+        for reason in reasons:
+            print(f"  because {reason}")
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "causal_conv1d uses its slower")
+                _check(device)
+            print("  self-check passed")
+        except Exception as error:
+            print(f"  self-check FAILED: {error}")
+            failures += 1
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
