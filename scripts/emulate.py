@@ -59,9 +59,27 @@ def emulator_toolchain(clang: str) -> Toolchain:
         cxx=(*host.cxx, *QUICK_BUILD),
         gpu=(*host.cxx, *QUICK_BUILD, *CHECKS, shims, "-include", "cuda_runtime.h", "-x", "c++"),
         # The link compiles device.cpp, and the digest makes it run again after an edit.
-        link=(*host.cxx, *host.link[1:], shims, f"-DDIGEST={digest}"),
-        libraries=(str(device), f"-Wl,-T,{layout}", *host.libraries),
+        link=(
+            *host.cxx,
+            *host.link[1:],
+            shims,
+            f"-DDIGEST={digest}",
+            str(device),
+            f"-Wl,-T,{layout}",
+        ),
     )
+
+
+def environment(runtime: str, card: str) -> dict[str, str]:
+    return {
+        **os.environ,
+        "EMULATED_GPU": card,
+        # The runtime looks for the C++ library's `throw` as it starts.
+        "LD_PRELOAD": f"{runtime} libstdc++.so.6",
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
+        "UBSAN_OPTIONS": "print_stacktrace=1",
+        "OMP_NUM_THREADS": "1",
+    }
 
 
 def main() -> None:
@@ -73,14 +91,8 @@ def main() -> None:
     with exit_on_build_error():
         clang, runtime = find_clang()
         build_variant(emulator_toolchain(clang), args.out, args.jobs)
-    environment = {
-        **os.environ,
-        "LOCAL_KERNELS": f"{manifest.read()['general']['hub']['repo-id']}={args.out.resolve()}",
-        # The runtime looks for the C++ library's `throw` as it starts.
-        "LD_PRELOAD": f"{runtime} libstdc++.so.6",
-        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
-        "UBSAN_OPTIONS": "print_stacktrace=1",
-        "OMP_NUM_THREADS": "1",
+    local = {
+        "LOCAL_KERNELS": f"{manifest.read()['general']['hub']['repo-id']}={args.out.resolve()}"
     }
 
     def passes(card: str) -> bool:
@@ -89,7 +101,7 @@ def main() -> None:
         result = subprocess.run(
             command,
             cwd=ROOT,
-            env={**environment, "EMULATED_GPU": card},
+            env={**environment(runtime, card), **local},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

@@ -1,6 +1,7 @@
 """Loads the kernel as its users do, and lists the devices and backends to test."""
 
 import os
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,8 +44,6 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("triton") and not torch.cuda.is_available():
         triton_interpreter.enable()
-    config.addinivalue_line("markers", "gpu: skipped without a GPU")
-    config.addinivalue_line("markers", "large: too slow for the emulator and the memory checkers")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 
@@ -84,6 +83,19 @@ def _targets(*backends):
 @pytest.fixture(scope="session")
 def kernel():
     return get_kernel(REPO_ID, version=1, backend=None if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture
+def install(kernel, monkeypatch):
+    """A function that makes the build importable as `causal_conv1d`, as pip would."""
+
+    def install():
+        for name, module in list(sys.modules.items()):
+            if name.partition(".")[0] == kernel.__name__:
+                alias = "causal_conv1d" + name.removeprefix(kernel.__name__)
+                monkeypatch.setitem(sys.modules, alias, module)
+
+    return install
 
 
 @pytest.fixture(params=[_on(device, device, device) for device in ("cpu", "cuda")])

@@ -2,7 +2,6 @@
 
 import importlib.util
 import re
-import sys
 import textwrap
 from pathlib import Path
 
@@ -33,11 +32,10 @@ PAGES = [page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]) 
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples(kernel, page, monkeypatch):
+def test_examples(install, page, monkeypatch):
     monkeypatch.chdir(ROOT)
-    for name, module in list(sys.modules.items()):  # As if the build were installed with pip.
-        if f"{name}.".startswith(f"{kernel.__name__}."):
-            monkeypatch.setitem(sys.modules, name.replace(kernel.__name__, "causal_conv1d"), module)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    install()
     torch.manual_seed(0)
     namespace, missing = {"__name__": "__main__"}, set()
     for example in examples(page):

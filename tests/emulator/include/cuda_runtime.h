@@ -22,7 +22,7 @@ struct dim3 {
   constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
 };
 
-// Vectors, as UBSan checks their alignment on every access and skips that of a struct's copy.
+// Vectors, as UBSan checks their alignment on every whole access and skips that of a struct's copy.
 using uint2 = unsigned __attribute__((ext_vector_type(2)));
 using uint4 = unsigned __attribute__((ext_vector_type(4)));
 
