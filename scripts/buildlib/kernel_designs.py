@@ -33,9 +33,9 @@ def channel_last(parameters: list[str], inputs: int) -> Accesses:
 
 
 def packed_update(parameters: list[str]) -> Accesses:
-    """Two channels' whole state, in the widest pieces that divide it."""
-    _, stored, columns, *_ = parameters
-    size = 2 * int(columns) * BYTES[stored]
+    """A thread's channels' whole state, in the widest pieces that divide it."""
+    _, stored, columns, channels, *_ = parameters
+    size = int(channels) * int(columns) * BYTES[stored]
     return Accesses(min(size & -size, WIDEST_ACCESS), loads=1, stores=1)
 
 
@@ -43,6 +43,8 @@ def packed_update(parameters: list[str]) -> Accesses:
 DESIGNS: dict[str, Callable[[list[str]], Accesses] | None] = {
     "channel_first_forward_kernel": partial(channel_first, inputs=1),
     "channel_first_backward_kernel": partial(channel_first, inputs=2),
+    "plain_forward_kernel": partial(channel_first, inputs=1),
+    "plain_backward_kernel": partial(channel_first, inputs=2),
     "channel_last_forward_kernel": partial(channel_last, inputs=1),
     "channel_last_backward_kernel": partial(channel_last, inputs=2),
     "packed_update_kernel": packed_update,
