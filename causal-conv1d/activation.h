@@ -21,7 +21,8 @@ template <typename Math>
 CONV_INLINE float activation_gradient(Activation activation, float sum, float dout) {
   if (activation == Activation::kSilu) {
     const float sigmoid = Math::sigmoid(sum);
-    return dout * sigmoid * (1.0f + sum * (1.0f - sigmoid));
+    const float scaled = dout * sigmoid;
+    return scaled + scaled * (sum - sum * sigmoid);
   }
   if (activation == Activation::kRelu) return sum <= 0.0f ? 0.0f : dout;
   return dout;

@@ -1,12 +1,11 @@
 // The GPU backend: which kernel serves which call.
 #include "filter_gradient.h"
 #include "kernels.h"
-#include "window.h"
 
 namespace causal_conv1d {
 namespace {
 
-enum class Path { kChannelLast, kChannelFirst, kTiled };
+enum class Path { kChannelLast, kChannelFirst, kPlain, kTiled };
 
 // Below this length, whole rows share a cache sector and it is better to walk across channels.
 constexpr int kShortestChannelFirst = 4;
@@ -15,13 +14,24 @@ constexpr int kShortestChannelFirst = 4;
 constexpr int kMostPackedTokens = 16;
 constexpr int kMostGeneralTaps = 32;
 
-Path choose_path(const Conv& conv, const View& result) {
-  if (conv.filter.width > gpu::kMaxWindow) return Path::kTiled;
-  const bool time_is_innermost = result.time_stride == 1 || conv.x.time_stride == 1;
-  if (!time_is_innermost || conv.length < kShortestChannelFirst) return Path::kChannelLast;
-  const bool has_spans =
-      conv.filter.dilation == 1 && conv.x.time_stride == 1 && result.time_stride == 1;
-  return has_spans ? Path::kChannelFirst : Path::kTiled;
+// A walk steps from row to row by a 32-bit number of bytes.
+bool has_short_steps(const Conv& conv, std::initializer_list<View> views) {
+  return std::all_of(views.begin(), views.end(), [&](const View& view) {
+    return view.time_stride <= INT32_MAX / size_of(view.dtype) / conv.filter.dilation;
+  });
+}
+
+Path choose_path(const Conv& conv, const View& result, const View& dout = {}) {
+  const Filter& filter = conv.filter;
+  const bool has_window = filter.width <= gpu::kMaxWindow;
+  if (result.time_stride == 1 && conv.length >= kShortestChannelFirst) {
+    const bool has_spans =
+        conv.seq_idx ? has_window && filter.dilation == 1 : filter.history() < gpu::kMaxLags;
+    if (!has_spans) return Path::kTiled;
+    return gpu::suits_plain(conv, {conv.x, result, dout}) ? Path::kPlain : Path::kChannelFirst;
+  }
+  return has_window && has_short_steps(conv, {conv.x, result, dout}) ? Path::kChannelLast
+                                                                     : Path::kTiled;
 }
 
 }  // namespace
@@ -34,6 +44,9 @@ void forward(const Conv& conv, const View& out, const View& final_states, Contex
         break;
       case Path::kChannelFirst:
         gpu::channel_first_forward(conv, out, context);
+        break;
+      case Path::kPlain:
+        gpu::plain_forward(conv, out, context);
         break;
       case Path::kTiled:
         gpu::tiled_forward(conv, out, context);
@@ -49,12 +62,15 @@ void backward(const Conv& conv, const Gradients& gradients, Context& context) {
   if (!gradients.dx) {
     gpu::FilterGradient(conv, gradients, 0, context).finish(context);
   } else {
-    switch (choose_path(conv, gradients.dx)) {
+    switch (choose_path(conv, gradients.dx, gradients.dout)) {
       case Path::kChannelLast:
         gpu::channel_last_backward(conv, gradients, context);
         break;
       case Path::kChannelFirst:
         gpu::channel_first_backward(conv, gradients, context);
+        break;
+      case Path::kPlain:
+        gpu::plain_backward(conv, gradients, context);
         break;
       case Path::kTiled:
         return gpu::tiled_backward(conv, gradients, context);
@@ -69,7 +85,7 @@ void update(const Conv& conv, const View& out, Context& context) {
     if (conv.length <= kMostPackedTokens && gpu::suits_packed_update(conv))
       return gpu::packed_update(conv, out, context);
     if (conv.length == 1 || conv.length * conv.filter.width <= kMostGeneralTaps)
-      return gpu::general_update(conv, out, context);
+      return gpu::save_states(conv, conv.states.values, context, out);
   }
   forward(conv, out, conv.states.values, context);
 }

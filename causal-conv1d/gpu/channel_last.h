@@ -12,92 +12,102 @@
 #include "row_stream.h"
 #include "tap_masks.h"
 #include "timeline.h"
+#include "window.h"
 
-#ifndef PLAIN_PATH
-#define PLAIN_PATH 1
+#ifndef ROW_BYTES
+#define ROW_BYTES 8
 #endif
 
 namespace causal_conv1d::gpu {
 
-// A block is 2^group_bits groups of channels wide, and as many walks deep as fill it.
-struct WalkGrid {
+// Its channels are groups of channels, and its items are walks.
+struct WalkGrid : ItemGrid {
   Timeline timeline;
-  int group_bits = 0;
-  uint32_t blocks_across = 0;
+  Divisor dilation;
 
-  WalkGrid(int64_t groups, int widest_block)
-      : group_bits(ceil_log2(groups, widest_block)),
-        blocks_across(static_cast<uint32_t>(ceil_div(groups, 1 << group_bits))) {}
-
-  CONV_INLINE int walks_per_block() const { return kThreads >> group_bits; }
-
-  int64_t blocks_down(const Conv& conv) const {
-    return ceil_div(timeline.strips(conv) * conv.filter.dilation, walks_per_block());
+  WalkGrid(const Conv& conv, int64_t groups, int widest_block)
+      : ItemGrid(groups, widest_block), dilation(conv.filter.dilation) {
+    timeline.gap = conv.cu_seqlens ? kChunkRows : 0;
   }
 
-  CONV_DEVICE uint32_t block_down() const { return blockIdx.x / blocks_across; }
-
-  CONV_DEVICE int64_t group() const {
-    return (int64_t{blockIdx.x % blocks_across} << group_bits) +
-           (threadIdx.x & ((1 << group_bits) - 1));
+  // The rows of each walk that give at most `blocks` blocks.
+  int64_t rows_for(const Conv& conv, int64_t blocks) const {
+    const int64_t walks = std::max<int64_t>(blocks / across.value, 1) * items_per_block();
+    return ceil_div(timeline.columns(conv),
+                    std::max<int64_t>(walks / dilation.value, 1) * dilation.value);
   }
+
+  void set_rows(int64_t rows) { timeline.strip_columns = static_cast<int>(rows * dilation.value); }
+
+  int64_t walks(const Conv& conv) const { return timeline.strips(conv) * dilation.value; }
 
   // Calls `visit(sequence, first, rows)` for each sequence that this thread's walk crosses.
   template <typename Visit>
   CONV_DEVICE void walk(const Conv& conv, Visit visit) const {
-    const int dilation = conv.filter.dilation;
-    const int64_t index = int64_t{block_down()} * walks_per_block() + (threadIdx.x >> group_bits);
-    const int64_t strip = dilation == 1 ? index : index / dilation;
-    const int phase = static_cast<int>(index - strip * dilation);
-    timeline.for_each_piece(conv, strip, [&](const Sequence& sequence, int64_t first, int64_t end) {
-      const int columns = static_cast<int>(end - first) - phase;
-      if (columns > 0)
-        visit(sequence, first + phase, dilation == 1 ? columns : ceil_div(columns, dilation));
-    });
+    const uint32_t index = static_cast<uint32_t>(item());
+    const int phase = dilation.remainder(index);
+    timeline.for_each_piece(
+        conv, dilation.quotient(index), [&](const Sequence& sequence, int64_t first, int count) {
+          const int rows = dilation.quotient(count + dilation.value - 1 - phase);
+          if (rows > 0) visit(sequence, first + phase, rows);
+        });
   }
 };
 
 template <typename T>
-CONV_DEVICE RowCursor<T> rows_of(const View& view, const Conv& conv, const Sequence& sequence,
-                                 int64_t channel, int64_t first) {
-  return {view.at<T>(sequence.row, channel, sequence.begin + first),
-          view.time_stride * conv.filter.dilation};
+CONV_DEVICE RowCursor rows_of(const View& view, const Conv& conv, const Sequence& sequence,
+                              int64_t channel, int64_t first) {
+  return {reinterpret_cast<char*>(view.at<T>(sequence.row, channel, sequence.begin + first)),
+          static_cast<int>(view.time_stride) * conv.filter.dilation * static_cast<int>(sizeof(T))};
 }
 
-template <int kChannels, typename T>
-CONV_DEVICE void fill_rows(RowCursor<T> target, int rows, float value) {
+// Most chunks are plain: whole, and with no mask but the filter's own. They run unrolled, with the
+// activation chosen once and the taps that any but the narrowest filter has taken for granted.
+template <int kTaps>
+CONV_DEVICE TapMask plain_taps(const TapLayout& layout) {
+  return layout.taps | ((1 << kTaps / 2) - 1);
+}
+
+template <typename T, int kChannels>
+CONV_DEVICE void fill_rows(RowCursor target, int rows, float value) {
   float values[kChannels];
 #pragma unroll
   for (int c = 0; c < kChannels; ++c) values[c] = value;
 #pragma unroll 1
-  for (int row = 0; row < rows; ++row) Packed<T, kChannels>::round(values).store(target.next());
+  for (int row = 0; row < rows; ++row) Packed<T, kChannels>::round(values).store(target[row]);
 }
 
 // Loads the filter, and the inputs before `first` from `x` or the state. The rows of `x` are asked
 // for first and unpacked last, so that everything is in flight together.
 template <typename T, int kTaps, int kChannels>
 CONV_DEVICE void begin_walk(Window<kTaps, kChannels>& window, const Conv& conv,
-                            const Sequence& sequence, int64_t channel, int64_t first) {
+                            const TapLayout& layout, const Sequence& sequence, int64_t channel,
+                            int64_t first) {
   const Filter& filter = conv.filter;
+  const RowCursor x = rows_of<T>(conv.x, conv, sequence, channel, first);
+  const int earlier = static_cast<int>(first < filter.history() ? first : filter.history());
   Packed<T, kChannels> rows[kTaps] = {};
-  const RowCursor<const T> x = rows_of<const T>(conv.x, conv, sequence, channel, first);
 #pragma unroll
   for (int lag = 1; lag < kTaps; ++lag) {
-    if (first >= lag * filter.dilation)
-      rows[lag] = Packed<T, kChannels>::load(x.row - lag * x.step);
+    if (earlier >= lag * filter.dilation) rows[lag] = Packed<T, kChannels>::load(x[-lag]);
   }
-  window.template load_filter<T>(filter, channel);
+  window.filter.template load<T>(filter, layout, channel);
 #pragma unroll
   for (int lag = kTaps - 1; lag > 0; --lag) window.push(rows[lag]);
 
-  if (!sequence.has_state || first >= filter.history()) return;
+  if (!sequence.has_state || earlier == filter.history()) return;
+  AnyElement elements[kTaps - 1][kChannels];
 #pragma unroll
-  for (int lag = 1; lag < kTaps; ++lag) {
-    const int position = static_cast<int>(first) - lag * filter.dilation;
-    if (position >= 0 || lag >= filter.width) continue;
+  for (int i = 0; i < (kTaps - 1) * kChannels; ++i) {
+    const int position = earlier - (i / kChannels + 1) * filter.dilation;
+    elements[i / kChannels][i % kChannels] = StateReader(conv, sequence, channel + i % kChannels)
+                                                 .load(min(max(position, -filter.history()), -1));
+  }
 #pragma unroll
-    for (int c = 0; c < kChannels; ++c)
-      window.inputs[lag - 1][c] = state_at(conv, sequence, channel + c, position);
+  for (int i = 0; i < (kTaps - 1) * kChannels; ++i) {
+    const int age = i / kChannels, c = i % kChannels;
+    if (earlier < (age + 1) * filter.dilation)
+      window.inputs[age][c] = elements[age][c].value(conv.states.values.dtype);
   }
 }
 
@@ -108,8 +118,9 @@ template <typename Body>
 void with_walk_shape(const Conv& conv, std::initializer_list<View> views, Body body) {
   with_type(conv.x.dtype, [&](auto type) {
     with_at_least<4, kMaxWindow>(conv.filter.width, [&](auto taps) {
-      constexpr int kMost = std::min<int>(8 / sizeof(typename decltype(type)::Type), 16 / taps);
-      int channels = std::min<int>(kMost, TUNE("channels", 4));
+      constexpr int kMost =
+          std::min<int>(ROW_BYTES / sizeof(typename decltype(type)::Type), 2 * ROW_BYTES / taps);
+      int channels = std::min<int>(kMost, TUNE("channels", 8));
       for (const View& view : views) {
         while (conv.channels % channels != 0 || !packs_channels(view, channels)) channels /= 2;
       }

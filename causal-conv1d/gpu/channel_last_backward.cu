@@ -5,7 +5,7 @@
 #include "kernels.h"
 
 #ifndef BWD_BLOCKS
-#define BWD_BLOCKS 1
+#define BWD_BLOCKS 3
 #endif
 
 namespace causal_conv1d::gpu {
@@ -15,6 +15,7 @@ struct Args {
   Conv conv;
   View dout;
   View dx;
+  TapLayout layout;
   TapMasks masks;
   WalkGrid grid;
   FilterGradient filter_gradient;
@@ -25,42 +26,47 @@ CONV_DEVICE void walk_backward(const Args& args, GradientWindow<kTaps, kChannels
                                const Sequence& sequence, int64_t channel, int64_t first, int rows) {
   constexpr int kDelay = kTaps - 1;
   const Conv& conv = args.conv;
-  RowCursor<T> dx = rows_of<T>(args.dx, conv, sequence, channel, first);
-  if (sequence.status != Status::kLive) return fill_rows<kChannels>(dx, rows, 0.0f);
+  RowCursor dx = rows_of<T>(args.dx, conv, sequence, channel, first);
+  if (sequence.status != Status::kLive) return fill_rows<T, kChannels>(dx, rows, 0.0f);
 
-  int outputs = rows;
-#pragma unroll
-  for (int row = 0; row < kDelay; ++row)
-    outputs += first + (rows + row) * conv.filter.dilation < sequence.length;
-  RowStream<T, kChannels, 2> stream({rows_of<const T>(conv.x, conv, sequence, channel, first),
-                                     rows_of<const T>(args.dout, conv, sequence, channel, first)},
+  const int steps = rows + kDelay, dilation = conv.filter.dilation;
+  const int64_t remaining = sequence.length - first;
+  const int outputs = remaining >= steps * dilation
+                          ? steps
+                          : args.grid.dilation.quotient(static_cast<int>(remaining) + dilation - 1);
+  RowStream<T, kChannels, 2> stream({rows_of<T>(conv.x, conv, sequence, channel, first),
+                                     rows_of<T>(args.dout, conv, sequence, channel, first)},
                                     outputs);
-  TapMaskReader reader(args.masks, conv.filter, sequence.row, first);
-  begin_walk<T>(window, conv, sequence, channel, first);
+  TapMaskReader reader(args.masks, args.layout.taps, sequence.row, first);
+  begin_walk<T>(window, conv, args.layout, sequence, channel, first);
   window.clear_dinputs();
-  dx.row -= kDelay * dx.step;
 
-  for (int done = 0; done < rows + kDelay; done += kChunkRows) {
-    const EightMasks masks = reader.next().before(outputs - done);
-    stream.next([&](auto chunk) {
-      const auto run = [&](auto form) {
-        constexpr bool kPlain = decltype(form)::value;
+  const TapMask taps = plain_taps<kTaps>(args.layout);
+  for (int done = 0; done < steps; done += kChunkRows, dx.advance(kChunkRows)) {
+    const EightMasks masks = reader.next();
+    auto chunk = stream.next();
+    const auto step = [&](const Packed<T, kChannels>(&loaded)[2], Activation activation,
+                          TapMask taps, int row, bool owns) {
+      window.push(loaded[0]);
+      window.step(activation, taps, loaded[1], owns);
+      if (row >= kDelay || done > 0)
+        Packed<T, kChannels>::round(window.finished_dinput()).store(dx[row - kDelay]);
+    };
+    if (done + kChunkRows <= outputs && masks.bytes == EightMasks::all(taps).bytes) {
+      with_activation(conv.filter.activation, [&](Activation activation) {
 #pragma unroll
         for (int row = 0; row < kChunkRows; ++row) {
-          window.push(chunk(0, row));
-          window.step(conv.filter.activation, kPlain ? kAllTaps : masks[row], chunk(1, row),
-                      kPlain || done + row < rows);
-          const int finished = done + row - kDelay;
-          T* target = dx.next();
-          if ((row >= kDelay || done > 0) && (kPlain || finished < rows))
-            Packed<T, kChannels>::round(window.finished_dinput()).store(target);
+          step(chunk.rows[row], activation, taps, row,
+               row < kChunkRows - kDelay || done + row < rows);
         }
-      };
-      // Most chunks need no mask and no bound.
-      const bool plain = PLAIN_PATH && done + kChunkRows <= rows &&
-                         masks.bytes == EightMasks::all((1 << kTaps) - 1).bytes;
-      plain ? run(std::true_type{}) : run(std::false_type{});
-    });
+      });
+    } else {
+#pragma unroll 1
+      for (int row = 0; row < min(steps - done, kChunkRows); ++row, chunk.drop_first()) {
+        step(chunk.rows[0], conv.filter.activation, done + row < outputs ? masks[row] : 0, row,
+             done + row < rows);
+      }
+    }
   }
 }
 
@@ -69,7 +75,7 @@ __global__ void __launch_bounds__(kThreads, BWD_BLOCKS)
     channel_last_backward_kernel(const Args args) {
   wait_for_earlier_kernels();
   const WalkGrid& grid = args.grid;
-  const int64_t channel = grid.group() * kChannels;
+  const int64_t channel = grid.channel() * kChannels;
   const bool has_channels = channel < args.conv.channels;
 
   GradientWindow<kTaps, kChannels> window = {};
@@ -78,10 +84,24 @@ __global__ void __launch_bounds__(kThreads, BWD_BLOCKS)
       walk_backward<T>(args, window, sequence, channel, first, rows);
     });
   }
-  sum_over_threads(window.dfilter, grid.group_bits, kThreadBits);
-  if (has_channels && threadIdx.x >> grid.group_bits == 0) {
-    args.filter_gradient.put(grid.block_down(), channel, window.dfilter);
+  sum_over_threads(window.dfilter, grid.bits, kThreadBits);
+  if (has_channels && grid.item_in_block() == 0) {
+    args.filter_gradient.put(grid.block_down(), channel, args.layout.taps, window.dfilter);
   }
+}
+
+// Each walk pays for a beginning, a few extra rows and its partial sums, so walks are long, and
+// each compute unit gets as many as the next. The lengths were measured on an H200.
+int64_t backward_rows(const Conv& conv, const WalkGrid& grid, int units, int resident_blocks) {
+  constexpr int kShortest = 13, kWorthAnotherBlock = 48, kWorthAnotherWave = 112;
+  constexpr int kLongest = 2048;  // bounds the rounding error of a thread's sums
+  const int64_t alone = grid.rows_for(conv, units);
+  const int64_t blocks =
+      std::clamp<int64_t>(alone / kWorthAnotherBlock * units, units, resident_blocks);
+  const int64_t rows = grid.rows_for(conv, blocks);
+  const int64_t waves =
+      std::max<int64_t>(rows >= 2 * kWorthAnotherWave ? 2 : 1, ceil_div(rows, kLongest));
+  return std::clamp<int64_t>(grid.rows_for(conv, waves * blocks), kShortest, kLongest);
 }
 
 }  // namespace
@@ -92,19 +112,17 @@ void channel_last_backward(const Conv& conv, const Gradients& gradients, Context
       conv, {conv.x, gradients.dout, gradients.dx}, [&](auto type, auto taps, auto channels) {
         constexpr auto kKernel =
             channel_last_backward_kernel<typename decltype(type)::Type, taps, channels>;
-        WalkGrid grid(conv.channels / channels, TUNE("bwd_block", 32));
-        grid.timeline.gap = conv.cu_seqlens ? kChunkRows : 0;
-        const int64_t down = std::max<int64_t>(
-            TUNE("bwd_waves", 1) * resident_blocks<kKernel>(context) / grid.blocks_across, 1);
-        int64_t rows = ceil_div(grid.timeline.columns(conv), down * grid.walks_per_block());
-        rows = ceil_div(rows + taps - 1, kChunkRows) * kChunkRows - (taps - 1);
-        rows = std::clamp<int64_t>(rows, 2 * kChunkRows - (taps - 1), 2048);
-        if (TUNE("bwd_rows", 0)) rows = TUNE("bwd_rows", 0);
-        grid.timeline.strip_columns = static_cast<int>(rows) * conv.filter.dilation;
-        const FilterGradient filter_gradient(conv, gradients, grid.blocks_down(conv), context);
-        launch<kKernel>(grid.blocks_across * filter_gradient.parts,
-                        Args{conv, gradients.dout, gradients.dx, masks, grid, filter_gradient},
-                        context);
+        WalkGrid grid(conv, conv.channels / channels, TUNE("bwd_block", kThreads / 2));
+
+        grid.set_rows(TUNE("bwd_rows", backward_rows(conv, grid, compute_units(context),
+                                                     resident_blocks<kKernel>(context))));
+        const FilterGradient filter_gradient(conv, gradients, grid.blocks_down(grid.walks(conv)),
+                                             context);
+        launch<kKernel>(
+            grid.across.value * filter_gradient.parts,
+            Args{
+                conv, gradients.dout, gradients.dx, {conv.filter, 1}, masks, grid, filter_gradient},
+            context);
         filter_gradient.finish(context);
       });
 }

@@ -4,7 +4,7 @@
 #include "kernels.h"
 
 #ifndef FWD_BLOCKS
-#define FWD_BLOCKS 1
+#define FWD_BLOCKS 5
 #endif
 
 namespace causal_conv1d::gpu {
@@ -13,6 +13,7 @@ namespace {
 struct Args {
   Conv conv;
   View out;
+  TapLayout layout;
   TapMasks masks;
   WalkGrid grid;
 };
@@ -22,41 +23,52 @@ __global__ void __launch_bounds__(kThreads, FWD_BLOCKS)
     channel_last_forward_kernel(const Args args) {
   wait_for_earlier_kernels();
   const Conv& conv = args.conv;
-  const int64_t channel = args.grid.group() * kChannels;
+  const int64_t channel = args.grid.channel() * kChannels;
   if (channel >= conv.channels) return;
 
   args.grid.walk(conv, [&](const Sequence& sequence, int64_t first, int rows) {
-    RowCursor<T> out = rows_of<T>(args.out, conv, sequence, channel, first);
+    RowCursor out = rows_of<T>(args.out, conv, sequence, channel, first);
     if (sequence.status != Status::kLive)
-      return fill_rows<kChannels>(out, rows, filler(sequence.status));
+      return fill_rows<T, kChannels>(out, rows, filler(sequence.status));
 
-    RowStream<T, kChannels, 1> stream({rows_of<const T>(conv.x, conv, sequence, channel, first)},
-                                      rows);
-    TapMaskReader reader(args.masks, conv.filter, sequence.row, first);
+    RowStream<T, kChannels, 1> stream({rows_of<T>(conv.x, conv, sequence, channel, first)}, rows);
+    TapMaskReader reader(args.masks, args.layout.taps, sequence.row, first);
     Window<kTaps, kChannels> window = {};
-    begin_walk<T>(window, conv, sequence, channel, first);
+    begin_walk<T>(window, conv, args.layout, sequence, channel, first);
+    const auto step = [&](Packed<T, kChannels> x, Activation activation, TapMask taps, int row) {
+      float outputs[kChannels];
+      window.push(x);
+      window.output(activation, taps, outputs);
+      Packed<T, kChannels>::round(outputs).store(out[row]);
+    };
 
-    for (int left = rows; left > 0; left -= kChunkRows) {
+    const TapMask taps = plain_taps<kTaps>(args.layout);
+    for (int left = rows; left > 0; left -= kChunkRows, out.advance(kChunkRows)) {
       const EightMasks masks = reader.next();
-      stream.next([&](auto chunk) {
-        const auto run = [&](auto form) {
-          constexpr bool kPlain = decltype(form)::value;
+      auto chunk = stream.next();
+      if (left >= kChunkRows && masks.bytes == EightMasks::all(taps).bytes) {
+        with_activation(conv.filter.activation, [&](Activation activation) {
 #pragma unroll
-          for (int row = 0; row < kChunkRows; ++row) {
-            float outputs[kChannels];
-            window.push(chunk(0, row));
-            window.output(conv.filter.activation, kPlain ? kAllTaps : masks[row], outputs);
-            T* target = out.next();
-            if (kPlain || row < left) Packed<T, kChannels>::round(outputs).store(target);
-          }
-        };
-        // Most chunks need no mask and no bound.
-        const bool plain = PLAIN_PATH && left >= kChunkRows &&
-                           masks.bytes == EightMasks::all((1 << kTaps) - 1).bytes;
-        plain ? run(std::true_type{}) : run(std::false_type{});
-      });
+          for (int row = 0; row < kChunkRows; ++row)
+            step(chunk.rows[row][0], activation, taps, row);
+        });
+      } else {
+#pragma unroll 1
+        for (int row = 0; row < min(left, kChunkRows); ++row, chunk.drop_first()) {
+          step(chunk.rows[0][0], conv.filter.activation, masks[row], row);
+        }
+      }
     }
   });
+}
+
+// Short walks keep the card's accesses close together and its last wave brief. Shorter than these,
+// they spend too much on beginning (H200). A small input takes them shorter still, to fill the
+// card.
+int64_t forward_rows(const Conv& conv, const WalkGrid& grid, int channels, int resident_blocks) {
+  const int longest = channels * size_of(conv.x.dtype) >= 8 ? 32 : 56;
+  return std::min<int64_t>(ceil_div(grid.rows_for(conv, resident_blocks), kChunkRows) * kChunkRows,
+                           longest);
 }
 
 }  // namespace
@@ -66,10 +78,11 @@ void channel_last_forward(const Conv& conv, const View& out, Context& context) {
   with_walk_shape(conv, {conv.x, out}, [&](auto type, auto taps, auto channels) {
     constexpr auto kKernel =
         channel_last_forward_kernel<typename decltype(type)::Type, taps, channels>;
-    WalkGrid grid(conv.channels / channels, TUNE("fwd_block", kThreads));
-    grid.timeline.gap = conv.cu_seqlens ? kChunkRows : 0;
-    grid.timeline.strip_columns = TUNE("fwd_rows", 32) * conv.filter.dilation;
-    launch<kKernel>(grid.blocks_across * grid.blocks_down(conv), Args{conv, out, masks, grid},
+    WalkGrid grid(conv, conv.channels / channels, TUNE("fwd_block", kThreads));
+
+    grid.set_rows(
+        TUNE("fwd_rows", forward_rows(conv, grid, channels, resident_blocks<kKernel>(context))));
+    launch<kKernel>(grid.blocks(grid.walks(conv)), Args{conv, out, {conv.filter, 1}, masks, grid},
                     context);
   });
 }

@@ -12,18 +12,46 @@ CONV_DEVICE float filler(Status status) {
   return status == Status::kBadSlot ? __uint_as_float(0x7fc00000u) : 0.0f;
 }
 
-// `position` is from -columns to -1.
+// One channel of a sequence that has a state.
+class StateReader {
+ public:
+  CONV_DEVICE StateReader(const Conv& conv, const Sequence& sequence, int64_t channel)
+      : states_(conv.states),
+        sequence_(sequence),
+        offset_(states_.values.offset(sequence.slot, channel, 0)) {}
+
+  // `position` is from -columns to -1.
+  CONV_DEVICE AnyElement load(int64_t position) const {
+    return AnyElement::load(
+        states_.values,
+        offset_ + sequence_.state_column(position, states_.columns) * states_.values.time_stride);
+  }
+
+ private:
+  const States& states_;
+  const Sequence& sequence_;
+  int64_t offset_;
+};
+
 CONV_DEVICE float state_at(const Conv& conv, const Sequence& sequence, int64_t channel,
                            int64_t position) {
   if (!sequence.has_state) return 0.0f;
-  return load(conv.states.values, sequence.slot, channel,
-              sequence.state_column(position, conv.states.columns));
+  return StateReader(conv, sequence, channel).load(position).value(conv.states.values.dtype);
 }
 
+// From `x` or from the state, and 0 where it isn't `wanted`.
 CONV_DEVICE float input_at(const Conv& conv, const Sequence& sequence, int64_t channel,
-                           int64_t position) {
-  if (position < 0) return state_at(conv, sequence, channel, position);
-  return load(conv.x, sequence.row, channel, sequence.begin + position);
+                           int64_t position, bool wanted = true) {
+  const States& states = conv.states;
+  const bool in_x = position >= 0;
+  const int64_t offset =
+      in_x ? conv.x.offset(sequence.row, channel, sequence.begin + position)
+           : states.values.offset(sequence.slot, channel,
+                                  sequence.state_column(position, states.columns));
+  const DType dtype = in_x ? conv.x.dtype : states.values.dtype;
+  return AnyElement::load(in_x ? conv.x.data : states.values.data, dtype, offset,
+                          wanted && (in_x || sequence.has_state))
+      .value(dtype);
 }
 
 // The value before the activation. Every kernel adds in this order, the bias and then the taps from

@@ -6,7 +6,7 @@ namespace causal_conv1d::gpu {
 namespace {
 
 // Loads that a thread has in flight. The kernel is short, so latency is all that it costs.
-constexpr int kBatch = 8;
+constexpr int kBatch = 16;
 
 struct Args {
   FilterGradient gradient;
@@ -14,21 +14,22 @@ struct Args {
 };
 
 __global__ void __launch_bounds__(kThreads) filter_gradient_kernel(const Args args) {
-  wait_for_earlier_kernels();
   const FilterGradient& gradient = args.gradient;
   const int64_t columns = (gradient.width + 1) * gradient.channels;
   const int64_t column =
-      (int64_t{blockIdx.x} << args.column_bits) + (threadIdx.x & ((1 << args.column_bits) - 1));
-  const int sharers = kThreads >> args.column_bits, sharer = threadIdx.x >> args.column_bits;
+      int64_t{blockIdx.x} << args.column_bits | (threadIdx.x & ((1 << args.column_bits) - 1));
+  const int sharer = threadIdx.x >> args.column_bits, sharers = kThreads >> args.column_bits;
+  const float* source = gradient.partial_sums + sharer * columns + column;
+  int left = column < columns ? static_cast<int>(gradient.parts) - sharer : 0;
+  wait_for_earlier_kernels();
 
   float sum[1][1] = {};
-  for (int64_t first = sharer; first < gradient.parts && column < columns;
-       first += kBatch * sharers) {
-    float values[kBatch];
+#pragma unroll 1
+  for (; left > 0; left -= kBatch * sharers) {
+    float values[kBatch] = {};
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int64_t part = first + i * sharers;
-      values[i] = part < gradient.parts ? gradient.partial_sums[part * columns + column] : 0.0f;
+    for (int i = 0; i < kBatch; ++i, source += sharers * columns) {
+      if (i * sharers < left) values[i] = *source;
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) sum[0][0] += values[i];

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "launch.h"
-#include "packed.h"
+#include "taps.h"
 
 namespace causal_conv1d::gpu {
 
@@ -46,21 +46,29 @@ struct FilterGradient {
     if (term == width && dbias) store(dbias, 0, channel, 0, sum);
   }
 
-  CONV_DEVICE void put(int64_t part, int64_t channel, int term, float sum) const {
-    if (parts == 1) return put_total(channel, term, sum);
-    partial_sums[(part * (width + 1) + term) * channels + channel] = sum;
+  template <int kChannels>
+  CONV_DEVICE void put(int64_t part, int64_t channel, int term,
+                       const float (&sums)[kChannels]) const {
+    if (parts > 1)
+      return Packed<float, kChannels>::round(sums).store(
+          partial_sums + (part * (width + 1) + term) * channels + channel);
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) put_total(channel + c, term, sums[c]);
   }
 
-  // From a GradientWindow, whose rows are the weights by lag and then the bias.
+  // The rows of `sums` are the weights by lag, and then the bias.
   template <int kRows, int kChannels>
-  CONV_DEVICE void put(int64_t part, int64_t channel, const float (&sums)[kRows][kChannels]) const {
-#pragma unroll
+  CONV_DEVICE void put(int64_t part, int64_t channel, TapMask taps,
+                       float (&sums)[kRows][kChannels]) const {
+    int term = width;
+#pragma unroll 1
     for (int row = 0; row < kRows; ++row) {
-      const int term = row == kRows - 1 ? width : width - 1 - row;
+      if (row == kRows - 1 || counts(taps, row))
+        put(part, channel, row == kRows - 1 ? width : --term, sums[0]);
+      // An index known only at run time would move the sums out of registers.
 #pragma unroll
-      for (int c = 0; c < kChannels; ++c) {
-        if (term >= 0) put(part, channel + c, term, sums[row][c]);
-      }
+      for (int i = 0; i < (kRows - 1) * kChannels; ++i)
+        sums[i / kChannels][i % kChannels] = sums[i / kChannels + 1][i % kChannels];
     }
   }
 };

@@ -32,7 +32,48 @@ inline int ceil_log2(int64_t value, int limit) {
   return exponent;
 }
 
+// Divides a number below 2^31 with a multiply and a shift.
+struct Divisor {
+  uint32_t value, magic;
+  int shift;
+
+  explicit Divisor(int64_t divisor = 1) : value(static_cast<uint32_t>(divisor)), shift(31) {
+    while (int64_t{1} << (shift - 31) < value) ++shift;
+    magic = static_cast<uint32_t>(ceil_div(uint64_t{1} << shift, value));
+  }
+
+  CONV_DEVICE uint32_t quotient(uint32_t number) const {
+    return static_cast<uint32_t>(uint64_t{number} * magic >> shift);
+  }
+  CONV_DEVICE uint32_t remainder(uint32_t number) const {
+    return number - quotient(number) * value;
+  }
+};
+
 CONV_DEVICE int64_t thread_in_grid() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
+
+// Neighbouring threads own neighbouring channels, or groups of channels, of one item. A block is
+// 2^bits of them wide, and as many items deep as fill it.
+struct ItemGrid {
+  int bits;
+  Divisor across;
+
+  ItemGrid(int64_t channels, int widest_block)
+      : bits(ceil_log2(channels, widest_block)), across(ceil_div(channels, 1 << bits)) {}
+
+  CONV_INLINE int items_per_block() const { return kThreads >> bits; }
+  int64_t blocks_down(int64_t items) const { return ceil_div(items, items_per_block()); }
+  int64_t blocks(int64_t items) const { return across.value * blocks_down(items); }
+
+  CONV_DEVICE uint32_t block_down() const { return across.quotient(blockIdx.x); }
+  CONV_DEVICE int item_in_block() const { return threadIdx.x >> bits; }
+  CONV_DEVICE int64_t item() const {
+    return int64_t{block_down()} << (kThreadBits - bits) | item_in_block();
+  }
+  CONV_DEVICE int64_t channel() const {
+    return int64_t{across.remainder(blockIdx.x)} << bits | (threadIdx.x & ((1 << bits) - 1));
+  }
+};
 
 inline void check(cudaError_t error) {
   if (error != cudaSuccess) {
@@ -50,15 +91,22 @@ int remember(int device, Ask ask) {
   return answers_plus_one[device] - 1;
 }
 
+inline int compute_units(const Context& context) {
+  return remember(context.device, [&] {
+    int units = 0;
+    check(cudaDeviceGetAttribute(&units, cudaDevAttrMultiProcessorCount, context.device));
+    return units;
+  });
+}
+
 // How many blocks of a kernel the whole device runs at once.
 template <auto kKernel>
 int resident_blocks(const Context& context) {
-  return remember(context.device, [&] {
-    int units = 0, blocks = 0;
-    check(cudaDeviceGetAttribute(&units, cudaDevAttrMultiProcessorCount, context.device));
-    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kKernel, kThreads, 0));
-    return units * std::max(blocks, 1);
-  });
+  return compute_units(context) * remember(context.device, [&] {
+           int blocks = 0;
+           check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kKernel, kThreads, 0));
+           return std::max(blocks, 1);
+         });
 }
 
 template <auto kKernel, typename Args>

@@ -1,7 +1,7 @@
 // Neighbouring elements that move as one access. Every reinterpreting cast of tensor data is here.
 #pragma once
 
-#include "../views.h"
+#include "../problem.h"
 #include "vendor.h"
 
 namespace causal_conv1d::gpu {
@@ -37,6 +37,11 @@ inline bool packs_time(const View& view, int count) {
   return packs(view, count, view.time_stride, view.channel_stride);
 }
 
+// How many elements a view with the shape of `x` reaches over.
+inline int64_t extent_of(const View& view, const Conv& conv) {
+  return view.offset(conv.rows - 1, conv.channels - 1, conv.length - 1) + 1;
+}
+
 // Elements stay in whole words until they are used: unpacking one would wait for its load.
 template <typename T, int kCount>
 struct Packed {
@@ -48,10 +53,15 @@ struct Packed {
   uint32_t words[(kBytes + 3) / 4];
 
   // `source` and `target` are multiples of kAlignment.
-  static CONV_DEVICE Packed load(const void* source) {
-    Packed packed;
+  static CONV_DEVICE Packed load(const void* source) { return load_part(source, 0, kCount); }
+
+  // Only the accesses that hold an element of [begin, end). The rest is 0.
+  static CONV_DEVICE Packed load_part(const void* source, int begin, int end) {
+    constexpr int kEach = kAlignment / sizeof(T);
+    Packed packed = {};
 #pragma unroll
     for (int i = 0; i < kBytes / kAlignment; ++i) {
+      if (begin >= (i + 1) * kEach || end <= i * kEach) continue;
       const Access access = static_cast<const Access*>(source)[i];
       if constexpr (kAlignment <= 4) packed.words[i] = access;
       if constexpr (kAlignment > 4) memcpy(&packed.words[i * kAlignment / 4], &access, kAlignment);
@@ -95,12 +105,15 @@ struct Packed {
     return {{kPairs ? words[i / 2] >> (i % 2 * 16) : words[i]}};
   }
 
-  CONV_DEVICE void set(int i, Packed<T, 1> element) {
-    const uint32_t bits = element.words[0];
-    uint32_t& word = words[kPairs ? i / 2 : i];
-    word = !kPairs ? bits
-           : i % 2 ? (word & 0xffffu) | bits << 16
-                   : (word & 0xffff0000u) | (bits & 0xffffu);
+  static CONV_DEVICE Packed join(const Packed<T, 1>* elements) {
+    Packed packed;
+#pragma unroll
+    for (int i = 0; i < kCount; i += kPairs ? 2 : 1) {
+      const uint32_t bits = elements[i].words[0];
+      if constexpr (kPairs) packed.words[i / 2] = (bits & 0xffffu) | elements[i + 1].words[0] << 16;
+      if constexpr (!kPairs) packed.words[i] = bits;
+    }
+    return packed;
   }
 
  private:
@@ -115,10 +128,17 @@ struct Packed {
 struct AnyElement {
   uint32_t bits = 0;
 
+  static CONV_DEVICE AnyElement load(const void* data, DType dtype, int64_t offset,
+                                     bool wanted = true) {
+    const char* source = static_cast<const char*>(data) + offset * size_of(dtype);
+    uint32_t wide = 0, narrow = 0;
+    if (wanted && dtype == DType::kFloat32) wide = Packed<float, 1>::load(source).words[0];
+    if (wanted && dtype != DType::kFloat32) narrow = Packed<Half, 1>::load(source).words[0];
+    return {dtype == DType::kFloat32 ? wide : narrow};
+  }
+
   static CONV_DEVICE AnyElement load(const View& view, int64_t offset) {
-    const char* source = static_cast<const char*>(view.data) + offset * size_of(view.dtype);
-    return {view.dtype == DType::kFloat32 ? Packed<float, 1>::load(source).words[0]
-                                          : Packed<Half, 1>::load(source).words[0]};
+    return load(view.data, view.dtype, offset);
   }
 
   CONV_DEVICE float value(DType dtype) const {
@@ -129,8 +149,11 @@ struct AnyElement {
   }
 };
 
-CONV_DEVICE float load(const View& view, int64_t row, int64_t channel, int64_t time) {
-  return AnyElement::load(view, view.offset(row, channel, time)).value(view.dtype);
+// 0 where it isn't `wanted`.
+CONV_DEVICE float load(const View& view, int64_t row, int64_t channel, int64_t time,
+                       bool wanted = true) {
+  return AnyElement::load(view.data, view.dtype, view.offset(row, channel, time), wanted)
+      .value(view.dtype);
 }
 
 CONV_DEVICE void store(const View& view, int64_t row, int64_t channel, int64_t time, float value) {

@@ -16,94 +16,94 @@ namespace causal_conv1d::gpu {
 
 constexpr int kChunkRows = 8;
 
-template <typename T>
+// A 32-bit step makes each row's address one instruction.
 struct RowCursor {
-  T* row;
-  int64_t step;
+  char* first;
+  int step;  // bytes
 
-  CONV_DEVICE T* next() {
-    T* current = row;
-    row += step;
-    return current;
+  CONV_DEVICE char* operator[](int row) const { return first + int64_t{step} * row; }
+  CONV_DEVICE void advance(int rows) { first = (*this)[rows]; }
+};
+
+template <typename T, int kChannels, int kTensors>
+struct Chunk {
+  Packed<T, kChannels> rows[kChunkRows][kTensors];
+
+  // Lets a loop that isn't unrolled find each row at index 0, and so keep the chunk in registers.
+  CONV_DEVICE void drop_first() {
+#pragma unroll
+    for (int i = 0; i < (kChunkRows - 1) * kTensors; ++i)
+      rows[i / kTensors][i % kTensors] = rows[i / kTensors + 1][i % kTensors];
   }
 };
 
 template <typename T, int kChannels, int kTensors>
 class RowStream {
  public:
-  using Row = Packed<T, kChannels>;
-  using Cursors = RowCursor<const T>[kTensors];
-
   // Only `rows` rows are read. Later ones have unspecified values.
-  CONV_DEVICE RowStream(const Cursors& cursors, int rows) : rows_left_(rows) {
+  CONV_DEVICE RowStream(const RowCursor (&cursors)[kTensors], int rows) : rows_left_(rows) {
 #pragma unroll
     for (int i = 0; i < kTensors; ++i) cursors_[i] = cursors[i];
 #pragma unroll
-    for (int stage = 0; stage < (kAsync ? kStages : 1); ++stage) fetch(stage);
+    for (int stage = 0; stage < kStages; ++stage) fetch(stage);
   }
 
-  // Hands `consume` the next chunk, as a function of (tensor, row).
-  template <typename Consume>
-  CONV_DEVICE void next(Consume consume) {
+  CONV_DEVICE Chunk<T, kChannels, kTensors> next() {
+    auto chunk = ahead_;
     if constexpr (kAsync) {
       AsyncCopy::wait<kStages - 1>();
-#ifdef LATE_FETCH
-      consume([&](int tensor, int row) { return Row::load(slot(stage_, tensor, row)); });
-      fetch(stage_);
-#else
-      Chunk chunk;
 #pragma unroll
-      for (int i = 0; i < kTensors * kChunkRows; ++i)
-        chunk.rows[i % kTensors][i / kTensors] =
-            Row::load(slot(stage_, i % kTensors, i / kTensors));
-      fetch(stage_);
-      consume([&](int tensor, int row) { return chunk.rows[tensor][row]; });
-#endif
-      stage_ = stage_ + 1 == kStages ? 0 : stage_ + 1;
-    } else {
-      const Chunk chunk = ahead_;
-      fetch(0);
-      consume([&](int tensor, int row) { return chunk.rows[tensor][row]; });
+      for (int i = 0; i < kChunkRows * kTensors; ++i) {
+        chunk.rows[i / kTensors][i % kTensors] =
+            Row::load(slot(stage_, i / kTensors, i % kTensors));
+      }
     }
+    fetch(stage_);
+    stage_ = stage_ + 1 == kStages ? 0 : stage_ + 1;
+    return chunk;
   }
 
  private:
-  struct Chunk {
-    Row rows[kTensors][kChunkRows];
-  };
+  using Row = Packed<T, kChannels>;
 
   // Chunks wait in a ring in shared memory where the card can copy there, or else in registers.
   // Each thread has slots of its own, so there is no barrier.
-  static constexpr int kStages = kTensors == 1 ? FWD_STAGES : BWD_STAGES;
-  static constexpr bool kAsync = AsyncCopy::kAvailable && Row::kBytes >= 4 && kStages > 0;
+  static constexpr int kWanted = kTensors == 1 ? FWD_STAGES : BWD_STAGES;
+  static constexpr bool kAsync = AsyncCopy::kAvailable && Row::kBytes >= 4 && kWanted > 0;
+  static constexpr int kStages = kAsync ? kWanted : 1;
 
-  static CONV_DEVICE void* slot(int stage, int tensor, int row) {
-    alignas(kWidestAccess)
-        __shared__ Row ring[kStages > 0 ? kStages : 1][kTensors][kChunkRows][kThreads];
-    return &ring[stage][tensor][row][threadIdx.x];
+  static CONV_DEVICE void* slot(int stage, int row, int tensor) {
+    alignas(kWidestAccess) __shared__ Row ring[kStages][kChunkRows][kTensors][kThreads];
+    return &ring[stage][row][tensor][threadIdx.x];
+  }
+
+  CONV_DEVICE void fetch_rows(int stage, int count) {
+#pragma unroll
+    for (int i = 0; i < kChunkRows * kTensors; ++i) {
+      const int row = i / kTensors, tensor = i % kTensors;
+      if (row >= count) continue;
+      if constexpr (kAsync)
+        AsyncCopy::start<Row::kBytes>(slot(stage, row, tensor), cursors_[tensor][row]);
+      if constexpr (!kAsync) ahead_.rows[row][tensor] = Row::load(cursors_[tensor][row]);
+    }
   }
 
   CONV_DEVICE void fetch(int stage) {
-    if (rows_left_ > 0) {
-#pragma unroll
-      for (int row = 0; row < kChunkRows; ++row) {
-#pragma unroll
-        for (int tensor = 0; tensor < kTensors; ++tensor) {
-          const T* source = cursors_[tensor].next();
-          if (row >= rows_left_) continue;
-          if constexpr (kAsync) AsyncCopy::start<Row::kBytes>(slot(stage, tensor, row), source);
-          if constexpr (!kAsync) ahead_.rows[tensor][row] = Row::load(source);
-        }
-      }
+    if (rows_left_ >= kChunkRows) {
+      fetch_rows(stage, kChunkRows);
+    } else if (rows_left_ > 0) {
+      fetch_rows(stage, rows_left_);
     }
     if constexpr (kAsync) AsyncCopy::close_group();
     rows_left_ -= kChunkRows;
+#pragma unroll
+    for (int i = 0; i < kTensors; ++i) cursors_[i].advance(kChunkRows);
   }
 
-  Cursors cursors_;
+  RowCursor cursors_[kTensors];
   int rows_left_;
   int stage_ = 0;
-  Chunk ahead_ = {};
+  Chunk<T, kChannels, kTensors> ahead_ = {};
 };
 
 }  // namespace causal_conv1d::gpu

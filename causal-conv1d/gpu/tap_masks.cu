@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kThreads) tap_masks_kernel(const Args args) {
   for (int lag = 0; lag < kMaxWindow; ++lag) {
     taps |= same_id(conv, row, position - lag * conv.filter.dilation, position) << lag;
   }
-  *args.masks.at(row, position) = static_cast<uint8_t>(taps & taps_of(conv.filter));
+  *args.masks.at(row, position) = static_cast<uint8_t>(taps & ((1 << conv.filter.width) - 1));
 }
 
 }  // namespace

@@ -2,8 +2,9 @@
 // than once for each channel, makes packed sequences as fast as plain ones.
 #pragma once
 
+#include "kernels.h"
 #include "launch.h"
-#include "window.h"
+#include "taps.h"
 
 namespace causal_conv1d::gpu {
 
@@ -14,13 +15,6 @@ struct EightMasks {
   static CONV_DEVICE EightMasks all(TapMask taps) { return {taps * 0x0101010101010101ull}; }
 
   CONV_DEVICE TapMask operator[](int step) const { return static_cast<TapMask>(bytes >> 8 * step); }
-
-  // Clears the steps from `count` on. It may be any number.
-  CONV_DEVICE EightMasks before(int count) const {
-    return {count >= 8 ? bytes : bytes & ((uint64_t{1} << 8 * max(count, 0)) - 1)};
-  }
-
-  CONV_DEVICE EightMasks from(int step) const { return {bytes ^ before(step).bytes}; }
 };
 
 // Positions a dilation apart are neighbours here, as they are for a window.
@@ -41,9 +35,9 @@ struct TapMasks {
 // Reads masks eight at a time from any position, with aligned loads that run a turn ahead.
 class TapMaskReader {
  public:
-  CONV_DEVICE TapMaskReader(const TapMasks& masks, const Filter& filter, int64_t row,
-                            int64_t position) {
-    low_ = high_ = EightMasks::all(taps_of(filter)).bytes;
+  // Without `seq_idx`, every mask is `taps`.
+  CONV_DEVICE TapMaskReader(const TapMasks& masks, TapMask taps, int64_t row, int64_t position) {
+    low_ = high_ = EightMasks::all(taps).bytes;
     if (!masks.bytes) return;
     const uint8_t* first = masks.at(row, position);
     const int offset = reinterpret_cast<uintptr_t>(first) % 8;

@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(kThreads) tiled_backward_kernel(const Args arg
   for (int term = thread.start(); term < share.terms; term += thread.lanes) {
     float sum = 0.0f;
     for (int job = term; job < share.jobs(); job += share.terms) sum += dfilter[job];
-    args.filter_gradient.put(args.grid.strip(), thread.channel, term, sum);
+    args.filter_gradient.put(args.grid.strip(), thread.channel, term, {sum});
   }
 }
 

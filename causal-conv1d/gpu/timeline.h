@@ -7,9 +7,10 @@
 
 namespace causal_conv1d::gpu {
 
-// The last index in [low, high) whose start is at most `place`, or `low`.
+// The last index below `count` whose start is at most `place`, or 0.
 template <typename Start>
-CONV_DEVICE int64_t last_start_before(int64_t place, int64_t low, int64_t high, Start start) {
+CONV_DEVICE int64_t last_start_before(int64_t place, int64_t count, Start start) {
+  int64_t low = 0, high = count;
   while (high - low > 1) {
     const int64_t middle = (low + high) / 2;
     (start(middle) <= place ? low : high) = middle;
@@ -28,22 +29,28 @@ struct Timeline {
 
   int64_t strips(const Conv& conv) const { return ceil_div(columns(conv), strip_columns); }
 
-  // Calls `visit(sequence, first, end)` with the positions of each sequence that lie in a strip.
+  // Calls `visit(sequence, first, count)` with the positions of each sequence that lie in a strip.
   template <typename Visit>
-  CONV_DEVICE void for_each_piece(const Conv& conv, int64_t strip, Visit visit) const {
-    const int64_t low = strip * strip_columns, high = low + strip_columns;
-    const int64_t count = sequences_with_padding(conv);
-    int64_t index = !conv.cu_seqlens ? low / (conv.length + gap)
-                                     : last_start_before(low, 0, count, [&](int64_t i) {
-                                         return ragged_begin(conv, i) + i * gap;
-                                       });
-    for (; index < count; ++index) {
+  CONV_DEVICE void for_each_piece(const Conv& conv, uint32_t strip, Visit visit) const {
+    const int64_t low = int64_t{strip} * strip_columns, count = sequences_with_padding(conv);
+    int64_t index, first;  // `first` counts from the start of sequence `index`
+    if (conv.cu_seqlens) {
+      const auto start = [&](int64_t i) { return ragged_begin(conv, i) + i * gap; };
+      index = last_start_before(low, count, start);
+      first = low - start(index) - lead;
+    } else {
+      index = low / (conv.length + gap);
+      first = low - index * (conv.length + gap) - lead;
+    }
+    // Offsets that are out of order leave `first` anywhere.
+    if (first < -lead) first = -lead;
+    for (int left = strip_columns; index < count; ++index, first = -lead) {
       const Sequence sequence = sequence_at(conv, index);
-      const int64_t origin = sequence.row * conv.length + sequence.begin + index * gap + lead;
-      const int64_t first = low - origin > -lead ? low - origin : -lead;
-      const int64_t end = high - origin < sequence.length ? high - origin : sequence.length;
-      if (first < end) visit(sequence, first, end);
-      if (origin + sequence.length >= high) break;
+      const int64_t rest = sequence.length - first;
+      const int columns = rest < left ? static_cast<int>(rest > -gap ? rest : -gap) : left;
+      if (columns > 0) visit(sequence, first, columns);
+      left -= columns + gap - lead;
+      if (left <= 0) break;
     }
   }
 };

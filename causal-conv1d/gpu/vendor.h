@@ -45,6 +45,17 @@ CONV_DEVICE To bit_cast(const From& from) {
   return to;
 }
 
+// Returns `value`, but hides it from the optimiser. On a rare path, that stops the compiler from
+// working the path's addresses out ahead of the loop and holding them in registers.
+CONV_DEVICE int64_t opaque(int64_t value) {
+#if defined(__CUDA_ARCH__)
+  asm volatile("" : "+l"(value));
+#elif defined(__HIP_DEVICE_COMPILE__)
+  asm volatile("" : "+v"(value));
+#endif
+  return value;
+}
+
 struct Math {
   // Two special-function instructions, each good to 22 bits. The library calls add range checks
   // that a sigmoid doesn't need, and the hardware tanh has only 11 bits.
@@ -94,9 +105,14 @@ struct AsyncCopy {
                                 [[maybe_unused]] const void* global) {
 #if CONV_AMPERE
     const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(global),
-                 "n"(kBytes)
-                 : "memory");
+    if constexpr (kBytes == 16) {  // only these can skip the L1 cache
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(global)
+                   : "memory");
+    } else {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(global),
+                   "n"(kBytes)
+                   : "memory");
+    }
 #endif
   }
 
@@ -120,6 +136,13 @@ struct AsyncCopy {
 CONV_DEVICE void wait_for_earlier_kernels() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel be set up already. That pays where a kernel is little more than its launch.
+CONV_DEVICE void admit_next_kernel() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

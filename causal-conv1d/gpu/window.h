@@ -1,62 +1,14 @@
-// The arithmetic of the tuned kernels: a filter and its latest inputs, held in registers.
-//
-// Arrays are indexed by lag: 0 is the newest input. A TapMask has bit `lag` set where that tap
-// counts. A tap that doesn't count is skipped, never multiplied by zero, so no NaN leaks through.
-// That also lets a window of 4 or 8 taps serve every narrower filter.
+// The arithmetic of a walk: a filter and its latest inputs, held in registers and indexed by lag.
 #pragma once
 
-#include "../problem.h"
-#include "packed.h"
+#include "taps.h"
 
 namespace causal_conv1d::gpu {
 
-constexpr int kMaxWindow = 8;
-
-using TapMask = uint32_t;
-constexpr TapMask kAllTaps = ~TapMask{0};
-
-CONV_INLINE TapMask taps_of(const Filter& filter) { return (TapMask{1} << filter.width) - 1; }
-
-CONV_DEVICE bool counts(TapMask taps, int lag) { return taps >> lag & 1; }
-
-// Branches once on the activation, and hands it to `body` as a constant.
-template <int kCode = 1, typename Body>
-CONV_DEVICE void with_activation(Activation activation, Body body) {
-#ifdef FIXED_SILU
-  body(Activation::kSilu);
-#else
-  if constexpr (kCode == static_cast<int>(Activation::kCount)) {
-    body(Activation::kIdentity);
-  } else if (activation == static_cast<Activation>(kCode)) {
-    body(static_cast<Activation>(kCode));
-  } else {
-    with_activation<kCode + 1>(activation, body);
-  }
-#endif
-}
-
 template <int kTaps, int kChannels>
 struct Window {
-  float weights[kTaps][kChannels];
-  float biases[kChannels];
+  Taps<kTaps, kChannels> filter;
   float inputs[kTaps][kChannels];
-
-  // Weights of type T that lie together, as most do, come in a few wide loads.
-  template <typename T>
-  CONV_DEVICE void load_filter(const Filter& filter, int64_t channel) {
-    AnyElement bias[kChannels];
-#pragma unroll
-    for (int c = 0; c < kChannels; ++c) {
-      if (filter.bias)
-        bias[c] = AnyElement::load(filter.bias, (channel + c) * filter.bias.channel_stride);
-    }
-    if (!load_packed_weights<T, kTaps>(filter, channel) &&
-        !load_packed_weights<T, kTaps - 1>(filter, channel)) {
-      load_strided_weights(filter, channel);
-    }
-#pragma unroll
-    for (int c = 0; c < kChannels; ++c) biases[c] = bias[c].value(filter.bias.dtype);
-  }
 
   template <typename Values>
   CONV_DEVICE void push(const Values& values) {
@@ -71,12 +23,12 @@ struct Window {
   // In the order of sum_at.
   CONV_DEVICE void sum(TapMask taps, float (&sums)[kChannels]) const {
 #pragma unroll
-    for (int c = 0; c < kChannels; ++c) sums[c] = biases[c];
+    for (int c = 0; c < kChannels; ++c) sums[c] = filter.biases[c];
 #pragma unroll
     for (int lag = kTaps - 1; lag >= 0; --lag) {
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) {
-        if (counts(taps, lag)) sums[c] = fmaf(weights[lag][c], inputs[lag][c], sums[c]);
+        if (counts(taps, lag)) sums[c] = fmaf(filter.weights[lag][c], inputs[lag][c], sums[c]);
       }
     }
   }
@@ -91,35 +43,6 @@ struct Window {
         outputs[c] = counts(taps, 0) ? output : 0.0f;
       }
     });
-  }
-
- private:
-  template <typename T, int kWidth>
-  CONV_DEVICE bool load_packed_weights(const Filter& filter, int64_t channel) {
-    if constexpr (kWidth > 1 && kWidth * kChannels * sizeof(T) % 4 == 0) {
-      using Weights = Packed<T, kWidth * kChannels>;
-      const View& weight = filter.weight;
-      if (filter.width == kWidth && weight.dtype == kDTypeOf<T> && weight.time_stride == 1 &&
-          weight.channel_stride == kWidth && is_aligned(weight.data, Weights::kAlignment)) {
-        const Weights packed = Weights::load(static_cast<const T*>(weight.data) + channel * kWidth);
-#pragma unroll
-        for (int i = 0; i < kTaps * kChannels; ++i) {
-          const int lag = i / kChannels, c = i % kChannels;
-          weights[lag][c] = lag < kWidth ? packed[(c + 1) * kWidth - 1 - lag] : 0.0f;
-        }
-        return true;
-      }
-    }
-    return false;
-  }
-
-  CONV_DEVICE void load_strided_weights(const Filter& filter, int64_t channel) {
-#pragma unroll
-    for (int i = 0; i < kTaps * kChannels; ++i) {
-      const int lag = i / kChannels, c = i % kChannels;
-      // A tap that the filter lacks repeats the oldest, to keep a branch from between the loads.
-      weights[lag][c] = load(filter.weight, 0, channel + c, max(filter.width - 1 - lag, 0));
-    }
   }
 };
 
@@ -149,12 +72,12 @@ struct GradientWindow : Window<kTaps, kChannels> {
     });
     const TapMask owned_taps = owns ? taps : 0;
 #pragma unroll
-    for (int lag = kTaps - 1; lag >= 0; --lag) {
+    for (int c = 0; c < kChannels; ++c) {
 #pragma unroll
-      for (int c = 0; c < kChannels; ++c) {
+      for (int lag = kTaps - 1; lag >= 0; --lag) {
         float& dinput = dinputs[lag][c];
         dinput = lag > 0 ? dinputs[lag - 1][c] : 0.0f;
-        if (counts(taps, lag)) dinput = fmaf(this->weights[lag][c], dsums[c], dinput);
+        if (counts(taps, lag)) dinput = fmaf(this->filter.weights[lag][c], dsums[c], dinput);
         if (counts(owned_taps, lag))
           dfilter[lag][c] = fmaf(this->inputs[lag][c], dsums[c], dfilter[lag][c]);
         if (lag == 0 && counts(owned_taps, 0)) dfilter[kTaps][c] += dsums[c];

@@ -1,0 +1,255 @@
+// The arithmetic of the channel-first kernels.
+//
+// A span is 16 bytes of one channel, placed so that storing it is one aligned access. The first and
+// last spans of a sequence may therefore stick out of it. The inputs on either side of a span come
+// again from cache, so threads exchange nothing.
+#pragma once
+
+#include "element.h"
+#include "tap_masks.h"
+
+namespace causal_conv1d::gpu {
+
+template <typename T>
+constexpr int kSpan = kWidestAccess / sizeof(T);
+
+// Where the sequence begins and ends, counted from a span's first element.
+struct SpanBounds {
+  int begin, end;
+
+  CONV_DEVICE bool covers(int count) const { return begin <= 0 && end >= count; }
+
+  // Bit i tells whether element `first + i` lies in the sequence.
+  CONV_DEVICE uint32_t inside(int first = 0) const {
+    return ~0u >> max(32 - end + first, 0) & ~0u << max(begin - first, 0);
+  }
+};
+
+// A span with kBefore elements before it and kAfter after.
+template <typename T, int kBefore, int kAfter>
+struct WideSpan {
+  Packed<T, kBefore ? kBefore : 1> before;
+  Packed<T, kSpan<T>> middle;
+  Packed<T, kAfter ? kAfter : 1> after;
+
+  CONV_DEVICE float operator()(int i) const {
+    return i < 0 ? before[kBefore + i] : i < kSpan<T> ? middle[i] : after[i - kSpan<T>];
+  }
+
+  // `source` is aligned. An access that holds nothing within `bounds` is left out, and reads as 0.
+  CONV_DEVICE void load(const T* source, SpanBounds bounds = {-kBefore, kSpan<T> + kAfter}) {
+    middle = middle.load(source);
+    if constexpr (kBefore > 0)
+      before = before.load_part(source - kBefore, bounds.begin + kBefore, kBefore);
+    if constexpr (kAfter > 0) after = after.load_part(source + kSpan<T>, 0, bounds.end - kSpan<T>);
+  }
+
+  CONV_DEVICE void gather(const T* source, int64_t stride, SpanBounds bounds) {
+    Packed<T, 1> elements[kBefore + kSpan<T> + kAfter] = {};
+    const uint32_t inside = bounds.inside(-kBefore);
+    source -= kBefore * stride;
+#pragma unroll
+    for (int i = 0; i < kBefore + kSpan<T> + kAfter; ++i, source += stride) {
+      if (inside >> i & 1) elements[i] = Packed<T, 1>::load(source);
+    }
+    if constexpr (kBefore > 0) before = before.join(elements);
+    middle = middle.join(elements + kBefore);
+    if constexpr (kAfter > 0) after = after.join(elements + kBefore + kSpan<T>);
+  }
+};
+
+template <typename T>
+CONV_DEVICE void store_span(T* target, SpanBounds bounds, const float (&values)[kSpan<T>]) {
+  const auto packed = Packed<T, kSpan<T>>::round(values);
+  if (bounds.covers(kSpan<T>)) return packed.store(target);
+  const uint32_t inside = bounds.inside();
+#pragma unroll
+  for (int i = 0; i < kSpan<T>; ++i) {
+    if (inside >> i & 1) packed.element(i).store(target + i);
+  }
+}
+
+// Tells whether the output `i` places into a span reads its input at `lag`, as far as `seq_idx`
+// goes.
+template <bool kMasked>
+struct SpanMasks {
+  EightMasks masks[2];
+
+  CONV_DEVICE SpanMasks(const TapMasks& tap_masks = {}, int64_t row = 0, int64_t position = 0) {
+    if constexpr (kMasked) {
+      TapMaskReader reader(tap_masks, 0, row, position);
+      masks[0] = reader.next();
+      masks[1] = reader.next();
+    }
+  }
+
+  CONV_DEVICE bool operator()(int i, int lag) const {
+    return !kMasked || counts(masks[i / 8][i % 8], lag);
+  }
+};
+
+// The inputs of kOutputs outputs from the start of a span.
+template <typename T, int kTaps, int kOutputs>
+struct SpanInputs {
+  static constexpr int kHistory = kTaps - 1;
+  static constexpr int kEarly = kHistory + kSpan<T> - 1;  // values that can precede the sequence
+
+  float values[kHistory + kOutputs];
+
+  template <typename Input>
+  CONV_DEVICE explicit SpanInputs(const Input& input) {
+#pragma unroll
+    for (int i = -kHistory; i < kOutputs; ++i) values[kHistory + i] = input(i);
+  }
+
+  CONV_DEVICE float operator[](int i) const { return values[kHistory + i]; }
+
+  CONV_DEVICE void clear_before(int begin) {
+#pragma unroll
+    for (int i = 0; i < kEarly; ++i) values[i] = i - kHistory < begin ? 0.0f : values[i];
+  }
+
+  CONV_DEVICE void insert_state(const Conv& conv, const Sequence& sequence, int64_t channel,
+                                int begin) {
+    if (begin <= -kHistory) return;
+    clear_before(begin);
+    if (!sequence.has_state) return;
+    const StateReader state(conv, sequence, opaque(channel));
+    AnyElement newest_first[kHistory];
+#pragma unroll
+    for (int age = 0; age < kHistory; ++age)
+      newest_first[age] = state.load(-min(age + 1, conv.filter.history()));
+#pragma unroll
+    for (int age = 0; age < kHistory; ++age) {
+      const float value = newest_first[age].value(conv.states.values.dtype);
+#pragma unroll
+      for (int i = 0; i < kEarly - age; ++i)
+        values[i] = i - kHistory + age + 1 == begin ? value : values[i];
+    }
+  }
+};
+
+template <typename T, int kTaps>
+struct SpanFilter : Taps<kTaps, 1> {
+  TapMask taps;
+  Activation activation;
+
+  CONV_DEVICE void load(const Filter& filter, const TapLayout& layout, int64_t channel) {
+    Taps<kTaps, 1>::template load<T>(filter, layout, channel);
+    taps = layout.taps;
+    activation = filter.activation;
+  }
+
+  // In the order of sum_at.
+  template <int kOutputs, typename Masks>
+  CONV_DEVICE void sum(const SpanInputs<T, kTaps, kOutputs>& inputs, const Masks& masks,
+                       float (&sums)[kOutputs]) const {
+#pragma unroll
+    for (int i = 0; i < kOutputs; ++i) sums[i] = this->biases[0];
+#pragma unroll
+    for (int lag = kTaps - 1; lag >= 0; --lag) {
+      if (lag > 0 && !counts(taps, lag)) continue;
+#pragma unroll
+      for (int i = 0; i < kOutputs; ++i) {
+        if (masks(i, lag)) sums[i] = fmaf(this->weights[lag][0], inputs[i - lag], sums[i]);
+      }
+    }
+  }
+
+  template <typename Masks>
+  CONV_DEVICE void forward(const SpanInputs<T, kTaps, kSpan<T>>& inputs, const Masks& masks,
+                           SpanBounds bounds, T* out) const {
+    float outputs[kSpan<T>];
+    sum(inputs, masks, outputs);
+    with_activation(activation, [&](Activation constant) {
+#pragma unroll
+      for (int i = 0; i < kSpan<T>; ++i) {
+        const float output = activate<Math>(constant, outputs[i]);
+        outputs[i] = masks(i, 0) ? output : 0.0f;
+      }
+    });
+    store_span(out, bounds, outputs);
+  }
+};
+
+template <typename T, int kTaps>
+struct SpanGradients : SpanFilter<T, kTaps> {
+  // The outputs that depend on a span's inputs.
+  static constexpr int kReach = kSpan<T> + kTaps - 1;
+
+  float dfilter[kTaps + 1][1] = {};  // the weights by lag, then the bias
+
+  // Fills the first kOutputs of `dsums`, the gradients of the sums. Where this thread `owns` the
+  // span, it adds the span's outputs to the filter's gradient.
+  template <int kOutputs, typename Dout, typename Masks>
+  CONV_DEVICE void gather(const SpanInputs<T, kTaps, kOutputs>& inputs, const Dout& dout,
+                          const Masks& masks, SpanBounds bounds, bool owns,
+                          float (&dsums)[kReach]) {
+    with_activation(this->activation, [&](Activation constant) {
+      float sums[kOutputs];
+      this->sum(inputs, masks, sums);
+#pragma unroll
+      for (int i = 0; i < kOutputs; ++i) {
+        const float dsum = activation_gradient<Math>(constant, sums[i], dout(i));
+        dsums[i] = masks(i, 0) && (i < kSpan<T> || i < bounds.end) ? dsum : 0.0f;
+      }
+    });
+    if (owns && bounds.covers(kSpan<T>)) return add_to_filter(inputs, dsums, masks);
+    const uint32_t inside = bounds.inside();
+#pragma unroll
+    for (int i = 0; i < kSpan<T>; ++i) dsums[i] = inside >> i & 1 ? dsums[i] : 0.0f;
+    if (owns)
+      add_to_filter(inputs, dsums,
+                    [&](int i, int lag) { return (inside >> i & 1) && masks(i, lag); });
+  }
+
+  template <typename Masks>
+  CONV_DEVICE void store_dx(const float (&dsums)[kReach], const Masks& masks, SpanBounds bounds,
+                            T* dx) const {
+    float dinputs[kSpan<T>] = {};
+#pragma unroll
+    for (int lag = 0; lag < kTaps; ++lag) {
+      if (lag > 0 && !counts(this->taps, lag)) continue;
+#pragma unroll
+      for (int i = 0; i < kSpan<T>; ++i) {
+        if (masks(i + lag, lag))
+          dinputs[i] = fmaf(this->weights[lag][0], dsums[i + lag], dinputs[i]);
+      }
+    }
+    store_span(dx, bounds, dinputs);
+  }
+
+ private:
+  // The sums of taps that the filter lacks are never read, so they need no mask.
+  template <typename Inputs, typename Masks>
+  CONV_DEVICE void add_to_filter(const Inputs& inputs, const float (&dsums)[kReach],
+                                 const Masks& masks) {
+#pragma unroll
+    for (int i = 0; i < kSpan<T>; ++i) {
+      dfilter[kTaps][0] += dsums[i];
+#pragma unroll
+      for (int lag = 0; lag < kTaps; ++lag) {
+        if (masks(i, lag)) dfilter[lag][0] = fmaf(inputs[i - lag], dsums[i], dfilter[lag][0]);
+      }
+    }
+  }
+};
+
+// A block has one part of a few channels, and 2^lane_bits neighbouring threads for each of them.
+struct ChannelBlocks {
+  int lane_bits = 0;
+  Divisor across;
+
+  ChannelBlocks() = default;
+  ChannelBlocks(const Conv& conv, int lane_bits)
+      : lane_bits(lane_bits), across(ceil_div(conv.channels, kThreads >> lane_bits)) {}
+
+  CONV_DEVICE uint32_t part() const { return across.quotient(blockIdx.x); }
+  CONV_DEVICE int lane() const { return threadIdx.x & ((1 << lane_bits) - 1); }
+  CONV_DEVICE int64_t channel() const {
+    return int64_t{across.remainder(blockIdx.x)} << (kThreadBits - lane_bits) |
+           threadIdx.x >> lane_bits;
+  }
+};
+
+}  // namespace causal_conv1d::gpu
