@@ -55,9 +55,8 @@ def pytest_collection_modifyitems(config, items):
     elif torch.cuda.is_available():
         items[:] = [i for i in items if "cuda-triton" in i.name]
     else:
-        items[:] = [
-            i for i in items if "cpu-triton" in i.name and not i.get_closest_marker("large")
-        ]
+        small = [i for i in items if not (i.get_closest_marker("large") or "_many_" in i.name)]
+        items[:] = [i for i in small if "cpu-triton" in i.name]
     if EMULATED:
         items[:] = [
             i for i in items if "cpu-native" in i.name and not i.get_closest_marker("large")

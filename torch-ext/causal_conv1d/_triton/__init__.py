@@ -20,7 +20,7 @@ from .._timeline import Rows, ids_of_tokens
 from .._warnings import warn_slow
 from .conv import backward_kernel, forward_kernel
 from .decode import update_kernel
-from .plan import MAX_HISTORY, MAX_WIDTH, Plan, plan_for
+from .plan import MAX_HISTORY, MAX_WIDTH, UPDATE_TILE, Plan, plan_for
 from .tile import ALIGNMENT
 
 _OLDEST_TRITON = (3, 6)
@@ -133,7 +133,7 @@ def _launch(kernel: Any, plan: Plan, large: tuple[Tensor, ...], *small: Tensor |
         kernel[programs,](
             *arguments,
             ALIGNED=is_aligned if plan.channel_last else None,
-            num_warps=max(plan.threads // _warp_size(x.device), 1),
+            num_warps=plan.threads // _warp_size(x.device),
         )
 
 
@@ -197,7 +197,7 @@ def update(*arguments: Any) -> Tensor:
         return _pytorch.update(*arguments)
     out = torch.empty_like(x)
     rows, channels, length = (*x.shape, 1)[:3]
-    block = 128
+    block, threads = UPDATE_TILE
     with torch.cuda.device_of(x):
         update_kernel[rows * -(-channels // block),](
             *(x, *x.stride(), 0)[:4],
@@ -207,6 +207,7 @@ def update(*arguments: Any) -> Tensor:
             *(pool.shape[0], channels, length),
             *(columns, 1 << (columns - 1).bit_length(), block),
             *(weight.shape[1], dilation, activation),
+            num_warps=threads // _warp_size(x.device),
         )
     return out
 

@@ -18,7 +18,7 @@ def _input_at(
     x: tl.tensor,
     x_step: tl.tensor,
     state: tl.tensor,
-    state_step: tl.tensor,
+    STATE_STEP: tl.constexpr,
     position: tl.tensor,
     oldest: tl.tensor,
     exists: tl.tensor,
@@ -27,7 +27,7 @@ def _input_at(
     """Positions from `-COLUMNS` to -1 lie in the state."""
     column = tl.where(oldest + position < 0, oldest + position + COLUMNS, oldest + position)
     new = tl.load(x + position * x_step, exists & (position >= 0), 0.0).to(tl.float32)
-    old = tl.load(state + column * state_step, exists & (position < 0), 0.0).to(tl.float32)
+    old = tl.load(state + column * STATE_STEP, exists & (position < 0), 0.0).to(tl.float32)
     return tl.where(position >= 0, new, old)
 
 
@@ -48,8 +48,8 @@ def update_kernel(
     out_step: tl.int64,
     pool: tl.tensor,
     pool_slot: tl.tensor,
-    pool_channel: tl.tensor,
-    pool_step: tl.tensor,
+    POOL_CHANNEL: tl.constexpr,
+    POOL_STEP: tl.constexpr,
     weight: tl.tensor,
     bias: tl.tensor,
     cache_seqlens: tl.tensor,
@@ -70,28 +70,14 @@ def update_kernel(
     is_channel = channel < channels
     slot = row if slot_of is None else tl.load(slot_of + row).to(tl.int64)
     is_live = (slot >= 0) & (slot < slots)
-    oldest = row * 0
-    if cache_seqlens is not None:
-        oldest += _floor_modulo(tl.load(cache_seqlens + row), COLUMNS)
+    oldest = 0 if cache_seqlens is None else _floor_modulo(tl.load(cache_seqlens + row), COLUMNS)
 
     x += row * x_row + channel * x_channel
     out += row * out_row + channel * out_channel
-    state = pool + tl.where(is_live, slot, 0) * pool_slot + channel * pool_channel
+    state = pool + tl.where(is_live, slot, 0) * pool_slot + channel * POOL_CHANNEL
     exists = is_channel & is_live
-    taps, offset = load_filter(weight, bias, channel, is_channel, WIDTH)
-    step = length * 0
-    while step < length:
-        total = offset
-        for k in tl.static_range(WIDTH):
-            position = step - (WIDTH - 1 - k) * DILATION
-            value = _input_at(x, x_step, state, pool_step, position, oldest, exists, COLUMNS)
-            total += taps[k] * value
-        result = tl.where(
-            is_live, activate(total, ACTIVATION), tl.where(slot < 0, 0.0, float("nan"))
-        )
-        tl.store(out + step * out_step, result, is_channel)
-        step += 1
 
+    # Each column's next value, by its position.
     column = tl.arange(0, PADDED_COLUMNS)[None, :].to(tl.int64)
     is_written = exists[:, None] & (column < COLUMNS)
     if cache_seqlens is None:
@@ -99,8 +85,23 @@ def update_kernel(
     else:
         source = length - 1 - _floor_modulo(oldest + length - 1 - column, COLUMNS)
         is_written &= source >= 0
-    x, state = x[:, None], state[:, None]
-    latest = _input_at(x, x_step, state, pool_step, source, oldest, is_written, COLUMNS)
+    latest = _input_at(
+        x[:, None], x_step, state[:, None], POOL_STEP, source, oldest, is_written, COLUMNS
+    )
+
+    taps, offset = load_filter(weight, bias, channel, is_channel, WIDTH)
+    filler = tl.where(slot < 0, 0.0, float("nan"))
+    step = tl.full((), 0, tl.int64)
+    while step < length:
+        total = offset
+        for k in tl.static_range(WIDTH):
+            position = step - (WIDTH - 1 - k) * DILATION
+            value = _input_at(x, x_step, state, POOL_STEP, position, oldest, exists, COLUMNS)
+            total += taps[k] * value
+        result = tl.where(is_live, activate(total, ACTIVATION), filler)
+        tl.store(out + step * out_step, result, is_channel)
+        step += 1
+
     # A column may be read by one thread and written by another.
     tl.debug_barrier()
-    tl.store(state + column * pool_step, latest, is_written)
+    tl.store(state[:, None] + column * POOL_STEP, latest, is_written)

@@ -29,11 +29,14 @@ class Plan:
     threads: int
 
 
-# (channels, runs, run, span, threads)
+# The channels and threads of a program of the update kernel.
+UPDATE_TILE = (256, 128)
+
+# (channels, runs, run, span, threads) by kernel and by whether x is channel-last. Tuned on an H200.
 _TILES = {
-    ("forward", True): (256, 2, 8, 64, 128),
+    ("forward", True): (256, 2, 8, 32, 128),
     ("backward", True): (128, 2, 8, 256, 128),
-    ("forward", False): (4, 64, 8, 2048, 128),
+    ("forward", False): (4, 32, 16, 2048, 128),
     ("backward", False): (4, 32, 8, 2048, 128),
 }
 

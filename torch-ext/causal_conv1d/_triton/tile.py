@@ -64,7 +64,7 @@ def own_lanes(
 def lines_of(tensor: tl.tuple, lanes: Lanes, PLAN: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tuple:
     """Takes (address, row stride, pitch). Returns where each channel starts, and the pitch."""
     address, row_stride, pitch = tensor
-    pitch = _rounded(pitch, ALIGNED)
+    pitch = _rounded(pitch.to(tl.int64), ALIGNED)
     address += lanes.row * _rounded(row_stride, ALIGNED)
     return address + (lanes.channel if PLAN.channel_last else lanes.channel * pitch), pitch
 
