@@ -5,7 +5,7 @@
 namespace causal_conv1d {
 namespace {
 
-enum class Path { kChannelLast, kChannelFirst, kPlain, kTiled };
+enum class Path { kChannelLast, kChannelFirst, kPiecewise, kTiled };
 
 // Below this length, whole rows share a cache sector and it is better to walk across channels.
 constexpr int kShortestChannelFirst = 4;
@@ -14,24 +14,13 @@ constexpr int kShortestChannelFirst = 4;
 constexpr int kMostPackedTokens = 16;
 constexpr int kMostGeneralTaps = 32;
 
-// A walk steps from row to row by a 32-bit number of bytes.
-bool has_short_steps(const Conv& conv, std::initializer_list<View> views) {
-  return std::all_of(views.begin(), views.end(), [&](const View& view) {
-    return view.time_stride <= INT32_MAX / size_of(view.dtype) / conv.filter.dilation;
-  });
-}
-
 Path choose_path(const Conv& conv, const View& result, const View& dout = {}) {
-  const Filter& filter = conv.filter;
-  const bool has_window = filter.width <= gpu::kMaxWindow;
-  if (result.time_stride == 1 && conv.length >= kShortestChannelFirst) {
-    const bool has_spans =
-        conv.seq_idx ? has_window && filter.dilation == 1 : filter.history() < gpu::kMaxLags;
-    if (!has_spans) return Path::kTiled;
-    return gpu::suits_plain(conv, {conv.x, result, dout}) ? Path::kPlain : Path::kChannelFirst;
+  const auto views = {conv.x, result, dout};
+  if (result.time_stride != 1 || conv.length < kShortestChannelFirst) {
+    return gpu::suits_channel_last(conv, views) ? Path::kChannelLast : Path::kTiled;
   }
-  return has_window && has_short_steps(conv, {conv.x, result, dout}) ? Path::kChannelLast
-                                                                     : Path::kTiled;
+  if (gpu::suits_channel_first(conv, views)) return Path::kChannelFirst;
+  return !conv.seq_idx && conv.filter.history() < gpu::kMaxLags ? Path::kPiecewise : Path::kTiled;
 }
 
 }  // namespace
@@ -45,8 +34,8 @@ void forward(const Conv& conv, const View& out, const View& final_states, Contex
       case Path::kChannelFirst:
         gpu::channel_first_forward(conv, out, context);
         break;
-      case Path::kPlain:
-        gpu::plain_forward(conv, out, context);
+      case Path::kPiecewise:
+        gpu::piecewise_forward(conv, out, context);
         break;
       case Path::kTiled:
         gpu::tiled_forward(conv, out, context);
@@ -69,8 +58,8 @@ void backward(const Conv& conv, const Gradients& gradients, Context& context) {
       case Path::kChannelFirst:
         gpu::channel_first_backward(conv, gradients, context);
         break;
-      case Path::kPlain:
-        gpu::plain_backward(conv, gradients, context);
+      case Path::kPiecewise:
+        gpu::piecewise_backward(conv, gradients, context);
         break;
       case Path::kTiled:
         return gpu::tiled_backward(conv, gradients, context);

@@ -1,264 +1,173 @@
-// Channel-first with every option. A few neighbouring threads own a strip of one channel and take
-// its spans in turn, each loading a batch before it computes any. Each tensor moves once.
+// Channel-first, where rows start at the same place in a span in every tensor. Each tensor moves
+// once. span_ring.h says which thread owns what.
 #include "dispatch.h"
 #include "filter_gradient.h"
 #include "kernels.h"
-#include "span.h"
-#include "timeline.h"
+#include "span_ring.h"
 
 namespace causal_conv1d::gpu {
 namespace {
 
-// Any distance that is beyond a strip will do, and this one fits an int.
-CONV_DEVICE int capped(int64_t distance) {
-  constexpr int kFar = 1 << 28;
-  return distance > kFar ? kFar : distance < -kFar ? -kFar : static_cast<int>(distance);
+// Instructions limit these kernels, so a call pays only for the options that it has.
+enum class Form {
+  kPlain,     // every tap, and no states
+  kUnmasked,  // any filter and states
+  kMasked,    // packed sequences too
+};
+
+// The longest part, in rounds. A long part spreads the cost of beginning it, and a short one keeps
+// the last wave brief. Measured on an H200.
+template <int kTaps>
+constexpr int kForwardRounds = kTaps <= 4 ? 6 : 16;
+constexpr int kBackwardRounds = 32;
+
+template <Form kForm, typename Filter>
+CONV_DEVICE void load_filter(Filter& filter, const RingPlan& plan, int64_t channel) {
+  if (channel < plan.conv.channels) filter.load(plan.conv.filter, plan.layout, channel);
+  if constexpr (kForm == Form::kPlain) filter.taps = ~TapMask{0};
 }
 
-// The spans that start in a piece of a sequence. Offsets count from the first of them.
-template <typename T>
-struct SpanRun {
-  int64_t start;  // the position of offset 0: negative where that span sticks out
-  int columns;    // spans start below this offset
-  SpanBounds bounds;
-  T* target;
-
-  CONV_DEVICE SpanRun(const View& result, const Sequence& sequence, int64_t channel, int64_t first,
-                      int count) {
-    target = result.at<T>(sequence.row, channel, 0) + sequence.begin + first;
-    int back = reinterpret_cast<uintptr_t>(target) / sizeof(T) % kSpan<T>;
-    if (first > 0 && back > 0) back -= kSpan<T>;  // that span is the last piece's
-    target -= back;
-    start = first - back;
-    columns = count + back;
-    bounds = {capped(-start), capped(sequence.length - start)};
+template <int kTaps, Form kForm, typename Ring>
+CONV_DEVICE auto inputs_at(const Ring& ring, const RingPlan& plan, int index, SpanPlace place) {
+  auto inputs = ring.template inputs<kTaps>(index, plan.bounds(place));
+  if (kForm != Form::kPlain && plan.conv.states.values && place.first < kTaps - 1) {
+    inputs.insert_state(plan.conv, sequence_at(plan.conv, place.row), plan.blocks.channel(),
+                        -place.first);
   }
-
-  CONV_DEVICE SpanBounds bounds_at(int offset) const {
-    return {bounds.begin - offset, bounds.end - offset};
-  }
-
-  CONV_DEVICE void fill(const ChannelBlocks& blocks, float value) const {
-    const int end = min(bounds.end, ceil_div(columns, kSpan<T>) * kSpan<T>);
-#pragma unroll 1
-    for (int offset = max(bounds.begin, 0) + blocks.lane(); offset < end;
-         offset += 1 << blocks.lane_bits) {
-      Packed<T, 1>::round({value}).store(target + offset);
-    }
-  }
-
-  // Calls `load(n, offset)` for a batch of this thread's spans, and then `compute(n, offset)`.
-  template <int kBatch, typename Load, typename Compute>
-  CONV_DEVICE void for_each_batch(const ChannelBlocks& blocks, Load load, Compute compute) const {
-    const int step = kSpan<T> << blocks.lane_bits;
-#pragma unroll 1
-    for (int base = blocks.lane() * kSpan<T>; base < columns; base += kBatch * step) {
-#pragma unroll
-      for (int n = 0; n < kBatch; ++n) {
-        if (n == 0 || base + n * step < columns) load(n, base + n * step);
-      }
-#pragma unroll
-      for (int n = 0; n < kBatch; ++n) {
-        if (n == 0 || base + n * step < columns) compute(n, base + n * step);
-      }
-    }
-  }
-};
-
-// A tensor that spans are read from, and how many elements it reaches over.
-struct Source {
-  View view;
-  int64_t extent;
-
-  Source(const View& view, const Conv& conv) : view(view), extent(extent_of(view, conv)) {}
-};
-
-// Elements outside the sequence get unspecified values. Whole accesses may reach into the rows
-// around it, but never out of the tensor.
-template <typename T, int kBefore, int kAfter>
-class SpanReader {
- public:
-  CONV_DEVICE SpanReader(const Source& source, const Sequence& sequence, int64_t channel,
-                         const SpanRun<T>& run)
-      : stride_(source.view.time_stride) {
-    const int64_t place = source.view.offset(sequence.row, channel, sequence.begin + run.start);
-    first_ = static_cast<const T*>(source.view.data) + place;
-    lowest_ = kBefore - capped(place);
-    highest_ = stride_ == 1 && is_aligned(first_, kWidestAccess)
-                   ? capped(source.extent - place) - kSpan<T> - kAfter
-                   : -1;
-  }
-
-  CONV_DEVICE void load(WideSpan<T, kBefore, kAfter>& span, const SpanRun<T>& run,
-                        int offset) const {
-    if (offset >= lowest_ && offset <= highest_) return span.load(first_ + offset);
-    const int64_t stride = opaque(stride_);
-    span.gather(first_ + offset * stride, stride, run.bounds_at(offset));
-  }
-
- private:
-  const T* first_;
-  const int64_t& stride_;
-  int lowest_, highest_;  // the offsets that whole accesses serve
-};
-
-struct Plan {
-  Conv conv;
-  TapLayout layout;
-  TapMasks masks;
-  ChannelBlocks blocks;
-  Timeline timeline;
-
-  // A thread loads `batch` columns at a time, up to `turns` times.
-  Plan(const Conv& conv, int span, int batch, int turns, int resident_blocks, Context& context)
-      : conv(conv),
-        layout(conv.filter, conv.filter.dilation),
-        masks(make_tap_masks(conv, context)) {
-    // Fewer lanes leave fewer idle at the end of a sequence. But only the first span of a batch
-    // may reach back before the sequence.
-    const int64_t length = ceil_div(conv.rows * conv.length, sequences_with_padding(conv));
-    const int64_t lanes = length / batch / (conv.cu_seqlens || length % batch != 0 ? 4 : 1);
-    const int64_t fewest = ceil_div(conv.filter.history() + span - 1, span);
-    blocks = ChannelBlocks(conv, ceil_log2(std::max(lanes, fewest), 32));
-    const int tile = batch << blocks.lane_bits;
-    timeline.gap =
-        static_cast<int>(conv.cu_seqlens ? span : ceil_div(length, tile) * tile - length);
-    const int64_t tiles = ceil_div(timeline.columns(conv), tile) * blocks.across.value;
-    timeline.strip_columns =
-        tile * static_cast<int>(std::clamp<int64_t>(tiles / (2 * resident_blocks), 1, turns));
-  }
-
-  int64_t parts() const { return timeline.strips(conv); }
-};
-
-// Spans of each tensor that a thread has in flight, and how often it loads them. Measured on an
-// H200.
-template <int kTaps>
-constexpr int kForwardBatch = kTaps <= 4 ? 4 : 2;
-template <int kTaps>
-constexpr int kBackwardBatch = kTaps <= 4 ? 2 : 1;
-constexpr int kForwardTurns = 4;
-constexpr int kBackwardTurns = 16;
+  return inputs;
+}
 
 struct ForwardArgs {
-  Plan plan;
-  Source x;
+  RingPlan plan;
   View out;
 };
 
-template <typename T, int kTaps, bool kMasked>
-__global__ void __launch_bounds__(kThreads) channel_first_forward_kernel(const ForwardArgs args) {
-  wait_for_earlier_kernels();
-  const Plan& plan = args.plan;
-  const Conv& conv = plan.conv;
+template <typename T, int kTaps, Form kForm>
+__global__ void CONV_LAUNCH_BOUNDS(kThreads, kForm == Form::kPlain ? 12 : 6)
+    channel_first_forward_kernel(const ForwardArgs args) {
+  const RingPlan& plan = args.plan;
   const int64_t channel = plan.blocks.channel();
-  if (channel >= conv.channels) return;
-  SpanFilter<T, kTaps> filter;
-  filter.load(conv.filter, plan.layout, channel);
+  const ChannelRows<T> sources[] = {{plan.conv.x, channel}}, out(args.out, channel);
+  wait_for_earlier_kernels();
 
-  plan.timeline.for_each_piece(
-      conv, plan.blocks.part(), [&](const Sequence& sequence, int64_t first, int count) {
-        const SpanRun<T> run(args.out, sequence, channel, first, count);
-        if (sequence.status != Status::kLive) return run.fill(plan.blocks, filler(sequence.status));
-        const SpanReader<T, kTaps, 0> x(args.x, sequence, channel, run);
-        WideSpan<T, kTaps, 0> spans[kForwardBatch<kTaps>];
-        run.template for_each_batch<kForwardBatch<kTaps>>(
-            plan.blocks, [&](int n, int offset) { x.load(spans[n], run, offset); },
-            [&](int n, int offset) {
-              const SpanMasks<kMasked> masks(plan.masks, sequence.row, run.start + offset);
-              SpanInputs<T, kTaps, kSpan<T>> inputs(spans[n]);
-              if (n == 0) inputs.insert_state(conv, sequence, channel, run.bounds.begin - offset);
-              filter.forward(inputs, masks, run.bounds_at(offset), run.target + offset);
-            });
-      });
+  SpanRing<T, 1, kSideSpans<T, kTaps>, 0> ring(plan, sources);
+  SpanFilter<T, kTaps> filter;
+  load_filter<kForm>(filter, plan, channel);
+  ring.run(
+      [&](int index, SpanPlace place) {
+        const SpanMasks<kForm == Form::kMasked> masks(plan.masks, place.row, place.first);
+        filter.forward(inputs_at<kTaps, kForm>(ring, plan, index, place), masks, plan.bounds(place),
+                       out[place]);
+      },
+      [](int, SpanPlace) {});
 }
 
 struct BackwardArgs {
-  Plan plan;
-  Source x;
-  Source dout;
+  RingPlan plan;
+  View dout;
   View dx;
   FilterGradient filter_gradient;
 };
 
-template <typename T, int kTaps, bool kMasked>
+template <typename T, int kTaps, Form kForm>
 __global__ void __launch_bounds__(kThreads) channel_first_backward_kernel(const BackwardArgs args) {
-  wait_for_earlier_kernels();
-  const Plan& plan = args.plan;
-  const Conv& conv = plan.conv;
+  constexpr int kSide = kSideSpans<T, kTaps>, kShared = kTaps < kSpan<T> ? kTaps : kSpan<T>;
+  using Shared = Packed<float, kShared>;
+  // The first of each span's dsums, for the threads whose inputs reach those outputs.
+  alignas(kWidestAccess) __shared__ Shared shared_dsums[kRingRounds * kThreads];
+  const RingPlan& plan = args.plan;
   const int64_t channel = plan.blocks.channel();
-  SpanGradients<T, kTaps> gradients;
+  const ChannelRows<T> sources[] = {{plan.conv.x, channel}, {args.dout, channel}},
+                       dx(args.dx, channel);
+  wait_for_earlier_kernels();
 
-  const auto visit = [&](const Sequence& sequence, int64_t first, int count) {
-    const SpanRun<T> run(args.dx, sequence, channel, first, count);
-    if (sequence.status != Status::kLive) return run.fill(plan.blocks, 0.0f);
-    const SpanReader<T, kTaps, kTaps> x(args.x, sequence, channel, run);
-    const SpanReader<T, 0, kTaps> dout(args.dout, sequence, channel, run);
-    WideSpan<T, kTaps, kTaps> x_spans[kBackwardBatch<kTaps>];
-    WideSpan<T, 0, kTaps> dout_spans[kBackwardBatch<kTaps>];
-    run.template for_each_batch<kBackwardBatch<kTaps>>(
-        plan.blocks,
-        [&](int n, int offset) {
-          x.load(x_spans[n], run, offset);
-          dout.load(dout_spans[n], run, offset);
-        },
-        [&](int n, int offset) {
-          const SpanMasks<kMasked> masks(plan.masks, sequence.row, run.start + offset);
-          // The outputs after the span are worked out again, since they depend on its last inputs.
-          constexpr int kReach = SpanGradients<T, kTaps>::kReach;
-          SpanInputs<T, kTaps, kReach> inputs(x_spans[n]);
-          if (n == 0) inputs.insert_state(conv, sequence, channel, run.bounds.begin - offset);
-          float dsums[kReach];
-          gradients.gather(inputs, dout_spans[n], masks, run.bounds_at(offset), true, dsums);
-          gradients.store_dx(dsums, masks, run.bounds_at(offset), run.target + offset);
-        });
-  };
-  if (channel < conv.channels) {
-    gradients.load(conv.filter, plan.layout, channel);
-    plan.timeline.for_each_piece(conv, plan.blocks.part(), visit);
-  }
-  sum_over_threads(gradients.dfilter, 0, plan.blocks.lane_bits);
-  if (channel < conv.channels && plan.blocks.lane() == 0) {
-    args.filter_gradient.put(plan.blocks.part(), channel, plan.layout.taps, gradients.dfilter);
-  }
+  SpanRing<T, 2, kSide, kSide> ring(plan, sources);
+  SpanGradients<T, kTaps> gradients;
+  load_filter<kForm>(gradients, plan, channel);
+  float dsums[SpanGradients<T, kTaps>::kReach];
+  SpanMasks<kForm == Form::kMasked> masks;
+  ring.run(
+      [&](int index, SpanPlace place) {
+        masks = {plan.masks, place.row, place.first};
+        const auto dout = ring.span(1, index);
+        gradients.gather(
+            inputs_at<kTaps, kForm>(ring, plan, index, place), [&](int i) { return dout[i]; },
+            masks, plan.bounds(place), ring.owns(index), dsums);
+        Shared shared;
+        memcpy(&shared, dsums, sizeof(shared));
+        shared.store(&shared_dsums[ring.slot(index)]);
+      },
+      [&](int index, SpanPlace place) {
+        if (!ring.owns(index)) return;
+        const SpanBounds bounds = plan.bounds(place);
+        Shared later[kSide] = {};
+#pragma unroll
+        for (int n = 0; n < kSide; ++n) {
+          if (bounds.end > (n + 1) * kSpan<T>)
+            later[n] = Shared::load(&shared_dsums[ring.slot(index + n + 1)]);
+        }
+#pragma unroll
+        for (int i = 0; i < kTaps - 1; ++i) dsums[kSpan<T> + i] = later[i / kShared][i % kShared];
+        gradients.store_dx(dsums, masks, bounds, dx[place]);
+      });
+  args.filter_gradient.put_channel(plan.blocks, plan.layout.taps, gradients.dfilter);
 }
 
-// Calls `body(type, taps, masked)`.
+// Calls `body(type, taps, form)`.
 template <typename Body>
 void with_span_shape(const Conv& conv, Body body) {
   with_type(conv.x.dtype, [&](auto type) {
     const int lags = conv.filter.history() + 1;
-    if (conv.seq_idx)
-      return with_at_least<4, kMaxWindow>(lags,
-                                          [&](auto taps) { body(type, taps, std::true_type{}); });
-    with_at_least<4, kMaxLags>(lags, [&](auto taps) { body(type, taps, std::false_type{}); });
+    if (conv.seq_idx || conv.cu_seqlens) {
+      with_at_least<4, kMaxWindow>(lags,
+                                   [&](auto taps) { body(type, taps, Constant<Form::kMasked>{}); });
+    } else if (lags == 4 && conv.filter.width == 4 && !conv.states.values) {
+      body(type, Constant<4>{}, Constant<Form::kPlain>{});
+    } else {
+      with_at_least<4, 8, kMaxLags>(
+          lags, [&](auto taps) { body(type, taps, Constant<Form::kUnmasked>{}); });
+    }
   });
 }
 
 }  // namespace
 
+bool suits_channel_first(const Conv& conv, std::initializer_list<View> views) {
+  constexpr int64_t kMostIndex = 1 << 30;
+  const Filter& filter = conv.filter;
+  const int span = kWidestAccess / size_of(conv.x.dtype);
+  const bool has_masks = filter.width <= kMaxWindow && filter.dilation == 1;
+  if (conv.seq_idx || conv.cu_seqlens ? !has_masks : filter.history() >= kMaxLags) return false;
+  if (conv.states.slot_of || (conv.cu_seqlens && conv.states.values)) return false;
+  if (conv.rows * (conv.length + 2 * span) > kMostIndex) return false;
+  // With both ends aligned, no span that holds an element sticks out of the tensor.
+  return std::all_of(views.begin(), views.end(), [&](const View& view) {
+    return !view || (view.time_stride == 1 && view.row_stride * (conv.rows - 1) <= kMostIndex &&
+                     is_aligned(view.data, kWidestAccess) && extent_of(view, conv) % span == 0 &&
+                     (view.row_stride - conv.x.row_stride) % span == 0 &&
+                     (view.channel_stride - conv.x.channel_stride) % span == 0);
+  });
+}
+
 void channel_first_forward(const Conv& conv, const View& out, Context& context) {
-  with_span_shape(conv, [&](auto type, auto taps, auto masked) {
+  with_span_shape(conv, [&](auto type, auto taps, auto form) {
     using T = typename decltype(type)::Type;
-    constexpr auto kKernel = channel_first_forward_kernel<T, taps, masked>;
-    const Plan plan(conv, kSpan<T>, kSpan<T> * kForwardBatch<taps>, kForwardTurns,
-                    resident_blocks<kKernel>(context), context);
-    launch<kKernel>(plan.blocks.across.value * plan.parts(), ForwardArgs{plan, {conv.x, conv}, out},
-                    context);
+    constexpr auto kKernel = channel_first_forward_kernel<T, taps, form>;
+    const RingPlan plan(conv, kSpan<T>, kSideSpans<T, taps>, kForwardRounds<taps>,
+                        resident_blocks<kKernel>(context), context);
+    launch<kKernel>(plan.blocks.across.value * plan.parts(), ForwardArgs{plan, out}, context);
   });
 }
 
 void channel_first_backward(const Conv& conv, const Gradients& gradients, Context& context) {
-  with_span_shape(conv, [&](auto type, auto taps, auto masked) {
+  with_span_shape(conv, [&](auto type, auto taps, auto form) {
     using T = typename decltype(type)::Type;
-    constexpr auto kKernel = channel_first_backward_kernel<T, taps, masked>;
-    const Plan plan(conv, kSpan<T>, kSpan<T> * kBackwardBatch<taps>, kBackwardTurns,
-                    resident_blocks<kKernel>(context), context);
+    constexpr auto kKernel = channel_first_backward_kernel<T, taps, form>;
+    const RingPlan plan(conv, kSpan<T>, kSideSpans<T, taps>, kBackwardRounds,
+                        resident_blocks<kKernel>(context), context);
     const FilterGradient filter_gradient(conv, gradients, plan.parts(), context);
-    launch<kKernel>(
-        plan.blocks.across.value * plan.parts(),
-        BackwardArgs{plan, {conv.x, conv}, {gradients.dout, conv}, gradients.dx, filter_gradient},
-        context);
+    launch<kKernel>(plan.blocks.across.value * plan.parts(),
+                    BackwardArgs{plan, gradients.dout, gradients.dx, filter_gradient}, context);
     filter_gradient.finish(context);
   });
 }

@@ -14,10 +14,6 @@
 #include "timeline.h"
 #include "window.h"
 
-#ifndef ROW_BYTES
-#define ROW_BYTES 8
-#endif
-
 namespace causal_conv1d::gpu {
 
 // Its channels are groups of channels, and its items are walks.
@@ -111,24 +107,26 @@ CONV_DEVICE void begin_walk(Window<kTaps, kChannels>& window, const Conv& conv,
   }
 }
 
+// A walk stops at the ends of ragged sequences by itself, so only `seq_idx` needs masks.
+inline TapMasks walk_masks(const Conv& conv, Context& context) {
+  return conv.seq_idx ? make_tap_masks(conv, context) : TapMasks{};
+}
+
 // Calls `body(type, taps, channels)` with the window that holds the filter, and the most channels
-// for each thread that the views' alignment allows. More than 8 bytes of a row, or 16 weights, cost
-// more in registers than they save in instructions (H100, H200).
-template <typename Body>
+// for each thread that kMostWeights and the views' alignment allow. More than 8 bytes of a row, or
+// 16 weights, cost more in registers than they save in instructions (H200).
+template <int kMostWeights, typename Body>
 void with_walk_shape(const Conv& conv, std::initializer_list<View> views, Body body) {
   with_type(conv.x.dtype, [&](auto type) {
     with_at_least<4, kMaxWindow>(conv.filter.width, [&](auto taps) {
-      constexpr int kMost =
-          std::min<int>(ROW_BYTES / sizeof(typename decltype(type)::Type), 2 * ROW_BYTES / taps);
-      int channels = std::min<int>(kMost, TUNE("channels", 8));
+      constexpr int kMost = std::min<int>(8 / sizeof(typename decltype(type)::Type),
+                                          kMostWeights / decltype(taps)::value);
+      int channels = kMost;
       for (const View& view : views) {
         while (conv.channels % channels != 0 || !packs_channels(view, channels)) channels /= 2;
       }
-#ifdef BF16_ONLY
-      with_at_least<2, kMost>(channels, [&](auto constant) { body(type, taps, constant); });
-#else
-      with_at_least<1, 2, kMost>(channels, [&](auto constant) { body(type, taps, constant); });
-#endif
+      with_at_least<1, std::min(2, kMost), kMost>(
+          channels, [&](auto constant) { body(type, taps, constant); });
     });
   });
 }

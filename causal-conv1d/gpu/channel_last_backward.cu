@@ -4,12 +4,11 @@
 #include "filter_gradient.h"
 #include "kernels.h"
 
-#ifndef BWD_BLOCKS
-#define BWD_BLOCKS 3
-#endif
-
 namespace causal_conv1d::gpu {
 namespace {
+
+// Where the rows in flight take registers too, a thread has room for fewer channels.
+constexpr int kBackwardWeights = kVendorHasAsyncCopy ? 16 : 8;
 
 struct Args {
   Conv conv;
@@ -71,8 +70,7 @@ CONV_DEVICE void walk_backward(const Args& args, GradientWindow<kTaps, kChannels
 }
 
 template <typename T, int kTaps, int kChannels>
-__global__ void __launch_bounds__(kThreads, BWD_BLOCKS)
-    channel_last_backward_kernel(const Args args) {
+__global__ void CONV_LAUNCH_BOUNDS(kThreads, 3) channel_last_backward_kernel(const Args args) {
   wait_for_earlier_kernels();
   const WalkGrid& grid = args.grid;
   const int64_t channel = grid.channel() * kChannels;
@@ -107,15 +105,15 @@ int64_t backward_rows(const Conv& conv, const WalkGrid& grid, int units, int res
 }  // namespace
 
 void channel_last_backward(const Conv& conv, const Gradients& gradients, Context& context) {
-  const TapMasks masks = make_tap_masks(conv, context);
-  with_walk_shape(
+  const TapMasks masks = walk_masks(conv, context);
+  with_walk_shape<kBackwardWeights>(
       conv, {conv.x, gradients.dout, gradients.dx}, [&](auto type, auto taps, auto channels) {
         constexpr auto kKernel =
             channel_last_backward_kernel<typename decltype(type)::Type, taps, channels>;
-        WalkGrid grid(conv, conv.channels / channels, TUNE("bwd_block", kThreads / 2));
+        WalkGrid grid(conv, conv.channels / channels, kThreads / 2);
 
-        grid.set_rows(TUNE("bwd_rows", backward_rows(conv, grid, compute_units(context),
-                                                     resident_blocks<kKernel>(context))));
+        grid.set_rows(
+            backward_rows(conv, grid, compute_units(context), resident_blocks<kKernel>(context)));
         const FilterGradient filter_gradient(conv, gradients, grid.blocks_down(grid.walks(conv)),
                                              context);
         launch<kKernel>(

@@ -3,10 +3,6 @@
 #include "channel_last.h"
 #include "kernels.h"
 
-#ifndef FWD_BLOCKS
-#define FWD_BLOCKS 5
-#endif
-
 namespace causal_conv1d::gpu {
 namespace {
 
@@ -19,8 +15,7 @@ struct Args {
 };
 
 template <typename T, int kTaps, int kChannels>
-__global__ void __launch_bounds__(kThreads, FWD_BLOCKS)
-    channel_last_forward_kernel(const Args args) {
+__global__ void CONV_LAUNCH_BOUNDS(kThreads, 5) channel_last_forward_kernel(const Args args) {
   wait_for_earlier_kernels();
   const Conv& conv = args.conv;
   const int64_t channel = args.grid.channel() * kChannels;
@@ -73,15 +68,22 @@ int64_t forward_rows(const Conv& conv, const WalkGrid& grid, int channels, int r
 
 }  // namespace
 
+bool suits_channel_last(const Conv& conv, std::initializer_list<View> views) {
+  const auto has_short_steps = [&](const View& view) {
+    return view.time_stride <= INT32_MAX / size_of(view.dtype) / conv.filter.dilation;
+  };
+  return conv.filter.width <= kMaxWindow &&
+         std::all_of(views.begin(), views.end(), has_short_steps);
+}
+
 void channel_last_forward(const Conv& conv, const View& out, Context& context) {
-  const TapMasks masks = make_tap_masks(conv, context);
-  with_walk_shape(conv, {conv.x, out}, [&](auto type, auto taps, auto channels) {
+  const TapMasks masks = walk_masks(conv, context);
+  with_walk_shape<16>(conv, {conv.x, out}, [&](auto type, auto taps, auto channels) {
     constexpr auto kKernel =
         channel_last_forward_kernel<typename decltype(type)::Type, taps, channels>;
-    WalkGrid grid(conv, conv.channels / channels, TUNE("fwd_block", kThreads));
+    WalkGrid grid(conv, conv.channels / channels, kThreads);
 
-    grid.set_rows(
-        TUNE("fwd_rows", forward_rows(conv, grid, channels, resident_blocks<kKernel>(context))));
+    grid.set_rows(forward_rows(conv, grid, channels, resident_blocks<kKernel>(context)));
     launch<kKernel>(grid.blocks(grid.walks(conv)), Args{conv, out, {conv.filter, 1}, masks, grid},
                     context);
   });

@@ -14,15 +14,16 @@ struct TypeTag {
   using Type = T;
 };
 
+template <auto kValue>
+using Constant = std::integral_constant<decltype(kValue), kValue>;
+
 template <typename Body>
 void with_type(DType dtype, Body body) {
   switch (dtype) {
-#ifndef BF16_ONLY
     case DType::kFloat32:
       return body(TypeTag<float>{});
     case DType::kFloat16:
       return body(TypeTag<Half>{});
-#endif
     case DType::kBFloat16:
       return body(TypeTag<BFloat16>{});
   }
@@ -32,7 +33,7 @@ void with_type(DType dtype, Body body) {
 // Hands over the first of `kChoices` that is at least `value`.
 template <int... kChoices, typename Body>
 void with_at_least(int64_t value, Body body) {
-  if (!((value <= kChoices && (body(std::integral_constant<int, kChoices>{}), true)) || ...)) {
+  if (!((value <= kChoices && (body(Constant<kChoices>{}), true)) || ...)) {
     throw std::logic_error("no kernel for " + std::to_string(value));
   }
 }

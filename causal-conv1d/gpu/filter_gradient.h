@@ -71,6 +71,15 @@ struct FilterGradient {
         sums[i / kChannels][i % kChannels] = sums[i / kChannels + 1][i % kChannels];
     }
   }
+
+  // The whole block calls it, with each thread's sums for its channel.
+  template <int kRows>
+  CONV_DEVICE void put_channel(const ChannelBlocks& blocks, TapMask taps,
+                               float (&sums)[kRows][1]) const {
+    sum_over_threads(sums, 0, blocks.lane_bits);
+    if (blocks.channel() < channels && blocks.lane() == 0)
+      put(blocks.part(), blocks.channel(), taps, sums);
+  }
 };
 
 }  // namespace causal_conv1d::gpu

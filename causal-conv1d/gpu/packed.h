@@ -53,15 +53,10 @@ struct Packed {
   uint32_t words[(kBytes + 3) / 4];
 
   // `source` and `target` are multiples of kAlignment.
-  static CONV_DEVICE Packed load(const void* source) { return load_part(source, 0, kCount); }
-
-  // Only the accesses that hold an element of [begin, end). The rest is 0.
-  static CONV_DEVICE Packed load_part(const void* source, int begin, int end) {
-    constexpr int kEach = kAlignment / sizeof(T);
-    Packed packed = {};
+  static CONV_DEVICE Packed load(const void* source) {
+    Packed packed;
 #pragma unroll
     for (int i = 0; i < kBytes / kAlignment; ++i) {
-      if (begin >= (i + 1) * kEach || end <= i * kEach) continue;
       const Access access = static_cast<const Access*>(source)[i];
       if constexpr (kAlignment <= 4) packed.words[i] = access;
       if constexpr (kAlignment > 4) memcpy(&packed.words[i * kAlignment / 4], &access, kAlignment);
@@ -77,6 +72,11 @@ struct Packed {
       if constexpr (kAlignment > 4) memcpy(&access, &words[i * kAlignment / 4], kAlignment);
       static_cast<Access*>(target)[i] = access;
     }
+  }
+
+  // To global memory.
+  CONV_DEVICE void store_whole(void* target) const {
+    store_unsplit(static_cast<uint4*>(target), bit_cast<uint4>(words));
   }
 
   static CONV_DEVICE Packed round(const float (&values)[kCount]) {

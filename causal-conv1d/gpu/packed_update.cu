@@ -252,11 +252,7 @@ bool suits_packed_update(const Conv& conv) {
 void packed_update(const Conv& conv, const View& out, Context& context) {
   with_type(conv.x.dtype, [&](auto type) {
     using T = typename decltype(type)::Type;
-#ifdef BF16_ONLY
-    with_at_least<3, 4, 9>(conv.states.columns, [&](auto columns) {
-#else
     with_at_least<2, 3, 4, 5, 6, 7, 8, 9, kMostColumns>(conv.states.columns, [&](auto columns) {
-#endif
       if constexpr (columns <= kMostPlainColumns) {
         // Enough channels for 16 bytes of state.
         constexpr int kChannels = kPair * columns * sizeof(T) < kWidestAccess ? 2 * kPair : kPair;

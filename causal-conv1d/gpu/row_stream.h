@@ -5,13 +5,6 @@
 #include "launch.h"
 #include "packed.h"
 
-#ifndef FWD_STAGES
-#define FWD_STAGES 2
-#endif
-#ifndef BWD_STAGES
-#define BWD_STAGES 2
-#endif
-
 namespace causal_conv1d::gpu {
 
 constexpr int kChunkRows = 8;
@@ -68,9 +61,9 @@ class RowStream {
 
   // Chunks wait in a ring in shared memory where the card can copy there, or else in registers.
   // Each thread has slots of its own, so there is no barrier.
-  static constexpr int kWanted = kTensors == 1 ? FWD_STAGES : BWD_STAGES;
-  static constexpr bool kAsync = AsyncCopy::kAvailable && Row::kBytes >= 4 && kWanted > 0;
-  static constexpr int kStages = kAsync ? kWanted : 1;
+
+  static constexpr bool kAsync = AsyncCopy::kAvailable && Row::kBytes >= 4;
+  static constexpr int kStages = kAsync ? 2 : 1;
 
   static CONV_DEVICE void* slot(int stage, int row, int tensor) {
     alignas(kWidestAccess) __shared__ Row ring[kStages][kChunkRows][kTensors][kThreads];

@@ -1,8 +1,7 @@
 // The arithmetic of the channel-first kernels.
 //
 // A span is 16 bytes of one channel, placed so that storing it is one aligned access. The first and
-// last spans of a sequence may therefore stick out of it. The inputs on either side of a span come
-// again from cache, so threads exchange nothing.
+// last spans of a sequence may therefore stick out of it.
 #pragma once
 
 #include "element.h"
@@ -25,43 +24,10 @@ struct SpanBounds {
   }
 };
 
-// A span with kBefore elements before it and kAfter after.
-template <typename T, int kBefore, int kAfter>
-struct WideSpan {
-  Packed<T, kBefore ? kBefore : 1> before;
-  Packed<T, kSpan<T>> middle;
-  Packed<T, kAfter ? kAfter : 1> after;
-
-  CONV_DEVICE float operator()(int i) const {
-    return i < 0 ? before[kBefore + i] : i < kSpan<T> ? middle[i] : after[i - kSpan<T>];
-  }
-
-  // `source` is aligned. An access that holds nothing within `bounds` is left out, and reads as 0.
-  CONV_DEVICE void load(const T* source, SpanBounds bounds = {-kBefore, kSpan<T> + kAfter}) {
-    middle = middle.load(source);
-    if constexpr (kBefore > 0)
-      before = before.load_part(source - kBefore, bounds.begin + kBefore, kBefore);
-    if constexpr (kAfter > 0) after = after.load_part(source + kSpan<T>, 0, bounds.end - kSpan<T>);
-  }
-
-  CONV_DEVICE void gather(const T* source, int64_t stride, SpanBounds bounds) {
-    Packed<T, 1> elements[kBefore + kSpan<T> + kAfter] = {};
-    const uint32_t inside = bounds.inside(-kBefore);
-    source -= kBefore * stride;
-#pragma unroll
-    for (int i = 0; i < kBefore + kSpan<T> + kAfter; ++i, source += stride) {
-      if (inside >> i & 1) elements[i] = Packed<T, 1>::load(source);
-    }
-    if constexpr (kBefore > 0) before = before.join(elements);
-    middle = middle.join(elements + kBefore);
-    if constexpr (kAfter > 0) after = after.join(elements + kBefore + kSpan<T>);
-  }
-};
-
 template <typename T>
 CONV_DEVICE void store_span(T* target, SpanBounds bounds, const float (&values)[kSpan<T>]) {
   const auto packed = Packed<T, kSpan<T>>::round(values);
-  if (bounds.covers(kSpan<T>)) return packed.store(target);
+  if (bounds.covers(kSpan<T>)) return packed.store_whole(target);
   const uint32_t inside = bounds.inside();
 #pragma unroll
   for (int i = 0; i < kSpan<T>; ++i) {
@@ -69,13 +35,14 @@ CONV_DEVICE void store_span(T* target, SpanBounds bounds, const float (&values)[
   }
 }
 
-// Tells whether the output `i` places into a span reads its input at `lag`, as far as `seq_idx`
-// goes.
+// Tells whether the output `i` places into a span reads its input at `lag`, as far as the
+// bounds of packed sequences go.
 template <bool kMasked>
 struct SpanMasks {
   EightMasks masks[2];
 
-  CONV_DEVICE SpanMasks(const TapMasks& tap_masks = {}, int64_t row = 0, int64_t position = 0) {
+  SpanMasks() = default;
+  CONV_DEVICE SpanMasks(const TapMasks& tap_masks, int64_t row, int64_t position) {
     if constexpr (kMasked) {
       TapMaskReader reader(tap_masks, 0, row, position);
       masks[0] = reader.next();
@@ -87,6 +54,8 @@ struct SpanMasks {
     return !kMasked || counts(masks[i / 8][i % 8], lag);
   }
 };
+
+using NoMasks = SpanMasks<false>;
 
 // The inputs of kOutputs outputs from the start of a span.
 template <typename T, int kTaps, int kOutputs>
@@ -232,23 +201,6 @@ struct SpanGradients : SpanFilter<T, kTaps> {
         if (masks(i, lag)) dfilter[lag][0] = fmaf(inputs[i - lag], dsums[i], dfilter[lag][0]);
       }
     }
-  }
-};
-
-// A block has one part of a few channels, and 2^lane_bits neighbouring threads for each of them.
-struct ChannelBlocks {
-  int lane_bits = 0;
-  Divisor across;
-
-  ChannelBlocks() = default;
-  ChannelBlocks(const Conv& conv, int lane_bits)
-      : lane_bits(lane_bits), across(ceil_div(conv.channels, kThreads >> lane_bits)) {}
-
-  CONV_DEVICE uint32_t part() const { return across.quotient(blockIdx.x); }
-  CONV_DEVICE int lane() const { return threadIdx.x & ((1 << lane_bits) - 1); }
-  CONV_DEVICE int64_t channel() const {
-    return int64_t{across.remainder(blockIdx.x)} << (kThreadBits - lane_bits) |
-           threadIdx.x >> lane_bits;
   }
 };
 

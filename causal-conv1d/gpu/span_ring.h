@@ -1,4 +1,4 @@
-// The spans of a plain channel-first batch, fed through a ring in shared memory.
+// The spans of a channel-first batch, fed through a ring in shared memory.
 //
 // A channel's spans are numbered through all rows and cut into parts. The threads of a channel take
 // a part one round at a time, from its end to its start, a span each. Later rounds are in flight
@@ -20,30 +20,30 @@ struct SpanPlace {
 };
 
 struct RingPlan {
-  Filter filter;
+  Conv conv;
   TapLayout layout;
+  TapMasks masks;
   ChannelBlocks blocks;
-  int64_t channels;
   int length;
   Divisor spans_per_row;
   int spans;   // of a channel
   int rounds;  // of a part
 
-  RingPlan(const Conv& conv, int span, int side_spans, int most_rounds, int resident_blocks)
-      : filter(conv.filter),
-        layout(filter, filter.dilation),
-        channels(conv.channels),
+  RingPlan(const Conv& conv, int span, int side_spans, int most_rounds, int resident_blocks,
+           Context& context)
+      : conv(conv),
+        layout(conv.filter, conv.filter.dilation),
+        masks(make_tap_masks(conv, context)),
         length(static_cast<int>(conv.length)),
         spans_per_row(ceil_div(length + (packs_time(conv.x, span) ? 0 : span - 1), span)),
         spans(static_cast<int>(conv.rows * spans_per_row.value)) {
     // A small input gives each thread fewer spans, so that it still fills the device.
-    rounds = static_cast<int>(std::clamp<int64_t>(spans * channels / kThreads / resident_blocks,
-                                                  TUNE("min_rounds", 1), most_rounds));
+    rounds = static_cast<int>(
+        std::clamp<int64_t>(spans * conv.channels / kThreads / resident_blocks, 1, most_rounds));
     // Short rows are next to those of other channels, and so should their threads be.
-    const int lanes =
-        std::min<int>(ceil_div(spans, rounds), spans_per_row.value < TUNE("short_row", 16)
-                                                   ? spans_per_row.value
-                                                   : TUNE("lanes", kThreads));
+    constexpr int kShortRow = 8;
+    const int lanes = std::min<int>(
+        ceil_div(spans, rounds), spans_per_row.value < kShortRow ? spans_per_row.value : kThreads);
     blocks = ChannelBlocks(conv, ceil_log2(std::max(lanes, side_spans), kThreads));
     const int all_rounds = ceil_div(spans, 1 << blocks.lane_bits);
     rounds = ceil_div(all_rounds, ceil_div(all_rounds, rounds));
@@ -63,9 +63,9 @@ struct ChannelRows {
   int stride;
 
   CONV_DEVICE ChannelRows(const View& view, int64_t channel)
-      : first(view.at<T>(0, channel, 0)), stride(static_cast<int>(view.row_stride)) {}
+      : first(opaque(view.at<T>(0, channel, 0))), stride(static_cast<int>(view.row_stride)) {}
   CONV_DEVICE T* operator[](SpanPlace place) const {
-    return first + (int64_t{place.row} * stride + place.first);
+    return first + (place.row * stride + place.first);
   }
 };
 
@@ -76,18 +76,18 @@ class SpanRing {
  public:
   using Span = Packed<T, kSpan<T>>;
 
-  CONV_DEVICE SpanRing(const RingPlan& plan, const View& x,
-                       const ChannelRows<T> (&sources)[kTensors])
+  CONV_DEVICE SpanRing(const RingPlan& plan, const ChannelRows<T> (&sources)[kTensors])
       : plan_(plan),
         sources_(sources),
         lanes_(1 << plan.blocks.lane_bits),
         size_(plan.rounds * lanes_),
         start_(plan.blocks.part() * size_),
-        first_slot_((threadIdx.x - plan.blocks.lane()) * kRingRounds),
-        phase_(static_cast<uint32_t>(plan.blocks.channel() * x.channel_stride)),
-        row_phase_(static_cast<uint32_t>(x.row_stride)) {
+        first_slot_(opaque((threadIdx.x - plan.blocks.lane()) * kRingRounds)),
+        phase_(opaque(static_cast<uint32_t>(plan.blocks.channel() * plan.conv.x.channel_stride))),
+        row_phase_(static_cast<uint32_t>(plan.conv.x.row_stride)) {
     low_ = max(-kBefore, -start_);
-    high_ = plan.blocks.channel() < plan.channels ? min(size_ + kAfter, plan.spans - start_) : low_;
+    high_ = plan.blocks.channel() < plan.conv.channels ? min(size_ + kAfter, plan.spans - start_)
+                                                       : low_;
     index_ = size_ - (kAfter > 0 ? 0 : lanes_) + plan.blocks.lane();
 #pragma unroll
     for (int round = 0; round < kRingRounds; ++round) fetch(index_ - round * lanes_);

@@ -1,6 +1,7 @@
-// A thread owns one position of one row. It reads up to 8 ids and writes a byte.
-#include "../sequence.h"
+// A thread owns one position of one row. It reads up to 8 ids, or searches the offsets, and writes
+// a byte.
 #include "tap_masks.h"
+#include "timeline.h"
 
 namespace causal_conv1d::gpu {
 namespace {
@@ -16,9 +17,17 @@ __global__ void __launch_bounds__(kThreads) tap_masks_kernel(const Args args) {
   const int64_t row = thread_in_grid() / conv.length, position = thread_in_grid() % conv.length;
   if (row >= conv.rows) return;
   TapMask taps = 0;
+  if (conv.cu_seqlens) {
+    const int64_t index = last_start_before(position, conv.sequences + 1,
+                                            [&](int64_t i) { return ragged_begin(conv, i); });
+    const int64_t earlier = position - ragged_begin(conv, index);
 #pragma unroll
-  for (int lag = 0; lag < kMaxWindow; ++lag) {
-    taps |= same_id(conv, row, position - lag * conv.filter.dilation, position) << lag;
+    for (int lag = 0; lag < kMaxWindow; ++lag)
+      taps |= (index < conv.sequences && lag * conv.filter.dilation <= earlier) << lag;
+  } else {
+#pragma unroll
+    for (int lag = 0; lag < kMaxWindow; ++lag)
+      taps |= same_id(conv, row, position - lag * conv.filter.dilation, position) << lag;
   }
   *args.masks.at(row, position) = static_cast<uint8_t>(taps & ((1 << conv.filter.width) - 1));
 }
@@ -26,7 +35,7 @@ __global__ void __launch_bounds__(kThreads) tap_masks_kernel(const Args args) {
 }  // namespace
 
 TapMasks make_tap_masks(const Conv& conv, Context& context) {
-  if (!conv.seq_idx) return {};
+  if (!conv.seq_idx && !conv.cu_seqlens) return {};
   TapMasks masks;
   masks.dilation = conv.filter.dilation;
   masks.steps = ceil_div(conv.length, masks.dilation);

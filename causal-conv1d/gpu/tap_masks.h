@@ -1,5 +1,5 @@
-// `seq_idx` boiled down to one byte for each position: its TapMask. Comparing the ids once, rather
-// than once for each channel, makes packed sequences as fast as plain ones.
+// Packed sequences boiled down to one byte for each position: its TapMask. Comparing the ids once,
+// rather than once for each channel, makes packed sequences as fast as plain ones.
 #pragma once
 
 #include "kernels.h"
@@ -22,7 +22,7 @@ struct TapMasks {
   // A reader may start up to 8 steps before a row and look this many bytes past it.
   static constexpr int kMargin = 32;
 
-  uint8_t* bytes = nullptr;  // none without `seq_idx`
+  uint8_t* bytes = nullptr;  // optional
   int64_t steps = 0;         // in each phase of a row
   int dilation = 1;
 
@@ -35,7 +35,7 @@ struct TapMasks {
 // Reads masks eight at a time from any position, with aligned loads that run a turn ahead.
 class TapMaskReader {
  public:
-  // Without `seq_idx`, every mask is `taps`.
+  // Without `masks.bytes`, every mask is `taps`.
   CONV_DEVICE TapMaskReader(const TapMasks& masks, TapMask taps, int64_t row, int64_t position) {
     low_ = high_ = EightMasks::all(taps).bytes;
     if (!masks.bytes) return;
@@ -61,7 +61,7 @@ class TapMaskReader {
   int shift_ = 0;
 };
 
-// For a filter of up to kMaxWindow taps.
+// From `seq_idx` or `cu_seqlens`, if there is one, for a filter of up to kMaxWindow taps.
 TapMasks make_tap_masks(const Conv& conv, Context& context);
 
 }  // namespace causal_conv1d::gpu

@@ -24,8 +24,12 @@
 #define CONV_AMPERE 0
 #endif
 
-#ifndef TUNE
-#define TUNE(name, value) (value)
+// The least blocks for each compute unit caps a kernel's registers. The figures were measured on
+// NVIDIA cards, and HIP gives that argument another meaning.
+#if defined(__NVCC__)
+#define CONV_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, CONV_AMPERE ? (blocks) : 1)
+#else
+#define CONV_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads)
 #endif
 
 namespace causal_conv1d::gpu {
@@ -33,8 +37,10 @@ namespace causal_conv1d::gpu {
 using Half = __half;
 #if defined(__HIPCC__)
 using BFloat16 = __hip_bfloat16;
+constexpr bool kVendorHasAsyncCopy = false;
 #else
 using BFloat16 = __nv_bfloat16;
+constexpr bool kVendorHasAsyncCopy = true;
 #endif
 
 template <typename To, typename From>
@@ -45,15 +51,28 @@ CONV_DEVICE To bit_cast(const From& from) {
   return to;
 }
 
-// Returns `value`, but hides it from the optimiser. On a rare path, that stops the compiler from
-// working the path's addresses out ahead of the loop and holding them in registers.
-CONV_DEVICE int64_t opaque(int64_t value) {
+// Returns `value`, but hides where it came from. The optimiser then neither works it out again in
+// every turn of a loop, nor hoists what follows from it out of a rare branch.
+template <typename Value>
+CONV_DEVICE Value opaque(Value value) {
 #if defined(__CUDA_ARCH__)
-  asm volatile("" : "+l"(value));
+  if constexpr (sizeof(Value) == 8) asm volatile("" : "+l"(value));
+  if constexpr (sizeof(Value) == 4) asm volatile("" : "+r"(value));
+  if constexpr (std::is_pointer_v<Value>) __builtin_assume(__isGlobal(value));
 #elif defined(__HIP_DEVICE_COMPILE__)
-  asm volatile("" : "+v"(value));
+  if constexpr (!std::is_pointer_v<Value>) asm volatile("" : "+v"(value));
 #endif
   return value;
+}
+
+// Beside a branch that stores element by element, nvcc splits a plain 16-byte store into four.
+CONV_DEVICE void store_unsplit(uint4* target, uint4 value) {
+#if defined(__CUDA_ARCH__)
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(value.x), "r"(value.y),
+               "r"(value.z), "r"(value.w));
+#else
+  *target = value;
+#endif
 }
 
 struct Math {

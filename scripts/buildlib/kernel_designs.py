@@ -43,8 +43,8 @@ def packed_update(parameters: list[str]) -> Accesses:
 DESIGNS: dict[str, Callable[[list[str]], Accesses] | None] = {
     "channel_first_forward_kernel": partial(channel_first, inputs=1),
     "channel_first_backward_kernel": partial(channel_first, inputs=2),
-    "plain_forward_kernel": partial(channel_first, inputs=1),
-    "plain_backward_kernel": partial(channel_first, inputs=2),
+    "piecewise_forward_kernel": partial(channel_first, inputs=1),
+    "piecewise_backward_kernel": partial(channel_first, inputs=2),
     "channel_last_forward_kernel": partial(channel_last, inputs=1),
     "channel_last_backward_kernel": partial(channel_last, inputs=2),
     "packed_update_kernel": packed_update,

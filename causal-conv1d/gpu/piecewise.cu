@@ -1,0 +1,288 @@
+// Channel-first where the span ring doesn't fit: ragged batches with states, and tensors that are
+// aligned unlike each other. A few neighbouring threads own a strip of one channel and take the
+// spans of each sequence in it in turn, each loading a batch before it computes any. Each tensor
+// moves once, and the inputs on either side of a span come again from cache.
+#include "dispatch.h"
+#include "filter_gradient.h"
+#include "kernels.h"
+#include "span.h"
+#include "timeline.h"
+
+namespace causal_conv1d::gpu {
+namespace {
+
+// A span with kBefore elements before it and kAfter after.
+template <typename T, int kBefore, int kAfter>
+struct WideSpan {
+  Packed<T, kBefore ? kBefore : 1> before;
+  Packed<T, kSpan<T>> middle;
+  Packed<T, kAfter ? kAfter : 1> after;
+
+  CONV_DEVICE float operator()(int i) const {
+    return i < 0 ? before[kBefore + i] : i < kSpan<T> ? middle[i] : after[i - kSpan<T>];
+  }
+
+  // `source` is aligned.
+  CONV_DEVICE void load(const T* source) {
+    middle = middle.load(source);
+    if constexpr (kBefore > 0) before = before.load(source - kBefore);
+    if constexpr (kAfter > 0) after = after.load(source + kSpan<T>);
+  }
+
+  CONV_DEVICE void gather(const T* source, int64_t stride, SpanBounds bounds) {
+    Packed<T, 1> elements[kBefore + kSpan<T> + kAfter] = {};
+    const uint32_t inside = bounds.inside(-kBefore);
+    source -= kBefore * stride;
+#pragma unroll
+    for (int i = 0; i < kBefore + kSpan<T> + kAfter; ++i, source += stride) {
+      if (inside >> i & 1) elements[i] = Packed<T, 1>::load(source);
+    }
+    if constexpr (kBefore > 0) before = before.join(elements);
+    middle = middle.join(elements + kBefore);
+    if constexpr (kAfter > 0) after = after.join(elements + kBefore + kSpan<T>);
+  }
+};
+
+// Any distance that is beyond a strip will do, and this one fits an int.
+CONV_DEVICE int capped(int64_t distance) {
+  constexpr int kFar = 1 << 28;
+  return distance > kFar ? kFar : distance < -kFar ? -kFar : static_cast<int>(distance);
+}
+
+// The spans that start in a piece of a sequence. Offsets count from the first of them.
+template <typename T>
+struct SpanRun {
+  int64_t start;  // the position of offset 0: negative where that span sticks out
+  int columns;    // spans start below this offset
+  SpanBounds bounds;
+  T* target;
+
+  CONV_DEVICE SpanRun(const View& result, const Sequence& sequence, int64_t channel, int64_t first,
+                      int count) {
+    target = result.at<T>(sequence.row, channel, 0) + sequence.begin + first;
+    int back = reinterpret_cast<uintptr_t>(target) / sizeof(T) % kSpan<T>;
+    if (first > 0 && back > 0) back -= kSpan<T>;  // that span is the last piece's
+    target -= back;
+    start = first - back;
+    columns = count + back;
+    bounds = {capped(-start), capped(sequence.length - start)};
+  }
+
+  CONV_DEVICE SpanBounds bounds_at(int offset) const {
+    return {bounds.begin - offset, bounds.end - offset};
+  }
+
+  CONV_DEVICE void fill(const ChannelBlocks& blocks, float value) const {
+    const int end = min(bounds.end, ceil_div(columns, kSpan<T>) * kSpan<T>);
+#pragma unroll 1
+    for (int offset = max(bounds.begin, 0) + blocks.lane(); offset < end;
+         offset += 1 << blocks.lane_bits) {
+      Packed<T, 1>::round({value}).store(target + offset);
+    }
+  }
+
+  // Calls `load(n, offset)` for a batch of this thread's spans, and then `compute(n, offset)`.
+  template <int kBatch, typename Load, typename Compute>
+  CONV_DEVICE void for_each_batch(const ChannelBlocks& blocks, Load load, Compute compute) const {
+    const int step = kSpan<T> << blocks.lane_bits;
+#pragma unroll 1
+    for (int base = blocks.lane() * kSpan<T>; base < columns; base += kBatch * step) {
+#pragma unroll
+      for (int n = 0; n < kBatch; ++n) {
+        if (n == 0 || base + n * step < columns) load(n, base + n * step);
+      }
+#pragma unroll
+      for (int n = 0; n < kBatch; ++n) {
+        if (n == 0 || base + n * step < columns) compute(n, base + n * step);
+      }
+    }
+  }
+};
+
+// A tensor that spans are read from, and how many elements it reaches over.
+struct Source {
+  View view;
+  int64_t extent;
+
+  Source(const View& view, const Conv& conv) : view(view), extent(extent_of(view, conv)) {}
+};
+
+// Elements outside the sequence get unspecified values. Whole accesses may reach into the rows
+// around it, but never out of the tensor.
+template <typename T, int kBefore, int kAfter>
+class SpanReader {
+ public:
+  CONV_DEVICE SpanReader(const Source& source, const Sequence& sequence, int64_t channel,
+                         const SpanRun<T>& run)
+      : stride_(source.view.time_stride) {
+    const int64_t place = source.view.offset(sequence.row, channel, sequence.begin + run.start);
+    first_ = static_cast<const T*>(source.view.data) + place;
+    lowest_ = kBefore - capped(place);
+    highest_ = stride_ == 1 && is_aligned(first_, kWidestAccess)
+                   ? capped(source.extent - place) - kSpan<T> - kAfter
+                   : -1;
+  }
+
+  CONV_DEVICE void load(WideSpan<T, kBefore, kAfter>& span, const SpanRun<T>& run,
+                        int offset) const {
+    if (offset >= lowest_ && offset <= highest_) return span.load(first_ + offset);
+    const int64_t stride = opaque(stride_);
+    span.gather(first_ + offset * stride, stride, run.bounds_at(offset));
+  }
+
+ private:
+  const T* first_;
+  const int64_t& stride_;
+  int lowest_, highest_;  // the offsets that whole accesses serve
+};
+
+struct Plan {
+  Conv conv;
+  TapLayout layout;
+
+  ChannelBlocks blocks;
+  Timeline timeline;
+
+  // A thread loads `batch` columns at a time, up to `turns` times.
+  Plan(const Conv& conv, int span, int batch, int turns, int resident_blocks)
+      : conv(conv), layout(conv.filter, conv.filter.dilation) {
+    // Fewer lanes leave fewer idle at the end of a sequence. But only the first span of a batch
+    // may reach back before the sequence.
+    const int64_t length = ceil_div(conv.rows * conv.length, sequences_with_padding(conv));
+    const int64_t lanes = length / batch / (conv.cu_seqlens || length % batch != 0 ? 4 : 1);
+    const int64_t fewest = ceil_div(conv.filter.history() + span - 1, span);
+    blocks = ChannelBlocks(conv, ceil_log2(std::max(lanes, fewest), 32));
+    const int tile = batch << blocks.lane_bits;
+    timeline.gap =
+        static_cast<int>(conv.cu_seqlens ? span : ceil_div(length, tile) * tile - length);
+    const int64_t tiles = ceil_div(timeline.columns(conv), tile) * blocks.across.value;
+    timeline.strip_columns =
+        tile * static_cast<int>(std::clamp<int64_t>(tiles / (2 * resident_blocks), 1, turns));
+  }
+
+  int64_t parts() const { return timeline.strips(conv); }
+};
+
+// Spans of each tensor that a thread has in flight, and how often it loads them. Measured on an
+// H200.
+template <int kTaps>
+constexpr int kForwardBatch = kTaps <= 4 ? 4 : 2;
+template <int kTaps>
+constexpr int kBackwardBatch = kTaps <= 4 ? 2 : 1;
+constexpr int kForwardTurns = 4;
+constexpr int kBackwardTurns = 16;
+
+struct ForwardArgs {
+  Plan plan;
+  Source x;
+  View out;
+};
+
+template <typename T, int kTaps>
+__global__ void __launch_bounds__(kThreads) piecewise_forward_kernel(const ForwardArgs args) {
+  wait_for_earlier_kernels();
+  const Plan& plan = args.plan;
+  const Conv& conv = plan.conv;
+  const int64_t channel = plan.blocks.channel();
+  if (channel >= conv.channels) return;
+  SpanFilter<T, kTaps> filter;
+  filter.load(conv.filter, plan.layout, channel);
+
+  plan.timeline.for_each_piece(
+      conv, plan.blocks.part(), [&](const Sequence& sequence, int64_t first, int count) {
+        const SpanRun<T> run(args.out, sequence, channel, first, count);
+        if (sequence.status != Status::kLive) return run.fill(plan.blocks, filler(sequence.status));
+        const SpanReader<T, kTaps, 0> x(args.x, sequence, channel, run);
+        WideSpan<T, kTaps, 0> spans[kForwardBatch<kTaps>];
+        run.template for_each_batch<kForwardBatch<kTaps>>(
+            plan.blocks, [&](int n, int offset) { x.load(spans[n], run, offset); },
+            [&](int n, int offset) {
+              SpanInputs<T, kTaps, kSpan<T>> inputs(spans[n]);
+              if (n == 0) inputs.insert_state(conv, sequence, channel, run.bounds.begin - offset);
+              filter.forward(inputs, NoMasks(), run.bounds_at(offset), run.target + offset);
+            });
+      });
+}
+
+struct BackwardArgs {
+  Plan plan;
+  Source x;
+  Source dout;
+  View dx;
+  FilterGradient filter_gradient;
+};
+
+template <typename T, int kTaps>
+__global__ void __launch_bounds__(kThreads) piecewise_backward_kernel(const BackwardArgs args) {
+  wait_for_earlier_kernels();
+  const Plan& plan = args.plan;
+  const Conv& conv = plan.conv;
+  const int64_t channel = plan.blocks.channel();
+  SpanGradients<T, kTaps> gradients;
+
+  const auto visit = [&](const Sequence& sequence, int64_t first, int count) {
+    const SpanRun<T> run(args.dx, sequence, channel, first, count);
+    if (sequence.status != Status::kLive) return run.fill(plan.blocks, 0.0f);
+    const SpanReader<T, kTaps, kTaps> x(args.x, sequence, channel, run);
+    const SpanReader<T, 0, kTaps> dout(args.dout, sequence, channel, run);
+    WideSpan<T, kTaps, kTaps> x_spans[kBackwardBatch<kTaps>];
+    WideSpan<T, 0, kTaps> dout_spans[kBackwardBatch<kTaps>];
+    run.template for_each_batch<kBackwardBatch<kTaps>>(
+        plan.blocks,
+        [&](int n, int offset) {
+          x.load(x_spans[n], run, offset);
+          dout.load(dout_spans[n], run, offset);
+        },
+        [&](int n, int offset) {
+          // The outputs after the span are worked out again, since they depend on its last inputs.
+          constexpr int kReach = SpanGradients<T, kTaps>::kReach;
+          SpanInputs<T, kTaps, kReach> inputs(x_spans[n]);
+          if (n == 0) inputs.insert_state(conv, sequence, channel, run.bounds.begin - offset);
+          float dsums[kReach];
+          gradients.gather(inputs, dout_spans[n], NoMasks(), run.bounds_at(offset), true, dsums);
+          gradients.store_dx(dsums, NoMasks(), run.bounds_at(offset), run.target + offset);
+        });
+  };
+  if (channel < conv.channels) {
+    gradients.load(conv.filter, plan.layout, channel);
+    plan.timeline.for_each_piece(conv, plan.blocks.part(), visit);
+  }
+  args.filter_gradient.put_channel(plan.blocks, plan.layout.taps, gradients.dfilter);
+}
+
+template <typename Body>
+void with_span_shape(const Conv& conv, Body body) {
+  with_type(conv.x.dtype, [&](auto type) {
+    with_at_least<4, 8, kMaxLags>(conv.filter.history() + 1, [&](auto taps) { body(type, taps); });
+  });
+}
+
+}  // namespace
+
+void piecewise_forward(const Conv& conv, const View& out, Context& context) {
+  with_span_shape(conv, [&](auto type, auto taps) {
+    using T = typename decltype(type)::Type;
+    constexpr auto kKernel = piecewise_forward_kernel<T, taps>;
+    const Plan plan(conv, kSpan<T>, kSpan<T> * kForwardBatch<taps>, kForwardTurns,
+                    resident_blocks<kKernel>(context));
+    launch<kKernel>(plan.blocks.across.value * plan.parts(), ForwardArgs{plan, {conv.x, conv}, out},
+                    context);
+  });
+}
+
+void piecewise_backward(const Conv& conv, const Gradients& gradients, Context& context) {
+  with_span_shape(conv, [&](auto type, auto taps) {
+    using T = typename decltype(type)::Type;
+    constexpr auto kKernel = piecewise_backward_kernel<T, taps>;
+    const Plan plan(conv, kSpan<T>, kSpan<T> * kBackwardBatch<taps>, kBackwardTurns,
+                    resident_blocks<kKernel>(context));
+    const FilterGradient filter_gradient(conv, gradients, plan.parts(), context);
+    launch<kKernel>(
+        plan.blocks.across.value * plan.parts(),
+        BackwardArgs{plan, {conv.x, conv}, {gradients.dout, conv}, gradients.dx, filter_gradient},
+        context);
+    filter_gradient.finish(context);
+  });
+}
+
+}  // namespace causal_conv1d::gpu
