@@ -44,6 +44,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("triton") and not torch.cuda.is_available():
         triton_interpreter.enable()
+    # Slow tests are neighbours, and xdist would hand them all to one worker.
+    if getattr(config.option, "maxschedchunk", 0) is None:
+        config.option.maxschedchunk = 4
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 

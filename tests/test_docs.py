@@ -1,6 +1,5 @@
 """Runs the Python examples of each page, in order and in one namespace."""
 
-import importlib.util
 import re
 import textwrap
 from pathlib import Path
@@ -9,7 +8,6 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parents[1]
-OPTIONAL = ("transformers", "mamba_ssm", "fla")
 
 
 def examples(page):
@@ -18,14 +16,12 @@ def examples(page):
     return [
         "\n" * text.count("\n", 0, match.start(1)) + textwrap.dedent(match[1])
         for match in re.finditer(r"```python\n(.*?)```", text, re.DOTALL)
+        if "from transformers" not in match[1]  # tests/integration runs that one.
     ]
 
 
-def missing_for(example):
-    imported = re.findall(r"^\s*(?:from|import) (\w+)", example, re.MULTILINE)
-    missing = {name for name in imported if name in OPTIONAL and not importlib.util.find_spec(name)}
-    needs_gpu = re.search(r"""["']cuda["':]|\.cuda\(""", example) and "is_available" not in example
-    return missing | ({"a GPU"} if needs_gpu and not torch.cuda.is_available() else set())
+def needs_a_gpu(example):
+    return re.search(r"""["']cuda["':]|\.cuda\(""", example) and "is_available" not in example
 
 
 PAGES = [page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]) if examples(page)]
@@ -37,10 +33,9 @@ def test_examples(install, page, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     install()
     torch.manual_seed(0)
-    namespace, missing = {"__name__": "__main__"}, set()
-    for example in examples(page):
-        missing |= (needs := missing_for(example))
-        if not needs:
-            exec(compile(example, page, "exec"), namespace)
-    if missing:
-        pytest.skip(f"ran all but the examples that need {' or '.join(sorted(missing))}")
+    namespace, every = {"__name__": "__main__"}, examples(page)
+    possible = [each for each in every if torch.cuda.is_available() or not needs_a_gpu(each)]
+    for example in possible:
+        exec(compile(example, page, "exec"), namespace)
+    if possible != every:
+        pytest.skip("ran all but the examples that need a GPU")
