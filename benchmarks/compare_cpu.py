@@ -105,7 +105,7 @@ def sequence_rows(conv: Callable, with_compile: bool) -> Iterator[Row]:
     for (shape, width, activation), dtype, layout in product(SEQUENCES, DTYPES, LAYOUTS):
         inputs = [random(shape, dtype, layout), *random_filter(shape[1], width, dtype)]
         label = describe(shape, dtype, layout) + f", W = {width}" + (", SiLU" if activation else "")
-        functions = {"ours": conv, "eager": eager}
+        functions: dict[str, Callable] = {"ours": conv, "eager": eager}
         if with_compile:
             functions["compile"] = compiled(shifted_products)
         calls: dict[str, Call] = {
@@ -129,10 +129,13 @@ def decode_rows(update: Callable, with_compile: bool) -> Iterator[Row]:
     for shape, dtype, layout in product(DECODES, DTYPES, LAYOUTS):
         state = random((*shape, 4), dtype, layout)
         inputs = [random(shape, dtype), state, *random_filter(shape[1], 4, dtype)]
-        functions = {"ours": partial(update, activation="silu"), "eager": decode_step}
+        functions: dict[str, Callable] = {
+            "ours": partial(update, activation="silu"),
+            "eager": decode_step,
+        }
         if with_compile:
             functions["compile"] = compiled(decode_step)
-        calls: dict[str, Call] = {name: partial(call, *inputs) for name, call in functions.items()}  # type: ignore[arg-type]
+        calls: dict[str, Call] = {name: partial(call, *inputs) for name, call in functions.items()}
         yield Row("decode", describe((*shape, 4), dtype, layout), measure(calls))
 
 
@@ -195,7 +198,7 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     torch._functorch.config.donated_buffer = False  # a backward is timed by running it again
     os.environ.setdefault("LOCAL_KERNELS", f"{REPO_ID}={Path(__file__).parents[1]}")
-    kernel = get_kernel(REPO_ID, version=1)
+    kernel = get_kernel(REPO_ID, version=1, backend="cpu")
     if kernel.backend_for("cpu") != "cpu":
         sys.exit("This build has no CPU library: run python scripts/build.py --backend cpu")
 

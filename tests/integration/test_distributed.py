@@ -140,7 +140,8 @@ def run_rank(rank, ranks, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     patience = timedelta(minutes=2)
     dist.init_process_group("gloo", f"file://{store}", patience, ranks, rank)
-    kernel = get_kernel("kernels-community/causal-conv1d", version=1)
+    backend = None if torch.cuda.is_available() else "cpu"
+    kernel = get_kernel("kernels-community/causal-conv1d", version=1, backend=backend)
     for check in (split_sequences, dtensors, compiled_dtensors):
         check(kernel, ranks)
     dist.barrier()

@@ -12,7 +12,7 @@ from ._tensors import Inputs
 
 # Where an argument has each axis of `x` that it shares: rows are 0, and channels 1.
 _LIKE_X = {0: 0, 1: 1}
-_AXES = (_LIKE_X, {1: 0}, {1: 0}, {0: 0}, {}, _LIKE_X)  # in the order of `Inputs`
+_AXES: tuple[dict[int, int], ...] = (_LIKE_X, {1: 0}, {1: 0}, {0: 0}, {}, _LIKE_X)  # as in Inputs
 
 
 def is_dtensor(x: object) -> bool:
@@ -75,6 +75,6 @@ def _cut_axis(placement: Any, inputs: Inputs) -> int | None:
     if placement.is_shard(0) and inputs.cu_seqlens is None:
         return 0
     raise ValueError(
-        f"x must be sharded over channels or, without cu_seqlens, over its batch, got {placement!r}."
-        " To split sequences across ranks, call causal_conv1d_sequence_parallel."
+        "x must be sharded over its channels or, without cu_seqlens, its batch, "
+        f"got {placement!r}. To split sequences across ranks, call causal_conv1d_sequence_parallel."
     )

@@ -1,0 +1,36 @@
+"""Several routes fall back to PyTorch in silence, so each test counts the kernel's calls."""
+
+import collections
+import dataclasses
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _exact_and_offline(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    if not torch.cuda.is_available():  # `kernels` would look for the variant of torch's build.
+        monkeypatch.setattr(torch.version, "cuda", None)
+        monkeypatch.setattr(torch.version, "hip", None)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def calls(kernel, device, monkeypatch):
+    """How often each op of the device's backend has run."""
+    counts = collections.Counter()
+    key = torch.empty(0, device=device).device
+    backend = kernel._backends.BACKENDS[key]
+
+    def counted(op):
+        def call(*arguments):
+            counts[op] += 1
+            return getattr(backend, op)(*arguments)
+
+        return call
+
+    ops = {op: counted(op) for op in ("forward", "backward", "update")}
+    monkeypatch.setitem(kernel._backends.BACKENDS, key, dataclasses.replace(backend, **ops))
+    return counts

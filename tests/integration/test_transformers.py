@@ -1,0 +1,213 @@
+"""Each way into transformers, against the stock model."""
+
+import inspect
+import re
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from kernels import LayerRepository, Mode, kernelize, use_kernel_mapping
+from tiny_models import MODELS, tiny_model
+from transformers.integrations import hub_kernels
+
+PAGE = (Path(__file__).parents[2] / "docs/integration.md").read_text(encoding="utf-8")
+LAYERS = ("causal_conv1d_fn", "causal_conv1d_update")
+NEW_TOKENS = 4
+
+
+@pytest.fixture(autouse=True)
+def _nothing_else_installed(monkeypatch):
+    for package in ("causal_conv1d", "mamba_ssm", "fla"):
+        monkeypatch.setitem(sys.modules, package, None)
+    with use_kernel_mapping({}, inherit_mapping=False):
+        yield
+
+
+def through_hub(name, device):
+    repo = "kernels-community/causal-conv1d"
+    mapping = {
+        layer: {device: LayerRepository(repo, layer_name=layer, version=1)} for layer in LAYERS
+    }
+    with use_kernel_mapping(mapping, inherit_mapping=False):
+        return kernelize(tiny_model(name, device), mode=Mode.TRAINING | Mode.TORCH_COMPILE)
+
+
+@pytest.fixture(params=["hub", "installed"])
+def route(request):
+    return request.param
+
+
+@pytest.fixture
+def load(route, device, install, monkeypatch):
+    def installed(name):
+        install()
+        # Transformers would keep CPU tensors from the package, and the route untested in CI.
+        monkeypatch.setitem(hub_kernels._PACKAGE_SUPPORTED_DEVICES, "causal_conv1d", (device,))
+        return tiny_model(name, device)
+
+    return installed if route == "installed" else lambda name: through_hub(name, device)
+
+
+def tokens(device, length=11, rows=2):
+    generator = torch.Generator().manual_seed(length)
+    return torch.randint(3, 96, (rows, length), generator=generator).to(device)
+
+
+def train(model, ids, **options):
+    logits = model.train()(ids, use_cache=False, **options).logits
+    return {"logits": logits, **gradients(model, logits)}
+
+
+def gradients(model, logits):
+    parameters = dict(model.named_parameters())
+    values = torch.autograd.grad(
+        logits.sin().sum(), list(parameters.values()), materialize_grads=True
+    )
+    return dict(zip(parameters, values, strict=True))
+
+
+def generate(model, ids):
+    result = model.eval().generate(
+        ids,
+        min_new_tokens=NEW_TOKENS,
+        max_new_tokens=NEW_TOKENS,
+        do_sample=False,
+        return_dict_in_generate=True,
+        output_logits=True,
+    )
+    return {"tokens": result.sequences, "logits": torch.stack(result.logits)}
+
+
+def assert_match(got, want):
+    """Float32 rounding, grown by the layers after the convolution."""
+    assert got.keys() == want.keys()
+    for name, tensor in want.items():
+        error, size = (got[name] - tensor).abs().max(), tensor.abs().max()
+        assert error <= 2e-4 * size + 1e-6, f"{name} is off by {error}, in values up to {size}"
+
+
+def convolutions(model, dilated=True):
+    filters = [module for module in model.modules() if isinstance(module, torch.nn.Conv1d)]
+    return sum(dilated or conv.dilation == (1,) for conv in filters)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_trains_and_generates_as_the_stock_model(name, device, route, load, calls):
+    ids, short = tokens(device), tokens(device, length=2)
+    stock = tiny_model(name, device)
+    wanted = train(stock, ids), generate(stock, ids), generate(stock, short)
+    assert not calls
+
+    model = load(name)
+    # Transformers sends an installed package no dilated filter, and decodes one without an update.
+    served = convolutions(model, dilated=route == "hub")
+    assert_match(train(model, ids), wanted[0])
+    assert calls == {"forward": served, "backward": served}
+    for prompt, want in zip((ids, short), wanted[1:], strict=True):
+        calls.clear()
+        assert_match(generate(model, prompt), want)
+        assert calls["update"] == convolutions(model, dilated=False) * (NEW_TOKENS - 1)
+        assert calls.total() == served * NEW_TOKENS
+
+
+def compile_forward(model, backend):
+    """Returns the names of the ops in the graphs, filled as they are traced."""
+    traced = set()
+
+    def record(graph, inputs):
+        traced.update(str(node.target).partition(".")[2] for node in graph.graph.nodes)
+        return torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+    torch.compiler.reset()
+    model.forward = torch.compile(model.forward, backend=record)
+    return traced
+
+
+@pytest.mark.parametrize("run", [generate, train])
+@pytest.mark.parametrize("name", list(MODELS)[::-1])  # the slowest first
+def test_compiled(name, run, device, calls):
+    ids = tokens(device, length=5)
+    want = run(tiny_model(name, device), ids)
+    model = through_hub(name, device)
+    # Inductor takes several times as long, and gets the same ops from each model.
+    with_inductor = name == "lfm2" and (run is train or device == "cuda")
+    traced = compile_forward(model, "inductor" if with_inductor else "aot_eager")
+    assert_match(run(model, ids), want)
+    assert "conv.default" in traced
+    if run is train:
+        assert calls == {"forward": convolutions(model), "backward": convolutions(model)}
+    else:
+        assert "conv_update.default" in traced
+        assert calls.total() == convolutions(model) * NEW_TOKENS
+
+
+def test_compiles_whole_as_an_installed_package_or_a_layer(device, route, load, calls):
+    says_exporting = torch.compile(lambda x: x * torch.compiler.is_exporting(), backend="eager")
+    if route == "installed" and says_exporting(torch.ones(())):
+        pytest.skip("this torch reports an export while it compiles, so transformers uses PyTorch")
+    ids = tokens(device)
+    want = train(tiny_model("lfm3", device), ids)
+    model = load("lfm3")
+    torch.compiler.reset()
+    model.compile(fullgraph=True, backend="aot_eager")
+    assert_match(train(model, ids), want)
+    assert calls == {"forward": 1, "backward": 1}
+
+
+@pytest.mark.parametrize("name", ["lfm2", "lfm3"])
+def test_packed_sequences_equal_separate_ones(name, device, load, calls):
+    lengths = [9, 1, 2, 12]
+    ids = tokens(device, sum(lengths), rows=1)
+    stock = tiny_model(name, device).train()
+    logits = torch.cat([stock(part, use_cache=False).logits for part in ids.split(lengths, 1)], 1)
+    want = {"logits": logits, **gradients(stock, logits)}
+
+    positions = torch.cat([torch.arange(length) for length in lengths])[None].to(device)
+    seq_idx = ((positions == 0).cumsum(1) - 1).int()
+    assert_match(train(load(name), ids, position_ids=positions, seq_idx=seq_idx), want)
+    assert calls == {"forward": 1, "backward": 1}
+
+
+def test_ids_with_a_cache_and_a_prompt_shorter_than_the_filter(device, calls):
+    ids = tokens(device, length=2)
+    want = tiny_model("lfm3", device).eval()(ids, use_cache=True).logits
+    got = through_hub("lfm3", device).eval()(ids, use_cache=True, seq_idx=torch.zeros_like(ids))
+    assert_match({"logits": got.logits}, {"logits": want})
+    assert calls == {"forward": 1}
+
+
+def test_the_recipe_in_the_docs(device, calls):
+    tiny_model("lfm2", device)
+    recipe = re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1]
+    with torch.device(device):
+        exec(recipe, names := {})
+    assert calls == {"forward": 1}
+    for switch in (names["model"].eval, names["model"].train):
+        switch()(tokens(device), use_cache=False)
+    assert calls == {"forward": 3}
+
+
+def test_the_hub_kernels_entries_in_the_docs(device, calls, monkeypatch, tmp_path):
+    entries = re.search(r"```text\n(for name.*?)```", PAGE, re.DOTALL)[1]
+    source = textwrap.dedent(inspect.getsource(hub_kernels._build_kernel_mapping))
+    before, mark, after = source.partition("    # RMS Norm\n")
+    exec(
+        before + textwrap.indent(entries, "    ") + mark + after, names := vars(hub_kernels).copy()
+    )
+    mapping = {
+        layer: names["_build_kernel_mapping"]()[layer] for layer in LAYERS
+    }  # The rest download.
+    monkeypatch.setattr(hub_kernels, "_KERNEL_MAPPING_CACHE", mapping)
+    for layer in LAYERS:
+        assert mapping[layer]["rocm"] == mapping[layer]["cuda"] == mapping[layer]["cpu"]
+
+    ids, stock = tokens(device), tiny_model("lfm2", device)
+    wanted = generate(stock, ids), train(stock, ids)
+    stock.save_pretrained(tmp_path)
+    with torch.device(device):
+        model = type(stock).from_pretrained(tmp_path, use_kernels=True)
+    assert_match(generate(model, ids), wanted[0])
+    assert_match(train(model, ids), wanted[1])
+    assert calls == {"forward": 2, "backward": 1, "update": NEW_TOKENS - 1}
