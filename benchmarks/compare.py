@@ -11,7 +11,7 @@ import torch
 import workloads
 from contenders import Contender, installed_peers, load_kernel, ours
 from results import OURS, Row, draw_chart, summary, table_head, table_line
-from timing import bandwidth, copies_past_cache, device_time, host_time
+from timing import bandwidth, copies_past_cache, device_timer, host_timer, medians
 from workloads import Workload
 
 SUITES = {"models": workloads.MODELS, "filters": workloads.FILTERS, "ragged": workloads.RAGGED}
@@ -24,19 +24,18 @@ def measure(
     copies = copies_past_cache(workload.bytes_moved("forward")) if bytes_per_us else 1
     inputs = [workload.draw() for _ in range(copies)]
     for which in workload.passes if bytes_per_us else workload.passes[:1]:
-        times = {}
+        timers = {}
         for name, contender in contenders.items():
             try:
                 calls = [call for each in inputs if (call := contender(workload, each, which))]
                 if calls:
-                    times[name] = device_time(calls) if bytes_per_us else host_time(calls[0])
+                    timers[name] = device_timer(calls) if bytes_per_us else host_timer(calls)
             except Exception as error:
                 if name == OURS:
                     raise
                 print(f"{name} failed on {workload.name} {which}: {error!r:.200}", file=sys.stderr)
         floor = workload.bytes_moved(which) / bytes_per_us if bytes_per_us else None
-        yield Row(workload.name, which, floor, times)
-    torch.cuda.empty_cache()
+        yield Row(workload.name, which, floor, medians(timers))
 
 
 def parse_arguments(peers: list[str]) -> argparse.Namespace:

@@ -43,7 +43,8 @@ def summary(rows: list[Row], peers: list[str]) -> str:
         if ratios:
             lines.append(
                 f"- {statistics.geometric_mean(ratios):.2f} times the speed of {peer}, as a "
-                f"geometric mean of {len(ratios)} device rows. Slower on: {', '.join(lost) or 'none'}."
+                f"geometric mean of {len(ratios)} device rows. "
+                f"Slower on: {', '.join(lost) or 'none'}."
             )
     return "\n".join(lines)
 

@@ -5,57 +5,83 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 
-REPLAYS = 7
+SAMPLES = 9
+
+# Gives the time of one call, measured anew.
+Timer = Callable[[], float]
 
 
 def copies_past_cache(bytes_moved: int) -> int:
     """How many sets of tensors to rotate through, so that none is still in the L2 cache."""
-    cache = torch.cuda.get_device_properties().L2_cache_size
-    return min(max(4 * cache // bytes_moved + 1, 2), 64)
+    size = torch.cuda.get_device_properties().L2_cache_size
+    return min(max(4 * size // bytes_moved + 1, 2), 64)
 
 
-def device_time(calls: Sequence[Callable[[], Any]]) -> float:
-    """The median time of a call, from replays of a graph on the current (non-default) stream."""
+@cache
+def pool_owner() -> torch.cuda.CUDAGraph:
+    """Keeps one memory pool alive for all graphs. Freeing memory would disturb the next timing."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    torch.zeros(1, device="cuda")
+    graph.capture_end()
+    return graph
+
+
+def device_timer(calls: Sequence[Callable[[], Any]]) -> Timer:
+    """Replays the calls as a graph, on the current stream, which must not be the default one."""
     calls[0]()
     launches = max(len(calls), 6)
-    graph = torch.cuda.CUDAGraph()
+    graph, pool = torch.cuda.CUDAGraph(), pool_owner().pool()
     torch.cuda.synchronize()
-    graph.capture_begin()
+    graph.capture_begin(pool)
     try:
-        # Results are kept so that each call writes to memory of its own.
+        # Results are kept until the end, so that each call writes to memory of its own.
         results = [calls[launch % len(calls)]() for launch in range(launches)]
     finally:
         graph.capture_end()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
-    for event in events:
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
     del results
-    times = [start.elapsed_time(end) for start, end in zip(events, events[1:])]
-    return statistics.median(times) * 1000 / launches
+
+    # The default holds on to the tensors that the graph reads.
+    def sample(_held: object = calls) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        for event in (start, end):  # the first replay hides the launch of the second
+            graph.replay()
+            event.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1000 / launches
+
+    return sample
 
 
-def host_time(call: Callable[[], Any]) -> float:
-    """The median wall-clock time of an eager call."""
-    calls = 300
-    times = []
-    for _ in range(2 * REPLAYS):
+def host_timer(calls: Sequence[Callable[[], Any]]) -> Timer:
+    """The wall clock of an eager call."""
+    call, repeats = calls[0], 400
+    call()
+
+    def sample() -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(calls):
+        for _ in range(repeats):
             call()
-        times.append((time.perf_counter() - start) * 1e6 / calls)
-    return statistics.median(times)
+        return (time.perf_counter() - start) * 1e6 / repeats
+
+    return sample
+
+
+def medians(timers: dict[str, Timer]) -> dict[str, float]:
+    """The timers take turns, so that a slow moment of the machine falls on all alike."""
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(SAMPLES)]
+    return {name: statistics.median(times[name] for times in rounds) for name in timers}
 
 
 def bandwidth() -> float:
-    """Bytes per microsecond that torch.neg reads and writes on 2 GiB, or what the card has room for."""
+    """Bytes per microsecond that torch.neg moves on 2 GiB, or on what the card has room for."""
     elements = min(2**30, torch.cuda.mem_get_info()[0] // 8)
     x = torch.randn(elements, dtype=torch.bfloat16, device="cuda")
     out = torch.empty_like(x)
-    return 2 * x.nbytes / device_time([lambda: torch.neg(x, out=out)])
+    return 2 * x.nbytes / medians({"neg": device_timer([lambda: torch.neg(x, out=out)])})["neg"]

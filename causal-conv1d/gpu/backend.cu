@@ -1,4 +1,6 @@
 // The GPU backend: which kernel serves which call.
+#include <utility>
+
 #include "filter_gradient.h"
 #include "kernels.h"
 
@@ -23,13 +25,26 @@ Path choose_path(const Conv& conv, const View& result, const View& dout = {}) {
   return !conv.seq_idx && conv.filter.history() < gpu::kMaxLags ? Path::kPiecewise : Path::kTiled;
 }
 
+bool overlaps_states(const Conv& conv, const View& view) {
+  const States& states = conv.states;
+  const auto begin = [](const View& of) { return reinterpret_cast<intptr_t>(of.data); };
+  const auto end = [&](const View& of) {
+    return begin(of) + (of.offset(states.slots - 1, conv.channels - 1, states.columns - 1) + 1) *
+                           size_of(of.dtype);
+  };
+  return states.values && begin(view) < end(states.values) && begin(states.values) < end(view);
+}
+
 }  // namespace
 
 void forward(const Conv& conv, const View& out, const View& final_states, Context& context) {
+  View unsaved = final_states;
   if (out) {
     switch (choose_path(conv, out)) {
       case Path::kChannelLast:
-        gpu::channel_last_forward(conv, out, context);
+        gpu::channel_last_forward(
+            conv, out, overlaps_states(conv, final_states) ? View{} : std::exchange(unsaved, {}),
+            context);
         break;
       case Path::kChannelFirst:
         gpu::channel_first_forward(conv, out, context);
@@ -42,8 +57,8 @@ void forward(const Conv& conv, const View& out, const View& final_states, Contex
         break;
     }
   }
-  // In a later launch, because the states that it overwrites may be those read above.
-  gpu::save_states(conv, final_states, context);
+  // A later launch may overwrite the states that were read above.
+  gpu::save_states(conv, unsaved, context);
 }
 
 void backward(const Conv& conv, const Gradients& gradients, Context& context) {

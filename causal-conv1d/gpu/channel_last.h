@@ -23,7 +23,7 @@ struct WalkGrid : ItemGrid {
 
   WalkGrid(const Conv& conv, int64_t groups, int widest_block)
       : ItemGrid(groups, widest_block), dilation(conv.filter.dilation) {
-    timeline.gap = conv.cu_seqlens ? kChunkRows : 0;
+    timeline.gap = conv.cu_seqlens || conv.length < kChunkRows ? kChunkRows : 0;
   }
 
   // The rows of each walk that give at most `blocks` blocks.

@@ -12,12 +12,23 @@ struct Args {
   TapLayout layout;
   TapMasks masks;
   WalkGrid grid;
+  // The blocks after the walks fill `final_states`, which saves a small input a launch.
+  uint32_t walk_blocks;
+  View final_states;
+  ItemGrid state_grid;
 };
 
 template <typename T, int kTaps, int kChannels>
 __global__ void CONV_LAUNCH_BOUNDS(kThreads, 5) channel_last_forward_kernel(const Args args) {
   wait_for_earlier_kernels();
   const Conv& conv = args.conv;
+  if (blockIdx.x >= args.walk_blocks) {
+    const uint32_t block = blockIdx.x - args.walk_blocks;
+    const int64_t index = args.state_grid.item(block), channel = args.state_grid.channel(block);
+    if (index < conv.sequences && channel < conv.channels)
+      save_state(conv, args.final_states, sequence_at(conv, index), channel);
+    return;
+  }
   const int64_t channel = args.grid.channel() * kChannels;
   if (channel >= conv.channels) return;
 
@@ -76,15 +87,28 @@ bool suits_channel_last(const Conv& conv, std::initializer_list<View> views) {
          std::all_of(views.begin(), views.end(), has_short_steps);
 }
 
-void channel_last_forward(const Conv& conv, const View& out, Context& context) {
+void channel_last_forward(const Conv& conv, const View& out, const View& final_states,
+                          Context& context) {
   const TapMasks masks = walk_masks(conv, context);
   with_walk_shape<16>(conv, {conv.x, out}, [&](auto type, auto taps, auto channels) {
     constexpr auto kKernel =
         channel_last_forward_kernel<typename decltype(type)::Type, taps, channels>;
     WalkGrid grid(conv, conv.channels / channels, kThreads);
 
+    // Rows then start on a chunk.
+    if (!conv.cu_seqlens) grid.timeline.gap = static_cast<int>(-conv.length & (kChunkRows - 1));
     grid.set_rows(forward_rows(conv, grid, channels, resident_blocks<kKernel>(context)));
-    launch<kKernel>(grid.blocks(grid.walks(conv)), Args{conv, out, {conv.filter, 1}, masks, grid},
+    const int64_t walk_blocks = grid.blocks(grid.walks(conv));
+    const ItemGrid state_grid(conv.channels, kThreads);
+    launch<kKernel>(walk_blocks + state_grid.blocks(final_states ? conv.sequences : 0),
+                    Args{conv,
+                         out,
+                         {conv.filter, 1},
+                         masks,
+                         grid,
+                         static_cast<uint32_t>(walk_blocks),
+                         final_states,
+                         state_grid},
                     context);
   });
 }

@@ -50,20 +50,26 @@ struct ItemGrid {
   int bits;
   Divisor across;
 
-  ItemGrid(int64_t channels, int widest_block)
-      : bits(ceil_log2(channels, widest_block)), across(ceil_div(channels, 1 << bits)) {}
+  ItemGrid(int64_t channels, int widest_block) : bits(ceil_log2(channels, widest_block)) {
+    // Narrower, where more than a tenth of the threads would have no channel.
+    constexpr int kFewestBits = 3;
+    while (bits > kFewestBits && 10 * (-channels & ((1 << bits) - 1)) > channels) --bits;
+    across = Divisor(ceil_div(channels, 1 << bits));
+  }
 
   CONV_INLINE int items_per_block() const { return kThreads >> bits; }
   int64_t blocks_down(int64_t items) const { return ceil_div(items, items_per_block()); }
   int64_t blocks(int64_t items) const { return across.value * blocks_down(items); }
 
-  CONV_DEVICE uint32_t block_down() const { return across.quotient(blockIdx.x); }
-  CONV_DEVICE int item_in_block() const { return threadIdx.x >> bits; }
-  CONV_DEVICE int64_t item() const {
-    return int64_t{block_down()} << (kThreadBits - bits) | item_in_block();
+  CONV_DEVICE uint32_t block_down(uint32_t block = blockIdx.x) const {
+    return across.quotient(block);
   }
-  CONV_DEVICE int64_t channel() const {
-    return int64_t{across.remainder(blockIdx.x)} << bits | (threadIdx.x & ((1 << bits) - 1));
+  CONV_DEVICE int item_in_block() const { return threadIdx.x >> bits; }
+  CONV_DEVICE int64_t item(uint32_t block = blockIdx.x) const {
+    return int64_t{block_down(block)} << (kThreadBits - bits) | item_in_block();
+  }
+  CONV_DEVICE int64_t channel(uint32_t block = blockIdx.x) const {
+    return int64_t{across.remainder(block)} << bits | (threadIdx.x & ((1 << bits) - 1));
   }
 };
 

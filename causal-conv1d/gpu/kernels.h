@@ -14,7 +14,9 @@ constexpr int kMaxLags = 12;   // inputs that one channel-first output spans
 
 // Right for nearly any strides, and fast where channels are neighbours.
 bool suits_channel_last(const Conv& conv, std::initializer_list<View> views);
-void channel_last_forward(const Conv& conv, const View& out, Context& context);
+// `final_states` is optional, and apart from the initial ones.
+void channel_last_forward(const Conv& conv, const View& out, const View& final_states,
+                          Context& context);
 void channel_last_backward(const Conv& conv, const Gradients& gradients, Context& context);
 
 bool suits_channel_first(const Conv& conv, std::initializer_list<View> views);

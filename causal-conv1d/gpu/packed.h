@@ -76,7 +76,7 @@ struct Packed {
 
   // To global memory.
   CONV_DEVICE void store_whole(void* target) const {
-    store_unsplit(static_cast<uint4*>(target), bit_cast<uint4>(words));
+    store_unsplit(static_cast<FourWords*>(target), bit_cast<FourWords>(words));
   }
 
   static CONV_DEVICE Packed round(const float (&values)[kCount]) {
@@ -118,8 +118,8 @@ struct Packed {
 
  private:
   using Access = std::conditional_t<
-      kAlignment == 16, uint4,
-      std::conditional_t<kAlignment == 8, uint2,
+      kAlignment == 16, FourWords,
+      std::conditional_t<kAlignment == 8, TwoWords,
                          std::conditional_t<kAlignment == 4, uint32_t, uint16_t>>>;
 };
 

@@ -37,8 +37,9 @@ struct WideSpan {
     for (int i = 0; i < kBefore + kSpan<T> + kAfter; ++i, source += stride) {
       if (inside >> i & 1) elements[i] = Packed<T, 1>::load(source);
     }
-    if constexpr (kBefore > 0) before = before.join(elements);
+    // In the order of `load`, or clang joins the two through a pointer and keeps spans in memory.
     middle = middle.join(elements + kBefore);
+    if constexpr (kBefore > 0) before = before.join(elements);
     if constexpr (kAfter > 0) after = after.join(elements + kBefore + kSpan<T>);
   }
 };

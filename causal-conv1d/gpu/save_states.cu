@@ -7,39 +7,12 @@
 namespace causal_conv1d::gpu {
 namespace {
 
-// Loads that a thread has in flight.
-constexpr int kBatch = 4;
-
 struct Args {
   Conv conv;
   View target;
   View out;
   ItemGrid grid;
 };
-
-// Goes from the oldest column up, so a state that shifts in place is read before it is overwritten.
-CONV_DEVICE void save_state(const Conv& conv, const View& target, const Sequence& sequence,
-                            int64_t channel) {
-  const int64_t columns = conv.states.columns, oldest = sequence.length - columns;
-  // A ring keeps the columns that no new input replaces.
-  const bool is_ring = static_cast<bool>(conv.states.ring_position);
-  const int64_t first = is_ring && oldest < 0 ? 0 : oldest;
-  int64_t column = is_ring ? (sequence.oldest_column + first) % columns : 0;
-  for (int64_t position = first; position < sequence.length; position += kBatch) {
-    float values[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const bool shows =
-          position + i < sequence.length && reaches_final_state(conv, sequence, position + i);
-      values[i] = input_at(conv, sequence, channel, position + i, shows);
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (position + i < sequence.length) store(target, sequence.slot, channel, column, values[i]);
-      column = column + 1 == columns ? 0 : column + 1;
-    }
-  }
-}
 
 __global__ void __launch_bounds__(kThreads) save_states_kernel(const Args args) {
   wait_for_earlier_kernels();

@@ -46,7 +46,11 @@ struct RingPlan {
         ceil_div(spans, rounds), spans_per_row.value < kShortRow ? spans_per_row.value : kThreads);
     blocks = ChannelBlocks(conv, ceil_log2(std::max(lanes, side_spans), kThreads));
     const int all_rounds = ceil_div(spans, 1 << blocks.lane_bits);
-    rounds = ceil_div(all_rounds, ceil_div(all_rounds, rounds));
+    // The parts fill whole waves of blocks.
+    const int64_t across = blocks.across.value;
+    const int64_t waves = ceil_div(all_rounds * across, int64_t{most_rounds} * resident_blocks);
+    rounds = static_cast<int>(
+        ceil_div<int64_t>(all_rounds, std::max<int64_t>(waves * resident_blocks / across, 1)));
   }
 
   int64_t parts() const { return ceil_div(spans, rounds << blocks.lane_bits); }

@@ -1,5 +1,4 @@
-// What the tiled forward and backward share. They serve the filters that no register window holds:
-// more than kMaxWindow taps, or dilation in channel-first.
+// What the tiled forward and backward share. They serve the filters that no register window holds.
 //
 // A block owns a few channels of a strip and goes through it tile by tile. It copies a tile's
 // inputs and their history into shared memory as floats, where any tap is one load away. A thread
@@ -12,43 +11,85 @@
 
 namespace causal_conv1d::gpu {
 
-// Positions that a thread works on together, so that they share a weight's load.
-constexpr int kTileBatch = 8;
+// Sums that a thread works on together, so that two loads feed that many products. It is odd, to
+// put neighbouring threads in different banks.
+constexpr int kSlide = 7;
+
+// Adds `factors[k * factor_step] * values[(k + j) * step]` to `sums[j]`, for k from 0 to `count`.
+CONV_DEVICE void slide(const float* factors, int factor_step, const float* values, int step,
+                       int count, float (&sums)[kSlide]) {
+  float window[kSlide];
+#pragma unroll
+  for (int j = 0; j < kSlide - 1; ++j, values += step) window[j] = *values;
+  const auto add = [&](int turn) {
+    window[(turn + kSlide - 1) % kSlide] = *values;
+#pragma unroll
+    for (int j = 0; j < kSlide; ++j) sums[j] = fmaf(*factors, window[(turn + j) % kSlide], sums[j]);
+    values += step;
+    factors += factor_step;
+  };
+#pragma unroll 1
+  for (; count >= kSlide; count -= kSlide) {
+#pragma unroll
+    for (int turn = 0; turn < kSlide; ++turn) add(turn);
+  }
+#pragma unroll
+  for (int turn = 0; turn < kSlide - 1; ++turn) {
+    if (turn < count) add(turn);
+  }
+}
+
+// The floats after an array that a slide may read, for sums that it drops. Beyond the dilation
+// that this allows, sums go one at a time.
+CONV_INLINE int slide_slack(const Filter& filter) {
+  constexpr int kMostDilation = 16;
+  return filter.dilation <= kMostDilation ? (kSlide - 1) * filter.dilation : 0;
+}
+
+// The floats of shared memory that a channel needs.
+struct TileNeeds {
+  int fixed, per_column, per_lane;
+};
 
 struct TileGrid {
   Timeline timeline;
   bool channel_last;
   int channel_bits;
-  uint32_t blocks_across;
+  Divisor across;
   int columns;  // of a tile
-  int pitch;    // floats for each channel. It is odd, so channels fall in different banks
+  int pitch;    // floats for each channel
 
-  // A channel needs `fixed` floats and `per_column` for each column, and a block has `floats`.
-  TileGrid(const Conv& conv, int floats, int fixed, int per_column) {
-    channel_last = conv.x.channel_stride == 1;
+  TileGrid(const Conv& conv, int floats, TileNeeds needs)
+      : channel_last(conv.x.channel_stride == 1) {
+    constexpr int kBanks = 32, kMostChannels = 16;
     const int64_t length = ceil_div(conv.rows * conv.length, sequences_with_padding(conv));
     // Channel-last wants a wide tile. Channel-first wants one as long as the sequences are.
-    channel_bits = ceil_log2(channel_last ? conv.channels : kThreads * kTileBatch / length, 32);
-    const auto room = [&] { return ((floats >> channel_bits) - 1 - fixed) / per_column; };
-    const auto pass = [&] { return kTileBatch * (kThreads >> channel_bits); };
-    while (channel_bits > 0 && room() < std::max(pass(), conv.filter.history())) --channel_bits;
-    columns = room() / pass() * pass();
-    pitch = (fixed + per_column * columns) | 1;
-    blocks_across = static_cast<uint32_t>(ceil_div(conv.channels, 1 << channel_bits));
+    channel_bits =
+        ceil_log2(channel_last ? conv.channels : kThreads * kSlide / length, kMostChannels);
+    const auto fixed = [&] { return needs.fixed + needs.per_lane * lanes(); };
+    const auto room = [&] {
+      return ((floats >> channel_bits) - kBanks - fixed()) / needs.per_column;
+    };
+    while (channel_bits > 0 && room() < std::max(kSlide * lanes(), 2 * conv.filter.history()))
+      --channel_bits;
+    columns = room() / (kSlide * lanes()) * kSlide * lanes();
+    // A channel starts in the bank where the threads of the one before it would go on.
+    pitch = fixed() + needs.per_column * columns;
+    pitch += (kSlide * (channel_last ? kBanks >> channel_bits : lanes()) - pitch) & (kBanks - 1);
+    across = Divisor(ceil_div(conv.channels, 1 << channel_bits));
   }
 
-  CONV_DEVICE int lanes() const { return kThreads >> channel_bits; }
-  CONV_DEVICE int lane() const {
-    return channel_last ? threadIdx.x >> channel_bits : threadIdx.x & (lanes() - 1);
-  }
+  CONV_INLINE int lanes() const { return kThreads >> channel_bits; }
+  CONV_DEVICE int first_lane_bit() const { return channel_last ? channel_bits : 0; }
+  CONV_DEVICE int lane() const { return threadIdx.x >> first_lane_bit() & (lanes() - 1); }
   CONV_DEVICE int tile_channel() const {
     return channel_last ? threadIdx.x & ((1 << channel_bits) - 1)
                         : threadIdx.x >> (kThreadBits - channel_bits);
   }
   CONV_DEVICE int64_t channel() const {
-    return (int64_t{blockIdx.x % blocks_across} << channel_bits) + tile_channel();
+    return int64_t{across.remainder(blockIdx.x)} << channel_bits | tile_channel();
   }
-  CONV_DEVICE uint32_t strip() const { return blockIdx.x / blocks_across; }
+  CONV_DEVICE uint32_t strip() const { return across.quotient(blockIdx.x); }
 
   // Calls `visit(sequence, first, count)` for each tile of the block's strip.
   template <typename Visit>
@@ -75,8 +116,8 @@ struct TileThread {
         lane(grid.lane()),
         lanes(grid.lanes()) {}
 
-  // This thread's first index, in a loop that steps by a multiple of `lanes`.
-  CONV_DEVICE int start() const { return has_channel ? lane : INT32_MAX; }
+  // This thread's first index, in a loop that steps by `lanes`. With no channel it is past any end.
+  CONV_DEVICE int start() const { return has_channel ? lane : 1 << 24; }
 
   // The weights, then the bias.
   CONV_DEVICE void stage_filter(float* target) const {
@@ -89,20 +130,22 @@ struct TileThread {
   // Copies those of `count` positions from `first` that lie in the sequence.
   CONV_DEVICE void stage(float* target, const View& view, const Sequence& sequence, int64_t first,
                          int count) const {
+    constexpr int kBatch = 8;  // loads in flight
     const int begin = first < 0 ? static_cast<int>(-first) : 0;
     const int end =
         static_cast<int>(sequence.length - first < count ? sequence.length - first : count);
     if (!has_channel) return;
     const T* source = view.at<T>(sequence.row, channel, sequence.begin + first + begin + lane);
     const int64_t step = lanes * view.time_stride;
-    for (int i = begin + lane; i < end; i += kTileBatch * lanes) {
-      Packed<T, 1> values[kTileBatch] = {};
+#pragma unroll 1
+    for (int i = begin + lane; i < end; i += kBatch * lanes) {
+      Packed<T, 1> values[kBatch] = {};
 #pragma unroll
-      for (int j = 0; j < kTileBatch; ++j, source += step) {
+      for (int j = 0; j < kBatch; ++j, source += step) {
         if (i + j * lanes < end) values[j] = Packed<T, 1>::load(source);
       }
 #pragma unroll
-      for (int j = 0; j < kTileBatch; ++j) {
+      for (int j = 0; j < kBatch; ++j) {
         if (i + j * lanes < end) target[i + j * lanes] = values[j][0];
       }
     }
@@ -112,41 +155,44 @@ struct TileThread {
   CONV_DEVICE void stage_inputs(float* target, const Sequence& sequence, int64_t first,
                                 int count) const {
     stage(target, conv.x, sequence, first, count);
+#pragma unroll 1
     for (int i = start(); i < count && first + i < 0; i += lanes) {
-      target[i] =
-          first + i < -conv.filter.history() ? 0.0f : state_at(conv, sequence, channel, first + i);
+      target[i] = input_at(conv, sequence, channel, first + i, first + i >= -conv.filter.history());
     }
   }
 
-  // For each of `count` indices, adds `weights[tap] * values[index + tap * step]` to `initial` over
-  // the taps in order, and calls `finish(index, sum)`. Where `masked`, it asks `counts(index,
-  // tap)`.
+  // For each of `count` indices, adds `weights[k * weight_step] * values[index + k * dilation]` to
+  // `initial` over the taps k, and calls `finish(index, sum)`. Where `masked`, it first asks
+  // `counts(index, k)`.
   template <typename Counts, typename Finish>
-  CONV_DEVICE void correlate(const float* weights, const float* values, int step, float initial,
-                             int count, bool masked, Counts counts, Finish finish) const {
-    const int width = conv.filter.width;
-    int index = start();
-    for (; !masked && index < count - (kTileBatch - 1) * lanes; index += kTileBatch * lanes) {
-      float sums[kTileBatch];
-#pragma unroll
-      for (int j = 0; j < kTileBatch; ++j) sums[j] = initial;
-#pragma unroll 4
-      for (int tap = 0; tap < width; ++tap) {
-#pragma unroll
-        for (int j = 0; j < kTileBatch; ++j)
-          sums[j] = fmaf(weights[tap], values[index + j * lanes + tap * step], sums[j]);
-      }
-#pragma unroll
-      for (int j = 0; j < kTileBatch; ++j) finish(index + j * lanes, sums[j]);
-    }
-    for (; index < count; index += lanes) {
-      float sum = initial;
+  CONV_DEVICE void correlate(const float* weights, int weight_step, const float* values,
+                             float initial, int count, bool masked, Counts counts,
+                             Finish finish) const {
+    const int width = conv.filter.width, dilation = conv.filter.dilation;
+    if (masked || slide_slack(conv.filter) == 0) {
+      for (int index = start(); index < count; index += lanes) {
+        float sum = initial;
 #pragma unroll 2
-      for (int tap = 0; tap < width; ++tap) {
-        if (!masked || counts(index, tap))
-          sum = fmaf(weights[tap], values[index + tap * step], sum);
+        for (int k = 0; k < width; ++k) {
+          if (!masked || counts(index, k))
+            sum = fmaf(weights[k * weight_step], values[index + k * dilation], sum);
+        }
+        finish(index, sum);
       }
-      finish(index, sum);
+      return;
+    }
+    for (int job = start();; job += lanes) {
+      const int index =
+          dilation == 1 ? job * kSlide : job + job / dilation * dilation * (kSlide - 1);
+      if (index >= count) break;
+      float sums[kSlide];
+#pragma unroll
+      for (int j = 0; j < kSlide; ++j) sums[j] = initial;
+      slide(weights, weight_step, values + index, dilation, width, sums);
+#pragma unroll
+      for (int j = 0; j < kSlide; ++j) {
+        if (index + j * dilation < count) finish(index + j * dilation, sums[j]);
+      }
     }
   }
 };

@@ -8,7 +8,7 @@
 namespace causal_conv1d::gpu {
 namespace {
 
-constexpr int kTileFloats = 7168;
+constexpr int kTileFloats = 10240;
 
 struct Args {
   Conv conv;
@@ -17,45 +17,94 @@ struct Args {
   FilterGradient filter_gradient;
 };
 
-// A channel's threads share the terms of its filter's gradient. Where there are more threads than
-// terms, they share each term's positions too, in slices.
-struct TermShare {
-  int terms, slices;
+// A channel's threads share the gradient of its weights as jobs of kSlide taps. Where there are
+// more threads than that takes, they share the positions too, in slices.
+template <typename T>
+class WeightGradient {
+ public:
+  CONV_DEVICE WeightGradient(const TileThread<T>& thread, float* sums)
+      : thread_(thread),
+        sums_(sums),
+        groups_(ceil_div(thread.conv.filter.width, kSlide)),
+        slices_(max(thread.lanes / groups_, 1)) {
+    for (int job = thread.start(); job < groups_ * slices_; job += thread.lanes) {
+      for (int j = 0; j < kSlide; ++j) sums_[job * kSlide + j] = 0.0f;
+    }
+  }
 
-  CONV_DEVICE TermShare(int width, int lanes) : terms(width + 1), slices(max(lanes / terms, 1)) {}
-  CONV_DEVICE int jobs() const { return terms * slices; }
+  // Adds `dsums[i] * inputs[i + tap * dilation]` for i from `begin` to `end`.
+  template <typename Counts>
+  CONV_DEVICE void add(const float* dsums, const float* inputs, int begin, int end, bool masked,
+                       Counts counts) {
+    const Filter& filter = thread_.conv.filter;
+    const int dilation = filter.dilation, slice_columns = ceil_div(end - begin, slices_) | 1;
+    for (int job = thread_.start(); job < groups_ * slices_; job += thread_.lanes) {
+      const int first_tap = job % groups_ * kSlide;
+      const int low = begin + job / groups_ * slice_columns, high = min(low + slice_columns, end);
+      const float* values = inputs + first_tap * dilation;
+      float sums[kSlide] = {};
+      if (masked || slide_slack(filter) == 0) {
+        for (int i = low; i < high; ++i) {
+#pragma unroll
+          for (int j = 0; j < kSlide; ++j) {
+            if (first_tap + j < filter.width && (!masked || counts(i, first_tap + j)))
+              sums[j] = fmaf(dsums[i], values[i + j * dilation], sums[j]);
+          }
+        }
+      } else {
+        for (int i = low; i < min(low + dilation, high); ++i)
+          slide(dsums + i, dilation, values + i, dilation, ceil_div(high - i, dilation), sums);
+      }
+#pragma unroll
+      for (int j = 0; j < kSlide; ++j) sums_[job * kSlide + j] += sums[j];
+    }
+  }
+
+  // After a barrier.
+  CONV_DEVICE float total(int tap) const {
+    float sum = 0.0f;
+    for (int slice = 0; slice < slices_; ++slice) sum += sums_[slice * groups_ * kSlide + tap];
+    return sum;
+  }
+
+ private:
+  const TileThread<T>& thread_;
+  float* sums_;
+  int groups_, slices_;
 };
+
+// The filter, the inputs, the dsums, and then the sums of a WeightGradient.
+TileNeeds needs_of(const Filter& filter) {
+  return {filter.width + 1 + 3 * filter.history() + 2 * slide_slack(filter) + filter.width, 2,
+          kSlide};
+}
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads) tiled_backward_kernel(const Args args) {
   wait_for_earlier_kernels();
   __shared__ float tile[kTileFloats];
-  __shared__ float sliced_sums[kThreads];
   const Conv& conv = args.conv;
   const Gradients& gradients = args.gradients;
+  const TileGrid& grid = args.grid;
   const Filter& filter = conv.filter;
-  const int history = filter.history(), dilation = filter.dilation;
-  const TileThread<T> thread(conv, args.grid);
-  const TermShare share(filter.width, thread.lanes);
-  float* weights = tile + args.grid.tile_channel() * args.grid.pitch;
-  float* inputs = weights + 2 * share.terms;
-  float* dsums = inputs + args.grid.columns + 2 * history;
-  float* dfilter = share.slices > 1 ? sliced_sums + args.grid.tile_channel() * thread.lanes
-                                    : weights + share.terms;
+  const int history = filter.history(), dilation = filter.dilation, newest = filter.width - 1;
+  const TileThread<T> thread(conv, grid);
+  float* weights = tile + grid.tile_channel() * grid.pitch;
+  float* inputs = weights + filter.width + 1;
+  float* dsums = inputs + grid.columns + 2 * history + slide_slack(filter);
+  WeightGradient<T> dweight(thread, dsums + grid.columns + history + slide_slack(filter));
+  float dbias[1][1] = {};
   thread.stage_filter(weights);
-  for (int job = thread.start(); job < share.jobs(); job += thread.lanes) dfilter[job] = 0.0f;
 
   // `first` is negative in the tiles of the initial state.
-  args.grid.for_each_tile(conv, [&](const Sequence& sequence, int64_t first, int count) {
+  grid.for_each_tile(conv, [&](const Sequence& sequence, int64_t first, int count) {
     const int skipped = first < 0 ? static_cast<int>(-first) : 0;
     T* dx = gradients.dx.at<T>(sequence.row, thread.channel, sequence.begin + first);
     const auto put_dx = [&](int i, float value) {
       Packed<T, 1>::round({value}).store(dx + i * gradients.dx.time_stride);
     };
     if (sequence.status != Status::kLive) {
-      for (int i = thread.start(); i < count; i += thread.lanes) {
-        if (i >= skipped) put_dx(i, 0.0f);
-      }
+      for (int i = skipped + thread.start(); i < count; i += thread.lanes) put_dx(i, 0.0f);
       return;
     }
     const int reach = count + history;
@@ -64,18 +113,18 @@ __global__ void __launch_bounds__(kThreads) tiled_backward_kernel(const Args arg
     thread.stage_inputs(inputs, sequence, first - history, history + reach);
     thread.stage(dsums, gradients.dout, sequence, first, reach);
     for (int i = thread.start(); i < skipped; i += thread.lanes) dsums[i] = 0.0f;
-    for (int i = outputs + thread.lane; i < reach; i += thread.lanes) dsums[i] = 0.0f;
+    for (int i = outputs + thread.start(); i < reach; i += thread.lanes) dsums[i] = 0.0f;
     const bool masked = needs_masks(conv, sequence, first - history, history + reach);
-    // Whether the output at index `i` reads the input `lag` taps before it.
-    const auto counts = [&](int i, int lag) {
+    // Whether there is an output at index `i`, and it reads its input at `tap`.
+    const auto counts = [&](int i, int tap) {
       return i >= skipped && i < outputs &&
-             same_id(conv, sequence.row, first + i - lag * dilation, first + i);
+             same_id(conv, sequence.row, first + i - history + tap * dilation, first + i);
     };
 
     if (filter.activation != Activation::kIdentity) {
       thread.correlate(
-          weights, inputs + skipped, dilation, weights[filter.width], outputs - skipped, masked,
-          [&](int i, int tap) { return counts(skipped + i, filter.width - 1 - tap); },
+          weights, 1, inputs + skipped, weights[filter.width], outputs - skipped, masked,
+          [&](int i, int tap) { return counts(skipped + i, tap); },
           [&](int i, float sum) {
             dsums[skipped + i] =
                 activation_gradient<Math>(filter.activation, sum, dsums[skipped + i]);
@@ -85,56 +134,48 @@ __global__ void __launch_bounds__(kThreads) tiled_backward_kernel(const Args arg
 
     const bool meets_state = first < 0 || (gradients.dfinal && outputs < reach);
     thread.correlate(
-        weights, dsums + history, -dilation, 0.0f, count, masked,
-        [&](int i, int tap) {
-          return counts(i + history - tap * dilation, filter.width - 1 - tap);
-        },
+        weights + newest, -1, dsums, 0.0f, count, masked,
+        [&](int i, int lag) { return counts(i + lag * dilation, newest - lag); },
         [&](int i, float sum) {
           meets_state
               ? store_input_gradient(conv, gradients, sequence, thread.channel, first + i, sum)
               : put_dx(i, sum);
         });
 
-    for (int job = thread.start(); job < share.jobs(); job += thread.lanes) {
-      const int term = job % share.terms, lag = max(filter.width - 1 - term, 0);
-      const float* values = inputs + history - lag * dilation;
-      float sum = 0.0f;
-#pragma unroll 4
-      for (int i = skipped + job / share.terms; i < count; i += share.slices) {
-        if (!masked || counts(i, lag))
-          sum = fmaf(term < filter.width ? values[i] : 1.0f, dsums[i], sum);
-      }
-      dfilter[job] += sum;
-    }
+    dweight.add(dsums, inputs, min(skipped, count), count, masked, counts);
+    float sum = 0.0f;
+    for (int i = skipped + thread.start(); i < count; i += thread.lanes)
+      sum += !masked || counts(i, newest) ? dsums[i] : 0.0f;
+    dbias[0][0] += sum;
     __syncthreads();
   });
 
-  __syncthreads();
-  for (int term = thread.start(); term < share.terms; term += thread.lanes) {
-    float sum = 0.0f;
-    for (int job = term; job < share.jobs(); job += share.terms) sum += dfilter[job];
-    args.filter_gradient.put(args.grid.strip(), thread.channel, term, {sum});
+  // Its barriers serve `dweight` too.
+  sum_over_threads(dbias, grid.first_lane_bit(),
+                   grid.first_lane_bit() + kThreadBits - grid.channel_bits);
+  for (int term = thread.start(); term <= filter.width; term += thread.lanes) {
+    args.filter_gradient.put(grid.strip(), thread.channel, term,
+                             {term < filter.width ? dweight.total(term) : dbias[0][0]});
   }
 }
 
 }  // namespace
 
 void tiled_backward(const Conv& conv, const Gradients& gradients, Context& context) {
-  const int history = conv.filter.history();
-  TileGrid grid(conv, kTileFloats, 2 * (conv.filter.width + 1) + 3 * history, 2);
-  grid.timeline.lead = gradients.dinitial ? history : 0;
-  grid.timeline.gap = grid.timeline.lead + (conv.cu_seqlens ? kTileBatch : 0);
+  TileGrid grid(conv, kTileFloats, needs_of(conv.filter));
+  grid.timeline.lead = gradients.dinitial ? conv.filter.history() : 0;
+  grid.timeline.gap = grid.timeline.lead + (conv.cu_seqlens ? kSlide : 0);
   with_type(conv.x.dtype, [&](auto type) {
     constexpr auto kKernel = tiled_backward_kernel<typename decltype(type)::Type>;
     // A few waves of blocks even out the load, and keep the partial sums small.
     constexpr int kWaves = 4, kMostTiles = 1024;
     const int64_t strips =
-        ceil_div<int64_t>(kWaves * resident_blocks<kKernel>(context), grid.blocks_across);
+        ceil_div<int64_t>(kWaves * resident_blocks<kKernel>(context), grid.across.value);
     const int64_t tiles = ceil_div(grid.timeline.columns(conv), strips * grid.columns);
     grid.timeline.strip_columns =
         static_cast<int>(std::clamp<int64_t>(tiles, 1, kMostTiles)) * grid.columns;
     const FilterGradient filter_gradient(conv, gradients, grid.timeline.strips(conv), context);
-    launch<kKernel>(grid.blocks_across * filter_gradient.parts,
+    launch<kKernel>(grid.across.value * filter_gradient.parts,
                     Args{conv, gradients, grid, filter_gradient}, context);
     filter_gradient.finish(context);
   });

@@ -5,7 +5,7 @@
 namespace causal_conv1d::gpu {
 namespace {
 
-constexpr int kTileFloats = 4096;
+constexpr int kTileFloats = 5120;
 
 struct Args {
   Conv conv;
@@ -39,12 +39,11 @@ __global__ void __launch_bounds__(kThreads) tiled_forward_kernel(const Args args
     const auto counts = [&](int i, int tap) {
       return same_id(conv, sequence.row, first + i - history + tap * filter.dilation, first + i);
     };
-    thread.correlate(weights, inputs, filter.dilation, weights[filter.width], count, masked, counts,
-                     [&](int i, float sum) {
-                       put(i, masked && !counts(i, filter.width - 1)
-                                  ? 0.0f
-                                  : activate<Math>(filter.activation, sum));
-                     });
+    thread.correlate(
+        weights, 1, inputs, weights[filter.width], count, masked, counts, [&](int i, float sum) {
+          put(i, masked && !counts(i, filter.width - 1) ? 0.0f
+                                                        : activate<Math>(filter.activation, sum));
+        });
     __syncthreads();
   });
 }
@@ -52,12 +51,14 @@ __global__ void __launch_bounds__(kThreads) tiled_forward_kernel(const Args args
 }  // namespace
 
 void tiled_forward(const Conv& conv, const View& out, Context& context) {
-  TileGrid grid(conv, kTileFloats, conv.filter.width + 1 + conv.filter.history(), 1);
-  grid.timeline.gap = conv.cu_seqlens ? kTileBatch : 0;
+  const Filter& filter = conv.filter;
+  TileGrid grid(conv, kTileFloats,
+                {filter.width + 1 + filter.history() + slide_slack(filter), 1, 0});
+  grid.timeline.gap = conv.cu_seqlens ? kSlide : 0;
   grid.timeline.strip_columns = grid.columns;
   with_type(conv.x.dtype, [&](auto type) {
     launch<tiled_forward_kernel<typename decltype(type)::Type>>(
-        grid.blocks_across * grid.timeline.strips(conv), Args{conv, out, grid}, context);
+        grid.across.value * grid.timeline.strips(conv), Args{conv, out, grid}, context);
   });
 }
 

@@ -37,9 +37,14 @@ namespace causal_conv1d::gpu {
 using Half = __half;
 #if defined(__HIPCC__)
 using BFloat16 = __hip_bfloat16;
+// HIP's uint4 is a struct, and the compiler may move its members apart.
+using TwoWords = uint32_t __attribute__((ext_vector_type(2)));
+using FourWords = uint32_t __attribute__((ext_vector_type(4)));
 constexpr bool kVendorHasAsyncCopy = false;
 #else
 using BFloat16 = __nv_bfloat16;
+using TwoWords = uint2;
+using FourWords = uint4;
 constexpr bool kVendorHasAsyncCopy = true;
 #endif
 
@@ -66,7 +71,7 @@ CONV_DEVICE Value opaque(Value value) {
 }
 
 // Beside a branch that stores element by element, nvcc splits a plain 16-byte store into four.
-CONV_DEVICE void store_unsplit(uint4* target, uint4 value) {
+CONV_DEVICE void store_unsplit(FourWords* target, FourWords value) {
 #if defined(__CUDA_ARCH__)
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(value.x), "r"(value.y),
                "r"(value.z), "r"(value.w));
