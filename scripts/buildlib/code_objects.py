@@ -57,7 +57,7 @@ def kernels_in_object(code: Path, rocm: Rocm) -> Iterator[Kernel]:
         yield Kernel(
             arch=code.name.rpartition("--")[2],
             name=name,
-            parameters=re.findall(r"[^,\s]+", parameters),
+            parameters=re.findall(r"(\w+)(?:,|$)", parameters),
             registers=int(record["vgpr_count"]),
             spills=int(record["vgpr_spill_count"]),
             scalar_spills=int(record["sgpr_spill_count"]),
