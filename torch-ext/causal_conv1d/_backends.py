@@ -79,7 +79,7 @@ def _python_backend(name: str, module: object) -> Backend:
 def _triton_backend(device: torch.device) -> Backend:
     try:
         module = importlib.import_module("._triton", __package__)
-    except ImportError as error:
+    except Exception as error:  # A Triton that doesn't suit this torch can raise anything.
         raise Unavailable(f"Triton does not load: {error} (pip install triton)") from error
     module.check_device(device)
     return _python_backend("triton", module)

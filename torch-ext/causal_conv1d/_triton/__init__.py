@@ -46,6 +46,7 @@ def check_device(device: torch.device) -> None:
 
 
 def _declines(x: Tensor, option: str) -> bool:
+    """Warns, and returns true."""
     reason = f"its Triton kernels don't cover {option} (install it with its native library)"
     warn_slow(x.device, "pytorch", reason)
     return True
@@ -71,6 +72,13 @@ def _is_rare_conv(arguments: tuple[Any, ...], *states: Tensor | None) -> bool:
     if is_ragged and any(tensor is not None for tensor in states):
         return _declines(x, "cu_seqlens with states")
     return _is_rare(arguments, weight, arguments[-1])
+
+
+def _is_rare_update(arguments: tuple[Any, ...]) -> bool:
+    x, pool, weight = arguments[:3]
+    if pool.shape[2] > _MAX_STATE_COLUMNS:
+        return _declines(x, f"a conv_state of over {_MAX_STATE_COLUMNS} columns")
+    return pool.numel() == 0 or _is_rare(arguments, weight, arguments[-1])
 
 
 def _dense(tensor: Tensor | None) -> Tensor | None:
@@ -190,11 +198,9 @@ def backward(*arguments: Any) -> None:
 
 def update(*arguments: Any) -> Tensor:
     x, pool, weight, bias, cache_seqlens, slots, activation, dilation = arguments
-    columns = pool.shape[2]
-    if columns > _MAX_STATE_COLUMNS:
-        _declines(x, f"a conv_state of over {_MAX_STATE_COLUMNS} columns")
-    if columns > _MAX_STATE_COLUMNS or pool.numel() == 0 or _is_rare(arguments, weight, dilation):
+    if _is_rare_update(arguments):
         return _pytorch.update(*arguments)
+    columns = pool.shape[2]
     out = torch.empty_like(x)
     rows, channels, length = (*x.shape, 1)[:3]
     block, threads = UPDATE_TILE

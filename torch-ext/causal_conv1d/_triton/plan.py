@@ -29,8 +29,8 @@ class Plan:
     threads: int
 
 
-# The channels and threads of a program of the update kernel.
-UPDATE_TILE = (256, 128)
+# The channels and threads of a program of the update kernel. Tuned on an H100.
+UPDATE_TILE = (128, 128)
 
 # (channels, runs, run, span, threads) by kernel and by whether x is channel-last. Tuned on an H200.
 _TILES = {
