@@ -22,7 +22,6 @@ class Context {
   // Runs `body(begin, end)` over [0, count) on the host's threads, `grain` items or more at a time.
   virtual void parallel_for(int64_t count, int64_t grain,
                             const std::function<void(int64_t, int64_t)>& body) = 0;
-  virtual int threads() = 0;
 
  protected:
   ~Context() = default;

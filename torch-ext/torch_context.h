@@ -54,8 +54,6 @@ class TorchContext final : public Context {
     torch::stable::parallel_for(0, count, grain, body);
   }
 
-  int threads() override { return static_cast<int>(torch::stable::get_num_threads()); }
-
  private:
   Device device_;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;

@@ -15,11 +15,12 @@ enum class Form {
   kMasked,    // packed sequences too
 };
 
-// The longest part, in rounds. A long part spreads the cost of beginning it, and a short one keeps
-// the last wave brief. Measured on an H200.
+// A long part spreads the cost of beginning it, and a short one keeps the last wave brief. Measured
+// on an H100 and an H200.
 template <int kTaps>
-constexpr int kForwardRounds = kTaps <= 4 ? 6 : 16;
-constexpr int kBackwardRounds = 32;
+constexpr RingTuning kForwardTuning = {kTaps <= 4 ? 5 : 16, 32};
+template <int kTaps>
+constexpr RingTuning kBackwardTuning = {kTaps <= 4 ? 16 : 32, 8};
 
 template <Form kForm, typename Filter>
 CONV_DEVICE void load_filter(Filter& filter, const RingPlan& plan, int64_t channel) {
@@ -153,7 +154,7 @@ void channel_first_forward(const Conv& conv, const View& out, Context& context) 
   with_span_shape(conv, [&](auto type, auto taps, auto form) {
     using T = typename decltype(type)::Type;
     constexpr auto kKernel = channel_first_forward_kernel<T, taps, form>;
-    const RingPlan plan(conv, kSpan<T>, kSideSpans<T, taps>, kForwardRounds<taps>,
+    const RingPlan plan(conv, kSpan<T>, kSideSpans<T, taps>, kForwardTuning<taps>,
                         resident_blocks<kKernel>(context), context);
     launch<kKernel>(plan.blocks.across.value * plan.parts(), ForwardArgs{plan, out}, context);
   });
@@ -163,7 +164,7 @@ void channel_first_backward(const Conv& conv, const Gradients& gradients, Contex
   with_span_shape(conv, [&](auto type, auto taps, auto form) {
     using T = typename decltype(type)::Type;
     constexpr auto kKernel = channel_first_backward_kernel<T, taps, form>;
-    const RingPlan plan(conv, kSpan<T>, kSideSpans<T, taps>, kBackwardRounds,
+    const RingPlan plan(conv, kSpan<T>, kSideSpans<T, taps>, kBackwardTuning<taps>,
                         resident_blocks<kKernel>(context), context);
     const FilterGradient filter_gradient(conv, gradients, plan.parts(), context);
     launch<kKernel>(plan.blocks.across.value * plan.parts(),

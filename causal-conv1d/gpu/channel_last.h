@@ -75,17 +75,20 @@ CONV_DEVICE void fill_rows(RowCursor target, int rows, float value) {
 
 // Loads the filter, and the inputs before `first` from `x` or the state. The rows of `x` are asked
 // for first and unpacked last, so that everything is in flight together.
-template <typename T, int kTaps, int kChannels>
+template <typename Shape, int kTaps, int kChannels>
 CONV_DEVICE void begin_walk(Window<kTaps, kChannels>& window, const Conv& conv,
                             const TapLayout& layout, const Sequence& sequence, int64_t channel,
                             int64_t first) {
+  using T = typename Shape::T;
   const Filter& filter = conv.filter;
   const RowCursor x = rows_of<T>(conv.x, conv, sequence, channel, first);
   const int earlier = static_cast<int>(first < filter.history() ? first : filter.history());
   Packed<T, kChannels> rows[kTaps] = {};
+  const char* source = opaque(x.first);
 #pragma unroll
   for (int lag = 1; lag < kTaps; ++lag) {
-    if (earlier >= lag * filter.dilation) rows[lag] = Packed<T, kChannels>::load(x[-lag]);
+    source -= x.step;
+    if (earlier >= lag * filter.dilation) rows[lag] = Shape::load(source);
   }
   window.filter.template load<T>(filter, layout, channel);
 #pragma unroll
@@ -112,22 +115,22 @@ inline TapMasks walk_masks(const Conv& conv, Context& context) {
   return conv.seq_idx ? make_tap_masks(conv, context) : TapMasks{};
 }
 
-// Calls `body(type, taps, channels)` with the window that holds the filter, and the most channels
-// for each thread that kMostWeights and the views' alignment allow. More than 8 bytes of a row, or
-// 16 weights, cost more in registers than they save in instructions (H200).
-template <int kMostWeights, typename Body>
-void with_walk_shape(const Conv& conv, std::initializer_list<View> views, Body body) {
+// The most channels for each thread, up to `channels`, that a view's alignment allows.
+inline int aligned_channels(const Conv& conv, const View& view, int channels) {
+  while (conv.channels % channels != 0 || !packs_channels(view, channels)) channels /= 2;
+  return channels;
+}
+
+// The most channels for each thread. More than 8 bytes of a row, or 16 weights, cost more in
+// registers than they save in instructions (H200).
+template <typename T, int kTaps, int kMostWeights = 16>
+constexpr int kMostChannels = std::min<int>(8 / sizeof(T), kMostWeights / kTaps);
+
+// Calls `body(type, taps)` with the window that holds the filter.
+template <typename Body>
+void with_window(const Conv& conv, Body body) {
   with_type(conv.x.dtype, [&](auto type) {
-    with_at_least<4, kMaxWindow>(conv.filter.width, [&](auto taps) {
-      constexpr int kMost = std::min<int>(8 / sizeof(typename decltype(type)::Type),
-                                          kMostWeights / decltype(taps)::value);
-      int channels = kMost;
-      for (const View& view : views) {
-        while (conv.channels % channels != 0 || !packs_channels(view, channels)) channels /= 2;
-      }
-      with_at_least<1, std::min(2, kMost), kMost>(
-          channels, [&](auto constant) { body(type, taps, constant); });
-    });
+    with_at_least<4, kMaxWindow>(conv.filter.width, [&](auto taps) { body(type, taps); });
   });
 }
 

@@ -7,9 +7,6 @@
 namespace causal_conv1d::gpu {
 namespace {
 
-// Where the rows in flight take registers too, a thread has room for fewer channels.
-constexpr int kBackwardWeights = kVendorHasAsyncCopy ? 16 : 8;
-
 struct Args {
   Conv conv;
   View dout;
@@ -20,9 +17,10 @@ struct Args {
   FilterGradient filter_gradient;
 };
 
-template <typename T, int kTaps, int kChannels>
+template <typename Shape, int kTaps, int kChannels>
 CONV_DEVICE void walk_backward(const Args& args, GradientWindow<kTaps, kChannels>& window,
                                const Sequence& sequence, int64_t channel, int64_t first, int rows) {
+  using T = typename Shape::T;
   constexpr int kDelay = kTaps - 1;
   const Conv& conv = args.conv;
   RowCursor dx = rows_of<T>(args.dx, conv, sequence, channel, first);
@@ -33,11 +31,11 @@ CONV_DEVICE void walk_backward(const Args& args, GradientWindow<kTaps, kChannels
   const int outputs = remaining >= steps * dilation
                           ? steps
                           : args.grid.dilation.quotient(static_cast<int>(remaining) + dilation - 1);
-  RowStream<T, kChannels, 2> stream({rows_of<T>(conv.x, conv, sequence, channel, first),
-                                     rows_of<T>(args.dout, conv, sequence, channel, first)},
-                                    outputs);
+  RowStream<Shape, 2> stream({rows_of<T>(conv.x, conv, sequence, channel, first),
+                              rows_of<T>(args.dout, conv, sequence, channel, first)},
+                             outputs);
   TapMaskReader reader(args.masks, args.layout.taps, sequence.row, first);
-  begin_walk<T>(window, conv, args.layout, sequence, channel, first);
+  begin_walk<Shape>(window, conv, args.layout, sequence, channel, first);
   window.clear_dinputs();
 
   const TapMask taps = plain_taps<kTaps>(args.layout);
@@ -79,7 +77,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, 3) channel_last_backward_kernel(con
   GradientWindow<kTaps, kChannels> window = {};
   if (has_channels) {
     grid.walk(args.conv, [&](const Sequence& sequence, int64_t first, int rows) {
-      walk_backward<T>(args, window, sequence, channel, first, rows);
+      walk_backward<RowShape<T, kChannels>>(args, window, sequence, channel, first, rows);
     });
   }
   sum_over_threads(window.dfilter, grid.bits, kThreadBits);
@@ -88,41 +86,53 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, 3) channel_last_backward_kernel(con
   }
 }
 
-// Each walk pays for a beginning, a few extra rows and its partial sums, so walks are long, and
-// each compute unit gets as many as the next. The lengths were measured on an H200.
-int64_t backward_rows(const Conv& conv, const WalkGrid& grid, int units, int resident_blocks) {
-  constexpr int kShortest = 13, kWorthAnotherBlock = 48, kWorthAnotherWave = 112;
-  constexpr int kLongest = 2048;  // bounds the rounding error of a thread's sums
-  const int64_t alone = grid.rows_for(conv, units);
-  const int64_t blocks =
-      std::clamp<int64_t>(alone / kWorthAnotherBlock * units, units, resident_blocks);
-  const int64_t rows = grid.rows_for(conv, blocks);
-  const int64_t waves =
-      std::max<int64_t>(rows >= 2 * kWorthAnotherWave ? 2 : 1, ceil_div(rows, kLongest));
-  return std::clamp<int64_t>(grid.rows_for(conv, waves * blocks), kShortest, kLongest);
+// Each walk pays for a beginning, a few extra rows and its partial sums, so walks are long. They
+// fill whole waves, in which each compute unit has as many as the next. The lengths were measured
+// on an H100 and an H200.
+int64_t backward_rows(const Conv& conv, const WalkGrid& grid, int row_bytes, int units,
+                      int resident_blocks) {
+  constexpr int kShortest = 13, kWorthAnotherBlock = 48;
+  const int worth_another_wave = row_bytes < 8 ? 256 : 112;
+  const int64_t blocks = std::clamp<int64_t>(
+      grid.rows_for(conv, units) / kWorthAnotherBlock * units, units, resident_blocks);
+  const int64_t waves = std::max<int64_t>(grid.rows_for(conv, blocks) / worth_another_wave, 1);
+  return std::clamp<int64_t>(grid.rows_for(conv, waves * blocks), kShortest,
+                             2 * worth_another_wave);
+}
+
+template <typename T, int kTaps, int kChannels>
+void launch_walks(const Conv& conv, const Gradients& gradients, Context& context) {
+  constexpr auto kKernel = channel_last_backward_kernel<T, kTaps, kChannels>;
+  // A block is a few walks deep, and adds up their sums before it writes them.
+  WalkGrid grid(conv, conv.channels / kChannels, kThreads / 2);
+  grid.set_rows(backward_rows(conv, grid, kChannels * sizeof(T), compute_units(context),
+                              resident_blocks<kKernel>(context)));
+  const FilterGradient filter_gradient(conv, gradients, grid.blocks_down(grid.walks(conv)),
+                                       context);
+  const Args args = {
+      conv, gradients.dout, gradients.dx, {conv.filter, 1}, walk_masks(conv, context),
+      grid, filter_gradient};
+  launch<kKernel>(grid.blocks(grid.walks(conv)), args, context);
+  filter_gradient.finish(context);
+}
+
+template <typename T, int kTaps>
+void launch_widest(const Conv& conv, const Gradients& gradients, Context& context) {
+  // Where the rows in flight take registers too, a thread has room for fewer weights.
+  constexpr int kMost = kMostChannels < T, kTaps, kVendorHasAsyncCopy ? 16 : 8 > ;
+  int channels = kMost;
+  for (const View& view : {conv.x, gradients.dout, gradients.dx})
+    channels = aligned_channels(conv, view, channels);
+  with_at_least<1, std::min(2, kMost), kMost>(
+      channels, [&](auto constant) { launch_walks<T, kTaps, constant>(conv, gradients, context); });
 }
 
 }  // namespace
 
 void channel_last_backward(const Conv& conv, const Gradients& gradients, Context& context) {
-  const TapMasks masks = walk_masks(conv, context);
-  with_walk_shape<kBackwardWeights>(
-      conv, {conv.x, gradients.dout, gradients.dx}, [&](auto type, auto taps, auto channels) {
-        constexpr auto kKernel =
-            channel_last_backward_kernel<typename decltype(type)::Type, taps, channels>;
-        WalkGrid grid(conv, conv.channels / channels, kThreads / 2);
-
-        grid.set_rows(
-            backward_rows(conv, grid, compute_units(context), resident_blocks<kKernel>(context)));
-        const FilterGradient filter_gradient(conv, gradients, grid.blocks_down(grid.walks(conv)),
-                                             context);
-        launch<kKernel>(
-            grid.across.value * filter_gradient.parts,
-            Args{
-                conv, gradients.dout, gradients.dx, {conv.filter, 1}, masks, grid, filter_gradient},
-            context);
-        filter_gradient.finish(context);
-      });
+  with_window(conv, [&](auto type, auto taps) {
+    launch_widest<typename decltype(type)::Type, taps>(conv, gradients, context);
+  });
 }
 
 }  // namespace causal_conv1d::gpu

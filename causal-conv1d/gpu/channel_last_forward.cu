@@ -18,9 +18,10 @@ struct Args {
   ItemGrid state_grid;
 };
 
-template <typename T, int kTaps, int kChannels>
+template <typename T, int kTaps, int kChannels, int kPieces>
 __global__ void CONV_LAUNCH_BOUNDS(kThreads, 5) channel_last_forward_kernel(const Args args) {
   wait_for_earlier_kernels();
+  using Shape = RowShape<T, kChannels, kPieces>;
   const Conv& conv = args.conv;
   if (blockIdx.x >= args.walk_blocks) {
     const uint32_t block = blockIdx.x - args.walk_blocks;
@@ -37,10 +38,10 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, 5) channel_last_forward_kernel(cons
     if (sequence.status != Status::kLive)
       return fill_rows<T, kChannels>(out, rows, filler(sequence.status));
 
-    RowStream<T, kChannels, 1> stream({rows_of<T>(conv.x, conv, sequence, channel, first)}, rows);
+    RowStream<Shape, 1> stream({rows_of<T>(conv.x, conv, sequence, channel, first)}, rows);
     TapMaskReader reader(args.masks, args.layout.taps, sequence.row, first);
     Window<kTaps, kChannels> window = {};
-    begin_walk<T>(window, conv, args.layout, sequence, channel, first);
+    begin_walk<Shape>(window, conv, args.layout, sequence, channel, first);
     const auto step = [&](Packed<T, kChannels> x, Activation activation, TapMask taps, int row) {
       float outputs[kChannels];
       window.push(x);
@@ -69,12 +70,46 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, 5) channel_last_forward_kernel(cons
 }
 
 // Short walks keep the card's accesses close together and its last wave brief. Shorter than these,
-// they spend too much on beginning (H200). A small input takes them shorter still, to fill the
-// card.
-int64_t forward_rows(const Conv& conv, const WalkGrid& grid, int channels, int resident_blocks) {
-  const int longest = channels * size_of(conv.x.dtype) >= 8 ? 32 : 56;
-  return std::min<int64_t>(ceil_div(grid.rows_for(conv, resident_blocks), kChunkRows) * kChunkRows,
-                           longest);
+// they spend too much on beginning (H100, H200). A small input is cut so as to fill the card once.
+int64_t forward_rows(const Conv& conv, const WalkGrid& grid, int row_bytes, int units) {
+  const int usual = row_bytes < 8 ? 48 : conv.cu_seqlens ? 32 : 24;
+  const int64_t once = ceil_div(grid.rows_for(conv, 2 * units), kChunkRows) * kChunkRows;
+  return once <= usual + kChunkRows ? once : usual;
+}
+
+template <typename T, int kTaps, int kChannels, int kPieces = 1>
+void launch_walks(const Conv& conv, const View& out, const View& final_states, Context& context) {
+  WalkGrid grid(conv, conv.channels / kChannels, kThreads);
+  // Rows then start on a chunk.
+  if (!conv.cu_seqlens) grid.timeline.gap = static_cast<int>(-conv.length & (kChunkRows - 1));
+  grid.set_rows(forward_rows(conv, grid, kChannels * sizeof(T), compute_units(context)));
+  const int64_t walk_blocks = grid.blocks(grid.walks(conv));
+  const ItemGrid state_grid(conv.channels, kThreads);
+  const Args args = {conv,
+                     out,
+                     {conv.filter, 1},
+                     walk_masks(conv, context),
+                     grid,
+                     static_cast<uint32_t>(walk_blocks),
+                     final_states,
+                     state_grid};
+  launch<channel_last_forward_kernel<T, kTaps, kChannels, kPieces>>(
+      walk_blocks + state_grid.blocks(final_states ? conv.sequences : 0), args, context);
+}
+
+template <typename T, int kTaps>
+void launch_widest(const Conv& conv, const View& out, const View& final_states, Context& context) {
+  constexpr int kMost = kMostChannels<T, kTaps>;
+  const int stored = aligned_channels(conv, out, kMost),
+            loaded = aligned_channels(conv, conv.x, stored);
+  // A slice of a wider tensor may be less aligned than the result.
+  if constexpr (kMost == 4) {
+    if (stored == 4 && loaded == 2)
+      return launch_walks<T, kTaps, 4, 2>(conv, out, final_states, context);
+  }
+  with_at_least<1, 2, kMost>(loaded, [&](auto channels) {
+    launch_walks<T, kTaps, channels>(conv, out, final_states, context);
+  });
 }
 
 }  // namespace
@@ -89,27 +124,8 @@ bool suits_channel_last(const Conv& conv, std::initializer_list<View> views) {
 
 void channel_last_forward(const Conv& conv, const View& out, const View& final_states,
                           Context& context) {
-  const TapMasks masks = walk_masks(conv, context);
-  with_walk_shape<16>(conv, {conv.x, out}, [&](auto type, auto taps, auto channels) {
-    constexpr auto kKernel =
-        channel_last_forward_kernel<typename decltype(type)::Type, taps, channels>;
-    WalkGrid grid(conv, conv.channels / channels, kThreads);
-
-    // Rows then start on a chunk.
-    if (!conv.cu_seqlens) grid.timeline.gap = static_cast<int>(-conv.length & (kChunkRows - 1));
-    grid.set_rows(forward_rows(conv, grid, channels, resident_blocks<kKernel>(context)));
-    const int64_t walk_blocks = grid.blocks(grid.walks(conv));
-    const ItemGrid state_grid(conv.channels, kThreads);
-    launch<kKernel>(walk_blocks + state_grid.blocks(final_states ? conv.sequences : 0),
-                    Args{conv,
-                         out,
-                         {conv.filter, 1},
-                         masks,
-                         grid,
-                         static_cast<uint32_t>(walk_blocks),
-                         final_states,
-                         state_grid},
-                    context);
+  with_window(conv, [&](auto type, auto taps) {
+    launch_widest<typename decltype(type)::Type, taps>(conv, out, final_states, context);
   });
 }
 

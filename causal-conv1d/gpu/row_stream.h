@@ -1,5 +1,5 @@
 // Feeds a thread rows of one or two tensors, a chunk at a time, while later chunks are in flight.
-// The bytes in flight, not the arithmetic, decide how near a kernel gets to the speed of memory.
+// More than two chunks in flight were no faster (H200).
 #pragma once
 
 #include "launch.h"
@@ -9,7 +9,26 @@ namespace causal_conv1d::gpu {
 
 constexpr int kChunkRows = 8;
 
-// A 32-bit step makes each row's address one instruction.
+// A thread's share of a row: kChannels of T, which it loads in kPieces aligned accesses.
+template <typename Element, int kCount, int kAccesses = 1>
+struct RowShape {
+  using T = Element;
+  using Row = Packed<T, kCount>;
+  using Piece = Packed<T, kCount / kAccesses>;
+  static constexpr int kChannels = kCount, kPieces = kAccesses;
+
+  static CONV_DEVICE Row load(const char* source) {
+    Row row;
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      const Piece piece = Piece::load(source + i * Piece::kBytes);
+      memcpy(&row.words[i * sizeof(Piece) / 4], &piece, sizeof(Piece));
+    }
+    return row;
+  }
+};
+
+// A 32-bit step keeps each row's address cheap.
 struct RowCursor {
   char* first;
   int step;  // bytes
@@ -18,9 +37,9 @@ struct RowCursor {
   CONV_DEVICE void advance(int rows) { first = (*this)[rows]; }
 };
 
-template <typename T, int kChannels, int kTensors>
+template <typename Row, int kTensors>
 struct Chunk {
-  Packed<T, kChannels> rows[kChunkRows][kTensors];
+  Row rows[kChunkRows][kTensors];
 
   // Lets a loop that isn't unrolled find each row at index 0, and so keep the chunk in registers.
   CONV_DEVICE void drop_first() {
@@ -30,9 +49,11 @@ struct Chunk {
   }
 };
 
-template <typename T, int kChannels, int kTensors>
+template <typename Shape, int kTensors>
 class RowStream {
  public:
+  using Row = typename Shape::Row;
+
   // Only `rows` rows are read. Later ones have unspecified values.
   CONV_DEVICE RowStream(const RowCursor (&cursors)[kTensors], int rows) : rows_left_(rows) {
 #pragma unroll
@@ -41,7 +62,7 @@ class RowStream {
     for (int stage = 0; stage < kStages; ++stage) fetch(stage);
   }
 
-  CONV_DEVICE Chunk<T, kChannels, kTensors> next() {
+  CONV_DEVICE Chunk<Row, kTensors> next() {
     auto chunk = ahead_;
     if constexpr (kAsync) {
       AsyncCopy::wait<kStages - 1>();
@@ -57,17 +78,15 @@ class RowStream {
   }
 
  private:
-  using Row = Packed<T, kChannels>;
-
-  // Chunks wait in a ring in shared memory where the card can copy there, or else in registers.
-  // Each thread has slots of its own, so there is no barrier.
-
-  static constexpr bool kAsync = AsyncCopy::kAvailable && Row::kBytes >= 4;
+  static constexpr int kPieceBytes = Shape::Piece::kBytes;
+  // Chunks arrive in shared memory where the card can copy there, or else in registers. Each
+  // thread has slots of its own, so there is no barrier.
+  static constexpr bool kAsync = AsyncCopy::kAvailable && kPieceBytes >= 4;
   static constexpr int kStages = kAsync ? 2 : 1;
 
-  static CONV_DEVICE void* slot(int stage, int row, int tensor) {
+  static CONV_DEVICE char* slot(int stage, int row, int tensor) {
     alignas(kWidestAccess) __shared__ Row ring[kStages][kChunkRows][kTensors][kThreads];
-    return &ring[stage][row][tensor][threadIdx.x];
+    return reinterpret_cast<char*>(&ring[stage][row][tensor][threadIdx.x]);
   }
 
   CONV_DEVICE void fetch_rows(int stage, int count) {
@@ -75,9 +94,15 @@ class RowStream {
     for (int i = 0; i < kChunkRows * kTensors; ++i) {
       const int row = i / kTensors, tensor = i % kTensors;
       if (row >= count) continue;
-      if constexpr (kAsync)
-        AsyncCopy::start<Row::kBytes>(slot(stage, row, tensor), cursors_[tensor][row]);
-      if constexpr (!kAsync) ahead_.rows[row][tensor] = Row::load(cursors_[tensor][row]);
+      if constexpr (kAsync) {
+#pragma unroll
+        for (int byte = 0; byte < Row::kBytes; byte += kPieceBytes) {
+          AsyncCopy::start<kPieceBytes>(slot(stage, row, tensor) + byte,
+                                        cursors_[tensor][row] + byte);
+        }
+      } else {
+        ahead_.rows[row][tensor] = Shape::load(cursors_[tensor][row]);
+      }
     }
   }
 
@@ -96,7 +121,7 @@ class RowStream {
   RowCursor cursors_[kTensors];
   int rows_left_;
   int stage_ = 0;
-  Chunk<T, kChannels, kTensors> ahead_ = {};
+  Chunk<Row, kTensors> ahead_ = {};
 };
 
 }  // namespace causal_conv1d::gpu

@@ -19,6 +19,11 @@ struct SpanPlace {
   int row, first;
 };
 
+struct RingTuning {
+  int most_rounds;  // of a part
+  int short_row;    // below this many spans, a round takes one row of several channels
+};
+
 struct RingPlan {
   Conv conv;
   TapLayout layout;
@@ -29,7 +34,7 @@ struct RingPlan {
   int spans;   // of a channel
   int rounds;  // of a part
 
-  RingPlan(const Conv& conv, int span, int side_spans, int most_rounds, int resident_blocks,
+  RingPlan(const Conv& conv, int span, int side_spans, RingTuning tuning, int resident_blocks,
            Context& context)
       : conv(conv),
         layout(conv.filter, conv.filter.dilation),
@@ -38,17 +43,19 @@ struct RingPlan {
         spans_per_row(ceil_div(length + (packs_time(conv.x, span) ? 0 : span - 1), span)),
         spans(static_cast<int>(conv.rows * spans_per_row.value)) {
     // A small input gives each thread fewer spans, so that it still fills the device.
-    rounds = static_cast<int>(
-        std::clamp<int64_t>(spans * conv.channels / kThreads / resident_blocks, 1, most_rounds));
+    rounds = static_cast<int>(std::clamp<int64_t>(
+        spans * conv.channels / kThreads / resident_blocks, 1, tuning.most_rounds));
     // Short rows are next to those of other channels, and so should their threads be.
-    constexpr int kShortRow = 8;
-    const int lanes = std::min<int>(
-        ceil_div(spans, rounds), spans_per_row.value < kShortRow ? spans_per_row.value : kThreads);
+
+    const int row_spans = static_cast<int>(spans_per_row.value);
+    const int lanes =
+        std::min<int>(ceil_div(spans, rounds), row_spans < tuning.short_row ? row_spans : kThreads);
     blocks = ChannelBlocks(conv, ceil_log2(std::max(lanes, side_spans), kThreads));
     const int all_rounds = ceil_div(spans, 1 << blocks.lane_bits);
     // The parts fill whole waves of blocks.
     const int64_t across = blocks.across.value;
-    const int64_t waves = ceil_div(all_rounds * across, int64_t{most_rounds} * resident_blocks);
+    const int64_t waves =
+        ceil_div(all_rounds * across, int64_t{tuning.most_rounds} * resident_blocks);
     rounds = static_cast<int>(
         ceil_div<int64_t>(all_rounds, std::max<int64_t>(waves * resident_blocks / across, 1)));
   }

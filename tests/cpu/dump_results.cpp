@@ -58,7 +58,6 @@ class Problem final : public Context {
                     const std::function<void(int64_t, int64_t)>& body) override {
     body(0, count);
   }
-  int threads() override { return 1; }
 
  private:
   int pick(std::initializer_list<int> choices) {
