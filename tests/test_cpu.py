@@ -30,8 +30,10 @@ def many_tasks(layout):
     yield Prefill((1, 32, TOKENS), layout, lengths=LENGTHS, spare_columns=1)
     yield Update((2, 32, 2100), layout, spare_columns=70, ring=(5, -1))
     yield VarlenStates((TOKENS, 32), layout, lengths=LENGTHS)
-    for columns in (2, 3, 4):
-        yield Update((70, 528), "cf", width=columns, spare_columns=1, state_layout=layout)
+    yield Conv((2, 50, 333), layout, dout_layout="cf" if layout == "cl" else "cl")
+    yield Conv((9, 50, 37), layout, width=7, initial=True, final="new", state_layout="cf")
+    for columns in (2, 3, 4, 7):
+        yield Update((70, 530), "cf", width=columns, spare_columns=1, state_layout=layout)
 
 
 @pytest.mark.parametrize("case", [*many_tasks("cf"), *many_tasks("cl")], ids=str)

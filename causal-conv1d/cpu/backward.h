@@ -164,7 +164,9 @@ inline void backward(const Conv& conv, const Gradients& gradients, Context& cont
   constexpr int kTokensForEachPartial =
       64;  // keeps the partial sums near 3% of a 16-bit `x`, or less
   const int columns = conv.filter.width + 1;
-  const Plan plan = make_plan(conv, kLanes, kWidestBlock, kTokensForEachPartial * columns);
+  // Vectors across channels suit either layout; those along time suit only one.
+  const View& layout = gradients.dout.channel_stride == 1 ? gradients.dout : conv.x;
+  const Plan plan = make_plan(conv, layout, kLanes, kWidestBlock, kTokensForEachPartial * columns);
   const int64_t part_floats = conv.channels * columns;
   const View partials = {context.scratch(plan.parts * part_floats * sizeof(float)), part_floats, 1,
                          conv.channels, DType::kFloat32};

@@ -113,7 +113,7 @@ inline void forward(const Conv& conv, const View& out, const Destination& destin
                     Context& context) {
   constexpr int kWidestBlock = 512;
   constexpr int kShortestPart = 64;  // repays loading the filter
-  const Plan plan = make_plan(conv, kLanes, kWidestBlock, kShortestPart);
+  const Plan plan = make_plan(conv, conv.x, kLanes, kWidestBlock, kShortestPart);
   context.parallel_for(plan.tasks(), plan.grain, [&](int64_t begin, int64_t end) {
     ForwardWorker worker(conv, plan, out, destination);
     for (int64_t task = begin; task < end; ++task) worker.run(task);

@@ -39,18 +39,20 @@ inline int64_t start_of(const Conv& conv, int64_t index) {
   return index + (conv.cu_seqlens ? ragged_begin(conv, index) : index * conv.length);
 }
 
-// The sizes were measured on an AMD EPYC (Zen 5) with 48 KiB of first-level cache.
-inline Plan make_plan(const Conv& conv, int lanes, int widest_block, int shortest_part) {
+// Vectors follow the strides of `layout`. The sizes were measured on an AMD EPYC (Zen 5) with 48
+// KiB of first-level cache.
+inline Plan make_plan(const Conv& conv, const View& layout, int lanes, int widest_block,
+                      int shortest_part) {
   constexpr int kTileAlongTime = 4096, kTileAcrossChannels = 16384;  // floats
   constexpr int kSpanAlongTime = 2048;
   constexpr int kSpanAcrossChannels = 32;
-  constexpr int kShortestAlongTime = 12;
+  constexpr int kShortestAlongTime = 48;
   constexpr int kEnoughTasks = 256;
   constexpr int kElementsWorthAThread = 16384;
 
   const int64_t mean_length = conv.rows * conv.length / std::max<int64_t>(conv.sequences, 1);
   const bool along_time = mean_length >= kShortestAlongTime &&
-                          (conv.x.time_stride < conv.x.channel_stride || 2 * conv.channels < lanes);
+                          (layout.time_stride < layout.channel_stride || 2 * conv.channels < lanes);
   const int64_t span = along_time ? std::min<int64_t>(4 * mean_length, kSpanAlongTime)
                                   : int64_t{kSpanAcrossChannels};
   Plan plan;

@@ -70,7 +70,7 @@ inline Vector transposed(const Vector* matrix, std::integer_sequence<int, kLane.
 
 // Moves a contiguous (channel, column) matrix: a filter, or the state of a decode step.
 template <Direction kDirection, typename T, int... kColumn>
-void move_dense(Tile tile, T* elements, std::integer_sequence<int, kColumn...>) {
+inline void move_dense(Tile tile, T* elements, std::integer_sequence<int, kColumn...>) {
   constexpr int kColumns = sizeof...(kColumn);
   constexpr std::make_integer_sequence<int, kLanes> kEachLane;
   for (int track = 0; track < tile.channels / kLanes; ++track, elements += kColumns * kLanes) {
@@ -88,6 +88,47 @@ void move_dense(Tile tile, T* elements, std::integer_sequence<int, kColumn...>) 
   }
 }
 
+// The same for channels that lie apart, four positions at a time. The last four may overlap others.
+template <Direction kDirection, typename T>
+void move_in_fours(Tile tile, T* elements, int64_t channel_stride, int count) {
+  constexpr int kFour = kMaxDenseColumns;
+  for (int track = 0; track < tile.channels / kLanes;
+       ++track, elements += kLanes * channel_stride) {
+    for (int next = 0; next < count; next += kFour) {
+      const int position = std::min(next, count - kFour);
+      const Tile four = {tile.from(position).track(track), 0, kLanes, 0, kLanes};
+      T packed[kLanes * kFour];
+      for (int lane = 0; kDirection == Direction::kLoad && lane < kLanes; ++lane) {
+        std::memcpy(packed + lane * kFour, elements + lane * channel_stride + position,
+                    kFour * sizeof(T));
+      }
+      move_dense<kDirection>(four, packed, std::make_integer_sequence<int, kFour>());
+      for (int lane = 0; kDirection == Direction::kStore && lane < kLanes; ++lane) {
+        std::memcpy(elements + lane * channel_stride + position, packed + lane * kFour,
+                    kFour * sizeof(T));
+      }
+    }
+  }
+}
+
+// Moves the full tracks of a tensor whose positions are contiguous. False if there is no quick way.
+template <Direction kDirection, typename T>
+bool move_transposing(Tile tile, T* elements, int64_t channel_stride, int count) {
+  const int dense_columns = channel_stride == count ? count : 0;
+  if (dense_columns == 2) {
+    move_dense<kDirection>(tile, elements, std::make_integer_sequence<int, 2>());
+  } else if (dense_columns == 3) {
+    move_dense<kDirection>(tile, elements, std::make_integer_sequence<int, 3>());
+  } else if (dense_columns == 4) {
+    move_dense<kDirection>(tile, elements, std::make_integer_sequence<int, 4>());
+  } else if (count >= kMaxDenseColumns) {
+    move_in_fours<kDirection>(tile, elements, channel_stride, count);
+  } else {
+    return false;
+  }
+  return true;
+}
+
 template <Direction kDirection, typename T>
 void move_elements(Tile tile, T* elements, int64_t channel_stride, int64_t time_stride, int count) {
   if (tile.group == 1) {
@@ -97,11 +138,13 @@ void move_elements(Tile tile, T* elements, int64_t channel_stride, int64_t time_
     }
     return;
   }
-  if (time_stride == 1 && channel_stride == count && tile.channels % kLanes == 0) {
-    using std::make_integer_sequence;
-    if (count == 2) return move_dense<kDirection>(tile, elements, make_integer_sequence<int, 2>());
-    if (count == 3) return move_dense<kDirection>(tile, elements, make_integer_sequence<int, 3>());
-    if (count == 4) return move_dense<kDirection>(tile, elements, make_integer_sequence<int, 4>());
+  if (time_stride == 1 && channel_stride != 1) {
+    const int tracks = move_transposing<kDirection>(tile, elements, channel_stride, count)
+                           ? tile.channels / kLanes
+                           : 0;
+    elements += tracks * kLanes * channel_stride;
+    tile.data = tile.track(tracks);
+    tile.channels -= tracks * kLanes;
   }
   for (int position = 0; position < count; ++position) {
     move_line<kDirection>(tile.data + position * kLanes, tile.pitch,
