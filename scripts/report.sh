@@ -28,7 +28,8 @@ print(f"{platform.platform()}, Python {platform.python_version()}")
 print(f"torch {torch.__version__}, CUDA {torch.version.cuda}, HIP {torch.version.hip}")
 for index in range(torch.cuda.device_count()):
     print(torch.cuda.get_device_properties(index))
-assert torch.cuda.is_available(), "this torch can use no GPU, so all that follows ran on the CPU"
+if not torch.cuda.is_available():
+    raise SystemExit("This torch can use no GPU, so all that follows ran on the CPU.")
 PYTHON
 }
 

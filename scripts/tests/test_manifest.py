@@ -47,6 +47,12 @@ def test_both_vendors_build_the_same_sources():
     assert manifest.files("rocm") == manifest.files("cuda")
 
 
+def test_no_cu_file_has_a_min_or_max_that_hipify_would_replace():
+    """HIP's ::min and ::max are not constexpr. A call with an explicit type is left alone."""
+    sources = [name for name in manifest.files("rocm") if name.endswith(".cu")]
+    assert not [n for n in sources if re.search(r"std::(min|max)\(", (ROOT / n).read_text())]
+
+
 def test_it_declares_every_amd_architecture_that_the_builder_knows():
     (section,) = manifest.kernel_sections("rocm")
     assert set(section["rocm-archs"]) == BUILDER_ROCM_ARCHS
