@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -45,18 +46,16 @@ def parse_arguments(peers: list[str]) -> argparse.Namespace:
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
     parser.add_argument("--count", type=int, default=60, help="random workloads in the sweep")
     parser.add_argument("--seed", type=int, default=0, help="of the sweep")
+    parser.add_argument(
+        "--backend", choices=["triton", "pytorch"], help="instead of the native one"
+    )
     parser.add_argument("--chart", type=Path, help="an image to draw (needs matplotlib)")
     return parser.parse_args()
 
 
-def main() -> None:
-    peers = installed_peers()
-    arguments = parse_arguments(list(peers))
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a GPU. benchmarks/compare_cpu.py times the CPU backend.")
+def run(arguments: argparse.Namespace, peers: dict[str, Contender]) -> None:
     torch.manual_seed(0)
     torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
-
     contenders = {OURS: ours, **{name: peers[name] for name in arguments.peers}}
     names = list(contenders)
     bytes_per_us = bandwidth()
@@ -79,6 +78,16 @@ def main() -> None:
     print(f"\n{summary(rows, names[1:])}")
     if arguments.chart:
         draw_chart(rows, names, card, arguments.chart)
+
+
+def main() -> None:
+    peers = installed_peers()
+    arguments = parse_arguments(list(peers))
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a GPU. benchmarks/compare_cpu.py times the CPU backend.")
+    backend = arguments.backend
+    with load_kernel()._backends.forced(backend) if backend else nullcontext():
+        run(arguments, peers)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import torch
@@ -33,6 +34,7 @@ class Workload:
     activation: str | None = "silu"
     dtype: torch.dtype = torch.bfloat16
     sequences: int = 0  # packed into the one row
+    last_sequence: int = 0  # tokens that no other sequence starts in
     packing: Literal["seq_idx", "cu_seqlens"] = "seq_idx"
     states: bool = False  # initial and final
     state_columns: int = 0  # makes it an update
@@ -48,9 +50,9 @@ class Workload:
 
     @property
     def state_shape(self) -> tuple[int, int, int]:
-        ragged = self.sequences and self.packing == "cu_seqlens"
+        is_ragged = self.sequences and self.packing == "cu_seqlens"
         columns = self.state_columns or (self.history if self.states else 0)
-        return (self.sequences if ragged else self.batch, self.channels, columns)
+        return (self.sequences if is_ragged else self.batch, self.channels, columns)
 
     def bytes_moved(self, which: str) -> int:
         tensors = 3 if which == "backward" else 2
@@ -77,7 +79,9 @@ class Workload:
         if self.pool:
             inputs = replace(inputs, slots=torch.randperm(self.pool)[:count].int().cuda())
         if self.sequences:
-            cuts = random.Random(0).sample(range(1, self.length), self.sequences - 1)
+            cuts = random.Random(0).sample(
+                range(1, self.length - self.last_sequence), self.sequences - 1
+            )
             offsets = torch.tensor([0, *sorted(cuts), self.length])
             ids = torch.repeat_interleave(offsets.diff())[None]
             inputs = replace(inputs, cu_seqlens=offsets.int().cuda(), seq_idx=ids.int().cuda())
@@ -121,15 +125,14 @@ FILTERS = both_layouts(
     + [Workload(f"W={width}", 4, 1024, 4096, width=width) for width in (8, 9, 32, 256)]
 )
 
+ragged = partial(Workload, packing="cu_seqlens", states=True)
 RAGGED = both_layouts(
     [
-        Workload(name, 1, channels, length, sequences=count, packing="cu_seqlens", states=True)
-        for name, channels, length, count in [
-            ("24 sequences", 4096, 16384, 24),
-            ("ten times the size", 4096, 163840, 240),
-            ("7,000 short", 512, 28000, 7000),
-            ("70,000 short", 512, 280000, 70000),
-        ]
+        ragged("24 sequences", 1, 4096, 16384, sequences=24),
+        ragged("240 sequences", 1, 4096, 163840, sequences=240),
+        ragged("7,000 short", 1, 512, 28000, sequences=7000),
+        ragged("70,000 short", 1, 512, 280000, sequences=70000),
+        ragged("1 long and 7,000 short", 1, 512, 280000, sequences=7001, last_sequence=252000),
     ]
 )
 
