@@ -66,7 +66,6 @@ CONV_INLINE Sequence sequence_at(const Conv& conv, int64_t index) {
 
   const States& states = conv.states;
   sequence.slot = index;
-
   if (!states.values && !states.slot_of) return sequence;
   if (states.slot_of) {
     sequence.slot = states.slot_of(index);

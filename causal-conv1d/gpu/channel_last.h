@@ -28,19 +28,18 @@ struct WalkGrid : ItemGrid {
 
   // The rows of each walk that give at most `blocks` blocks.
   int64_t rows_for(const Conv& conv, int64_t blocks) const {
-    const int64_t walks = std::max<int64_t>(blocks / across.value, 1) * items_per_block();
     return ceil_div(timeline.columns(conv),
-                    std::max<int64_t>(walks / dilation.value, 1) * dilation.value);
+                    std::max<int64_t>(items_in(blocks) / dilation.value, 1) * dilation.value);
   }
 
   void set_rows(int64_t rows) { timeline.strip_columns = static_cast<int>(rows * dilation.value); }
 
   int64_t walks(const Conv& conv) const { return timeline.strips(conv) * dilation.value; }
 
-  // Calls `visit(sequence, first, rows)` for each sequence that this thread's walk crosses.
+  // Calls `visit(sequence, first, rows)` for each sequence that a walk crosses.
   template <typename Visit>
-  CONV_DEVICE void walk(const Conv& conv, Visit visit) const {
-    const uint32_t index = static_cast<uint32_t>(item());
+  CONV_DEVICE void walk(const Conv& conv, int64_t item, Visit visit) const {
+    const uint32_t index = static_cast<uint32_t>(item);
     const int phase = dilation.remainder(index);
     timeline.for_each_piece(
         conv, dilation.quotient(index), [&](const Sequence& sequence, int64_t first, int count) {

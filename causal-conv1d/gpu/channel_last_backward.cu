@@ -71,18 +71,16 @@ template <typename T, int kTaps, int kChannels>
 __global__ void CONV_LAUNCH_BOUNDS(kThreads, 3) channel_last_backward_kernel(const Args args) {
   wait_for_earlier_kernels();
   const WalkGrid& grid = args.grid;
-  const int64_t channel = grid.channel() * kChannels;
-  const bool has_channels = channel < args.conv.channels;
+  const ItemPlace place = grid.place(blockIdx.x);
+  const int64_t channel = place.channel * kChannels;
 
   GradientWindow<kTaps, kChannels> window = {};
-  if (has_channels) {
-    grid.walk(args.conv, [&](const Sequence& sequence, int64_t first, int rows) {
-      walk_backward<RowShape<T, kChannels>>(args, window, sequence, channel, first, rows);
-    });
-  }
+  grid.walk(args.conv, place.item, [&](const Sequence& sequence, int64_t first, int rows) {
+    walk_backward<RowShape<T, kChannels>>(args, window, sequence, channel, first, rows);
+  });
   sum_over_threads(window.dfilter, grid.bits, kThreadBits);
-  if (has_channels && grid.item_in_block() == 0) {
-    args.filter_gradient.put(grid.block_down(), channel, args.layout.taps, window.dfilter);
+  if (grid.depth() == 0 && place.layer < args.filter_gradient.parts) {
+    args.filter_gradient.put(place.layer, channel, args.layout.taps, window.dfilter);
   }
 }
 
@@ -107,8 +105,7 @@ void launch_walks(const Conv& conv, const Gradients& gradients, Context& context
   WalkGrid grid(conv, conv.channels / kChannels, kThreads / 2);
   grid.set_rows(backward_rows(conv, grid, kChannels * sizeof(T), compute_units(context),
                               resident_blocks<kKernel>(context)));
-  const FilterGradient filter_gradient(conv, gradients, grid.blocks_down(grid.walks(conv)),
-                                       context);
+  const FilterGradient filter_gradient(conv, gradients, grid.layers(grid.walks(conv)), context);
   const Args args = {
       conv, gradients.dout, gradients.dx, {conv.filter, 1}, walk_masks(conv, context),
       grid, filter_gradient};
@@ -119,7 +116,7 @@ void launch_walks(const Conv& conv, const Gradients& gradients, Context& context
 template <typename T, int kTaps>
 void launch_widest(const Conv& conv, const Gradients& gradients, Context& context) {
   // Where the rows in flight take registers too, a thread has room for fewer weights.
-  constexpr int kMost = kMostChannels < T, kTaps, kVendorHasAsyncCopy ? 16 : 8 > ;
+  constexpr int kMost = kMostChannels<T, kTaps, (kVendorHasAsyncCopy ? 16 : 8)>;
   int channels = kMost;
   for (const View& view : {conv.x, gradients.dout, gradients.dx})
     channels = aligned_channels(conv, view, channels);

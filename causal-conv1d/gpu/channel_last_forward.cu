@@ -24,16 +24,15 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, 5) channel_last_forward_kernel(cons
   using Shape = RowShape<T, kChannels, kPieces>;
   const Conv& conv = args.conv;
   if (blockIdx.x >= args.walk_blocks) {
-    const uint32_t block = blockIdx.x - args.walk_blocks;
-    const int64_t index = args.state_grid.item(block), channel = args.state_grid.channel(block);
-    if (index < conv.sequences && channel < conv.channels)
-      save_state(conv, args.final_states, sequence_at(conv, index), channel);
+    const ItemPlace place = args.state_grid.place(blockIdx.x - args.walk_blocks);
+    if (place.item < conv.sequences)
+      save_state(conv, args.final_states, sequence_at(conv, place.item), place.channel);
     return;
   }
-  const int64_t channel = args.grid.channel() * kChannels;
-  if (channel >= conv.channels) return;
+  const ItemPlace place = args.grid.place(blockIdx.x);
+  const int64_t channel = place.channel * kChannels;
 
-  args.grid.walk(conv, [&](const Sequence& sequence, int64_t first, int rows) {
+  args.grid.walk(conv, place.item, [&](const Sequence& sequence, int64_t first, int rows) {
     RowCursor out = rows_of<T>(args.out, conv, sequence, channel, first);
     if (sequence.status != Status::kLive)
       return fill_rows<T, kChannels>(out, rows, filler(sequence.status));

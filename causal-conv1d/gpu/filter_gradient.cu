@@ -63,8 +63,7 @@ void FilterGradient::finish(const Context& context) const {
   const int64_t sharers =
       std::min(ceil_div(parts, kBatch), int64_t{resident_blocks<filter_gradient_kernel>(context)} *
                                             kThreads / (2 * columns));
-  constexpr int kSectorFloats = 8;
-  const int column_bits = kThreadBits - ceil_log2(sharers, kThreads / kSectorFloats);
+  const int column_bits = kThreadBits - ceil_log2(sharers, kThreads / 2);
   launch<filter_gradient_kernel>(ceil_div(columns, 1 << column_bits), Args{*this, column_bits},
                                  context);
 }

@@ -44,32 +44,41 @@ struct Divisor {
 
 CONV_DEVICE int64_t thread_in_grid() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 
+// A thread's channel, and the item that it has of that channel.
+struct ItemPlace {
+  int64_t channel, item;
+  int64_t layer;  // items that share blocks
+};
+
 // Neighbouring threads own neighbouring channels, or groups of channels, of one item. A block is
-// 2^bits of them wide, and as many items deep as fill it.
+// 2^bits threads wide, and as many items deep as fill it. Where a layer's channels end it goes on
+// with the next layer's, so no thread is idle.
 struct ItemGrid {
+  int64_t channels;
   int bits;
-  Divisor across;
+  Divisor by_channels;
 
-  ItemGrid(int64_t channels, int widest_block) : bits(ceil_log2(channels, widest_block)) {
-    // Narrower, where more than a tenth of the threads would have no channel.
-    constexpr int kFewestBits = 3;
-    while (bits > kFewestBits && 10 * (-channels & ((1 << bits) - 1)) > channels) --bits;
-    across = Divisor(ceil_div(channels, 1 << bits));
+  ItemGrid(int64_t channels, int widest_block)
+      : channels(channels),
+        bits(ceil_log2(channels, widest_block)),
+        by_channels(std::min<int64_t>(channels, INT32_MAX)) {}
+
+  int64_t layers(int64_t items) const { return ceil_div(items, kThreads >> bits); }
+  int64_t blocks(int64_t items) const { return ceil_div(layers(items) * channels, 1 << bits); }
+
+  // The most items that `blocks` blocks hold, and at least a layer.
+  int64_t items_in(int64_t blocks) const {
+    return std::max<int64_t>((blocks << bits) / channels, 1) * (kThreads >> bits);
   }
 
-  CONV_INLINE int items_per_block() const { return kThreads >> bits; }
-  int64_t blocks_down(int64_t items) const { return ceil_div(items, items_per_block()); }
-  int64_t blocks(int64_t items) const { return across.value * blocks_down(items); }
+  CONV_DEVICE int depth() const { return threadIdx.x >> bits; }
 
-  CONV_DEVICE uint32_t block_down(uint32_t block = blockIdx.x) const {
-    return across.quotient(block);
-  }
-  CONV_DEVICE int item_in_block() const { return threadIdx.x >> bits; }
-  CONV_DEVICE int64_t item(uint32_t block = blockIdx.x) const {
-    return int64_t{block_down(block)} << (kThreadBits - bits) | item_in_block();
-  }
-  CONV_DEVICE int64_t channel(uint32_t block = blockIdx.x) const {
-    return int64_t{across.remainder(block)} << bits | (threadIdx.x & ((1 << bits) - 1));
+  // In the last block, the item may be past the last.
+  CONV_DEVICE ItemPlace place(uint32_t block) const {
+    const int64_t index = int64_t{block} << bits | (threadIdx.x & ((1 << bits) - 1));
+    const int64_t layer =
+        index < INT32_MAX ? by_channels.quotient(static_cast<uint32_t>(index)) : index / channels;
+    return {index - layer * channels, layer << (kThreadBits - bits) | depth(), layer};
   }
 };
 

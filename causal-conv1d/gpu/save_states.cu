@@ -17,8 +17,9 @@ struct Args {
 __global__ void __launch_bounds__(kThreads) save_states_kernel(const Args args) {
   wait_for_earlier_kernels();
   const Conv& conv = args.conv;
-  const int64_t index = args.grid.item(), channel = args.grid.channel();
-  if (index >= conv.sequences || channel >= conv.channels) return;
+  const ItemPlace place = args.grid.place(blockIdx.x);
+  const int64_t index = place.item, channel = place.channel;
+  if (index >= conv.sequences) return;
   const Sequence sequence = sequence_at(conv, index);
   const bool is_live = sequence.status == Status::kLive;
 

@@ -46,7 +46,6 @@ struct RingPlan {
     rounds = static_cast<int>(std::clamp<int64_t>(
         spans * conv.channels / kThreads / resident_blocks, 1, tuning.most_rounds));
     // Short rows are next to those of other channels, and so should their threads be.
-
     const int row_spans = static_cast<int>(spans_per_row.value);
     const int lanes =
         std::min<int>(ceil_div(spans, rounds), row_spans < tuning.short_row ? row_spans : kThreads);

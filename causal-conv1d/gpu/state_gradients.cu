@@ -24,12 +24,11 @@ __global__ void __launch_bounds__(kThreads) state_gradients_kernel(const Args ar
   const Conv& conv = args.conv;
   const Gradients& gradients = args.gradients;
   const int dilation = conv.filter.dilation, history = conv.filter.history();
-  const int64_t channel = args.grid.channel(), item = args.grid.item();
+  const ItemPlace place = args.grid.place(blockIdx.x);
+  const int64_t channel = place.channel, item = place.item;
   const bool at_end = item % 2;
   const int64_t index = dilation == 1 ? item / 2 : item / 2 / dilation;
-  if (channel >= conv.channels || index >= conv.sequences ||
-      !(at_end ? gradients.dfinal : gradients.dinitial))
-    return;
+  if (index >= conv.sequences || !(at_end ? gradients.dfinal : gradients.dinitial)) return;
   const Sequence sequence = sequence_at(conv, index);
   const int64_t first =
       item / 2 - index * dilation + (at_end ? sequence.length - kOutputs * dilation : 0);

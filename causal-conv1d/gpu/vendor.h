@@ -40,12 +40,10 @@ using BFloat16 = __hip_bfloat16;
 // HIP's uint4 is a struct, and the compiler may move its members apart.
 using TwoWords = uint32_t __attribute__((ext_vector_type(2)));
 using FourWords = uint32_t __attribute__((ext_vector_type(4)));
-constexpr bool kVendorHasAsyncCopy = false;
 #else
 using BFloat16 = __nv_bfloat16;
 using TwoWords = uint2;
 using FourWords = uint4;
-constexpr bool kVendorHasAsyncCopy = true;
 #endif
 
 template <typename To, typename From>
@@ -119,6 +117,13 @@ CONV_DEVICE uint32_t round_pair(float low, float high) {
   return round(low) | round(high) << 16;
 #endif
 }
+
+// For the host's plans, which cannot ask AsyncCopy.
+#if defined(__NVCC__)
+constexpr bool kVendorHasAsyncCopy = true;
+#else
+constexpr bool kVendorHasAsyncCopy = false;
+#endif
 
 // Copies from global to shared memory that hold no register while they are in flight.
 struct AsyncCopy {
