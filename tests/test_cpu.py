@@ -1,6 +1,8 @@
 """What is particular to the CPU backend: its threads, its conversions and its sigmoid."""
 
 import time
+from functools import partial
+from itertools import chain, permutations, product
 
 import pytest
 import torch
@@ -39,6 +41,30 @@ def many_tasks(layout):
 @pytest.mark.parametrize("case", [*many_tasks("cf"), *many_tasks("cl")], ids=str)
 def test_work_cut_among_threads_matches_the_oracle(kernel, case):
     torch.set_num_threads(3)
+    case.check(kernel, "cpu")
+
+
+def short_steps(layout):
+    """Two blocks of channels, the first of whole vectors and the second not."""
+    step = partial(Update, state_layout=layout, slots=(2, -1, 0))
+    for width, columns in product((1, 2, 3, 4, 5), (2, 3, 4)):
+        if columns >= width - 1:
+            yield step((3, 530), "cf", width=width, spare_columns=columns - width + 1)
+    for dtype, state_dtype in permutations((torch.float32, torch.float16, torch.bfloat16), 2):
+        yield step((3, 530), "cf", dtype, state_dtype=state_dtype, bias=False)
+    yield step((3, 530), "cf", width=2, dilation=3)
+    yield step((3, 530), "cf", spare_columns=1, ring=(4, 0, 1))
+    yield step((3, 530, 3), "cl", width=7, spare_columns=40)
+    yield Conv((3, 530, 1), state_layout=layout, final="aliased", ids="scattered")
+    yield Prefill(
+        (1, 530, 6), lengths=(1, 1, 2, 0, 2), resumed=(1, 0, 1, 1, 0), state_layout=layout
+    )
+
+
+@pytest.mark.parametrize(
+    "case", [*chain(*map(short_steps, ["cf", "cl", "cf_odd", "cl_odd"]))], ids=str
+)
+def test_steps_shorter_than_the_state_match_the_oracle(kernel, case):
     case.check(kernel, "cpu")
 
 

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "direct.h"
+#include "step.h"
 #include "worker.h"
 
 namespace causal_conv1d::cpu::CONV_LEVEL {
@@ -18,19 +19,20 @@ class ForwardWorker : Worker {
 
   void run(int64_t task) {
     begin_block(task % plan_.blocks);
-    for_each_span(conv_, plan_, task, [&](const Span& span, const Span&) {
-      if (out_ && span.length > 0) write_outputs(span);
+    for_each_span(conv_, plan_, task, [&](const Span& span, const Span& next) {
+      if (out_ && span.length > 0) write_outputs(span, next);
       if (destination_.states && span.begin == 0) write_state(span.sequence);
     });
   }
 
  private:
-  void write_outputs(const Span& span) {
+  void write_outputs(const Span& span, const Span& next) {
     if (span.sequence.status != Status::kLive) {
       clear(inputs_, span.length);
       return store(inputs_, out_, span.sequence.row, span.column(), span.length);
     }
     const int32_t* ids = load_ids(span, span.length);
+    if (!ids && is_step(span.sequence)) return write_step(span.sequence, next);
     const int staged = ids ? span.length : span.length - direct_length(span);
     if (staged > 0) write_staged(span, ids, staged);
     if (staged < span.length) write_direct(span, staged);
@@ -54,9 +56,10 @@ class ForwardWorker : Worker {
       convolve(taps_of(track, ids), bias_of(track), inputs_.track(track), outputs.track(track), 0,
                count);
     }
-    activate_all(conv_.filter.activation, outputs, count);
-    for (int track = 0; ids && track < inputs_.tracks(); ++track)
+    for (int track = 0; track < inputs_.tracks(); ++track) {
+      activate_all(conv_.filter.activation, outputs.track(track), count);
       clear_padding(ids, outputs.track(track), count);
+    }
     store(outputs, out_, span.sequence.row, span.column(), length);
   }
 
@@ -87,6 +90,36 @@ class ForwardWorker : Worker {
     });
   }
 
+  bool is_step(const Sequence& sequence) const {
+    const States& states = conv_.states;
+    return sequence.length == 1 && sequence.has_state && sequence.oldest_column == 0 &&
+           states.columns >= 2 && states.columns <= kMaxDenseColumns &&
+           (states.values.channel_stride == 1 || is_dense(states.values, states.columns)) &&
+           conv_.filter.dilation == 1 && plan_.group == kLanes && inputs_.channels % kLanes == 0;
+  }
+
+  void write_step(const Sequence& sequence, const Span& next) {
+    const View& states = conv_.states.values;
+    const int64_t channel = inputs_.first_channel;
+    const int64_t next_slot = next.sequence.has_state ? next.sequence.slot : sequence.slot;
+    const int64_t bytes_ahead =
+        states.offset(next_slot - sequence.slot, next.block * plan_.block - channel, 0) *
+        size_of(states.dtype);
+    const Tile token = {inputs_.data, kLanes, kLanes, channel, inputs_.channels};
+    load(token, conv_.x, sequence.row, sequence.begin, 1);
+    with_element_type(states.dtype, [&](auto element) {
+      with_few_columns(conv_.states.columns, [&](auto columns) {
+        using T = decltype(element);
+        const auto convolve = states.channel_stride == 1 ? convolve_step<columns, false, T>
+                                                         : convolve_step<columns, true, T>;
+        convolve(token, filter_, conv_.filter.width, states.at<T>(sequence.slot, channel, 0),
+                 states.time_stride, bytes_ahead);
+      });
+    });
+    activate_all(conv_.filter.activation, token.data, token.channels);
+    store(token, out_, sequence.row, sequence.begin, 1);
+  }
+
   // From left to right, so that a shifting state is read before it is overwritten.
   void write_state(const Sequence& sequence) {
     if (sequence.status != Status::kLive || (destination_.is_pool && sequence.length == 0)) return;
@@ -94,6 +127,10 @@ class ForwardWorker : Worker {
     const bool is_ring = static_cast<bool>(conv_.states.ring_position);
     int64_t begin = sequence.length - (is_ring ? std::min(columns, sequence.length) : columns);
     int64_t column = is_ring ? (sequence.oldest_column + begin) % columns : 0;
+    if (begin < 0 && destination_.is_pool && sequence.has_state &&
+        shift_columns(inputs_, destination_.states, sequence.slot, columns, sequence.length)) {
+      column = -std::exchange(begin, 0);
+    }
     while (begin < sequence.length) {
       const int count = static_cast<int>(
           std::min({int64_t{plan_.span}, sequence.length - begin, columns - column}));

@@ -1,7 +1,7 @@
 // A piece of a tensor as float32, whatever its dtype and strides.
 #pragma once
 
-#include "vector.h"
+#include "transpose.h"
 
 namespace causal_conv1d::cpu::CONV_LEVEL {
 
@@ -54,36 +54,23 @@ inline void move_line(float* floats, int step, T* elements, int64_t stride, int 
   for (; done + kLanes <= count; done += kLanes, floats += step) {
     move_strided<kDirection>(floats, elements + done * stride, stride, kLanes);
   }
-  if (done < count)
+  if (done < count) {
     move_strided<kDirection>(floats, elements + done * stride, stride, count - done);
-}
-
-// Vector `kIndex` of the transpose of a matrix with `kRows` rows, held in up to four vectors.
-template <int kRows, int kColumns, int kIndex, int... kLane>
-inline Vector transposed(const Vector* matrix, std::integer_sequence<int, kLane...>) {
-  constexpr int kFrom[] = {(kIndex * kLanes + kLane) % kRows * kColumns +
-                           (kIndex * kLanes + kLane) / kRows...};
-  const Vector low = shuffle<kFrom[kLane] % (2 * kLanes)...>(matrix[0], matrix[1]);
-  const Vector high = shuffle<kFrom[kLane] % (2 * kLanes)...>(matrix[2], matrix[3]);
-  return shuffle<(kFrom[kLane] < 2 * kLanes ? kLane : kLanes + kLane)...>(low, high);
+  }
 }
 
 // Moves a contiguous (channel, column) matrix: a filter, or the state of a decode step.
-template <Direction kDirection, typename T, int... kColumn>
-inline void move_dense(Tile tile, T* elements, std::integer_sequence<int, kColumn...>) {
-  constexpr int kColumns = sizeof...(kColumn);
-  constexpr std::make_integer_sequence<int, kLanes> kEachLane;
+template <Direction kDirection, int kColumns, typename T>
+inline void move_dense(Tile tile, T* elements) {
   for (int track = 0; track < tile.channels / kLanes; ++track, elements += kColumns * kLanes) {
     float* floats = tile.track(track);
+    Vector columns[kColumns];
     if constexpr (kDirection == Direction::kLoad) {
-      const Vector matrix[kMaxDenseColumns] = {widen(elements + kColumn * kLanes)...};
-      (write(floats + kColumn * kLanes, transposed<kLanes, kColumns, kColumn>(matrix, kEachLane)),
-       ...);
+      widen_columns<kColumns>(elements, columns);
+      for (int at = 0; at < kColumns; ++at) write(floats + at * kLanes, columns[at]);
     } else {
-      const Vector matrix[kMaxDenseColumns] = {read(floats + kColumn * kLanes)...};
-      (narrow(elements + kColumn * kLanes,
-              transposed<kColumns, kLanes, kColumn>(matrix, kEachLane)),
-       ...);
+      for (int at = 0; at < kColumns; ++at) columns[at] = read(floats + at * kLanes);
+      narrow_columns<kColumns>(elements, columns);
     }
   }
 }
@@ -102,7 +89,7 @@ void move_in_fours(Tile tile, T* elements, int64_t channel_stride, int count) {
         std::memcpy(packed + lane * kFour, elements + lane * channel_stride + position,
                     kFour * sizeof(T));
       }
-      move_dense<kDirection>(four, packed, std::make_integer_sequence<int, kFour>());
+      move_dense<kDirection, kFour>(four, packed);
       for (int lane = 0; kDirection == Direction::kStore && lane < kLanes; ++lane) {
         std::memcpy(elements + lane * channel_stride + position, packed + lane * kFour,
                     kFour * sizeof(T));
@@ -114,18 +101,10 @@ void move_in_fours(Tile tile, T* elements, int64_t channel_stride, int count) {
 // Moves the full tracks of a tensor whose positions are contiguous. False if there is no quick way.
 template <Direction kDirection, typename T>
 bool move_transposing(Tile tile, T* elements, int64_t channel_stride, int count) {
-  const int dense_columns = channel_stride == count ? count : 0;
-  if (dense_columns == 2) {
-    move_dense<kDirection>(tile, elements, std::make_integer_sequence<int, 2>());
-  } else if (dense_columns == 3) {
-    move_dense<kDirection>(tile, elements, std::make_integer_sequence<int, 3>());
-  } else if (dense_columns == 4) {
-    move_dense<kDirection>(tile, elements, std::make_integer_sequence<int, 4>());
-  } else if (count >= kMaxDenseColumns) {
-    move_in_fours<kDirection>(tile, elements, channel_stride, count);
-  } else {
-    return false;
-  }
+  const auto dense = [&](auto columns) { move_dense<kDirection, columns>(tile, elements); };
+  if (channel_stride == count && with_few_columns(count, dense)) return true;
+  if (count < kMaxDenseColumns) return false;
+  move_in_fours<kDirection>(tile, elements, channel_stride, count);
   return true;
 }
 

@@ -105,13 +105,9 @@ inline void with_activation(Activation activation, Body&& body) {
 
 inline int whole_vectors(int count) { return (count + kLanes - 1) & -kLanes; }
 
-inline void activate_all(Activation activation, Tile tile, int count) {
+inline void activate_all(Activation activation, float* sums, int count) {
   with_activation(activation, [=](auto constant) {
-    for (int track = 0; track < tile.tracks(); ++track) {
-      float* sums = tile.track(track);
-      for (int at = 0; at < whole_vectors(count); ++at)
-        sums[at] = activate<Math>(constant, sums[at]);
-    }
+    for (int at = 0; at < whole_vectors(count); ++at) sums[at] = activate<Math>(constant, sums[at]);
   });
 }
 
