@@ -75,7 +75,22 @@ inline void move_dense(Tile tile, T* elements) {
   }
 }
 
-// The same for channels that lie apart, four positions at a time. The last four may overlap others.
+// Writes a vector of elements, taken in fours that lie `stride` apart. It is put together in a
+// register, as a load would stall on several narrower stores.
+template <typename T>
+inline void gather_fours(T* target, const T* source, int64_t stride) {
+  constexpr int kInPiece = sizeof(uint64_t) / sizeof(T);
+  using Wide = uint64_t __attribute__((vector_size(4 * kLanes)));
+  using Narrow = uint64_t __attribute__((vector_size(2 * kLanes)));
+  std::conditional_t<sizeof(T) == 4, Wide, Narrow> pieces = {};
+  for (int at = 0; at < kLanes; at += kInPiece) {
+    pieces[at / kInPiece] = read<uint64_t>(source + at / 4 * stride + at % 4);
+  }
+  write(target, pieces);
+}
+
+// As `move_dense`, for channels that lie apart, four positions at a time. The last four may overlap
+// others.
 template <Direction kDirection, typename T>
 void move_in_fours(Tile tile, T* elements, int64_t channel_stride, int count) {
   constexpr int kFour = kMaxDenseColumns;
@@ -85,9 +100,9 @@ void move_in_fours(Tile tile, T* elements, int64_t channel_stride, int count) {
       const int position = std::min(next, count - kFour);
       const Tile four = {tile.from(position).track(track), 0, kLanes, 0, kLanes};
       T packed[kLanes * kFour];
-      for (int lane = 0; kDirection == Direction::kLoad && lane < kLanes; ++lane) {
-        std::memcpy(packed + lane * kFour, elements + lane * channel_stride + position,
-                    kFour * sizeof(T));
+      for (int lane = 0; kDirection == Direction::kLoad && lane < kLanes; lane += kLanes / kFour) {
+        gather_fours(packed + lane * kFour, elements + lane * channel_stride + position,
+                     channel_stride);
       }
       move_dense<kDirection, kFour>(four, packed);
       for (int lane = 0; kDirection == Direction::kStore && lane < kLanes; ++lane) {
