@@ -8,5 +8,6 @@
     kernel-builder.lib.genKernelFlakeOutputs {
       inherit self;
       path = ./.;
+      pythonCheckInputs = packages: [ packages.hypothesis ];
     };
 }

@@ -18,6 +18,14 @@ os.environ.setdefault("LOCAL_KERNELS", f"{REPO_ID}={Path(__file__).parents[1]}")
 # Set by scripts/emulate.py, whose library runs the GPU kernels on CPU tensors.
 EMULATED = "EMULATED_GPU" in os.environ
 
+# Set here, as the hub's CI runs a copy of this folder that has no pyproject.toml beside it.
+collect_ignore = ["integration"]  # Slow, and needs other libraries: name the folder to run it.
+MARKERS = [
+    "kernels_ci: the subset that the hub's CI runs, in under a minute",
+    "gpu: skipped without a GPU",
+    "large: too slow for the emulator and the memory checkers",
+]
+
 settings.register_profile("quick", max_examples=100, derandomize=True)
 settings.register_profile("thorough", max_examples=3000, derandomize=False)
 settings.load_profile("quick")
@@ -42,6 +50,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
     if config.getoption("triton") and not torch.cuda.is_available():
         triton_interpreter.enable()
     # Slow tests are neighbours, and xdist would hand them all to one worker.

@@ -24,10 +24,12 @@ def needs_a_gpu(example):
     return re.search(r"""["']cuda["':]|\.cuda\(""", example) and "is_available" not in example
 
 
-PAGES = [page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]) if examples(page)]
+def pytest_generate_tests(metafunc):
+    """The hub's copy of this folder lies outside the repository, and has no pages."""
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")] if (ROOT / "build.toml").exists() else []
+    metafunc.parametrize("page", sorted(filter(examples, pages)), ids=lambda page: page.name)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples(install, page, monkeypatch):
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)

@@ -12,7 +12,7 @@ from kernels import LayerRepository, Mode, kernelize, use_kernel_mapping
 from tiny_models import MODELS, tiny_model
 from transformers.integrations import hub_kernels
 
-PAGE = (Path(__file__).parents[2] / "docs/integration.md").read_text(encoding="utf-8")
+PAGE = Path(__file__).parents[2] / "docs/integration.md"
 LAYERS = ("causal_conv1d_fn", "causal_conv1d_update")
 NEW_TOKENS = 4
 
@@ -180,7 +180,7 @@ def test_ids_with_a_cache_and_a_prompt_shorter_than_the_filter(device, calls):
 
 def test_the_recipe_in_the_docs(device, calls):
     tiny_model("lfm2", device)
-    recipe = re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1]
+    recipe = re.search(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)[1]
     with torch.device(device):
         exec(recipe, names := {})
     assert calls == {"forward": 1}
@@ -190,7 +190,9 @@ def test_the_recipe_in_the_docs(device, calls):
 
 
 def test_the_hub_kernels_entries_in_the_docs(device, calls, monkeypatch, tmp_path):
-    entries = re.search(r"```text\n(for name.*?)```", PAGE, re.DOTALL)[1]
+    entries = re.search(r"```text\n(for name.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)[
+        1
+    ]
     source = textwrap.dedent(inspect.getsource(hub_kernels._build_kernel_mapping))
     before, mark, after = source.partition("    # RMS Norm\n")
     exec(
