@@ -15,7 +15,7 @@ from . import _checks, _fakes
 from ._backends import BACKENDS
 from ._modes import mark_changed
 from ._ops import add_op_namespace_prefix
-from ._tensors import Gradients, Inputs, new_conv_states, new_gradients
+from ._tensors import Gradients, Inputs, new_conv_states, new_gradients, with_flat_inputs
 
 # A result's strides follow those of `x`, so a compiler must pass the ones that the fake saw.
 TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
@@ -91,25 +91,27 @@ def _as_tensors(results: tuple[Any, ...]) -> tuple[Tensor, ...]:
 
 
 @torch.library.impl(add_op_namespace_prefix("conv"), "default")
-def _conv(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs = Inputs(*arguments[:6])
-    return _as_tensors(run_conv(BACKENDS[inputs.x.device], inputs, *arguments[6:]))
+@with_flat_inputs
+def _conv(inputs: Inputs, *options: Any) -> tuple[Tensor, ...]:
+    return _as_tensors(run_conv(BACKENDS[inputs.x.device], inputs, *options))
 
 
 @torch.library.register_fake(add_op_namespace_prefix("conv"))
-def _conv_fake(*arguments: Any) -> tuple[Tensor, ...]:
-    return _as_tensors(run_conv(_fakes, Inputs(*arguments[:6]), *arguments[6:]))
+@with_flat_inputs
+def _conv_fake(inputs: Inputs, *options: Any) -> tuple[Tensor, ...]:
+    return _as_tensors(run_conv(_fakes, inputs, *options))
 
 
 @torch.library.impl(add_op_namespace_prefix("conv_backward"), "default")
-def _conv_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs = Inputs(*arguments[:6])
-    return _as_tensors(run_backward(BACKENDS[inputs.x.device], inputs, *arguments[6:]))
+@with_flat_inputs
+def _conv_backward(inputs: Inputs, *options: Any) -> tuple[Tensor, ...]:
+    return _as_tensors(run_backward(BACKENDS[inputs.x.device], inputs, *options))
 
 
 @torch.library.register_fake(add_op_namespace_prefix("conv_backward"))
-def _conv_backward_fake(*arguments: Any) -> tuple[Tensor, ...]:
-    return _as_tensors(run_backward(_fakes, Inputs(*arguments[:6]), *arguments[6:]))
+@with_flat_inputs
+def _conv_backward_fake(inputs: Inputs, *options: Any) -> tuple[Tensor, ...]:
+    return _as_tensors(run_backward(_fakes, inputs, *options))
 
 
 @torch.library.impl(add_op_namespace_prefix("conv_update"), "default")

@@ -8,25 +8,35 @@ import torch
 from torch import Tensor
 
 from . import _formulas
-from ._tensors import Inputs, new_states
+from ._tensors import Inputs, new_states, with_flat_inputs
 
 
-def forward(*arguments: Any) -> Tensor:
-    inputs = Inputs(*arguments[:6])
-    final_states_out, activation, dilation = arguments[6:]
+@with_flat_inputs
+def forward(
+    inputs: Inputs, final_states_out: Tensor | None, activation: int, dilation: int
+) -> Tensor:
     out, final_states = _formulas.conv(inputs, final_states_out is not None, activation, dilation)
-    if final_states_out is not None:
+    if final_states_out is not None and final_states is not None:
         final_states_out.copy_(final_states)
     return torch.empty_like(inputs.x).copy_(out)
 
 
-def backward(*arguments: Any) -> None:
-    inputs = Inputs(*arguments[:6])
-    dout, dfinal_states, *results, activation, dilation = arguments[6:]
-    with_dinitial = results[-1] is not None
+@with_flat_inputs
+def backward(
+    inputs: Inputs,
+    dout: Tensor,
+    dfinal_states: Tensor | None,
+    dx: Tensor,
+    dweight: Tensor,
+    dbias: Tensor | None,
+    dinitial_states: Tensor | None,
+    activation: int,
+    dilation: int,
+) -> None:
+    with_dinitial = dinitial_states is not None
     values = _formulas.gradients(inputs, dout, dfinal_states, with_dinitial, activation, dilation)
-    for result, value in zip(results, values):
-        if result is not None:
+    for result, value in zip((dx, dweight, dbias, dinitial_states), values):
+        if result is not None and value is not None:
             result.copy_(value)
 
 

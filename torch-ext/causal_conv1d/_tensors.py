@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+Result = TypeVar("Result")
 
 
 class Inputs(NamedTuple):
@@ -24,6 +27,27 @@ class Gradients(NamedTuple):
     dweight: Tensor
     dbias: Tensor | None
     dinitial_states: Tensor | None
+
+
+def with_flat_inputs(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Gives a function that begins with `Inputs` an op's signature, which lists them one by one."""
+    count = len(Inputs._fields)
+    return lambda *arguments: function(Inputs(*arguments[:count]), *arguments[count:])
+
+
+def strides_like(x: Tensor) -> tuple[int, ...]:
+    """Those of `torch.empty_like(x)`, with no allocation and no gap for an axis that vmap hides."""
+    return torch.empty_like(torch.empty_strided(x.shape, x.stride(), device="meta")).stride()
+
+
+def as_output(values: Tensor, x: Tensor) -> Tensor:
+    """`values` with an output's dtype and strides. Under vmap they may be batched, and `x` not."""
+    strides = strides_like(x)
+    order: list[int] = []  # of the axes from the outermost. Dynamo cannot sort symbolic strides.
+    for axis, stride in enumerate(strides):
+        order.insert(sum(1 for other in order if strides[other] >= stride), axis)
+    dense = values.to(x.dtype).permute(order).contiguous()
+    return dense.movedim(list(range(x.dim())), order)
 
 
 def new_states(x: Tensor, sequences: int, columns: int, dtype: torch.dtype) -> Tensor:
