@@ -44,3 +44,10 @@ def test_no_copy_of_x(kernel, native, layout, width, dilation):
     }
     for name, call in calls.items():
         assert x.nbytes <= bytes_allocated(native.device, call) < 2 * x.nbytes, name
+
+
+def test_a_failed_allocation_names_its_possible_causes(kernel, native):
+    x = torch.zeros(1, 8, device=native.device)
+    cu_seqlens = torch.tensor([0, 1], device=native.device)
+    with pytest.raises(torch.OutOfMemoryError, match=r"could not allocate.*out of memory, unless"):
+        kernel.causal_conv1d_varlen_states(x, cu_seqlens, 2**59)

@@ -97,3 +97,33 @@ def test_tensors_on_different_devices(kernel, target, moved):
         update(**arguments)
     assert all(word in str(error.value) for word in ("conv_state", "x ", target.device, other))
     memory.assert_unchanged()
+
+
+@pytest.mark.parametrize("offset", [0, 8])
+@pytest.mark.parametrize("name", NAMES)
+def test_a_freed_storage(kernel, target, name, offset):
+    memory = Memory(target.device)
+    function, arguments = valid_call(kernel, memory, name)
+    for argument, value in arguments.items():
+        if isinstance(value, torch.Tensor):
+            freed = value.new_empty(offset + value.numel())[offset:].view(value.shape)
+            freed.untyped_storage().resize_(0)
+            with pytest.raises(ERRORS, match=rf"^{argument} .*freed"):
+                function(**arguments | {argument: freed})
+    memory.assert_unchanged()
+
+
+@pytest.mark.parametrize("read", ["x", "dout"])
+def test_a_dx_in_the_place_of_an_input(kernel, target, read):
+    memory = Memory(target.device)
+    backward, arguments = valid_call(kernel, memory, "backward")
+    with pytest.raises(ERRORS, match=rf"^dx .*overlap.* {read}$"):
+        backward(**arguments | {"dx": arguments[read][:]})
+    memory.assert_unchanged()
+
+
+def test_a_dx_may_interleave_with_an_input(kernel, target):
+    backward, arguments = valid_call(kernel, Memory(target.device), "backward")
+    dout, dx = torch.cat((arguments["dout"], arguments["dx"]), 1).chunk(2, 1)
+    backward(**arguments | {"dout": dout, "dx": dx})
+    assert torch.equal(dx, backward(**arguments)[0])

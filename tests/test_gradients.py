@@ -126,6 +126,13 @@ def test_a_pool_stays_out_of_the_graph_and_its_version_advances(
             out.sum().backward()
 
 
+def test_a_dout_of_zeros_that_has_no_memory(kernel, target):
+    memory = Memory(target.device)
+    x, weight = memory.randn((2, 8, 9)).requires_grad_(), memory.randn((8, 4))
+    kernel.causal_conv1d_fn(x, weight).sgn().sum().backward()  # which makes such a gradient
+    assert not x.grad.any()
+
+
 def test_autograd_notices_that_final_states_out_was_written(kernel, target):
     memory = Memory(target.device)
     x, weight, states = (memory.randn(shape) for shape in ((1, 8, 5), (8, 4), (1, 8, 3)))

@@ -120,7 +120,14 @@ class Argument {
  private:
   bool is_empty() const { return std::find(sizes_.begin(), sizes_.end(), 0) != sizes_.end(); }
 
-  void* data() const { return is_empty() ? nullptr : tensor_->data_ptr(); }
+  void* data() const {
+    if (is_empty()) return nullptr;
+    // A null pointer would not tell: a view of a freed storage adds its offset to it.
+    int64_t bytes = 0;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor_->get(), &bytes));
+    if (bytes == 0) fail(name_, " must have memory for its elements, got a freed storage");
+    return tensor_->data_ptr();
+  }
 
   int64_t stride(int axis) const {
     const bool steps = axis >= 0 && axis < static_cast<int>(sizes_.size()) && sizes_[axis] > 1;

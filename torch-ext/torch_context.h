@@ -33,8 +33,9 @@ class TorchContext final : public Context {
                                  device_.index, &handle) == AOTI_TORCH_SUCCESS) {
       return Tensor(handle);
     }
-    // The C interface drops torch's own error, and callers that retry look for these words.
-    fail("out of memory while allocating a tensor of shape ", Shape{sizes}, " on ", device_);
+    // The C interface drops torch's own error. Callers that retry look for "out of memory".
+    fail("could not allocate a tensor of shape ", Shape{sizes}, " on ", device_,
+         ": out of memory, unless the size overflows or an earlier error has stopped the device");
   }
 
   // With the strides of torch.empty_like, which is a microsecond slower.

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._modes import is_plain
+from ._modes import address_of, is_freed, is_plain
 
 MAX_WIDTH = 256
 MAX_HISTORY = 1024
@@ -65,6 +65,8 @@ def _check_tensor(
     if tensor.dtype not in dtypes:
         wanted = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
         raise ArgumentError(f"{name} must have dtype {wanted}, got {tensor.dtype}")
+    if is_freed(tensor):
+        raise ArgumentError(f"{name} must have memory for its elements, got a freed storage")
     if written and any(
         stride == 0 and size > 1 and tensor.numel() > 0
         for size, stride in zip(tensor.shape, tensor.stride())
@@ -201,6 +203,15 @@ def backward(
     _check_tensor("dout", dout, x.shape, x, (x.dtype,))
     _check_tensor("dfinal_states", dfinal_states, shape, x, optional=True)
     _check_tensor("dx", dx, x.shape, x, (x.dtype,), optional=True, written=True)
+    # Only the start is compared, as slices of one buffer may interleave and share no element.
+    address = 0 if dx is None else address_of(dx)
+    if address:
+        read = {"x": x, "weight": weight, "bias": bias, "initial_states": initial_states}
+        for name, tensor in {**read, "dout": dout, "dfinal_states": dfinal_states}.items():
+            if tensor is not None and address_of(tensor) == address:
+                raise ArgumentError(
+                    f"dx is written, so it must not overlap an input, got the memory of {name}"
+                )
 
 
 def update(
