@@ -83,3 +83,27 @@ def test_update(kernel, target, layout, width, dilation, ring, tokens):
     want, want_pool = oracle.update(**for_oracle(arguments))
     assert_close(kernel.causal_conv1d_update(**arguments), want, "out")
     assert_same(arguments["conv_state"], want_pool, "conv_state")
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+def test_a_filter_spoils_its_own_channel_only(kernel, target, layout, width, dilation, name):
+    memory, shape = Memory(target.device), (2, CHANNELS, LENGTH)
+    arguments = {
+        "x": memory.randn(shape, layout=layout),
+        "weight": memory.randn((CHANNELS, width)),
+        "bias": memory.randn((CHANNELS,)),
+    }
+    arguments[name][3], arguments[name][8] = torch.nan, torch.inf
+    clean = [channel for channel in range(CHANNELS) if channel not in (3, 8)]
+    ids = memory.place([[0] * 17 + [1] * 50 + [-1] * 13] * 2, torch.int32)
+    options = {"seq_idx": ids, "activation": "silu", "dilation": dilation}
+    dout, wanted = memory.randn(shape, layout=layout), for_oracle(arguments)
+    leaves, exact_leaves = ([t.requires_grad_() for t in e.values()] for e in (arguments, wanted))
+    out = kernel.causal_conv1d_fn(**arguments, **options)
+    want, _ = oracle.conv(**wanted, **options)
+    assert_close(out[:, clean], want[:, clean], "out")
+    gradients = torch.autograd.grad(out, leaves, dout)
+    want_gradients = oracle.gradients([want], exact_leaves, [exact(dout)])
+    for leaf, got, want in zip(arguments, gradients, want_gradients, strict=True):
+        index = (slice(None), clean) if leaf == "x" else clean
+        assert_close(got[index], want[index], f"d{leaf}")

@@ -203,6 +203,21 @@ class TestTransforms:
             for got, want in zip(results, convs[1](*one)):
                 assert_close(got[index], want)
 
+    @pytest.mark.parametrize("layout", ["cf", "cl", "cl_slice", "cf_mamba"])
+    def test_outputs_keep_their_strides(self, kernel, device, inputs, layout):
+        _, weights, _, pools = inputs
+        x = Memory(device).randn((2, 8, 12), layout=layout)
+        batched = torch.vmap(kernel.causal_conv1d_fn, (None, 0))
+        compiled = torch.compile(batched, fullgraph=True, dynamic=True, backend="aot_eager")
+        outs = [
+            batched(x, weights)[0],
+            compiled(x, weights)[0],
+            torch.vmap(kernel.causal_conv1d_fn, (0, None))(x[None], weights[0])[0],
+            torch.vmap(kernel.causal_conv1d_update, (None, 0, 0))(x, pools, weights)[0],
+            torch.func.vjp(kernel.causal_conv1d_fn, x, weights[0])[0],
+        ]
+        assert {out.stride() for out in outs} == {torch.empty_like(x).stride()}
+
     def test_grad_for_each_sample(self, convs, inputs):
         def gradient_of(conv):
             def loss(*arguments):

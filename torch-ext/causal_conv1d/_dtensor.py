@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._tensors import Inputs
+from ._tensors import Inputs, strides_like
 
 # Where an argument has each axis of `x` that it shares: rows are 0, and channels 1.
 _LIKE_X = {0: 0, 1: 1}
@@ -55,8 +55,7 @@ def on_shards(
 
     shards = Inputs(*[local(tensor, axes) for tensor, axes in zip(inputs, _AXES)])
     out, final_states = route(shards, final_dtype, activation, dilation)
-    like_x = torch.empty_like(torch.empty_strided(x.shape, x.stride(), device="meta"))
-    out = joined(out, x.shape, like_x.stride())
+    out = joined(out, x.shape, strides_like(x))
     if final_dtype is None:
         return out, None
     sequences = x.shape[0] if inputs.cu_seqlens is None else final_states.shape[0]

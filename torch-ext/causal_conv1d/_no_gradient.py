@@ -11,6 +11,7 @@ from . import _checks, _formulas
 from ._backends import BACKENDS
 from ._modes import is_plain, is_transformed, mark_changed
 from ._ops import add_op_namespace_prefix, ops
+from ._tensors import as_output
 from ._warnings import warn_transformed
 
 
@@ -64,7 +65,7 @@ def run_without_gradient(op: str, *arguments: Any) -> Tensor:
     getattr(_checks, op)(*arguments)
     if is_transformed():
         warn_transformed(x.device)
-        out = getattr(_formulas, op)(*arguments).to(x.dtype)
+        out = as_output(getattr(_formulas, op)(*arguments), x)
         if out.requires_grad:
             out.register_hook(_refuse)
         return out

@@ -12,14 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _checks, _dtensor, _formulas
+from . import _checks, _dtensor, _formulas, _state_buffer
 from ._autograd import CausalConv1d
 from ._backends import BACKENDS
 from ._library import run_conv
-from ._modes import is_plain
 from ._ops import add_op_namespace_prefix, ops
-from ._tensors import Inputs
+from ._tensors import Inputs, as_output
 from ._warnings import warn_transformed
+
+
+def _with_states(inputs: Inputs, initial_states: Tensor) -> Inputs:
+    x, weight, bias, seq_idx, cu_seqlens, _ = inputs
+    return Inputs(x, weight, bias, seq_idx, cu_seqlens, initial_states)
 
 
 def on_backend(inputs: Inputs, *options: Any) -> Any:
@@ -40,7 +44,7 @@ def as_op(inputs: Inputs, *options: Any) -> Any:
 
 def _on_shard(inputs: Inputs, *options: Any) -> Any:
     if inputs.initial_states is not None:  # See `run`, whose snapshot takes no DTensor.
-        inputs = Inputs(*inputs[:5], _snapshot(inputs.initial_states))
+        inputs = _with_states(inputs, _snapshot(inputs.initial_states))
     return ops.conv.default(*inputs, *options)
 
 
@@ -51,7 +55,7 @@ def by_formula(
     out, final_states = _formulas.conv(inputs, final_dtype is not None, activation, dilation)
     if final_states is not None:
         final_states = final_states.mT.to(final_dtype).contiguous().mT
-    return out.to(inputs.x.dtype), final_states
+    return as_output(out, inputs.x), final_states
 
 
 def under_transform(inputs: Inputs, *options: Any) -> Any:
@@ -74,12 +78,18 @@ def run(
     if final_states_out is None:
         return route(inputs, getattr(inputs.x, "dtype", None), activation, dilation)
     _checks.forward(*inputs, final_states_out, activation, dilation)
+    is_carried = _state_buffer.is_carried(final_states_out, inputs.initial_states)
+    if is_carried:
+        _state_buffer.refuse_recomputation(final_states_out)
     if inputs.initial_states is not None:
         # The backward needs the initial states, which the final ones may overwrite.
         copy = _snapshot if route is as_op and not _dtensor.is_dtensor(inputs.x) else torch.clone
-        inputs = Inputs(*inputs[:5], copy(inputs.initial_states))
+        inputs = _with_states(inputs, copy(inputs.initial_states))
     out, final_states = route(inputs, final_states_out.dtype, activation, dilation)
-    return out, _fill(final_states_out, final_states)
+    final_states = _state_buffer.fill(final_states_out, final_states, is_carried)
+    if is_carried:
+        _state_buffer.note_overwritten(final_states_out)
+    return out, final_states
 
 
 @torch.library.custom_op(add_op_namespace_prefix("snapshot"), mutates_args=())
@@ -90,17 +100,3 @@ def _snapshot(states: Tensor) -> Tensor:
 
 _snapshot.register_fake(lambda states: torch.empty_like(states))
 _snapshot.register_autograd(lambda ctx, gradient: gradient)
-
-
-def _fill(final_states_out: Tensor, final_states: Tensor) -> Tensor:
-    """Returns `final_states_out`, unless it cannot carry the gradient of `final_states`."""
-    if final_states_out.requires_grad and torch.is_grad_enabled():
-        base = final_states_out._base
-        if final_states_out.is_leaf or (base is not None and base.is_leaf):
-            with torch.no_grad():  # Autograd lets nothing write to a leaf.
-                final_states_out.copy_(final_states)
-            return final_states
-        if base is None and is_plain(final_states_out):
-            # A buffer that is used again must not lead into the freed graph of an earlier step.
-            final_states_out.detach_()
-    return final_states_out.copy_(final_states)
