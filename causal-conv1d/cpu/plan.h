@@ -46,12 +46,13 @@ inline Plan make_plan(const Conv& conv, const View& layout, int lanes, int wides
   constexpr int kTileAlongTime = 4096, kTileAcrossChannels = 16384;  // floats
   constexpr int kSpanAlongTime = 2048;
   constexpr int kSpanAcrossChannels = 32;
-  constexpr int kShortestAlongTime = 48;
   constexpr int kEnoughTasks = 256;
   constexpr int kElementsWorthAThread = 16384;
 
+  // Shorter sequences are quicker transposed. The figure for AVX2 was measured on Zen 2.
+  const int shortest_along_time = lanes == 8 ? 128 : 48;
   const int64_t mean_length = conv.rows * conv.length / std::max<int64_t>(conv.sequences, 1);
-  const bool along_time = mean_length >= kShortestAlongTime &&
+  const bool along_time = mean_length >= shortest_along_time &&
                           (layout.time_stride < layout.channel_stride || 2 * conv.channels < lanes);
   const int64_t span = along_time ? std::min<int64_t>(4 * mean_length, kSpanAlongTime)
                                   : int64_t{kSpanAcrossChannels};
