@@ -98,6 +98,29 @@ def tile_edges(draw):
             yield draw.conv((2, 8, length), variant, width=draw.choice([2, 3, 4, 4, 7, 8]))
 
 
+def threads_with_many_rows(draw):
+    """Large enough that the emulator's small cards get the plans of a large input."""
+    for layout, width, dtype in product(MAIN_LAYOUTS, (4, 7), DTYPES[::2]):
+        for shape in ((2, 72, 461), (61, 72, 15)):
+            variant = draw.choice([layout, layout, f"{layout}_by2"])
+            yield draw.conv(shape, variant, dtype=dtype, width=width - draw.choice([0, 0, 1]))
+
+
+def packed_and_dilated(draw):
+    for (width, dilation), layout in product([(2, 2), (4, 3), (2, 11), (6, 2)], MAIN_LAYOUTS):
+        shape, taps = (2, 8, draw.choice([40, 77])), {"width": width, "dilation": dilation}
+        yield draw.conv(shape, layout, ids=draw.choice(IDS), **taps)
+        yield draw.conv(shape, layout, ids="scattered", **taps)
+        yield Conv((1, 8, 70), layout, lengths=(3, 0, 29, 1, 30), **taps)
+
+
+def states_like_x(draw):
+    """Channel-last kernels move such states as they do rows of `x`."""
+    for length, width in product((1, 2, 3, 4, 5, 6, 7, 8, 13, 14, 17, 27), (3, 4, 8)):
+        like_x = {"state_layout": "cl", "ids": None, "width": width}
+        yield draw.conv((2, 8, length), "cl", initial=draw.random() < 0.8, final="new", **like_x)
+
+
 def channel_edges(draw):
     for channels in (1, 2, 3, 6, 12, 31, 127, 129, 130, 256, 257, 260, 514, 1028, 2056):
         yield draw.conv((2, channels, 19), "cl", width=draw.choice([4, 7]))
@@ -234,6 +257,10 @@ def empty(draw):
         yield Conv((1, 8, length), lengths=lengths, initial=True, final="new")
         yield Prefill((1, 8, length), lengths=lengths, resumed=(0,) * len(lengths), pool=2)
         yield VarlenStates((length, 8), "cf", lengths=lengths)
+    for width, dilation in ((1, 1), (2, 5), (13, 1), (256, 4)):
+        states = {"width": width, "dilation": dilation, "initial": True, "final": "new"}
+        yield Conv((2, 8, 0), "cl", **states)
+        yield Conv((1, 8, 0), "cf", lengths=(0, 0), **states)
 
 
 GROUPS = {
@@ -241,6 +268,9 @@ GROUPS = {
     for group in (
         models,
         tile_edges,
+        threads_with_many_rows,
+        packed_and_dilated,
+        states_like_x,
         channel_edges,
         layouts,
         filters,

@@ -121,8 +121,12 @@ def test_an_output_past_32_bits(kernel, alone, layout):
         (torch.bfloat16, 4, 1, 0, "rows"),
         (torch.bfloat16, 4, 1, 2, "seq_idx"),
         (torch.bfloat16, 7, 1, 0, "cu_seqlens"),
+        (torch.bfloat16, 3, 1, 2, "rows"),
+        (torch.bfloat16, 7, 1, 0, "rows"),
         (torch.float16, 4, 3, 0, "rows"),
+        (torch.float16, 4, 3, 0, "seq_idx"),
         (torch.float16, 3, 1, 1, "cu_seqlens"),
+        (torch.float32, 4, 1, 0, "rows"),
         (torch.float32, 4, 1, 0, "cu_seqlens"),
         (torch.float32, 8, 1, 0, "seq_idx"),
         (torch.float32, 16, 1, 0, "rows"),
@@ -142,7 +146,7 @@ def test_model_sizes(kernel, native, layout, dtype, width, dilation, offset, cut
     def like_x():
         if layout == "cl":
             return randn(rows, length, channels + 8)[..., offset : offset + channels].mT
-        return randn(rows, channels, length + 5)[..., offset : offset + length]
+        return randn(rows, channels, length + 3 * offset)[..., offset : offset + length]
 
     offsets = torch.tensor([0, 1, 700, 700, 703, 2_048, length - 9])
     ids = torch.bucketize(torch.arange(length), offsets, right=True).expand(rows, -1)
@@ -150,8 +154,10 @@ def test_model_sizes(kernel, native, layout, dtype, width, dilation, offset, cut
     if cut_by != "rows":
         options[cut_by] = memory.place(ids if cut_by == "seq_idx" else offsets, torch.int32)
     states = randn(6 if cut_by == "cu_seqlens" else rows, channels, (width - 1) * dilation)
+    if layout == "cl":
+        states = states.mT.contiguous().mT
     inputs = [tensor.requires_grad_() for tensor in (like_x(), randn(channels, width), states)]
-    upstream = like_x(), randn(*states.shape)
+    upstream = like_x(), torch.empty_like(states).copy_(randn(*states.shape))
     results = kernel.causal_conv1d_fn(
         *inputs[:2], initial_states=states, return_final_states=True, **options
     )

@@ -35,6 +35,17 @@ bool overlaps_states(const Conv& conv, const View& view) {
   return states.values && begin(view) < end(states.values) && begin(states.values) < end(view);
 }
 
+// With no inputs the filter has no gradient, and the final state's passes to the initial state.
+void empty_backward(Conv conv, const Gradients& gradients, Context& context) {
+  gpu::FilterGradient(conv, gradients, 0, context).finish(context);
+  // Only the history matters, and two taps are few enough for any kernel.
+  if (conv.filter.width > 2) {
+    conv.filter.dilation = conv.filter.history();
+    conv.filter.width = 2;
+  }
+  gpu::state_gradients(conv, gradients, context);
+}
+
 }  // namespace
 
 void forward(const Conv& conv, const View& out, const View& final_states, Context& context) {
@@ -42,7 +53,7 @@ void forward(const Conv& conv, const View& out, const View& final_states, Contex
   if (out) {
     switch (choose_path(conv, out)) {
       case Path::kChannelLast:
-        gpu::channel_last_forward(
+        (gpu::suits_channel_last_dense(conv) ? gpu::channel_last_dense : gpu::channel_last_forward)(
             conv, out, overlaps_states(conv, final_states) ? View{} : std::exchange(unsaved, {}),
             context);
         break;
@@ -63,24 +74,19 @@ void forward(const Conv& conv, const View& out, const View& final_states, Contex
 
 void backward(const Conv& conv, const Gradients& gradients, Context& context) {
   if (conv.channels == 0) return;
-  if (!gradients.dx) {
-    gpu::FilterGradient(conv, gradients, 0, context).finish(context);
-  } else {
-    switch (choose_path(conv, gradients.dx, gradients.dout)) {
-      case Path::kChannelLast:
-        gpu::channel_last_backward(conv, gradients, context);
-        break;
-      case Path::kChannelFirst:
-        gpu::channel_first_backward(conv, gradients, context);
-        break;
-      case Path::kPiecewise:
-        gpu::piecewise_backward(conv, gradients, context);
-        break;
-      case Path::kTiled:
-        return gpu::tiled_backward(conv, gradients, context);
-    }
+  if (!gradients.dx) return empty_backward(conv, gradients, context);
+  switch (choose_path(conv, gradients.dx, gradients.dout)) {
+    case Path::kChannelLast:
+      return gpu::channel_last_backward(conv, gradients, context);
+    case Path::kChannelFirst:
+      gpu::channel_first_backward(conv, gradients, context);
+      return gpu::state_gradients(conv, gradients, context);
+    case Path::kPiecewise:
+      gpu::piecewise_backward(conv, gradients, context);
+      return gpu::state_gradients(conv, gradients, context);
+    case Path::kTiled:
+      return gpu::tiled_backward(conv, gradients, context);
   }
-  gpu::state_gradients(conv, gradients, context);
 }
 
 void update(const Conv& conv, const View& out, Context& context) {

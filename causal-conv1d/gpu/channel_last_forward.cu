@@ -1,5 +1,5 @@
-// Reads `x` once and writes `out` once. The few rows before each strip come again from cache.
-// channel_last.h says which thread owns what.
+// The forward with every option. Reads `x` once and writes `out` once. The few rows before each
+// strip come again from cache. channel_last.h says which thread owns what.
 #include "channel_last.h"
 #include "kernels.h"
 
@@ -9,7 +9,7 @@ namespace {
 struct Args {
   Conv conv;
   View out;
-  TapLayout layout;
+  WindowLayout layout;
   TapMasks masks;
   WalkGrid grid;
   // The blocks after the walks fill `final_states`, which saves a small input a launch.
@@ -70,23 +70,22 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, 5) channel_last_forward_kernel(cons
 
 // Short walks keep the card's accesses close together and its last wave brief. Shorter than these,
 // they spend too much on beginning (H100, H200). A small input is cut so as to fill the card once.
-int64_t forward_rows(const Conv& conv, const WalkGrid& grid, int row_bytes, int units) {
+int forward_rows(const Conv& conv, int64_t groups, int row_bytes, int units) {
   const int usual = row_bytes < 8 ? 48 : conv.cu_seqlens ? 32 : 24;
-  const int64_t once = ceil_div(grid.rows_for(conv, 2 * units), kChunkRows) * kChunkRows;
-  return once <= usual + kChunkRows ? once : usual;
+  const int64_t once =
+      ceil_div(conv.rows * conv.length * groups, 2 * units * kThreads * kChunkRows) * kChunkRows;
+  return once <= usual + kChunkRows ? static_cast<int>(once) : usual;
 }
 
-template <typename T, int kTaps, int kChannels, int kPieces = 1>
-void launch_walks(const Conv& conv, const View& out, const View& final_states, Context& context) {
+template <typename T, int kTaps, int kChannels, int kPieces>
+void launch_forward(const Conv& conv, const View& out, const View& final_states, Context& context) {
   WalkGrid grid(conv, conv.channels / kChannels, kThreads);
-  // Rows then start on a chunk.
-  if (!conv.cu_seqlens) grid.timeline.gap = static_cast<int>(-conv.length & (kChunkRows - 1));
-  grid.set_rows(forward_rows(conv, grid, kChannels * sizeof(T), compute_units(context)));
+  grid.cut(conv, forward_rows(conv, grid.channels, kChannels * sizeof(T), compute_units(context)));
   const int64_t walk_blocks = grid.blocks(grid.walks(conv));
   const ItemGrid state_grid(conv.channels, kThreads);
   const Args args = {conv,
                      out,
-                     {conv.filter, 1},
+                     {conv, kChannels},
                      walk_masks(conv, context),
                      grid,
                      static_cast<uint32_t>(walk_blocks),
@@ -94,21 +93,6 @@ void launch_walks(const Conv& conv, const View& out, const View& final_states, C
                      state_grid};
   launch<channel_last_forward_kernel<T, kTaps, kChannels, kPieces>>(
       walk_blocks + state_grid.blocks(final_states ? conv.sequences : 0), args, context);
-}
-
-template <typename T, int kTaps>
-void launch_widest(const Conv& conv, const View& out, const View& final_states, Context& context) {
-  constexpr int kMost = kMostChannels<T, kTaps>;
-  const int stored = aligned_channels(conv, out, kMost),
-            loaded = aligned_channels(conv, conv.x, stored);
-  // A slice of a wider tensor may be less aligned than the result.
-  if constexpr (kMost == 4) {
-    if (stored == 4 && loaded == 2)
-      return launch_walks<T, kTaps, 4, 2>(conv, out, final_states, context);
-  }
-  with_at_least<1, 2, kMost>(loaded, [&](auto channels) {
-    launch_walks<T, kTaps, channels>(conv, out, final_states, context);
-  });
 }
 
 }  // namespace
@@ -124,7 +108,10 @@ bool suits_channel_last(const Conv& conv, std::initializer_list<View> views) {
 void channel_last_forward(const Conv& conv, const View& out, const View& final_states,
                           Context& context) {
   with_window(conv, [&](auto type, auto taps) {
-    launch_widest<typename decltype(type)::Type, taps>(conv, out, final_states, context);
+    using T = typename decltype(type)::Type;
+    with_forward_shape<kMostChannels<T, taps>>(conv, out, context, [&](auto channels, auto pieces) {
+      launch_forward<T, decltype(taps)::value, channels, pieces>(conv, out, final_states, context);
+    });
   });
 }
 

@@ -21,6 +21,8 @@ __global__ void __launch_bounds__(kThreads) filter_gradient_kernel(const Args ar
   const int sharer = threadIdx.x >> args.column_bits, sharers = kThreads >> args.column_bits;
   const float* source = gradient.partial_sums + sharer * columns + column;
   int left = column < columns ? static_cast<int>(gradient.parts) - sharer : 0;
+  const int term = static_cast<int>(column / gradient.channels);
+  const int64_t channel = column - term * gradient.channels;
   wait_for_earlier_kernels();
 
   float sum[1][1] = {};
@@ -34,11 +36,9 @@ __global__ void __launch_bounds__(kThreads) filter_gradient_kernel(const Args ar
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) sum[0][0] += values[i];
   }
-  sum_over_threads(sum, args.column_bits, kThreadBits);
-  if (sharer == 0 && column < columns) {
-    gradient.put_total(column % gradient.channels, static_cast<int>(column / gradient.channels),
-                       sum[0][0]);
-  }
+  sum_over({args.column_bits, kThreadBits}, sum, [&](int, const float (&total)[1]) {
+    if (column < columns) gradient.put_total(channel, term, total[0]);
+  });
 }
 
 }  // namespace
@@ -60,9 +60,9 @@ void FilterGradient::finish(const Context& context) const {
   if (parts == 1) return;
   const int64_t columns = (width + 1) * channels;
   // Threads share a column until they fill the device, or each has one batch.
-  const int64_t sharers =
-      std::min(ceil_div(parts, kBatch), int64_t{resident_blocks<filter_gradient_kernel>(context)} *
-                                            kThreads / (2 * columns));
+  const int64_t sharers = std::min<int64_t>(
+      ceil_div(parts, kBatch),
+      int64_t{resident_blocks<filter_gradient_kernel>(context)} * kThreads / (2 * columns));
   const int column_bits = kThreadBits - ceil_log2(sharers, kThreads / 2);
   launch<filter_gradient_kernel>(ceil_div(columns, 1 << column_bits), Args{*this, column_bits},
                                  context);

@@ -7,23 +7,37 @@
 
 namespace causal_conv1d::gpu {
 
-// Replaces each value with its sum over the threads whose indices differ only in bits
-// [low_bit, high_bit). The whole block calls it.
-template <int kRows, int kColumns>
-CONV_DEVICE void sum_over_threads(float (&values)[kRows][kColumns], int low_bit, int high_bit) {
-  __shared__ float exchange[kRows][kThreads];
+// The threads of a block whose indices differ only in bits [low_bit, high_bit).
+struct Sharers {
+  int low_bit, high_bit;
+
+  CONV_DEVICE int count() const { return 1 << (high_bit - low_bit); }
+  CONV_DEVICE int own_index() const { return threadIdx.x >> low_bit & (count() - 1); }
+  CONV_DEVICE int thread(int index) const {
+    return threadIdx.x + (index - own_index()) * (1 << low_bit);
+  }
+};
+
+// Adds up `values` over the sharers, who split the rows among them and call `take(row, sums)`. The
+// whole block calls it, once.
+template <int kRows, int kColumns, typename Take>
+CONV_DEVICE void sum_over(Sharers sharers, const float (&values)[kRows][kColumns], Take take) {
+  // The extra float puts each row in other banks.
+  __shared__ float exchange[kColumns][kRows][kThreads + 1];
+#pragma unroll
+  for (int i = 0; i < kRows * kColumns; ++i)
+    exchange[i % kColumns][i / kColumns][threadIdx.x] = values[i / kColumns][i % kColumns];
+  __syncthreads();
 #pragma unroll 1
-  for (int bit = low_bit; bit < high_bit; ++bit) {
+  for (int row = sharers.own_index(); row < kRows; row += sharers.count()) {
+    float sums[kColumns] = {};
+#pragma unroll 4
+    for (int index = 0; index < sharers.count(); ++index) {
 #pragma unroll
-    for (int column = 0; column < kColumns; ++column) {
-#pragma unroll
-      for (int row = 0; row < kRows; ++row) exchange[row][threadIdx.x] = values[row][column];
-      __syncthreads();
-#pragma unroll
-      for (int row = 0; row < kRows; ++row)
-        values[row][column] += exchange[row][threadIdx.x ^ 1 << bit];
-      __syncthreads();
+      for (int column = 0; column < kColumns; ++column)
+        sums[column] += exchange[column][row][sharers.thread(index)];
     }
+    take(row, sums);
   }
 }
 
@@ -56,29 +70,21 @@ struct FilterGradient {
     for (int c = 0; c < kChannels; ++c) put_total(channel + c, term, sums[c]);
   }
 
-  // The rows of `sums` are the weights by lag, and then the bias.
+  // The whole block calls it. The rows of `sums` are the weights by lag, and then the bias.
   template <int kRows, int kChannels>
-  CONV_DEVICE void put(int64_t part, int64_t channel, TapMask taps,
-                       float (&sums)[kRows][kChannels]) const {
-    int term = width;
-#pragma unroll 1
-    for (int row = 0; row < kRows; ++row) {
-      if (row == kRows - 1 || counts(taps, row))
-        put(part, channel, row == kRows - 1 ? width : --term, sums[0]);
-      // An index known only at run time would move the sums out of registers.
-#pragma unroll
-      for (int i = 0; i < (kRows - 1) * kChannels; ++i)
-        sums[i / kChannels][i % kChannels] = sums[i / kChannels + 1][i % kChannels];
-    }
+  CONV_DEVICE void put_shared(Sharers sharers, int64_t part, int64_t channel, TapMask taps,
+                              const float (&sums)[kRows][kChannels]) const {
+    sum_over(sharers, sums, [&](int row, const float (&totals)[kChannels]) {
+      const bool is_bias = row == kRows - 1;
+      if (part < parts && channel < channels && (is_bias || counts(taps, row)))
+        put(part, channel, is_bias ? width : __popc(taps >> row) - 1, totals);
+    });
   }
 
-  // The whole block calls it, with each thread's sums for its channel.
   template <int kRows>
   CONV_DEVICE void put_channel(const ChannelBlocks& blocks, TapMask taps,
-                               float (&sums)[kRows][1]) const {
-    sum_over_threads(sums, 0, blocks.lane_bits);
-    if (blocks.channel() < channels && blocks.lane() == 0)
-      put(blocks.part(), blocks.channel(), taps, sums);
+                               const float (&sums)[kRows][1]) const {
+    put_shared({0, blocks.lane_bits}, blocks.part(), blocks.channel(), taps, sums);
   }
 };
 

@@ -17,6 +17,11 @@ bool suits_channel_last(const Conv& conv, std::initializer_list<View> views);
 // `final_states` is optional, and apart from the initial ones.
 void channel_last_forward(const Conv& conv, const View& out, const View& final_states,
                           Context& context);
+// The same for the calls that suit both, and faster.
+bool suits_channel_last_dense(const Conv& conv);
+void channel_last_dense(const Conv& conv, const View& out, const View& final_states,
+                        Context& context);
+// Includes the gradients of the states.
 void channel_last_backward(const Conv& conv, const Gradients& gradients, Context& context);
 
 bool suits_channel_first(const Conv& conv, std::initializer_list<View> views);
@@ -27,7 +32,7 @@ void channel_first_backward(const Conv& conv, const Gradients& gradients, Contex
 void piecewise_forward(const Conv& conv, const View& out, Context& context);
 void piecewise_backward(const Conv& conv, const Gradients& gradients, Context& context);
 
-// Completes any backward above: fills `dinitial`, and adds `dfinal` to `dx`.
+// Completes a backward: fills `dinitial`, and adds `dfinal` to `dx`.
 void state_gradients(const Conv& conv, const Gradients& gradients, Context& context);
 
 // Any call. The backward includes the gradients of the states.

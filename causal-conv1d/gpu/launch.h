@@ -28,12 +28,27 @@ int remember(int device, Ask ask) {
   return answers_plus_one[device] - 1;
 }
 
-inline int compute_units(const Context& context) {
+template <cudaDeviceAttr kAttribute>
+int attribute(const Context& context) {
   return remember(context.device, [&] {
-    int units = 0;
-    check(cudaDeviceGetAttribute(&units, cudaDevAttrMultiProcessorCount, context.device));
-    return units;
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, kAttribute, context.device));
+    return value;
   });
+}
+
+inline int compute_units(const Context& context) {
+  return attribute<cudaDevAttrMultiProcessorCount>(context);
+}
+
+// Whether the card's memory is slow enough that a plan may spend instructions to suit it better.
+// For each 16-bit element moved, an H100 has 0.16 cycles of a compute unit and gains by that. An
+// H200 has 0.11 and loses.
+inline bool has_cycles_to_spare(DType dtype, const Context& context) {
+  const double cycles = 1.0 * compute_units(context) * attribute<cudaDevAttrClockRate>(context);
+  const double bytes = 2.0 * attribute<cudaDevAttrMemoryClockRate>(context) *
+                       attribute<cudaDevAttrGlobalMemoryBusWidth>(context) / 8;
+  return cycles * size_of(dtype) > 0.13 * bytes;
 }
 
 // How many blocks of a kernel the whole device runs at once.

@@ -1,4 +1,4 @@
-// Channel-first where the span ring doesn't fit: ragged batches with states, and tensors that are
+// Channel-first where spans don't line up: ragged batches with states, and tensors that are
 // aligned unlike each other. A few neighbouring threads own a strip of one channel and take the
 // spans of each sequence in it in turn, each loading a batch before it computes any. Each tensor
 // moves once, and the inputs on either side of a span come again from cache.
@@ -140,7 +140,6 @@ class SpanReader {
 struct Plan {
   Conv conv;
   TapLayout layout;
-
   ChannelBlocks blocks;
   Timeline timeline;
 
@@ -152,7 +151,7 @@ struct Plan {
     const int64_t length = ceil_div(conv.rows * conv.length, sequences_with_padding(conv));
     const int64_t lanes = length / batch / (conv.cu_seqlens || length % batch != 0 ? 4 : 1);
     const int64_t fewest = ceil_div(conv.filter.history() + span - 1, span);
-    blocks = ChannelBlocks(conv, ceil_log2(std::max(lanes, fewest), 32));
+    blocks = ChannelBlocks(conv, ceil_log2(std::max<int64_t>(lanes, fewest), 32));
     const int tile = batch << blocks.lane_bits;
     timeline.gap =
         static_cast<int>(conv.cu_seqlens ? span : ceil_div(length, tile) * tile - length);
@@ -252,7 +251,7 @@ __global__ void __launch_bounds__(kThreads) piecewise_backward_kernel(const Back
 }
 
 template <typename Body>
-void with_span_shape(const Conv& conv, Body body) {
+void with_type_and_taps(const Conv& conv, Body body) {
   with_type(conv.x.dtype, [&](auto type) {
     with_at_least<4, 8, kMaxLags>(conv.filter.history() + 1, [&](auto taps) { body(type, taps); });
   });
@@ -261,7 +260,7 @@ void with_span_shape(const Conv& conv, Body body) {
 }  // namespace
 
 void piecewise_forward(const Conv& conv, const View& out, Context& context) {
-  with_span_shape(conv, [&](auto type, auto taps) {
+  with_type_and_taps(conv, [&](auto type, auto taps) {
     using T = typename decltype(type)::Type;
     constexpr auto kKernel = piecewise_forward_kernel<T, taps>;
     const Plan plan(conv, kSpan<T>, kSpan<T> * kForwardBatch<taps>, kForwardTurns,
@@ -272,7 +271,7 @@ void piecewise_forward(const Conv& conv, const View& out, Context& context) {
 }
 
 void piecewise_backward(const Conv& conv, const Gradients& gradients, Context& context) {
-  with_span_shape(conv, [&](auto type, auto taps) {
+  with_type_and_taps(conv, [&](auto type, auto taps) {
     using T = typename decltype(type)::Type;
     constexpr auto kKernel = piecewise_backward_kernel<T, taps>;
     const Plan plan(conv, kSpan<T>, kSpan<T> * kBackwardBatch<taps>, kBackwardTurns,

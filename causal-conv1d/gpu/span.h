@@ -37,25 +37,34 @@ CONV_DEVICE void store_span(T* target, SpanBounds bounds, const float (&values)[
 
 // Tells whether the output `i` places into a span reads its input at `lag`, as far as the
 // bounds of packed sequences go.
-template <bool kMasked>
+template <int kTaps, bool kMasked>
 struct SpanMasks {
-  EightMasks masks[2];
+  // A mask has a bit for each tap. Only the widest kernel takes masks with a dilation, where a
+  // tap's bit is not its lag.
+  static constexpr bool kDilated = kTaps > kMaxWindow;
+  static constexpr int kWords = kDilated ? 3 : 2;
+
+  EightMasks masks[kWords];
+  TapMask taps;
 
   SpanMasks() = default;
-  CONV_DEVICE SpanMasks(const TapMasks& tap_masks, int64_t row, int64_t position) {
+  CONV_DEVICE SpanMasks(const TapMasks& tap_masks, TapMask taps, int64_t row, int64_t position)
+      : taps(taps) {
     if constexpr (kMasked) {
       TapMaskReader reader(tap_masks, 0, row, position);
-      masks[0] = reader.next();
-      masks[1] = reader.next();
+#pragma unroll
+      for (int word = 0; word < kWords; ++word) masks[word] = reader.next();
     }
   }
 
   CONV_DEVICE bool operator()(int i, int lag) const {
-    return !kMasked || counts(masks[i / 8][i % 8], lag);
+    if constexpr (!kMasked) return true;
+    const int bit = kDilated ? __popc(taps & ((1 << lag) - 1)) : lag;
+    return counts(EightMasks{masks[i / 8].bytes >> bit}[i % 8], 0);
   }
 };
 
-using NoMasks = SpanMasks<false>;
+using NoMasks = SpanMasks<0, false>;
 
 // The inputs of kOutputs outputs from the start of a span.
 template <typename T, int kTaps, int kOutputs>

@@ -5,23 +5,14 @@
 // meanwhile, and a thread finds the inputs before its span in its neighbours' slots.
 #pragma once
 
-#include "span.h"
+#include "channel_first.h"
 
 namespace causal_conv1d::gpu {
 
 constexpr int kRingRounds = 4;
 
-// How many spans a filter's history can reach into.
-template <typename T, int kTaps>
-constexpr int kSideSpans = ceil_div(kTaps - 1, kSpan<T>);
-
 struct SpanPlace {
   int row, first;
-};
-
-struct RingTuning {
-  int most_rounds;  // of a part
-  int short_row;    // below this many spans, a round takes one row of several channels
 };
 
 struct RingPlan {
@@ -30,33 +21,31 @@ struct RingPlan {
   TapMasks masks;
   ChannelBlocks blocks;
   int length;
-  Divisor spans_per_row;
+  Divisor row_spans;
   int spans;   // of a channel
   int rounds;  // of a part
 
-  RingPlan(const Conv& conv, int span, int side_spans, RingTuning tuning, int resident_blocks,
-           Context& context)
+  RingPlan(const Conv& conv, int side_spans, int most_rounds, int resident_blocks, Context& context)
       : conv(conv),
         layout(conv.filter, conv.filter.dilation),
-        masks(make_tap_masks(conv, context)),
+        masks(make_tap_masks(conv, 1, context)),
         length(static_cast<int>(conv.length)),
-        spans_per_row(ceil_div(length + (packs_time(conv.x, span) ? 0 : span - 1), span)),
-        spans(static_cast<int>(conv.rows * spans_per_row.value)) {
+        row_spans(spans_per_row(conv)),
+        spans(static_cast<int>(conv.rows * row_spans.value)) {
     // A small input gives each thread fewer spans, so that it still fills the device.
-    rounds = static_cast<int>(std::clamp<int64_t>(
-        spans * conv.channels / kThreads / resident_blocks, 1, tuning.most_rounds));
+    const int64_t thread_spans =
+        std::clamp<int64_t>(spans * conv.channels / kThreads / resident_blocks, 1, most_rounds);
     // Short rows are next to those of other channels, and so should their threads be.
-    const int row_spans = static_cast<int>(spans_per_row.value);
-    const int lanes =
-        std::min<int>(ceil_div(spans, rounds), row_spans < tuning.short_row ? row_spans : kThreads);
-    blocks = ChannelBlocks(conv, ceil_log2(std::max(lanes, side_spans), kThreads));
-    const int all_rounds = ceil_div(spans, 1 << blocks.lane_bits);
-    // The parts fill whole waves of blocks.
-    const int64_t across = blocks.across.value;
-    const int64_t waves =
-        ceil_div(all_rounds * across, int64_t{tuning.most_rounds} * resident_blocks);
-    rounds = static_cast<int>(
-        ceil_div<int64_t>(all_rounds, std::max<int64_t>(waves * resident_blocks / across, 1)));
+    constexpr uint32_t kShortRow = 8;
+    const int64_t lanes =
+        std::min<int64_t>(ceil_div<int64_t>(spans, thread_spans),
+                          row_spans.value < kShortRow ? row_spans.value : kThreads);
+    blocks = ChannelBlocks(conv, ceil_log2(std::max<int64_t>(lanes, side_spans), kThreads));
+    // The parts fill whole waves of blocks, as nearly as they can.
+    const int64_t all_rounds = ceil_div(spans, 1 << blocks.lane_bits), across = blocks.across.value;
+    const int64_t waves = ceil_div(all_rounds * across, int64_t{most_rounds} * resident_blocks);
+    const int64_t parts = std::max<int64_t>((waves * resident_blocks + across / 2) / across, 1);
+    rounds = static_cast<int>(ceil_div(all_rounds, parts));
   }
 
   int64_t parts() const { return ceil_div(spans, rounds << blocks.lane_bits); }
@@ -79,9 +68,9 @@ struct ChannelRows {
   }
 };
 
-// Spans are counted from the start of the block's part. It reads kBefore spans before the part, and
-// computes kAfter after it.
-template <typename T, int kTensors, int kBefore, int kAfter>
+// Spans are counted from the start of the block's part. It reads kSide spans before the part, and
+// computes as many after it.
+template <typename T, int kTensors, int kSide>
 class SpanRing {
  public:
   using Span = Packed<T, kSpan<T>>;
@@ -95,16 +84,17 @@ class SpanRing {
         first_slot_(opaque((threadIdx.x - plan.blocks.lane()) * kRingRounds)),
         phase_(opaque(static_cast<uint32_t>(plan.blocks.channel() * plan.conv.x.channel_stride))),
         row_phase_(static_cast<uint32_t>(plan.conv.x.row_stride)) {
-    low_ = max(-kBefore, -start_);
-    high_ = plan.blocks.channel() < plan.conv.channels ? min(size_ + kAfter, plan.spans - start_)
-                                                       : low_;
-    index_ = size_ - (kAfter > 0 ? 0 : lanes_) + plan.blocks.lane();
+    low_ = max(-kSide, -start_);
+    high_ =
+        plan.blocks.channel() < plan.conv.channels ? min(size_ + kSide, plan.spans - start_) : low_;
+    index_ = size_ + plan.blocks.lane();
 #pragma unroll
     for (int round = 0; round < kRingRounds; ++round) fetch(index_ - round * lanes_);
   }
 
   // Calls `first(index, place)` and, after a barrier, `second(index, place)` for this thread's
-  // spans.
+  // spans. `first` may read its own round and the next, so the ring waits for both. After the
+  // barrier nobody reads the round any more, and its slots are filled again.
   template <typename First, typename Second>
   CONV_DEVICE void run(First first, Second second) {
     arrive<kRingRounds - 2>();
@@ -126,38 +116,17 @@ class SpanRing {
     return first_slot_ | (index & (kRingRounds * lanes_ - 1));
   }
 
-  CONV_DEVICE Span span(int tensor, int index) const { return Span::load(at(tensor, index)); }
-
-  // A span of the first tensor with the inputs before it, which are 0 before the row.
-  template <int kTaps>
-  CONV_DEVICE SpanInputs<T, kTaps, kSpan<T>> inputs(int index, SpanBounds bounds) const {
-    constexpr int kEach = kTaps < kSpan<T> ? kTaps : kSpan<T>;
-    Packed<T, kEach> before[kBefore] = {};
-#pragma unroll
-    for (int back = 0; back < kBefore; ++back) {
-      if (bounds.begin < -back * kSpan<T>)
-        before[back] =
-            before[back].load(static_cast<T*>(at(0, index - 1 - back)) + kSpan<T> - kEach);
-    }
-    const Span middle = span(0, index);
-    SpanInputs<T, kTaps, kSpan<T>> inputs([&](int i) {
-      return i >= 0 ? middle[i] : before[(-1 - i) / kEach][(i + kBefore * kEach) % kEach];
-    });
-    if (bounds.begin > 1 - kTaps && bounds.begin % kSpan<T> != 0) inputs.clear_before(bounds.begin);
-    return inputs;
+  CONV_DEVICE T* at(int tensor, int index) const {
+    alignas(kWidestAccess) __shared__ Span ring[kTensors][kRingRounds * kThreads];
+    return reinterpret_cast<T*>(&ring[tensor][slot(index)]);
   }
 
  private:
-  CONV_DEVICE void* at(int tensor, int index) const {
-    alignas(kWidestAccess) __shared__ Span ring[kTensors][kRingRounds * kThreads];
-    return &ring[tensor][slot(index)];
-  }
-
   CONV_DEVICE SpanPlace place_of(int index) const {
-    const uint32_t row = plan_.spans_per_row.quotient(start_ + index);
+    const uint32_t row = plan_.row_spans.quotient(start_ + index);
     const int back = (phase_ + row * row_phase_) % kSpan<T>;
     return {static_cast<int>(row),
-            static_cast<int>(plan_.spans_per_row.remainder(start_ + index)) * kSpan<T> - back};
+            static_cast<int>(plan_.row_spans.remainder(start_ + index)) * kSpan<T> - back};
   }
 
   // Without async copies a span waits in registers until the next fetch.

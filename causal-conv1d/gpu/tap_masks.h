@@ -17,18 +17,18 @@ struct EightMasks {
   CONV_DEVICE TapMask operator[](int step) const { return static_cast<TapMask>(bytes >> 8 * step); }
 };
 
-// Positions a dilation apart are neighbours here, as they are for a window.
+// Positions `spacing` apart are neighbours here, as those a dilation apart are for a walk.
 struct TapMasks {
   // A reader may start up to 8 steps before a row and look this many bytes past it.
-  static constexpr int kMargin = 32;
+  static constexpr int kMargin = 40;
 
   uint8_t* bytes = nullptr;  // optional
   int64_t steps = 0;         // in each phase of a row
-  int dilation = 1;
+  int spacing = 1;
 
   CONV_DEVICE uint8_t* at(int64_t row, int64_t position) const {
-    if (dilation == 1) return bytes + row * steps + position;
-    return bytes + (row * dilation + position % dilation) * steps + position / dilation;
+    if (spacing == 1) return bytes + row * steps + position;
+    return bytes + (row * spacing + position % spacing) * steps + position / spacing;
   }
 };
 
@@ -62,6 +62,6 @@ class TapMaskReader {
 };
 
 // From `seq_idx` or `cu_seqlens`, if there is one, for a filter of up to kMaxWindow taps.
-TapMasks make_tap_masks(const Conv& conv, Context& context);
+TapMasks make_tap_masks(const Conv& conv, int spacing, Context& context);
 
 }  // namespace causal_conv1d::gpu

@@ -150,13 +150,15 @@ __global__ void __launch_bounds__(kThreads) tiled_backward_kernel(const Args arg
     __syncthreads();
   });
 
-  // Its barriers serve `dweight` too.
-  sum_over_threads(dbias, grid.first_lane_bit(),
-                   grid.first_lane_bit() + kThreadBits - grid.channel_bits);
-  for (int term = thread.start(); term <= filter.width; term += thread.lanes) {
-    args.filter_gradient.put(grid.strip(), thread.channel, term,
-                             {term < filter.width ? dweight.total(term) : dbias[0][0]});
-  }
+  const int low_bit = grid.first_lane_bit();
+  // Its barrier serves `dweight` too.
+  sum_over({low_bit, low_bit + kThreadBits - grid.channel_bits}, dbias,
+           [&](int, const float (&total)[1]) {
+             if (thread.has_channel)
+               args.filter_gradient.put(grid.strip(), thread.channel, filter.width, total);
+           });
+  for (int tap = thread.start(); tap < filter.width; tap += thread.lanes)
+    args.filter_gradient.put(grid.strip(), thread.channel, tap, {dweight.total(tap)});
 }
 
 }  // namespace

@@ -47,6 +47,7 @@ struct Timeline {
     for (int left = strip_columns; index < count; ++index, first = -lead) {
       const Sequence sequence = sequence_at(conv, index);
       const int64_t rest = sequence.length - first;
+      // A strip that starts in the gap has a negative count of columns, and spends that much less.
       const int columns = rest < left ? static_cast<int>(rest > -gap ? rest : -gap) : left;
       if (columns > 0) visit(sequence, first, columns);
       left -= columns + gap - lead;

@@ -39,6 +39,11 @@ def packed_update(parameters: list[str]) -> Accesses:
     return Accesses(min(size & -size, WIDEST_ACCESS), loads=1, stores=1)
 
 
+def tiled(parameters: list[str]) -> Accesses:
+    """An element at a time, since its speed comes from shared memory."""
+    return Accesses(BYTES[parameters[0]], loads=1, stores=1)
+
+
 # None marks a general kernel, which serves any strides an element at a time.
 DESIGNS: dict[str, Callable[[list[str]], Accesses] | None] = {
     "channel_first_forward_kernel": partial(channel_first, inputs=1),
@@ -46,14 +51,15 @@ DESIGNS: dict[str, Callable[[list[str]], Accesses] | None] = {
     "piecewise_forward_kernel": partial(channel_first, inputs=1),
     "piecewise_backward_kernel": partial(channel_first, inputs=2),
     "channel_last_forward_kernel": partial(channel_last, inputs=1),
+    "channel_last_dense_kernel": partial(channel_last, inputs=1),
     "channel_last_backward_kernel": partial(channel_last, inputs=2),
     "packed_update_kernel": packed_update,
+    "tiled_forward_kernel": tiled,
+    "tiled_backward_kernel": tiled,
     "filter_gradient_kernel": None,
     "save_states_kernel": None,
     "state_gradients_kernel": None,
     "tap_masks_kernel": None,
-    "tiled_backward_kernel": None,
-    "tiled_forward_kernel": None,
 }
 
 

@@ -208,7 +208,12 @@ const char* cudaGetErrorString(cudaError_t error) {
   return error == cudaSuccess ? "no error" : "invalid configuration argument";
 }
 
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
-  *value = emulator::card.compute_units;
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  const emulator::Card& card = emulator::card;
+  // Plans differ by the speed of memory, so one thread order comes with fast and one with slow.
+  const int bus_width = (card.order < 0 ? 16 : 160) * card.compute_units;
+  *value = attribute == cudaDevAttrMultiProcessorCount    ? card.compute_units
+           : attribute == cudaDevAttrGlobalMemoryBusWidth ? bus_width
+                                                          : 1'000'000;
   return cudaSuccess;
 }

@@ -30,7 +30,12 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 extern int warpSize;
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
-enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
+enum cudaDeviceAttr {
+  cudaDevAttrMultiProcessorCount,
+  cudaDevAttrClockRate,
+  cudaDevAttrMemoryClockRate,
+  cudaDevAttrGlobalMemoryBusWidth,
+};
 using cudaStream_t = struct Stream*;
 
 namespace emulator {
@@ -79,6 +84,7 @@ T max(T a, T b) {
 }
 
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline int __popc(unsigned value) { return __builtin_popcount(value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 #define __expf expf  // glibc declares this name but does not export it
 inline float __fdividef(float a, float b) { return a / b; }

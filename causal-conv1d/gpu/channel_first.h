@@ -1,0 +1,88 @@
+// What the channel-first forward and backward share.
+#pragma once
+
+#include "dispatch.h"
+#include "span.h"
+
+namespace causal_conv1d::gpu {
+
+// Instructions limit these kernels, so a call pays only for the options that it has.
+enum class Form {
+  kPlain,     // every tap, and no states
+  kUnmasked,  // any filter and states
+  kMasked,    // packed sequences too
+};
+
+// How many spans a filter's history can reach into.
+template <typename T, int kTaps>
+constexpr int kSideSpans = ceil_div(kTaps - 1, kSpan<T>);
+
+// The most that any row has.
+inline int64_t spans_per_row(const Conv& conv) {
+  const int span = kWidestAccess / size_of(conv.x.dtype);
+  return ceil_div(conv.length + (packs_time(conv.x, span) ? 0 : span - 1), span);
+}
+
+// A span of `x`, and as much of the spans before it as the filter can reach.
+template <typename T, int kTaps>
+struct SpanWithHistory {
+  static constexpr int kBefore = kSideSpans<T, kTaps>, kEach = kTaps < kSpan<T> ? kTaps : kSpan<T>;
+
+  Packed<T, kSpan<T>> span;
+  Packed<T, kEach> before[kBefore];
+
+  // `source(n)` is the span n before this one. Those wholly before `begin` are left as they are.
+  template <typename Source>
+  CONV_DEVICE void load(int begin, Source source) {
+    span = span.load(source(0));
+#pragma unroll
+    for (int n = 0; n < kBefore; ++n) {
+      if (begin < -n * kSpan<T>) before[n] = before[n].load(source(n + 1) + kSpan<T> - kEach);
+    }
+  }
+
+  CONV_DEVICE float operator()(int i) const {
+    return i >= 0 ? span[i] : before[(-1 - i) / kEach][(i + kBefore * kEach) % kEach];
+  }
+};
+
+// The inputs of the span at position `first`. Where it `is_early`, some lie before the row, and are
+// the state or 0.
+template <Form kForm, typename T, int kTaps>
+CONV_DEVICE auto inputs_of(const SpanWithHistory<T, kTaps>& loaded, const Conv& conv, int64_t row,
+                           int64_t channel, int first, bool is_early) {
+  SpanInputs<T, kTaps, kSpan<T>> inputs(loaded);
+  if (is_early && kForm != Form::kPlain && conv.states.values) {
+    inputs.insert_state(conv, sequence_at(conv, row), channel, -first);
+  } else if (is_early && first % kSpan<T> != 0) {
+    inputs.clear_before(-first);
+  }
+  return inputs;
+}
+
+template <Form kForm, typename Filter>
+CONV_DEVICE void load_filter(Filter& filter, const Conv& conv, const TapLayout& layout,
+                             int64_t channel) {
+  if (channel < conv.channels) filter.load(conv.filter, layout, channel);
+  if constexpr (kForm == Form::kPlain) filter.taps = ~TapMask{0};
+}
+
+// Calls `body(type, taps, form)`.
+template <typename Body>
+void with_span_shape(const Conv& conv, Body body) {
+  with_type(conv.x.dtype, [&](auto type) {
+    const int lags = conv.filter.history() + 1;
+    if (conv.seq_idx || conv.cu_seqlens) {
+      with_at_least<4, kMaxWindow, kMaxLags>(
+          conv.filter.dilation > 1 ? kMaxLags : lags,
+          [&](auto taps) { body(type, taps, Constant<Form::kMasked>{}); });
+    } else if (lags == 4 && conv.filter.width == 4 && !conv.states.values) {
+      body(type, Constant<4>{}, Constant<Form::kPlain>{});
+    } else {
+      with_at_least<4, 8, kMaxLags>(
+          lags, [&](auto taps) { body(type, taps, Constant<Form::kUnmasked>{}); });
+    }
+  });
+}
+
+}  // namespace causal_conv1d::gpu
