@@ -81,6 +81,22 @@ def test_a_slower_backend_warns_once_with_reason_and_cure(kernel, install, setti
         assert kernel._backends.BACKENDS[torch.device("cuda", 1)].name == backend
 
 
+@pytest.mark.parametrize("op", ["causal_conv1d_fn", "causal_conv1d_update"])
+def test_a_transform_warns_once_with_reason_and_cure(kernel, monkeypatch, op):
+    x, state = torch.ones(2, 3, 1, 1, 2)
+    tensors = (x, x[:, 0]) if op == "causal_conv1d_fn" else (x, state, x[:, 0])
+    warn_slow = kernel._warnings.warn_slow
+    monkeypatch.setattr(kernel._warnings, "warn_slow", lambda _, *rest: warn_slow(GPU, *rest))
+    monkeypatch.setattr(kernel._warnings, "_given", set())
+    words = "slower pytorch backend on cuda:0.*torch.func.*use a batch axis and plain autograd"
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        getattr(kernel, op)(*(tensor[0] for tensor in tensors))
+        with pytest.warns(RuntimeWarning, match=words):
+            torch.vmap(getattr(kernel, op))(*tensors)
+        torch.vmap(getattr(kernel, op))(*tensors)
+
+
 @pytest.mark.filterwarnings("error")
 def test_the_cpu_without_a_library_runs_quietly_in_pytorch(kernel, install):
     install({})

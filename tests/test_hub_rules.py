@@ -50,7 +50,7 @@ def test_registrations_name_their_op_through_the_prefix():
     assert all(name.startswith("add_op_namespace_prefix(") for name in names)
 
 
-def test_importing_needs_only_torch_and_touches_no_gpu(kernel):
+def test_importing_needs_only_torch_and_touches_neither_gpu_nor_triton(kernel):
     script = f"""
 import importlib.util, sys, torch
 before = set(sys.modules)
@@ -59,6 +59,10 @@ sys.modules["loaded"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["loaded"])
 assert not torch.cuda.is_initialized()
 print(*{{name.partition(".")[0] for name in set(sys.modules) - before}})
+x, state = torch.ones(2, 1, 1, 2)
+sys.modules["loaded"].causal_conv1d_fn(x, x[0])
+sys.modules["loaded"].causal_conv1d_update(x, state, x[0])
+assert "loaded._backends" in sys.modules and "loaded._triton" not in sys.modules
 """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert output.returncode == 0, output.stderr

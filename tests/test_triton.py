@@ -1,15 +1,20 @@
-"""Compiles the Triton kernels for GPUs that need not be present. `pytest --triton` runs them."""
+"""Compiles the Triton kernels for GPUs that need not be present. `pytest --triton` runs them.
+
+Also checks what the user is told where Triton can't serve.
+"""
 
 import importlib
 import re
 import subprocess
 import types
+import warnings
 
 import pytest
 import torch
 
 triton = pytest.importorskip("triton", minversion="3.6")
 
+GPU = torch.device("cuda", 0)
 TARGETS = {
     "sm_90": ("cuda", 90, 32),
     "gfx942": ("hip", "gfx942", 64),
@@ -109,3 +114,83 @@ def test_a_new_length_or_batch_compiles_nothing(kernel, compiled, layout):
         train(kernel, layout, length, rows, with_options=layout == "cl")
         decode(kernel, length, rows)
     assert len({each.hash for each in compiled}) == 3
+
+
+def wide_filter(kernel):
+    kernel.causal_conv1d_fn(zeros(1, 2, 8), zeros(2, 100))
+
+
+def long_history(kernel):
+    kernel.causal_conv1d_fn(zeros(1, 2, 8), zeros(2, 2), dilation=1000)
+
+
+def ragged_states(kernel):
+    x, bounds = zeros(1, 2, 8), torch.tensor([0, 3, 8], dtype=torch.int32)
+    kernel.causal_conv1d_fn(x, zeros(2, 4), cu_seqlens=bounds, return_final_states=True)
+
+
+def large_pool(kernel):
+    kernel.causal_conv1d_update(zeros(1, 2), zeros(1, 2, 33), zeros(2, 4))
+
+
+def prefill(kernel):
+    bounds = torch.tensor([0, 8], dtype=torch.int32)
+    kernel.causal_conv1d_prefill(zeros(1, 2, 8), zeros(1, 2, 3), zeros(2, 4), cu_seqlens=bounds)
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (wide_filter, r"a width over \d+"),
+        (long_history, r"a history over \d+"),
+        (ragged_states, "cu_seqlens with states"),
+        (large_pool, "a conv_state of over 32 columns"),
+        (prefill, "causal_conv1d_prefill"),
+    ],
+)
+def test_a_declined_call_warns_once_with_reason_and_cure(
+    kernel, compiled, monkeypatch, call, reason
+):
+    warn_slow = kernel._warnings.warn_slow
+    monkeypatch.setattr(kernel._triton, "warn_slow", lambda _, *rest: warn_slow(GPU, *rest))
+    monkeypatch.setattr(kernel._warnings, "_given", set())
+    words = f"slower pytorch backend on cuda:0.*{reason} .*install it with its native library"
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.warns(RuntimeWarning, match=words):
+            call(kernel)
+        call(kernel)
+    assert not compiled
+
+
+def no_compiler():
+    raise RuntimeError("found no cc")
+
+
+@pytest.mark.parametrize(
+    ("version", "start", "backend", "words"),
+    [
+        ("3.5.1", lambda: None, "pytorch", "Triton 3.5.1 is too old .install 3.6 or later"),
+        ("3.6.0", no_compiler, "pytorch", "does not start: found no cc .it needs a C compiler"),
+        ("3.6.0", lambda: None, "triton", "because no library.$"),
+        ("3.10.0+git", lambda: None, "triton", "because no library.$"),
+    ],
+    ids=["old", "broken", "oldest", "newer"],
+)
+def test_only_an_unfit_triton_is_passed_over_with_reason_and_cure(
+    kernel, monkeypatch, version, start, backend, words
+):
+    def no_library(device):
+        raise kernel._native.Unavailable("no library")
+
+    driver = types.SimpleNamespace(get_current_target=start)
+    monkeypatch.setattr(triton, "__version__", version)
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(kernel._native, "load", no_library)
+    monkeypatch.setattr(kernel._warnings, "_given", set())
+    backends = kernel._backends._Table()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.warns(RuntimeWarning, match=f"slower {backend} backend on cuda:0.*{words}"):
+            assert backends[GPU].name == backend
+        assert backends[torch.device("cuda", 1)].name == backend
