@@ -1,9 +1,10 @@
 """Each way to pip install gives a package that runs outside the checkout.
 
-One test compiles, and only the CPU library; the others install as a machine with no compiler does.
+Two tests build a library, the CPU's, and they compile its kernels once between them.
 """
 
 import os
+import shlex
 import shutil
 import subprocess
 import sysconfig
@@ -12,7 +13,7 @@ import venv
 
 import pytest
 
-from buildlib import distribution, installed_torch, pip_hooks
+from buildlib import distribution, installed_torch, pip_hooks, toolchain
 
 USE_THE_PACKAGE = """
 import importlib.metadata, torch, causal_conv1d
@@ -20,6 +21,19 @@ assert causal_conv1d.__version__ == importlib.metadata.version("causal-conv1d")
 out = causal_conv1d.causal_conv1d_fn(torch.tensor([[[1.0, 2, 3]]]), torch.tensor([[10.0, 1]]))
 assert out.tolist() == [[[1, 12, 23]]]
 print(causal_conv1d.backend_for("cpu"))
+"""
+
+# The kernels see neither torch nor Python, so their objects suit any install of the same sources.
+# The binding is compiled and the library linked each time.
+CACHING_COMPILER = """#!/bin/sh
+set -e
+for output; do :; done
+case $output in objects/causal-conv1d/*) ;; *) exec {compiler} "$@" ;; esac
+kept={cache}/$output
+if [ -f "$kept" ]; then exec cp "$kept" "$output"; fi
+{compiler} "$@"
+mkdir -p "$(dirname "$kept")"
+cp "$output" "$kept"
 """
 
 
@@ -79,13 +93,31 @@ def checkout(sdist):
     return folder
 
 
-def test_an_sdist_builds_a_wheel_with_the_native_library(machine, sdist):
-    machine.variables["CAUSAL_CONV1D_BACKENDS"] = "cpu"
+@pytest.fixture(scope="module")
+def caching_compiler(tmp_path_factory):
+    """The variables that have an install build the CPU library with it."""
+    folder = tmp_path_factory.mktemp("compiler")
+    first, *options = toolchain.host_compiler()
+    compiler = shlex.join([shutil.which(first), *options])
+    script = folder / "c++"
+    script.write_text(CACHING_COMPILER.format(compiler=compiler, cache=shlex.quote(str(folder))))
+    script.chmod(0o755)
+    return {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}", "CAUSAL_CONV1D_BACKENDS": "cpu"}
+
+
+def test_an_sdist_builds_a_wheel_with_the_native_library(machine, sdist, caching_compiler):
+    machine.variables |= caching_compiler
     machine.pip("wheel", "--no-deps", sdist)
     (wheel,) = machine.folder.glob("causal_conv1d-2.*-cp39-abi3-*.whl")
     machine.pip("install", wheel)
     assert machine.backend() == "cpu"
-    assert "cpu" in machine.run("-m", "causal_conv1d")
+    assert ": cpu backend" in machine.run("-m", "causal_conv1d")
+
+
+def test_the_native_library_installs_without_build_isolation(machine, checkout, caching_compiler):
+    machine.variables |= caching_compiler
+    machine.pip("install", "--no-build-isolation", checkout)
+    assert machine.backend() == "cpu"
 
 
 @pytest.mark.parametrize("isolation", [[], ["--no-build-isolation"]], ids=["isolated", "direct"])
