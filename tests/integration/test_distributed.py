@@ -19,6 +19,21 @@ from oracle import assert_close
 ROWS, CHANNELS, LENGTH = 5, 7, 30  # Neither 2 nor 3 ranks divide the first two.
 
 
+class Traffic(CommDebugMode):
+    """Also lists the shape of each tensor that a collective sends."""
+
+    def __init__(self):
+        super().__init__()
+        self.sent = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        before = self.get_total_counts()
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if self.get_total_counts() > before:
+            self.sent.append((func.overloadpacket.__name__, tuple(args[0].shape)))
+        return result
+
+
 def problem(width=4, layout="cl", rows=ROWS):
     """The same on every rank."""
     memory = Memory("cpu")
@@ -39,6 +54,22 @@ def results_and_gradients(conv, leaves, **options):
     )
 
 
+def cuts_between_ranks(mesh, placements):
+    return [placement for placement, size in zip(placements, mesh.shape, strict=True) if size > 1]
+
+
+def filter_traffic(mesh, placements, plain_filter):
+    """All that may travel: the gradients of the bias and the weight, where a rank lacks a part."""
+    cuts = cuts_between_ranks(mesh, placements)
+    if Shard(0) in cuts:
+        collective, channels = "all_reduce", CHANNELS
+    elif Shard(1) in cuts and plain_filter:
+        collective, channels = "all_gather_into_tensor", -(-CHANNELS // mesh.size())
+    else:
+        return []
+    return [(collective, (channels,)), (collective, (channels, 4))]
+
+
 def check_dtensor(kernel, mesh, placements, conv=None, ragged=False, plain_filter=False):
     leaves, ids, _ = problem(rows=1 if ragged else ROWS)
     options = {"cu_seqlens": torch.tensor([0, 2, 2, 9, 20, 28])} if ragged else {"seq_idx": ids}
@@ -52,11 +83,12 @@ def check_dtensor(kernel, mesh, placements, conv=None, ragged=False, plain_filte
             sharded[name] = tensor if plain_filter else distribute_tensor(tensor, mesh, cut)
         else:
             sharded[name] = distribute_tensor(tensor, mesh, placements)
-    with CommDebugMode() as traffic:
+    with Traffic() as traffic:
         results = results_and_gradients(conv or kernel.causal_conv1d_fn, sharded, **options)
-    # Only the gradients of a shared filter may travel.
-    collectives = {str(op).rpartition(".")[2] for op in traffic.get_comm_counts()}
-    assert plain_filter or collectives <= ({"all_reduce"} if Shard(0) in placements else set())
+    assert sorted(traffic.sent) == filter_traffic(mesh, placements, plain_filter)
+    with Traffic() as control:  # An empty list means something only if a gather would show.
+        sharded["x"].full_tensor()
+    assert bool(control.sent) == any(p.is_shard() for p in cuts_between_ranks(mesh, placements))
     assert all(result.placements == tuple(placements) for result in results[:3])
     for got, want in zip(results, wanted, strict=True):
         assert_close(got.full_tensor() if isinstance(got, DTensor) else got, want)
