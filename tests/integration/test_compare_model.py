@@ -1,0 +1,23 @@
+"""The model benchmark runs at a tiny size. It stops by itself if a model misses the kernel."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+SCRIPT = Path(__file__).parents[2] / "benchmarks/compare_model.py"
+
+
+def test_each_contender_gets_three_times():
+    sizes = ["--width", "64", "--batch", "1", "--length", "8", "--rounds", "1"]
+    result = subprocess.run(
+        [sys.executable, SCRIPT, *sizes],
+        env=os.environ | {"HF_HUB_OFFLINE": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    table = [line.strip("| ").split(" | ") for line in result.stdout.splitlines() if "| " in line]
+    times = {name: [float(cell) for cell in cells] for name, *cells in table[1:]}
+    assert times.keys() >= {"Stock PyTorch", "This kernel, hub layers"}
+    assert all(len(row) == 3 and min(row) > 0 for row in times.values())
