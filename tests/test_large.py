@@ -113,6 +113,24 @@ def test_an_output_past_32_bits(kernel, alone, layout):
     check_channels(kernel, x, [0, channels - 1])
 
 
+@pytest.mark.gpu
+@pytest.mark.large
+def test_a_launch_plan_whose_threads_would_count_past_32_bits(kernel, alone):
+    if kernel.backend_for("cuda") not in ("cuda", "rocm"):
+        pytest.skip("this build has no native library for cuda")
+    need_gpu_memory(4)
+    # With a thread for each row and phase, the count would wrap to almost nothing.
+    dilation = 9
+    rows = 2**32 // dilation + 1
+    one = torch.ones((), dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    x, weight = one.expand(rows, 1, 1), torch.full((1, 8), 3.0, device="cuda", requires_grad=True)
+    out = kernel.causal_conv1d_fn(x, weight, dilation=dilation)
+    dx, dweight = torch.autograd.grad(out, (x, weight), x.detach())
+    assert (out == 3).all()
+    assert (dx == 3).all()
+    assert dweight.tolist() == [pytest.approx([0] * 7 + [rows], rel=2e-5)]
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 @pytest.mark.parametrize(

@@ -18,6 +18,8 @@ namespace causal_conv1d::gpu {
 
 // Its channels are groups of channels, and its items are walks.
 struct WalkGrid : ItemGrid {
+  static constexpr int64_t kMostWalks = INT32_MAX;
+
   Timeline timeline;
   Divisor dilation;
 

@@ -12,10 +12,13 @@ struct Plan {
   WalkGrid grid;
   uint32_t walks = 0, items = 0;
 
-  void cut(const Conv& conv, int rows, int walks_each) {
+  // False where there would be too many walks.
+  bool cut(const Conv& conv, int rows, int walks_each) {
     grid.cut(conv, rows);
+    if (grid.walks(conv) > WalkGrid::kMostWalks) return false;
     walks = static_cast<uint32_t>(grid.walks(conv));
     items = ceil_div(walks, walks_each);
+    return true;
   }
 };
 
@@ -147,7 +150,7 @@ Plan cheapest_plan(const Conv& conv, const View& dx, int taps, int channels, int
   Plan plan = {WalkGrid(conv, conv.channels / channels, widest_block)}, best = plan;
   int64_t least_cost = INT64_MAX;
   const auto consider = [&](int rows, int walks_each, int extra_rows) {
-    plan.cut(conv, rows, walks_each);
+    if (!plan.cut(conv, rows, walks_each)) return;
     const int64_t cost = time_for(plan.grid.blocks(plan.items), units, resident_blocks / units) *
                          (rows * walks_each + extra_rows);
     if (cost < least_cost) best = plan, least_cost = cost;

@@ -101,7 +101,9 @@ bool suits_channel_last(const Conv& conv, std::initializer_list<View> views) {
   const auto has_short_steps = [&](const View& view) {
     return view.time_stride <= INT32_MAX / size_of(view.dtype) / conv.filter.dilation;
   };
-  return conv.filter.width <= kMaxWindow &&
+  // The walks of a large input have at least four of these columns each.
+  const int64_t columns = conv.rows * conv.length + conv.sequences * kChunkRows;
+  return conv.filter.width <= kMaxWindow && columns / 4 <= WalkGrid::kMostWalks &&
          std::all_of(views.begin(), views.end(), has_short_steps);
 }
 

@@ -66,19 +66,12 @@ struct ItemGrid {
   int64_t layers(int64_t items) const { return ceil_div(items, kThreads >> bits); }
   int64_t blocks(int64_t items) const { return ceil_div(layers(items) * channels, 1 << bits); }
 
-  // The most items that `blocks` blocks hold, and at least a layer.
-  int64_t items_in(int64_t blocks) const {
-    return std::max<int64_t>((blocks << bits) / channels, 1) * (kThreads >> bits);
-  }
-
-  CONV_DEVICE int depth() const { return threadIdx.x >> bits; }
-
   // In the last block, the item may be past the last.
   CONV_DEVICE ItemPlace place(uint32_t block) const {
     const int64_t index = int64_t{block} << bits | (threadIdx.x & ((1 << bits) - 1));
     const int64_t layer =
         index < INT32_MAX ? by_channels.quotient(static_cast<uint32_t>(index)) : index / channels;
-    return {index - layer * channels, layer << (kThreadBits - bits) | depth(), layer};
+    return {index - layer * channels, layer << (kThreadBits - bits) | threadIdx.x >> bits, layer};
   }
 };
 
