@@ -29,7 +29,7 @@ print(f"torch {torch.__version__}, CUDA {torch.version.cuda}, HIP {torch.version
 for index in range(torch.cuda.device_count()):
     print(torch.cuda.get_device_properties(index))
 if not torch.cuda.is_available():
-    raise SystemExit("This torch can use no GPU, so all that follows ran on the CPU.")
+    print("This torch can use no GPU, so the tests ran on the CPU and there is no benchmark.")
 PYTHON
 }
 
@@ -37,7 +37,7 @@ section Machine 20 describe_machine
 section Build 30 build_for_this_machine
 if [[ $outcome == passed ]]; then
   section Tests 40 run_tests
-  section Benchmark 200 python benchmarks/compare.py
+  [[ $(usable_backend) == cpu ]] || section Benchmark 200 python benchmarks/compare.py
 fi
 
 printf '\nThe report follows. It is also in %s, beside the whole logs.\n\n' "$root/$folder" >&2

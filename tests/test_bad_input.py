@@ -18,7 +18,7 @@ FAULTS = [
     ("fn", "x", zeros(8, 12), ["(8, 12)"]),
     ("fn", "x", lambda x: x.int(), ["int32", "float32"]),
     ("fn", "x", [1.0], ["list", "tensor"]),
-    ("fn", "weight", zeros(7, 4), ["(7, 4)", "(8, "]),
+    ("fn", "weight", zeros(7, 4), ["(7, 4)", "(8, ", "channels are axis 1"]),
     ("fn", "weight", zeros(8, 1, 4), ["(8, 1, 4)"]),
     ("fn", "weight", zeros(8, 0), ["0", "1 to 256"]),
     ("fn", "weight", zeros(8, 257), ["257", "1 to 256"]),

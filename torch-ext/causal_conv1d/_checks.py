@@ -83,8 +83,18 @@ def _check_integer(name: str, value: int, least: int) -> None:
         raise ArgumentError(f"{name} must be at least {least}, got {value}")
 
 
+def _is_matrix(value: object) -> bool:
+    return isinstance(value, Tensor) and not value.is_nested and value.dim() == 2
+
+
 def _check_filter(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> int:
     """Returns the length of the history."""
+    if _is_matrix(weight) and weight.shape[0] != x.shape[1]:
+        # The fault is as often in x, given as (batch, length, channels).
+        raise ArgumentError(
+            f"weight must have shape ({x.shape[1]}, width), got {tuple(weight.shape)}: "
+            f"x has shape {tuple(x.shape)}, and its channels are axis 1"
+        )
     _check_tensor("weight", weight, (x.shape[1], "width"), x)
     _check_tensor("bias", bias, (x.shape[1],), x, optional=True)
     _check_integer("dilation", dilation, least=1)
