@@ -94,9 +94,10 @@ void channel_first_forward(const Conv& conv, const View& out, Context& context) 
     using T = typename decltype(type)::Type;
     const int64_t lines = conv.rows * conv.channels, spans = spans_per_row(conv);
     // A small input gives each thread fewer spans, so that it still fills the card.
-    const int64_t each =
-        std::clamp<int64_t>(lines * spans / (int64_t{compute_units(context)} * 8 * kThreads), 1,
-                            kMostSpans<taps, form>);
+    constexpr int kBlocksThatFill = 8;  // a compute unit
+    const int64_t each = std::clamp<int64_t>(
+        lines * spans / (int64_t{compute_units(context)} * kBlocksThatFill * kThreads), 1,
+        kMostSpans<taps, form>);
     // On a short line, a few neighbouring threads still make one access.
     const int64_t lanes =
         std::max<int64_t>(ceil_div(spans, each), std::min<int64_t>(ceil_div(spans, 2), 4));

@@ -72,7 +72,8 @@ int dense_rows(const Conv& conv, int taps, int channels, const Context& context)
   int most = kMostRows;
   if (taps == 4 && has_cycles_to_spare(conv.x.dtype, context))
     most = conv.x.dtype == DType::kFloat32 ? 8 : 12;
-  const int64_t threads = int64_t{compute_units(context)} * 4 * kThreads;
+  constexpr int kBlocksThatFill = 4;  // a compute unit
+  const int64_t threads = int64_t{compute_units(context)} * kBlocksThatFill * kThreads;
   const int64_t rows = conv.rows * conv.length * (conv.channels / channels) / threads;
   return static_cast<int>(
       std::clamp<int64_t>(rows / kRowsTogether * kRowsTogether, kRowsTogether, most));

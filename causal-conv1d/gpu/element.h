@@ -33,12 +33,6 @@ class StateReader {
   int64_t offset_;
 };
 
-CONV_DEVICE float state_at(const Conv& conv, const Sequence& sequence, int64_t channel,
-                           int64_t position) {
-  if (!sequence.has_state) return 0.0f;
-  return StateReader(conv, sequence, channel).load(position).value(conv.states.values.dtype);
-}
-
 // From `x` or from the state, and 0 where it isn't `wanted`.
 CONV_DEVICE float input_at(const Conv& conv, const Sequence& sequence, int64_t channel,
                            int64_t position, bool wanted = true) {
