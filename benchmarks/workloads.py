@@ -125,6 +125,8 @@ FILTERS = both_layouts(
         Workload("W=4 dilation=3", 4, 2048, 4096, dilation=3),
         Workload("W=4 dilation=3 packed", 1, 2048, 16384, dilation=3, sequences=24),
         Workload("W=7 dilation=2", 4, 2048, 4096, width=7, dilation=2),
+        Workload("W=4 dilation=64", 4, 2048, 4096, dilation=64),
+        Workload("W=4 packed odd", 1, 2047, 16383, sequences=24),
     ]
     + [Workload(f"W={width}", 4, 1024, 4096, width=width) for width in (8, 9, 32, 256)]
 )

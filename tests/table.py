@@ -114,6 +114,34 @@ def packed_and_dilated(draw):
         yield Conv((1, 8, 70), layout, lengths=(3, 0, 29, 1, 30), **taps)
 
 
+def few_taps_far_apart(draw):
+    """Channel-first filters whose history is too long for registers, over several tiles."""
+    filters = [(2, 12), (3, 8), (4, 5), (5, 3), (7, 2), (8, 9), (4, 50), (8, 146), (2, 1024)]
+    layouts = [layout for layout in LAYOUTS if layout.startswith("cf")]
+    for width, dilation in filters:
+        taps = {"width": width, "dilation": dilation}
+        length = min(16 * (width - 1) * dilation, 3200) + draw.randrange(700, 1100)
+        for dtype, ids in zip(draw.sample(DTYPES, 2), (None, draw.choice(IDS)), strict=True):
+            yield draw.conv((2, 5, length), draw.choice(layouts), dtype=dtype, ids=ids, **taps)
+        lengths, padding = (3, 0, length, 1, 130), draw.choice([0, 9, 300])
+        shape = 1, 5, sum(lengths) + padding
+        yield draw.conv(shape, draw.choice(layouts), lengths=lengths, initial=True, **taps)
+        yield draw.prefill(5, (lengths, padding), draw.choice(layouts), **taps)
+        yield draw.update((3, 5, draw.randrange(128, 300)), draw.choice(layouts), **taps)
+    for length in (127, 128, 129, 895, 896, 897):
+        yield draw.conv((9, 13, length), draw.choice(layouts), width=7, dilation=2)
+    for layout in ("cl", "constant", "cf_offset"):
+        yield draw.conv((2, 6, 1100), "cf", width=7, dilation=2, dout_layout=layout)
+
+
+def misaligned_ids(draw):
+    """Channel-first rows with `seq_idx` that don't start and end on 16 bytes."""
+    for width, dtype in product(range(1, 9), DTYPES):
+        shape = 2, draw.choice([3, 6]), draw.choice([61, 131, 958, 1023, 2047])
+        layout = draw.choice(["cf_offset", "cf_by2"])
+        yield draw.conv(shape, layout, dtype=dtype, width=width, ids=draw.choice(IDS))
+
+
 def states_like_x(draw):
     """Channel-last kernels move such states as they do rows of `x`."""
     for length, width in product((1, 2, 3, 4, 5, 6, 7, 8, 13, 14, 17, 27), (3, 4, 8)):
@@ -270,6 +298,8 @@ GROUPS = {
         tile_edges,
         threads_with_many_rows,
         packed_and_dilated,
+        few_taps_far_apart,
+        misaligned_ids,
         states_like_x,
         channel_edges,
         layouts,

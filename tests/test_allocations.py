@@ -23,7 +23,7 @@ def bytes_allocated(device, call):
 
 @pytest.mark.large
 @pytest.mark.parametrize("layout", ["cf", "cf_odd", "cl", "cl_slice", "cl_odd"])
-@pytest.mark.parametrize(("width", "dilation"), [(4, 1), (7, 1), (4, 3)])
+@pytest.mark.parametrize(("width", "dilation"), [(4, 1), (7, 1), (4, 3), (7, 2)])
 def test_no_copy_of_x(kernel, native, layout, width, dilation):
     memory, (_, channels, length) = Memory(native.device), SHAPE
     x = memory.randn(SHAPE, layout=layout).requires_grad_()

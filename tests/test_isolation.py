@@ -12,13 +12,14 @@ from memory import Memory
 from oracle import assert_close, assert_same, exact
 from table import MAIN_LAYOUTS
 
-CHANNELS, LENGTH = 16, 80
+CHANNELS, LENGTH = 16, 144
 OFFSETS = [0, 1, 17, 19, 48, 64, LENGTH]
 
 pytestmark = [
     pytest.mark.parametrize("layout", MAIN_LAYOUTS),
     pytest.mark.parametrize(
-        ("width", "dilation"), [(1, 1), (2, 1), (3, 1), (4, 1), (5, 1), (7, 1), (4, 3), (11, 2)]
+        ("width", "dilation"),
+        [(1, 1), (2, 1), (3, 1), (4, 1), (5, 1), (7, 1), (4, 3), (7, 2), (11, 2)],
     ),
 ]
 
@@ -95,7 +96,7 @@ def test_a_filter_spoils_its_own_channel_only(kernel, target, layout, width, dil
     }
     arguments[name][3], arguments[name][8] = torch.nan, torch.inf
     clean = [channel for channel in range(CHANNELS) if channel not in (3, 8)]
-    ids = memory.place([[0] * 17 + [1] * 50 + [-1] * 13] * 2, torch.int32)
+    ids = memory.place([[0] * 17 + [1] * (LENGTH - 30) + [-1] * 13] * 2, torch.int32)
     options = {"seq_idx": ids, "activation": "silu", "dilation": dilation}
     dout, wanted = memory.randn(shape, layout=layout), for_oracle(arguments)
     leaves, exact_leaves = ([t.requires_grad_() for t in e.values()] for e in (arguments, wanted))

@@ -74,6 +74,18 @@ def test_strides_past_32_bits(kernel, target, alone, shape, strides):
     check_channels(kernel, x, slice(None), dx)
 
 
+@pytest.mark.parametrize("strides", [(2**32, 160, 1), (160, 2**29, 1)], ids=["rows", "channels"])
+def test_a_long_history_with_strides_past_32_bits(kernel, target, alone, strides):
+    memory = Memory(target.device)
+    x = spread_out(memory, (2, 9, 160), strides).requires_grad_()
+    weight, exact_x = memory.randn((9, 7)), exact(x).requires_grad_()
+    out = kernel.causal_conv1d_fn(x, weight, activation="silu", dilation=2)
+    want, _ = oracle.conv(exact_x, exact(weight), activation="silu", dilation=2)
+    assert_close(out, want)
+    (dx,) = torch.autograd.grad(out, x, x.detach())
+    assert_close(dx, oracle.gradients([want], [exact_x], [exact_x.detach()])[0])
+
+
 @pytest.mark.large
 def test_many_tokens_at_a_wide_pitch(kernel, target, alone):
     memory = Memory(target.device)
@@ -141,6 +153,8 @@ def test_a_launch_plan_whose_threads_would_count_past_32_bits(kernel, alone):
         (torch.bfloat16, 7, 1, 0, "cu_seqlens"),
         (torch.bfloat16, 3, 1, 2, "rows"),
         (torch.bfloat16, 7, 1, 0, "rows"),
+        (torch.bfloat16, 7, 2, 0, "rows"),
+        (torch.bfloat16, 8, 40, 1, "cu_seqlens"),
         (torch.float16, 4, 3, 0, "rows"),
         (torch.float16, 4, 3, 0, "seq_idx"),
         (torch.float16, 3, 1, 1, "cu_seqlens"),

@@ -33,7 +33,7 @@ def tuples(strategy, size):
 @st.composite
 def cases(draw):
     kind = draw(st.sampled_from([Conv, Conv, Update, Prefill, VarlenStates]))
-    rows, channels, length = draw(st.tuples(st.integers(0, 3), CHANNELS, st.integers(0, 140)))
+    rows, channels, length = draw(st.tuples(st.integers(0, 3), CHANNELS, st.integers(0, 300)))
     options = {
         "layout": READABLE,
         "dtype": st.sampled_from(DTYPES),

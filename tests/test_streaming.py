@@ -16,7 +16,9 @@ CHANNELS, LENGTH = 24, CUTS[-1]
 
 pytestmark = [
     pytest.mark.parametrize("layout", MAIN_LAYOUTS),
-    pytest.mark.parametrize(("width", "dilation"), [(3, 1), (4, 1), (7, 1), (4, 3), (12, 1)]),
+    pytest.mark.parametrize(
+        ("width", "dilation"), [(3, 1), (4, 1), (7, 1), (4, 3), (7, 2), (12, 1)]
+    ),
 ]
 
 

@@ -7,7 +7,7 @@
 namespace causal_conv1d {
 namespace {
 
-enum class Path { kChannelLast, kChannelFirst, kPiecewise, kTiled };
+enum class Path { kChannelLast, kChannelFirst, kPiecewise, kStaged, kTiled };
 
 // Below this length, whole rows share a cache sector and it is better to walk across channels.
 constexpr int kShortestChannelFirst = 4;
@@ -22,7 +22,8 @@ Path choose_path(const Conv& conv, const View& result, const View& dout = {}) {
     return gpu::suits_channel_last(conv, views) ? Path::kChannelLast : Path::kTiled;
   }
   if (gpu::suits_channel_first(conv, views)) return Path::kChannelFirst;
-  return !conv.seq_idx && conv.filter.history() < gpu::kMaxLags ? Path::kPiecewise : Path::kTiled;
+  if (!conv.seq_idx && conv.filter.history() < gpu::kMaxLags) return Path::kPiecewise;
+  return gpu::suits_staged(conv, views) ? Path::kStaged : Path::kTiled;
 }
 
 bool overlaps_states(const Conv& conv, const View& view) {
@@ -63,6 +64,9 @@ void forward(const Conv& conv, const View& out, const View& final_states, Contex
       case Path::kPiecewise:
         gpu::piecewise_forward(conv, out, context);
         break;
+      case Path::kStaged:
+        gpu::staged_forward(conv, out, context);
+        break;
       case Path::kTiled:
         gpu::tiled_forward(conv, out, context);
         break;
@@ -83,6 +87,9 @@ void backward(const Conv& conv, const Gradients& gradients, Context& context) {
       return gpu::state_gradients(conv, gradients, context);
     case Path::kPiecewise:
       gpu::piecewise_backward(conv, gradients, context);
+      return gpu::state_gradients(conv, gradients, context);
+    case Path::kStaged:
+      gpu::staged_backward(conv, gradients, context);
       return gpu::state_gradients(conv, gradients, context);
     case Path::kTiled:
       return gpu::tiled_backward(conv, gradients, context);

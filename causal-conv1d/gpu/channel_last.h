@@ -2,7 +2,8 @@
 //
 // A thread owns a few neighbouring channels and walks down a strip of rows, with its window in
 // registers. With dilation it takes every dilation-th row, and other threads take those between.
-// A thread's share of a strip is its walk.
+// A thread's share of a strip is its walk. Most of its chunks are plain: whole, and with no mask
+// but the filter's own. They run unrolled, with the activation chosen once.
 #pragma once
 
 #include <initializer_list>
@@ -60,13 +61,6 @@ CONV_DEVICE RowCursor rows_of(const View& view, const Conv& conv, const Sequence
                               int64_t channel, int64_t first) {
   return {reinterpret_cast<char*>(view.at<T>(sequence.row, channel, sequence.begin + first)),
           static_cast<int>(view.time_stride) * conv.filter.dilation * static_cast<int>(sizeof(T))};
-}
-
-// Most chunks are plain: whole, and with no mask but the filter's own. They run unrolled, with the
-// activation chosen once and the taps that any but the narrowest filter has taken for granted.
-template <int kTaps>
-CONV_DEVICE TapMask plain_taps(const TapLayout& layout) {
-  return layout.taps | ((1 << kTaps / 2) - 1);
 }
 
 template <typename T, int kChannels>
@@ -177,14 +171,6 @@ inline int channels_that_fill(const Conv& conv, int channels, const Context& con
 // registers than they save in instructions (H200).
 template <typename T, int kTaps, int kMostWeights = 16>
 constexpr int kMostChannels = std::min<int>(8 / sizeof(T), kMostWeights / kTaps);
-
-// Calls `body(type, taps)` with the window that holds the filter.
-template <typename Body>
-void with_window(const Conv& conv, Body body) {
-  with_type(conv.x.dtype, [&](auto type) {
-    with_at_least<4, kMaxWindow>(conv.filter.width, [&](auto taps) { body(type, taps); });
-  });
-}
 
 // Calls `body(channels, pieces)` with the widest RowShape that a forward can use.
 template <int kMost, typename Body>

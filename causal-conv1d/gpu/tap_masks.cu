@@ -32,17 +32,41 @@ __global__ void __launch_bounds__(kThreads) tap_masks_kernel(const Args args) {
   *args.masks.at(row, position) = static_cast<uint8_t>(taps);
 }
 
-}  // namespace
+__global__ void __launch_bounds__(kThreads) reach_masks_kernel(const Args args) {
+  admit_next_kernel();
+  const Conv& conv = args.conv;
+  const int64_t row = thread_in_grid() / conv.length, position = thread_in_grid() % conv.length;
+  wait_for_earlier_kernels();
+  if (row >= conv.rows) return;
+  TapMask taps = 0;
+#pragma unroll 1
+  for (int lag = 0; lag < conv.filter.width; ++lag) {
+    const int64_t target = position + lag * conv.filter.dilation;
+    taps |= (target < conv.length && same_id(conv, row, position, target)) << lag;
+  }
+  *args.masks.at(row, position) = static_cast<uint8_t>(taps);
+}
 
-TapMasks make_tap_masks(const Conv& conv, int spacing, Context& context) {
-  if (!conv.seq_idx && !conv.cu_seqlens) return {};
+template <auto kKernel>
+TapMasks make_masks(const Conv& conv, int spacing, Context& context) {
   TapMasks masks;
   masks.spacing = spacing;
   masks.steps = ceil_div(conv.length, spacing);
   const int64_t bytes = conv.rows * spacing * masks.steps + 2 * TapMasks::kMargin;
   masks.bytes = static_cast<uint8_t*>(context.scratch(bytes)) + TapMasks::kMargin;
-  launch<tap_masks_kernel>(ceil_div(conv.rows * conv.length, kThreads), Args{conv, masks}, context);
+  launch<kKernel>(ceil_div(conv.rows * conv.length, kThreads), Args{conv, masks}, context);
   return masks;
+}
+
+}  // namespace
+
+TapMasks make_tap_masks(const Conv& conv, int spacing, Context& context) {
+  if (!conv.seq_idx && !conv.cu_seqlens) return {};
+  return make_masks<tap_masks_kernel>(conv, spacing, context);
+}
+
+TapMasks make_reach_masks(const Conv& conv, Context& context) {
+  return make_masks<reach_masks_kernel>(conv, 1, context);
 }
 
 }  // namespace causal_conv1d::gpu

@@ -64,4 +64,8 @@ class TapMaskReader {
 // From `seq_idx` or `cu_seqlens`, if there is one, for a filter of up to kMaxWindow taps.
 TapMasks make_tap_masks(const Conv& conv, int spacing, Context& context);
 
+// Looking the other way, from `seq_idx`: bit `lag` tells whether an input counts in the output that
+// has it at that tap.
+TapMasks make_reach_masks(const Conv& conv, Context& context);
+
 }  // namespace causal_conv1d::gpu

@@ -94,10 +94,7 @@ struct TileGrid {
   // Calls `visit(sequence, first, count)` for each tile of the block's strip.
   template <typename Visit>
   CONV_DEVICE void for_each_tile(const Conv& conv, Visit visit) const {
-    timeline.for_each_piece(conv, strip(), [&](const Sequence& sequence, int64_t first, int count) {
-      for (int done = 0; done < count; done += columns)
-        visit(sequence, first + done, min(count - done, columns));
-    });
+    timeline.for_each_tile(conv, strip(), columns, visit);
   }
 };
 

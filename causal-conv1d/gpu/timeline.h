@@ -54,6 +54,16 @@ struct Timeline {
       if (left <= 0) break;
     }
   }
+
+  // The same, with at most `columns` positions at a time.
+  template <typename Visit>
+  CONV_DEVICE void for_each_tile(const Conv& conv, uint32_t strip, const int& columns,
+                                 Visit visit) const {
+    for_each_piece(conv, strip, [&](const Sequence& sequence, int64_t first, int count) {
+      for (int done = 0; done < count; done += columns)
+        visit(sequence, first + done, min(count - done, columns));
+    });
+  }
 };
 
 }  // namespace causal_conv1d::gpu

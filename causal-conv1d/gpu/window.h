@@ -1,6 +1,8 @@
 // The arithmetic of a walk: a filter and its latest inputs, held in registers and indexed by lag.
 #pragma once
 
+#include "dispatch.h"
+#include "kernels.h"
 #include "taps.h"
 
 namespace causal_conv1d::gpu {
@@ -85,5 +87,19 @@ struct GradientWindow : Window<kTaps, kChannels> {
     }
   }
 };
+
+// Calls `body(type, taps)` with the window that holds the filter.
+template <typename Body>
+void with_window(const Conv& conv, Body body) {
+  with_type(conv.x.dtype, [&](auto type) {
+    with_at_least<4, kMaxWindow>(conv.filter.width, [&](auto taps) { body(type, taps); });
+  });
+}
+
+// The filter's taps. Those that any but the narrowest filter in this window has are constants.
+template <int kTaps>
+CONV_DEVICE TapMask plain_taps(const TapLayout& layout) {
+  return layout.taps | ((1 << kTaps / 2) - 1);
+}
 
 }  // namespace causal_conv1d::gpu

@@ -11,6 +11,8 @@ from .code_objects import Kernel
 BYTES = {"float": 4, "__half": 2, "__hip_bfloat16": 2}
 WIDEST_ACCESS = 16
 CHUNK_ROWS = 8
+QUAD = 4
+LANE_QUADS = 8
 
 
 class Accesses(NamedTuple):
@@ -39,6 +41,11 @@ def packed_update(parameters: list[str]) -> Accesses:
     return Accesses(min(size & -size, WIDEST_ACCESS), loads=1, stores=1)
 
 
+def staged(parameters: list[str], inputs: int) -> Accesses:
+    """A thread's quads of each input. It stores an element at a time."""
+    return Accesses(BYTES[parameters[0]] * QUAD, loads=inputs * LANE_QUADS, stores=0)
+
+
 def tiled(parameters: list[str]) -> Accesses:
     """An element at a time, since its speed comes from shared memory."""
     return Accesses(BYTES[parameters[0]], loads=1, stores=1)
@@ -54,9 +61,12 @@ DESIGNS: dict[str, Callable[[list[str]], Accesses] | None] = {
     "channel_last_dense_kernel": partial(channel_last, inputs=1),
     "channel_last_backward_kernel": partial(channel_last, inputs=2),
     "packed_update_kernel": packed_update,
+    "staged_forward_kernel": partial(staged, inputs=1),
+    "staged_backward_kernel": partial(staged, inputs=2),
     "tiled_forward_kernel": tiled,
     "tiled_backward_kernel": tiled,
     "filter_gradient_kernel": None,
+    "reach_masks_kernel": None,
     "save_states_kernel": None,
     "state_gradients_kernel": None,
     "tap_masks_kernel": None,

@@ -1,0 +1,63 @@
+// Reads `x` once, besides the history of each tile, and writes `out` once. staged.h says which
+// thread owns what.
+#include "staged.h"
+
+namespace causal_conv1d::gpu {
+namespace {
+
+constexpr int kMostTiles = 4;
+
+struct Args {
+  StagedPlan plan;
+  View out;
+};
+
+template <typename T, int kTaps, bool kMasked>
+__global__ void __launch_bounds__(kThreads) staged_forward_kernel(const Args args) {
+  __shared__ StagedTile tile;
+  const StagedPlan& plan = args.plan;
+  const Conv& conv = plan.conv;
+  const int history = conv.filter.history();
+  wait_for_earlier_kernels();
+  const StagedThread<T, kTaps, kMasked> thread(plan);
+
+  plan.for_each_tile([&](const Sequence& sequence, int64_t first, int count) {
+    T* out = thread.template at<T>(args.out, sequence, first);
+    if (sequence.status != Status::kLive) return thread.fill(out, count, filler(sequence.status));
+    StagedRow<T> x(thread, conv.x, sequence, first - history, history + count);
+    __syncthreads();  // the last tile has been read
+    float* inputs = x.land(tile);
+    thread.stage_state(inputs, sequence, first - history);
+    __syncthreads();
+
+    const auto masks = thread.masks_from(plan.masks, sequence, first);
+    with_activation(conv.filter.activation, [&](Activation activation) {
+      thread.generate(out, count, [&](int i) {
+        float output[1];
+        thread.window_at(inputs + history + i, -1).output(activation, masks(i), output);
+        return output[0];
+      });
+    });
+  });
+}
+
+}  // namespace
+
+bool suits_staged(const Conv& conv, std::initializer_list<View> views) {
+  // Sequences that fill no batch of a team are mostly the cost of beginning a tile.
+  return conv.filter.width <= kMaxWindow &&
+         conv.rows * conv.length >= conv.sequences * kLaneBatch * kTeam &&
+         std::all_of(views.begin(), views.end(),
+                     [](const View& view) { return !view || view.time_stride == 1; });
+}
+
+void staged_forward(const Conv& conv, const View& out, Context& context) {
+  with_staged_shape(conv, [&](auto type, auto taps, auto masked) {
+    constexpr auto kKernel = staged_forward_kernel<typename decltype(type)::Type, taps, masked>;
+    const StagedPlan plan(conv, conv.filter.history(), kMostTiles,
+                          resident_blocks<kKernel>(context), context);
+    launch<kKernel>(plan.blocks.across.value * plan.parts(), Args{plan, out}, context);
+  });
+}
+
+}  // namespace causal_conv1d::gpu
