@@ -41,6 +41,16 @@ struct SpanWithHistory {
     }
   }
 
+  // Call it where the inputs are first needed. The filter reaches only half of the oldest word, and
+  // ptxas would cut that float16 out beside its load, so that each load waited for the one before.
+  CONV_DEVICE void clear_unreached() {
+    if constexpr (std::is_same_v<T, Half>) {
+      static_assert(kTaps % 2 == 0);
+      uint32_t& oldest = before[kBefore - 1].words[(kBefore * kEach - kTaps) / 2];
+      oldest = opaque(oldest & 0xffff0000u);
+    }
+  }
+
   CONV_DEVICE float operator()(int i) const {
     return i >= 0 ? span[i] : before[(-1 - i) / kEach][(i + kBefore * kEach) % kEach];
   }

@@ -61,6 +61,7 @@ __global__ void __launch_bounds__(kThreads) channel_first_forward_kernel(const A
       if (first >= length) return;
       // Only the first few spans of a line can reach before it.
       const bool is_early = n <= kSideSpans<T, kTaps> && first < kTaps - 1;
+      spans[n].clear_unreached();
       const auto inputs = inputs_of<kForm>(spans[n], conv, row, channel, first, is_early);
       const SpanMasks<kTaps, kForm == Form::kMasked> masks(args.masks, filter.taps, row, first);
       filter.forward(inputs, masks, {-first, length - first}, out + first);
