@@ -5,7 +5,7 @@ import torch
 ROWS, CHANNELS, LENGTH, WIDTH, SLOTS = 2, 8, 12, 4, 5
 
 
-def valid_call(kernel, memory, name, layout="cl", dilation=1):
+def valid_call(kernel, memory, name, layout="cl", dilation=1, length=LENGTH):
     """The function and its keyword arguments."""
 
     def indices(*values):
@@ -13,7 +13,7 @@ def valid_call(kernel, memory, name, layout="cl", dilation=1):
 
     history = (WIDTH - 1) * dilation
     rows = 1 if name in ("ragged", "prefill") else ROWS
-    shape, state_shape = (rows, CHANNELS, LENGTH), (ROWS, CHANNELS, history)
+    shape, state_shape = (rows, CHANNELS, length), (ROWS, CHANNELS, history)
     conv = {
         "x": memory.randn(shape, layout=layout),
         "weight": memory.randn((CHANNELS, WIDTH)),
@@ -22,8 +22,8 @@ def valid_call(kernel, memory, name, layout="cl", dilation=1):
     options = {"activation": "silu", "dilation": dilation}
     initial = {"initial_states": memory.randn(state_shape)}
     final = {"return_final_states": True, "final_states_out": memory.randn(state_shape)}
-    ids = {"seq_idx": indices(*[[0] * LENGTH] * rows)}
-    offsets = {"cu_seqlens": indices(0, 5, LENGTH)}
+    ids = {"seq_idx": indices(*[[0] * length] * rows)}
+    offsets = {"cu_seqlens": indices(0, 5, length)}
     pool = {
         "conv_state": memory.randn((SLOTS, CHANNELS, history + 1)),
         "conv_state_indices": indices(3, 1),
@@ -52,7 +52,7 @@ def valid_call(kernel, memory, name, layout="cl", dilation=1):
         ),
         "varlen_states": (
             kernel.causal_conv1d_varlen_states,
-            {"x": memory.randn((LENGTH, CHANNELS)), "state_len": 3} | offsets,
+            {"x": memory.randn((length, CHANNELS)), "state_len": 3} | offsets,
         ),
     }[name]
 

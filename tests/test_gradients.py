@@ -61,17 +61,25 @@ def test_double_backward(kernel, target):
 
 @pytest.mark.large
 @pytest.mark.parametrize("layout", MAIN_LAYOUTS)
-@pytest.mark.parametrize(("width", "ragged"), [(4, False), (4, True), (7, False), (12, False)])
-def test_gradients_are_the_same_in_every_run(kernel, target, layout, width, ragged):
+@pytest.mark.parametrize(
+    ("width", "dilation", "ragged"),
+    [(4, 1, False), (4, 1, True), (7, 1, False), (7, 2, False), (12, 1, False)],
+)
+def test_gradients_are_the_same_in_every_run(kernel, target, layout, width, dilation, ragged):
     memory = Memory(target.device)
     shape = (1, 32, 8192) if ragged else (8, 32, 1024)
-    inputs = leaves(memory, shape, torch.float32, layout, width, sequences=8)
+    inputs = leaves(memory, shape, torch.float32, layout, width, dilation, sequences=8)
     cu_seqlens = memory.place(torch.arange(9) ** 2 * 127, torch.int32) if ragged else None
     dout = memory.randn(shape, torch.float32, layout)
 
     def gradients():
         out = kernel.causal_conv1d_fn(
-            *inputs[:3], None, inputs[3], activation="silu", cu_seqlens=cu_seqlens
+            *inputs[:3],
+            None,
+            inputs[3],
+            activation="silu",
+            cu_seqlens=cu_seqlens,
+            dilation=dilation,
         )
         return torch.autograd.grad(out, inputs, dout)
 

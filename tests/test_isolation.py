@@ -38,7 +38,9 @@ def spoiled(memory, shape, layout, channels, times):
 def test_forward_and_backward(kernel, target, layout, width, dilation, cut_by, activation):
     memory = Memory(target.device)
     rows, sequences = (1, len(OFFSETS) - 1) if cut_by == "cu_seqlens" else (2, 2)
-    shape, state_shape = (rows, CHANNELS, LENGTH), (sequences, CHANNELS, (width - 1) * dilation)
+    # Sequences that are long on average have kernels of their own.
+    length = LENGTH * (sequences if cut_by == "cu_seqlens" and dilation == 2 else 1)
+    shape, state_shape = (rows, CHANNELS, length), (sequences, CHANNELS, (width - 1) * dilation)
     arguments = {
         "x": spoiled(memory, shape, layout, range(6), (16, 0, 17, 63, -1, 30)),
         "initial_states": spoiled(memory, state_shape, "cl", (6, 7), (0, -1)),
@@ -50,7 +52,7 @@ def test_forward_and_backward(kernel, target, layout, width, dilation, cut_by, a
         ids = torch.bucketize(torch.arange(LENGTH), torch.tensor(OFFSETS), right=True)
         arguments["seq_idx"] = memory.place(ids.expand(rows, -1), torch.int32)
     if cut_by == "cu_seqlens":
-        arguments["cu_seqlens"] = memory.place(OFFSETS, torch.int32)
+        arguments["cu_seqlens"] = memory.place([*OFFSETS[:-1], length], torch.int32)
     dout = spoiled(memory, shape, layout, range(8, 13), (17, 0, 48, 47, -1))
     clean = slice(13, None)
 

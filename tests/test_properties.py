@@ -111,10 +111,10 @@ def test_any_wrong_argument_is_named_and_nothing_is_written(kernel, target, name
     memory.assert_unchanged()
 
 
-def hostile_values(dtype):
+def hostile_values(dtype, length):
     limits = torch.iinfo(dtype)
     edges = [limits.min, limits.max, 2**31 - 1, *([2**31, 2**32, 2**32 + 1] * (limits.bits == 64))]
-    return st.integers(-2, SLOTS + 1) | st.integers(-3, LENGTH + 3) | st.sampled_from(edges)
+    return st.integers(-2, SLOTS + 1) | st.integers(-3, length + 3) | st.sampled_from(edges)
 
 
 @quick
@@ -123,25 +123,27 @@ def hostile_values(dtype):
     dtype=st.sampled_from(INDEX_DTYPES),
     margin=MARGINS,
     layout=st.sampled_from(["cf", "cl"]),
-    dilation=st.sampled_from([1, 2]),
+    dilation=st.sampled_from([1, 2, 4]),
     data=st.data(),
 )
 def test_no_index_value_leads_outside_a_tensor(
     kernel, target, name, dtype, margin, layout, dilation, data
 ):
     memory = Memory(target.device, margin=margin)
-    function, arguments = valid_call(kernel, memory, name, layout, dilation)
+    # Long sequences have kernels of their own.
+    length = data.draw(st.sampled_from([LENGTH, 300])) if name in ("ragged", "prefill") else LENGTH
+    function, arguments = valid_call(kernel, memory, name, layout, dilation, length)
     arguments.pop("final_states_out", None)
     indices = [key for key, value in arguments.items() if getattr(value, "dtype", 0) == torch.int32]
     for key in data.draw(st.sets(st.sampled_from(indices), min_size=1).map(sorted)):
-        values = data.draw(tuples(hostile_values(dtype), arguments[key].numel()), key)
+        values = data.draw(tuples(hostile_values(dtype, length), arguments[key].numel()), key)
         arguments[key] = memory.place(torch.tensor(values).view(arguments[key].shape), dtype)
 
     offsets, slots = (
         arguments[key].tolist() if key in arguments else [0]
         for key in ("cu_seqlens", "conv_state_indices")
     )
-    bad_offsets = offsets != sorted(offsets) or offsets[0] != 0 or offsets[-1] > LENGTH
+    bad_offsets = offsets != sorted(offsets) or offsets[0] != 0 or offsets[-1] > length
     culprits = ["cu_seqlens"] * bad_offsets + ["conv_state_indices"] * (max(slots) >= SLOTS)
     if culprits and target.checks_index_values:
         with pytest.raises(ERRORS, match="|".join(culprits)):
@@ -168,3 +170,20 @@ def test_no_index_value_leads_outside_a_tensor(
         want, want_states = getattr(oracle, "conv" if pool is None else name)(**wanted)
         assert_close(results[0], want)
         assert_same(results[1], want_states)
+
+
+@pytest.mark.parametrize("offsets", [(0, 5, 300), (290, 7, 2**31 - 1), (-9, 400, 20)], ids=str)
+def test_a_long_prefill_with_a_slot_past_the_pool(kernel, target, offsets):
+    memory = Memory(target.device)
+    function, arguments = valid_call(kernel, memory, "prefill", "cf", dilation=4, length=300)
+    arguments["cu_seqlens"] = memory.place(offsets, torch.int32)
+    arguments["conv_state_indices"] = memory.place([-1, SLOTS], torch.int32)
+    if target.checks_index_values:
+        with pytest.raises(ERRORS, match=r"cu_seqlens|conv_state_indices"):
+            function(**arguments)
+    else:
+        out = function(**arguments)
+        if offsets[0] == 0:
+            assert (out[..., :5] == 0).all()
+            assert out[..., 5:].isnan().all()
+    memory.assert_unchanged()

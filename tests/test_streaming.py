@@ -11,7 +11,7 @@ from memory import Memory
 from oracle import assert_close, assert_same, exact
 from table import MAIN_LAYOUTS
 
-CUTS = [0, 1, 3, 3, 4, 21, 37, 40, 104, 150]
+CUTS = [0, 1, 3, 3, 4, 21, 37, 40, 104, 240]
 CHANNELS, LENGTH = 24, CUTS[-1]
 
 pytestmark = [

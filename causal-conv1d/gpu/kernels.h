@@ -32,11 +32,13 @@ void channel_first_backward(const Conv& conv, const Gradients& gradients, Contex
 void piecewise_forward(const Conv& conv, const View& out, Context& context);
 void piecewise_backward(const Conv& conv, const Gradients& gradients, Context& context);
 
+// Channel-first with a few taps, at any dilation and alignment.
 bool suits_staged(const Conv& conv, std::initializer_list<View> views);
 void staged_forward(const Conv& conv, const View& out, Context& context);
 void staged_backward(const Conv& conv, const Gradients& gradients, Context& context);
 
-// Completes a backward: fills `dinitial`, and adds `dfinal` to `dx`.
+// Completes a channel-first, piecewise or staged backward: fills `dinitial`, and adds `dfinal` to
+// `dx`.
 void state_gradients(const Conv& conv, const Gradients& gradients, Context& context);
 
 // Any call. The backward includes the gradients of the states.

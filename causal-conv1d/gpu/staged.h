@@ -15,7 +15,8 @@ namespace causal_conv1d::gpu {
 
 // Elements that a thread works out before it stores any, since no load may pass a store.
 constexpr int kLaneBatch = 4;
-static_assert((kLaneElements - kLaneBatch) * kThreads >= 2 * kMaxHistory + kQuad);
+static_assert((kLaneElements - kLaneBatch) * kThreads >= 2 * kMaxHistory + kQuad,
+              "a tile must hold a batch beside the longest halo");
 
 struct StagedPlan {
   Conv conv;

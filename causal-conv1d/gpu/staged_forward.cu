@@ -44,10 +44,14 @@ __global__ void __launch_bounds__(kThreads) staged_forward_kernel(const Args arg
 }  // namespace
 
 bool suits_staged(const Conv& conv, std::initializer_list<View> views) {
-  // Sequences that fill no batch of a team are mostly the cost of beginning a tile.
-  return conv.filter.width <= kMaxWindow &&
-         conv.rows * conv.length >= conv.sequences * kLaneBatch * kTeam &&
-         std::all_of(views.begin(), views.end(),
+  const int64_t positions = conv.rows * conv.length;
+  if (conv.filter.width > kMaxWindow) return false;
+  // The masks take a thread for each position, and plain_taps cannot stand in for a single tap's.
+  if (conv.seq_idx ? positions > INT32_MAX : conv.filter.width == 1) return false;
+  // Where the average sequence is shorter than a team's batch, beginning its tile is most of the
+  // work.
+  if (positions < conv.sequences * kLaneBatch * kTeam) return false;
+  return std::all_of(views.begin(), views.end(),
                      [](const View& view) { return !view || view.time_stride == 1; });
 }
 

@@ -55,7 +55,7 @@ struct Timeline {
     }
   }
 
-  // The same, with at most `columns` positions at a time.
+  // The same, with at most `columns` positions at a time. A copy of that would cost a register.
   template <typename Visit>
   CONV_DEVICE void for_each_tile(const Conv& conv, uint32_t strip, const int& columns,
                                  Visit visit) const {

@@ -96,7 +96,7 @@ void with_window(const Conv& conv, Body body) {
   });
 }
 
-// The filter's taps. Those that any but the narrowest filter in this window has are constants.
+// The filter's taps, with the newer half of the window as constants. Wrong for a width of 1.
 template <int kTaps>
 CONV_DEVICE TapMask plain_taps(const TapLayout& layout) {
   return layout.taps | ((1 << kTaps / 2) - 1);
