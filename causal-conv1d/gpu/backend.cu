@@ -84,16 +84,17 @@ void backward(const Conv& conv, const Gradients& gradients, Context& context) {
       return gpu::channel_last_backward(conv, gradients, context);
     case Path::kChannelFirst:
       gpu::channel_first_backward(conv, gradients, context);
-      return gpu::state_gradients(conv, gradients, context);
+      break;
     case Path::kPiecewise:
       gpu::piecewise_backward(conv, gradients, context);
-      return gpu::state_gradients(conv, gradients, context);
+      break;
     case Path::kStaged:
       gpu::staged_backward(conv, gradients, context);
-      return gpu::state_gradients(conv, gradients, context);
+      break;
     case Path::kTiled:
       return gpu::tiled_backward(conv, gradients, context);
   }
+  gpu::state_gradients(conv, gradients, context);
 }
 
 void update(const Conv& conv, const View& out, Context& context) {

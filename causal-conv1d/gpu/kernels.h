@@ -37,8 +37,7 @@ bool suits_staged(const Conv& conv, std::initializer_list<View> views);
 void staged_forward(const Conv& conv, const View& out, Context& context);
 void staged_backward(const Conv& conv, const Gradients& gradients, Context& context);
 
-// Completes a channel-first, piecewise or staged backward: fills `dinitial`, and adds `dfinal` to
-// `dx`.
+// Completes a backward: fills `dinitial`, and adds `dfinal` to `dx`.
 void state_gradients(const Conv& conv, const Gradients& gradients, Context& context);
 
 // Any call. The backward includes the gradients of the states.

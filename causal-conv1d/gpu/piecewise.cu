@@ -155,9 +155,7 @@ struct Plan {
     const int tile = batch << blocks.lane_bits;
     timeline.gap =
         static_cast<int>(conv.cu_seqlens ? span : ceil_div(length, tile) * tile - length);
-    const int64_t tiles = ceil_div(timeline.columns(conv), tile) * blocks.across.value;
-    timeline.strip_columns =
-        tile * static_cast<int>(std::clamp<int64_t>(tiles / (2 * resident_blocks), 1, turns));
+    timeline.cut(conv, blocks, tile, turns, resident_blocks);
   }
 
   int64_t parts() const { return timeline.strips(conv); }

@@ -48,10 +48,7 @@ struct StagedPlan {
       columns = static_cast<int>(ceil_div(conv.length, row_tiles * batch)) * batch;
       timeline.gap = static_cast<int>(floor_modulo(-conv.length, columns));
     }
-    const int64_t tiles = ceil_div(timeline.columns(conv), columns) * blocks.across.value;
-    timeline.strip_columns =
-        columns * static_cast<int>(std::clamp<int64_t>(tiles / (2 * resident_blocks), 1,
-                                                       most_tiles * most_columns / columns));
+    timeline.cut(conv, blocks, columns, most_tiles * most_columns / columns, resident_blocks);
   }
 
   int64_t parts() const { return timeline.strips(conv); }
@@ -85,7 +82,7 @@ class StagedThread : public StagedLane {
   // A function that gives the mask of each position from `first`.
   CONV_DEVICE auto masks_from(const TapMasks& masks, const Sequence& sequence,
                               int64_t first) const {
-    const uint8_t* bytes = kMasked ? masks.bytes + sequence.row * masks.steps + first : nullptr;
+    const uint8_t* bytes = kMasked ? masks.at(sequence.row, first) : nullptr;
     return [=, taps = plain_taps<kTaps>(plan_.layout)](int64_t i) -> TapMask {
       return kMasked ? bytes[i] : taps;
     };

@@ -11,8 +11,7 @@ namespace causal_conv1d::gpu {
 
 // A channel has whole teams of threads. Since a thread's accesses are a team apart, their offsets
 // are constants. A team need not be a wave.
-constexpr int kTeamBits = 5;
-constexpr int kTeam = 1 << kTeamBits;
+constexpr int kTeam = 32;
 
 constexpr int kQuad = 4;
 constexpr int kLaneQuads = 8;  // of each tensor, in flight

@@ -11,12 +11,7 @@ struct Args {
   TapMasks masks;
 };
 
-__global__ void __launch_bounds__(kThreads) tap_masks_kernel(const Args args) {
-  admit_next_kernel();
-  const Conv& conv = args.conv;
-  const int64_t row = thread_in_grid() / conv.length, position = thread_in_grid() % conv.length;
-  wait_for_earlier_kernels();
-  if (row >= conv.rows) return;
+CONV_DEVICE TapMask taps_at(const Conv& conv, int64_t row, int64_t position) {
   int64_t earlier = position;  // inputs of its sequence, or -1 in padding
   if (conv.cu_seqlens) {
     const int64_t index = last_start_before(position, conv.sequences + 1,
@@ -29,32 +24,39 @@ __global__ void __launch_bounds__(kThreads) tap_masks_kernel(const Args args) {
     const int back = lag * conv.filter.dilation;
     taps |= (conv.seq_idx ? same_id(conv, row, position - back, position) : back <= earlier) << lag;
   }
-  *args.masks.at(row, position) = static_cast<uint8_t>(taps);
+  return taps;
 }
 
-__global__ void __launch_bounds__(kThreads) reach_masks_kernel(const Args args) {
-  admit_next_kernel();
-  const Conv& conv = args.conv;
-  const int64_t row = thread_in_grid() / conv.length, position = thread_in_grid() % conv.length;
-  wait_for_earlier_kernels();
-  if (row >= conv.rows) return;
+CONV_DEVICE TapMask reach_at(const Conv& conv, int64_t row, int64_t position) {
   TapMask taps = 0;
 #pragma unroll 1
   for (int lag = 0; lag < conv.filter.width; ++lag) {
     const int64_t target = position + lag * conv.filter.dilation;
     taps |= (target < conv.length && same_id(conv, row, position, target)) << lag;
   }
+  return taps;
+}
+
+template <bool kReach>
+__global__ void __launch_bounds__(kThreads) tap_masks_kernel(const Args args) {
+  admit_next_kernel();
+  const Conv& conv = args.conv;
+  const int64_t row = thread_in_grid() / conv.length, position = thread_in_grid() % conv.length;
+  wait_for_earlier_kernels();
+  if (row >= conv.rows) return;
+  const TapMask taps = kReach ? reach_at(conv, row, position) : taps_at(conv, row, position);
   *args.masks.at(row, position) = static_cast<uint8_t>(taps);
 }
 
-template <auto kKernel>
+template <bool kReach>
 TapMasks make_masks(const Conv& conv, int spacing, Context& context) {
   TapMasks masks;
   masks.spacing = spacing;
   masks.steps = ceil_div(conv.length, spacing);
   const int64_t bytes = conv.rows * spacing * masks.steps + 2 * TapMasks::kMargin;
   masks.bytes = static_cast<uint8_t*>(context.scratch(bytes)) + TapMasks::kMargin;
-  launch<kKernel>(ceil_div(conv.rows * conv.length, kThreads), Args{conv, masks}, context);
+  launch<tap_masks_kernel<kReach>>(ceil_div(conv.rows * conv.length, kThreads), Args{conv, masks},
+                                   context);
   return masks;
 }
 
@@ -62,11 +64,11 @@ TapMasks make_masks(const Conv& conv, int spacing, Context& context) {
 
 TapMasks make_tap_masks(const Conv& conv, int spacing, Context& context) {
   if (!conv.seq_idx && !conv.cu_seqlens) return {};
-  return make_masks<tap_masks_kernel>(conv, spacing, context);
+  return make_masks<false>(conv, spacing, context);
 }
 
 TapMasks make_reach_masks(const Conv& conv, Context& context) {
-  return make_masks<reach_masks_kernel>(conv, 1, context);
+  return make_masks<true>(conv, 1, context);
 }
 
 }  // namespace causal_conv1d::gpu

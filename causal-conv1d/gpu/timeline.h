@@ -27,6 +27,15 @@ struct Timeline {
     return conv.rows * conv.length + sequences_with_padding(conv) * gap;
   }
 
+  // Cuts strips of up to `most_tiles` whole tiles, and of fewer where the blocks would not
+  // otherwise fill the card twice. Call it once the gap is set.
+  void cut(const Conv& conv, const ChannelBlocks& blocks, int tile_columns, int most_tiles,
+           int resident_blocks) {
+    const int64_t tiles = ceil_div(columns(conv), tile_columns) * blocks.across.value;
+    strip_columns = tile_columns * static_cast<int>(std::clamp<int64_t>(
+                                       tiles / (2 * resident_blocks), 1, most_tiles));
+  }
+
   int64_t strips(const Conv& conv) const { return ceil_div(columns(conv), strip_columns); }
 
   // Calls `visit(sequence, first, count)` with the positions of each sequence that lie in a strip.

@@ -66,7 +66,6 @@ DESIGNS: dict[str, Callable[[list[str]], Accesses] | None] = {
     "tiled_forward_kernel": tiled,
     "tiled_backward_kernel": tiled,
     "filter_gradient_kernel": None,
-    "reach_masks_kernel": None,
     "save_states_kernel": None,
     "state_gradients_kernel": None,
     "tap_masks_kernel": None,
