@@ -44,8 +44,8 @@ CONV_INLINE int64_t floor_modulo(int64_t value, int64_t modulus) {
   return remainder < 0 ? remainder + modulus : remainder;
 }
 
-CONV_INLINE Status slot_status(const States& states, int64_t slot) {
-  return slot < 0 ? Status::kPadding : slot < states.slots ? Status::kLive : Status::kBadSlot;
+CONV_INLINE Status slot_status(int64_t slots, int64_t slot) {
+  return slot < 0 ? Status::kPadding : slot < slots ? Status::kLive : Status::kBadSlot;
 }
 
 // `index` is below sequences_with_padding(conv).
@@ -69,7 +69,7 @@ CONV_INLINE Sequence sequence_at(const Conv& conv, int64_t index) {
   if (!states.values && !states.slot_of) return sequence;
   if (states.slot_of) {
     sequence.slot = states.slot_of(index);
-    sequence.status = slot_status(states, sequence.slot);
+    sequence.status = slot_status(states.slots, sequence.slot);
   }
   sequence.has_state = states.values && sequence.status == Status::kLive &&
                        (!states.has_values || states.has_values(index) != 0);

@@ -106,6 +106,20 @@ def threads_with_many_rows(draw):
             yield draw.conv(shape, variant, dtype=dtype, width=width - draw.choice([0, 0, 1]))
 
 
+def dense_walks(draw):
+    """The commonest channel-last calls, with a first or last walk of every length."""
+    stateless = {"initial": False, "final": None, "index_dtype": torch.int32}
+    for length in (*range(15, 50), 127, 128, 129, 131, 150, 170, 461):
+        shape = draw.choice([2, 3, 37]), draw.choice([8, 16, 48]), length
+        layout = draw.choice(["cl", "cl", "cl_slice", "cl_by2", "cl_odd"])
+        yield draw.conv(shape, layout, width=draw.choice([3, 4, 4]), ids=None, **stateless)
+        yield draw.conv((2, 16, length), "cl", ids=draw.choice(IDS), **stateless)
+    for length, ids in product((4, 5, 7, 18, 97), (None, "rare", "padded")):
+        yield draw.conv((2, 64, length), "cl", width=draw.choice([2, 4]), ids=ids, **stateless)
+    for width, length in product((2, 4, 7), (16, 29, 47)):
+        yield draw.conv((2, 16, length), "cl", width=width, ids=None, initial=True, final="new")
+
+
 def packed_and_dilated(draw):
     for (width, dilation), layout in product([(2, 2), (4, 3), (2, 11), (6, 2)], MAIN_LAYOUTS):
         shape, taps = (2, 8, draw.choice([40, 77])), {"width": width, "dilation": dilation}
@@ -147,6 +161,9 @@ def states_like_x(draw):
     for length, width in product((1, 2, 3, 4, 5, 6, 7, 8, 13, 14, 17, 27), (3, 4, 8)):
         like_x = {"state_layout": "cl", "ids": None, "width": width}
         yield draw.conv((2, 8, length), "cl", initial=draw.random() < 0.8, final="new", **like_x)
+    for (lengths, padding), width in product(RAGGED, (2, 4, 7)):
+        like_x = {"state_layout": "cl", "lengths": lengths, "width": width, "final": "new"}
+        yield draw.conv((1, 8, sum(lengths) + padding), "cl", initial=draw.random() < 0.8, **like_x)
 
 
 def channel_edges(draw):
@@ -246,6 +263,18 @@ def instantiations(draw):
             yield draw.update((3, 8, draw.choice([1, 3])), "cl", dtype=dtype, width=width, **state)
 
 
+def masked_instantiations(draw):
+    """Masks that differ at every position, in each copy of the code that a compiler makes."""
+    forms = [("cl", 4), ("cl_by2", 4), ("cl_odd", 4), ("cl", 8), ("cl_odd", 8)]
+    forms += product(("cf", "cf_offset"), (4, 8))
+    for (layout, width), dtype, activation in product(forms, DTYPES, (None, "silu", "relu")):
+        # Channel-last has other kernels for 32-bit ids.
+        for index_dtype in INDEX_DTYPES if "cl" in layout and width == 4 else INDEX_DTYPES[:1]:
+            options = {"width": width, "activation": activation, "index_dtype": index_dtype}
+            states = {"initial": True, "final": "new"} if width == 8 else {}
+            yield Conv((1, 8, 272), layout, dtype, ids="scattered", **options, **states)
+
+
 def updates(draw):
     for columns, state_layout in product((*range(10), 16, 37), MAIN_LAYOUTS):
         width = min(columns + draw.choice([0, 1]), draw.choice([4, 8])) or 1
@@ -262,6 +291,15 @@ def updates(draw):
     yield Update((4, 8), "cf", slots=(5, -1, 0, -1), pool=8)
     yield Update((2, 8), "cf", pool=5)
     yield draw.update((300, 4), "cl")
+
+
+def plain_updates(draw):
+    """A shifting state of neighbouring columns, with a kernel for each size."""
+    for dtype, width, spare_columns in product(DTYPES, (3, 4), (0, 1)):
+        plain = {"dtype": dtype, "width": width, "spare_columns": spare_columns, "ring": None}
+        for tokens in (1, draw.choice([2, 3, 4]), draw.choice([5, 8, 15])):
+            shape = 3, draw.choice([8, 520]), tokens
+            yield draw.update(shape, "cl", state_layout="cf", **plain)
 
 
 def varlen_states(draw):
@@ -297,6 +335,7 @@ GROUPS = {
         models,
         tile_edges,
         threads_with_many_rows,
+        dense_walks,
         packed_and_dilated,
         few_taps_far_apart,
         misaligned_ids,
@@ -309,7 +348,9 @@ GROUPS = {
         ragged_batches,
         types,
         instantiations,
+        masked_instantiations,
         updates,
+        plain_updates,
         varlen_states,
         empty,
     )

@@ -51,7 +51,7 @@ void check_indices(const Conv& conv) {
   }
   const States& states = conv.states;
   for (int64_t index = 0; states.slot_of && index < conv.sequences; ++index) {
-    if (slot_status(states, states.slot_of(index)) == Status::kBadSlot) {
+    if (slot_status(states.slots, states.slot_of(index)) == Status::kBadSlot) {
       refuse("conv_state_indices must be below the " + to_string(states.slots) +
                  " slots of conv_state",
              states.slot_of(index), index);

@@ -12,6 +12,9 @@ enum class Path { kChannelLast, kChannelFirst, kPiecewise, kStaged, kTiled };
 // Below this length, whole rows share a cache sector and it is better to walk across channels.
 constexpr int kShortestChannelFirst = 4;
 
+// From this length, a staged forward is the fastest for a sparse filter (H100, H200).
+constexpr int kLongStagedRow = 2048;
+
 // Beyond this many tokens an update is a forward followed by saving the states.
 constexpr int kMostPackedTokens = 16;
 constexpr int kMostGeneralTaps = 32;
@@ -21,9 +24,13 @@ Path choose_path(const Conv& conv, const View& result, const View& dout = {}) {
   if (result.time_stride != 1 || conv.length < kShortestChannelFirst) {
     return gpu::suits_channel_last(conv, views) ? Path::kChannelLast : Path::kTiled;
   }
+  // The span kernels step over every lag up to the oldest, where the staged ones take each tap.
+  const bool can_stage = gpu::suits_staged(conv, views);
+  const bool is_sparse = can_stage && conv.filter.history() >= gpu::kMaxWindow;
+  if (is_sparse && !dout && conv.length >= kLongStagedRow) return Path::kStaged;
   if (gpu::suits_channel_first(conv, views)) return Path::kChannelFirst;
-  if (!conv.seq_idx && conv.filter.history() < gpu::kMaxLags) return Path::kPiecewise;
-  return gpu::suits_staged(conv, views) ? Path::kStaged : Path::kTiled;
+  if (!is_sparse && !conv.seq_idx && conv.filter.history() < gpu::kMaxLags) return Path::kPiecewise;
+  return can_stage ? Path::kStaged : Path::kTiled;
 }
 
 bool overlaps_states(const Conv& conv, const View& view) {
@@ -54,7 +61,7 @@ void forward(const Conv& conv, const View& out, const View& final_states, Contex
   if (out) {
     switch (choose_path(conv, out)) {
       case Path::kChannelLast:
-        (gpu::suits_channel_last_dense(conv) ? gpu::channel_last_dense : gpu::channel_last_forward)(
+        (gpu::suits_dense_forward(conv, context) ? gpu::dense_forward : gpu::channel_last_forward)(
             conv, out, overlaps_states(conv, final_states) ? View{} : std::exchange(unsaved, {}),
             context);
         break;
@@ -81,7 +88,9 @@ void backward(const Conv& conv, const Gradients& gradients, Context& context) {
   if (!gradients.dx) return empty_backward(conv, gradients, context);
   switch (choose_path(conv, gradients.dx, gradients.dout)) {
     case Path::kChannelLast:
-      return gpu::channel_last_backward(conv, gradients, context);
+      return (gpu::suits_dense_backward(conv, gradients, context)
+                  ? gpu::dense_backward
+                  : gpu::channel_last_backward)(conv, gradients, context);
     case Path::kChannelFirst:
       gpu::channel_first_backward(conv, gradients, context);
       break;
@@ -100,6 +109,8 @@ void backward(const Conv& conv, const Gradients& gradients, Context& context) {
 void update(const Conv& conv, const View& out, Context& context) {
   if (!out) return;
   if (!conv.cu_seqlens) {
+    if (conv.length <= kMostPackedTokens && gpu::suits_plain_update(conv, out))
+      return gpu::plain_update(conv, out, context);
     if (conv.length <= kMostPackedTokens && gpu::suits_packed_update(conv))
       return gpu::packed_update(conv, out, context);
     if (conv.length == 1 || conv.length * conv.filter.width <= kMostGeneralTaps)

@@ -10,7 +10,7 @@ namespace causal_conv1d::gpu {
 enum class Form {
   kPlain,     // every tap, and no states
   kUnmasked,  // any filter and states
-  kMasked,    // packed sequences too
+  kMasked,    // packed sequences too, with no dilation
 };
 
 // How many spans a filter's history can reach into.
@@ -83,9 +83,8 @@ void with_span_shape(const Conv& conv, Body body) {
   with_type(conv.x.dtype, [&](auto type) {
     const int lags = conv.filter.history() + 1;
     if (conv.seq_idx || conv.cu_seqlens) {
-      with_at_least<4, kMaxWindow, kMaxLags>(
-          conv.filter.dilation > 1 ? kMaxLags : lags,
-          [&](auto taps) { body(type, taps, Constant<Form::kMasked>{}); });
+      with_at_least<4, kMaxWindow>(lags,
+                                   [&](auto taps) { body(type, taps, Constant<Form::kMasked>{}); });
     } else if (lags == 4 && conv.filter.width == 4 && !conv.states.values) {
       body(type, Constant<4>{}, Constant<Form::kPlain>{});
     } else {

@@ -19,51 +19,72 @@ struct Args {
   FilterGradient filter_gradient;
 };
 
-template <typename T, int kTaps, Form kForm>
-__global__ void __launch_bounds__(kThreads) channel_first_backward_kernel(const Args args) {
+// The plain form gets as many blocks as shared memory holds (H200). 0 leaves it to the compiler.
+template <typename T, int kTaps, Form kForm, bool kAligned>
+__global__ void CONV_LAUNCH_BOUNDS(kThreads, kForm == Form::kPlain ? 8 : 0)
+    channel_first_backward_kernel(const Args args) {
   constexpr int kSide = kSideSpans<T, kTaps>, kShared = kTaps < kSpan<T> ? kTaps : kSpan<T>;
   using Shared = Packed<float, kShared>;
   // The first of each span's dsums, for the threads whose inputs reach those outputs.
-  alignas(kWidestAccess) __shared__ Shared shared_dsums[kRingRounds * kThreads];
+  alignas(kWidestAccess) __shared__ Shared all_dsums[kRingSlots];
   const RingPlan& plan = args.plan;
   const int64_t channel = plan.blocks.channel();
   const ChannelRows<T> sources[] = {{plan.conv.x, channel}, {args.dout, channel}},
                        dx(args.dx, channel);
   wait_for_earlier_kernels();
+  admit_next_kernel();
 
-  SpanRing<T, 2, kSide> ring(plan, sources);
+  SpanRing<T, kSide, kAligned> ring(plan, sources);
+  Shared* shared_dsums = ring.part_of(all_dsums);
   SpanGradients<T, kTaps> gradients;
   load_filter<kForm>(gradients, plan.conv, plan.layout, channel);
   float dsums[SpanGradients<T, kTaps>::kReach];
-  SpanMasks<kTaps, kForm == Form::kMasked> masks;
-  ring.run(
-      [&](int index, SpanPlace place) {
-        masks = {plan.masks, plan.layout.taps, place.row, place.first};
-        SpanWithHistory<T, kTaps> x = {};
-        x.load(-place.first, [&](int back) { return ring.at(0, index - back); });
-        const auto dout = Packed<T, kSpan<T>>::load(ring.at(1, index));
-        gradients.gather(
-            inputs_of<kForm>(x, plan.conv, place.row, channel, place.first,
-                             place.first < kTaps - 1),
-            [&](int i) { return dout[i]; }, masks, plan.bounds(place), ring.owns(index), dsums);
-        Shared shared;
-        memcpy(&shared, dsums, sizeof(shared));
-        shared.store(&shared_dsums[ring.slot(index)]);
-      },
-      [&](int index, SpanPlace place) {
-        if (!ring.owns(index)) return;
-        const SpanBounds bounds = plan.bounds(place);
-        Shared later[kSide] = {};
+  SpanMasks<kForm == Form::kMasked> masks;
+  const auto run = [&](Activation activation) {
+    gradients.activation = activation;
+    ring.run(
+        [&](int index, SpanPlace place) {
+          masks = {plan.masks, place.row, place.first};
+          SpanWithHistory<T, kTaps> x = {};
+          x.load(-place.first, [&](int back) { return ring.at(0, index - back); });
+          const auto dout = Packed<T, kSpan<T>>::load(ring.at(1, index));
+          gradients.gather(
+              inputs_of<kForm>(x, plan.conv, place.row, channel, place.first,
+                               place.first < kTaps - 1),
+              [&](int i) { return dout[i]; }, masks, ring.bounds(place), ring.owns(index), dsums);
+          Shared shared;
+          memcpy(&shared, dsums, sizeof(shared));
+          shared.store(&shared_dsums[ring.slot(index)]);
+        },
+        [&](int index, SpanPlace place) {
+          if (!ring.owns(index)) return;
+          const SpanBounds bounds = ring.bounds(place);
+          Shared later[kSide] = {};
 #pragma unroll
-        for (int n = 0; n < kSide; ++n) {
-          if (bounds.end > (n + 1) * kSpan<T>)
-            later[n] = Shared::load(&shared_dsums[ring.slot(index + n + 1)]);
-        }
+          for (int n = 0; n < kSide; ++n) {
+            if (bounds.end > (n + 1) * kSpan<T>)
+              later[n] = Shared::load(&shared_dsums[ring.slot(index + n + 1)]);
+          }
 #pragma unroll
-        for (int i = 0; i < kTaps - 1; ++i) dsums[kSpan<T> + i] = later[i / kShared][i % kShared];
-        gradients.store_dx(dsums, masks, bounds, dx[place]);
-      });
+          for (int i = 0; i < kTaps - 1; ++i) dsums[kSpan<T> + i] = later[i / kShared][i % kShared];
+          gradients.store_dx(dsums, masks, bounds, dx[place]);
+        });
+  };
+  // Only the plain form is worth a copy of the loop for each activation.
+  if constexpr (kForm == Form::kPlain) with_activation(plan.conv.filter.activation, run);
+  if constexpr (kForm != Form::kPlain) run(plan.conv.filter.activation);
   args.filter_gradient.put_channel(plan.blocks, plan.layout.taps, gradients.dfilter);
+}
+
+template <typename T, int kTaps, Form kForm, bool kAligned>
+void launch_backward(const Conv& conv, const Gradients& gradients, Context& context) {
+  constexpr auto kKernel = channel_first_backward_kernel<T, kTaps, kForm, kAligned>;
+  const RingPlan plan(conv, kSideSpans<T, kTaps>, kMostRounds<kTaps>,
+                      resident_blocks<kKernel>(context), context);
+  const FilterGradient filter_gradient(conv, gradients, plan.parts(), context);
+  launch<kKernel>(plan.blocks.across.value * plan.parts(),
+                  Args{plan, gradients.dout, gradients.dx, filter_gradient}, context);
+  filter_gradient.finish(context);
 }
 
 }  // namespace
@@ -71,13 +92,11 @@ __global__ void __launch_bounds__(kThreads) channel_first_backward_kernel(const 
 void channel_first_backward(const Conv& conv, const Gradients& gradients, Context& context) {
   with_span_shape(conv, [&](auto type, auto taps, auto form) {
     using T = typename decltype(type)::Type;
-    constexpr auto kKernel = channel_first_backward_kernel<T, taps, form>;
-    const RingPlan plan(conv, kSideSpans<T, taps>, kMostRounds<taps>,
-                        resident_blocks<kKernel>(context), context);
-    const FilterGradient filter_gradient(conv, gradients, plan.parts(), context);
-    launch<kKernel>(plan.blocks.across.value * plan.parts(),
-                    Args{plan, gradients.dout, gradients.dx, filter_gradient}, context);
-    filter_gradient.finish(context);
+    if constexpr (form == Form::kPlain) {
+      if (packs_time(conv.x, kSpan<T>) && conv.length % kSpan<T> == 0)
+        return launch_backward<T, taps, form, true>(conv, gradients, context);
+    }
+    launch_backward<T, taps, form, false>(conv, gradients, context);
   });
 }
 

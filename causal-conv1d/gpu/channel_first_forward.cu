@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kThreads) channel_first_forward_kernel(const A
       const bool is_early = n <= kSideSpans<T, kTaps> && first < kTaps - 1;
       spans[n].clear_unreached();
       const auto inputs = inputs_of<kForm>(spans[n], conv, row, channel, first, is_early);
-      const SpanMasks<kTaps, kForm == Form::kMasked> masks(args.masks, filter.taps, row, first);
+      const SpanMasks<kForm == Form::kMasked> masks(args.masks, row, first);
       filter.forward(inputs, masks, {-first, length - first}, out + first);
     }
     if (kMostSpans<kTaps, kForm> <= kBatch) return;
@@ -77,7 +77,8 @@ bool suits_channel_first(const Conv& conv, std::initializer_list<View> views) {
   const Filter& filter = conv.filter;
   const int span = kWidestAccess / size_of(conv.x.dtype);
   if (filter.history() >= kMaxLags) return false;
-  if ((conv.seq_idx || conv.cu_seqlens) && filter.width > kMaxWindow) return false;
+  if ((conv.seq_idx || conv.cu_seqlens) && (filter.width > kMaxWindow || filter.dilation > 1))
+    return false;
   if (conv.states.slot_of || (conv.cu_seqlens && conv.states.values)) return false;
   if (conv.rows * (conv.length + 2 * span) > kMostIndex) return false;
   if (conv.rows * conv.channels * spans_per_row(conv) > INT32_MAX) return false;

@@ -44,24 +44,30 @@ struct WalkGrid : ItemGrid {
   int64_t walks(const Conv& conv) const { return timeline.strips(conv) * dilation.value; }
 
   // Calls `visit(sequence, first, rows)` for each sequence that a walk crosses.
-  template <typename Visit>
+  template <bool kEmptyToo = false, typename Visit>
   CONV_DEVICE void walk(const Conv& conv, int64_t item, Visit visit) const {
     const uint32_t index = static_cast<uint32_t>(item);
     const int phase = dilation.remainder(index);
-    timeline.for_each_piece(
+    timeline.for_each_piece<kEmptyToo>(
         conv, dilation.quotient(index), [&](const Sequence& sequence, int64_t first, int count) {
           const int rows = dilation.quotient(count + dilation.value - 1 - phase);
-          if (rows > 0) visit(sequence, first + phase, rows);
+          if (rows > 0 || count == 0) visit(sequence, first + phase, rows);
         });
   }
 };
 
-template <typename T>
-CONV_DEVICE RowCursor rows_of(const View& view, const Conv& conv, const Sequence& sequence,
-                              int64_t channel, int64_t first) {
-  return {reinterpret_cast<char*>(view.at<T>(sequence.row, channel, sequence.begin + first)),
-          static_cast<int>(view.time_stride) * conv.filter.dilation * static_cast<int>(sizeof(T))};
-}
+// Where a thread begins in one sequence. A dense kernel's 32-bit values and constant dilation fold
+// into what uses them.
+struct WalkStart {
+  const Sequence& sequence;
+  int64_t channel, first;
+  int dilation;
+
+  template <typename T>
+  CONV_DEVICE RowCursor rows_of(const View& view) const {
+    return RowCursor::at<T>(view, sequence.row, channel, sequence.begin + first, dilation);
+  }
+};
 
 template <typename T, int kChannels>
 CONV_DEVICE void fill_rows(RowCursor target, int rows, float value) {
@@ -69,13 +75,32 @@ CONV_DEVICE void fill_rows(RowCursor target, int rows, float value) {
 #pragma unroll
   for (int c = 0; c < kChannels; ++c) values[c] = value;
 #pragma unroll 1
-  for (int row = 0; row < rows; ++row) Packed<T, kChannels>::round(values).store(target[row]);
+  for (int row = 0; row < rows; ++row) Packed<T, kChannels>::round(values).store(target.take());
 }
 
 // Whether a thread can move `channels` of a row of `view` as it does those of `x`: in one access,
 // with no conversion.
 inline bool moves_like_x(const Conv& conv, const View& view, int channels) {
   return view && view.dtype == conv.x.dtype && packs_channels(view, channels);
+}
+
+// Whether a final state is just the last rows of `x` and of the initial state, moved as they are.
+inline bool is_last_rows(const Conv& conv, const View& final_states, int channels) {
+  const States& states = conv.states;
+  return !conv.seq_idx && conv.filter.dilation == 1 && !states.ring_position &&
+         states.columns == conv.filter.history() && moves_like_x(conv, final_states, channels) &&
+         (!states.values || moves_like_x(conv, states.values, channels));
+}
+
+// `row(lag)` is the row so far before the end.
+template <typename T, int kTaps, typename RowAt>
+CONV_DEVICE void store_last_rows(const Conv& conv, const View& final_states, int64_t slot,
+                                 int64_t channel, RowAt row) {
+#pragma unroll
+  for (int lag = 1; lag < kTaps; ++lag) {
+    const int column = conv.filter.width - 1 - lag;
+    if (column >= 0) row(lag).store(final_states.at<T>(slot, channel, column));
+  }
 }
 
 // How a kernel loads its filter and its state.
@@ -87,27 +112,26 @@ struct WindowLayout : TapLayout {
         state_moves_like_x(moves_like_x(conv, conv.states.values, channels)) {}
 };
 
-// Loads the rows before `first` by lag: those of `x`, and those of a state that moves like it.
+// Loads the rows before the start by lag: those of `x`, and those of a state that moves like it.
 template <typename Shape, int kTaps>
 CONV_DEVICE void load_earlier_rows(typename Shape::Row (&rows)[kTaps], const Conv& conv,
-                                   const WindowLayout& layout, const Sequence& sequence,
-                                   int64_t channel, int64_t first) {
+                                   const WindowLayout& layout, const WalkStart& start) {
   using T = typename Shape::T;
-  const int dilation = conv.filter.dilation, history = conv.filter.history();
-  const int earlier = static_cast<int>(first < history ? first : history);
-  const RowCursor x = rows_of<T>(conv.x, conv, sequence, channel, first);
-  const char* source = opaque(x.first);
+  const Sequence& sequence = start.sequence;
+  const int history = (conv.filter.width - 1) * start.dilation;
+  const int earlier = static_cast<int>(start.first < history ? start.first : history);
+  RowCursor x = start.rows_of<T>(conv.x).before();
 #pragma unroll
   for (int lag = 1; lag < kTaps; ++lag) {
-    source -= x.step;
-    if (earlier >= lag * dilation) rows[lag] = Shape::load(source);
+    const char* source = x.take();
+    if (earlier >= lag * start.dilation) rows[lag] = Shape::load(source);
   }
   if (!sequence.has_state || earlier == history || !layout.state_moves_like_x) return;
   const States& states = conv.states;
-  const T* state = states.values.at<T>(sequence.slot, channel, 0);
+  const T* state = states.values.at<T>(sequence.slot, start.channel, 0);
 #pragma unroll
   for (int lag = 1; lag < kTaps; ++lag) {
-    const int position = earlier - lag * dilation;
+    const int position = earlier - lag * start.dilation;
     if (position < 0 && position >= -history) {
       rows[lag] = Shape::Row::load(state + sequence.state_column(position, states.columns) *
                                                states.values.time_stride);
@@ -115,33 +139,36 @@ CONV_DEVICE void load_earlier_rows(typename Shape::Row (&rows)[kTaps], const Con
   }
 }
 
-// Loads the filter, and the inputs before `first`. The rows are asked for first and unpacked last,
-// so that everything is in flight together.
-template <typename Shape, int kTaps, int kChannels>
+// Loads the filter, and the inputs before the start. The rows are asked for first and unpacked
+// last, so that everything is in flight together.
+template <typename Shape, bool kWholeFilter = false, int kTaps, int kChannels>
 CONV_DEVICE void begin_walk(Window<kTaps, kChannels>& window, const Conv& conv,
-                            const WindowLayout& layout, const Sequence& sequence, int64_t channel,
-                            int64_t first) {
-  const Filter& filter = conv.filter;
+                            const WindowLayout& layout, const WalkStart& start) {
   typename Shape::Row rows[kTaps] = {};
-  load_earlier_rows<Shape>(rows, conv, layout, sequence, channel, first);
-  window.filter.template load<typename Shape::T>(filter, layout, channel);
+  load_earlier_rows<Shape>(rows, conv, layout, start);
+  if constexpr (kWholeFilter) {
+    window.filter.template load_whole<typename Shape::T>(conv.filter, start.channel);
+  } else {
+    window.filter.template load<typename Shape::T>(conv.filter, layout, start.channel);
+  }
 #pragma unroll
   for (int lag = kTaps - 1; lag > 0; --lag) window.push(rows[lag]);
 
-  if (!sequence.has_state || first >= filter.history() || layout.state_moves_like_x) return;
-  const int earlier = static_cast<int>(first);
-  AnyElement elements[kTaps - 1][kChannels];
+  const int history = conv.filter.history();
+  if (!start.sequence.has_state || start.first >= history || layout.state_moves_like_x) return;
+  // The window turns once around, which takes fewer registers than loading the state at once.
+#pragma unroll 1
+  for (int lag = kTaps - 1; lag > 0; --lag) {
+    const int position = static_cast<int>(start.first) - lag * start.dilation;
+    float values[kChannels];
 #pragma unroll
-  for (int i = 0; i < (kTaps - 1) * kChannels; ++i) {
-    const int position = earlier - (i / kChannels + 1) * filter.dilation;
-    elements[i / kChannels][i % kChannels] = StateReader(conv, sequence, channel + i % kChannels)
-                                                 .load(min(max(position, -filter.history()), -1));
-  }
-#pragma unroll
-  for (int i = 0; i < (kTaps - 1) * kChannels; ++i) {
-    const int age = i / kChannels, c = i % kChannels;
-    if (earlier < (age + 1) * filter.dilation)
-      window.inputs[age][c] = elements[age][c].value(conv.states.values.dtype);
+    for (int c = 0; c < kChannels; ++c) {
+      const float stored = StateReader(conv, start.sequence, opaque(start.channel) + c)
+                               .load(min(max(position, -history), -1))
+                               .value(conv.states.values.dtype);
+      values[c] = position < 0 ? stored : window.inputs[kTaps - 2][c];
+    }
+    window.push(values);
   }
 }
 
@@ -156,10 +183,11 @@ inline int aligned_channels(const Conv& conv, const View& view, int channels) {
   return channels;
 }
 
-// A tiny input takes as long as one thread does, so there each gets fewer channels (H100). Tensors
-// narrower than any model's are left alone, so that small tests still reach every kernel.
+// Narrower tensors get a large input's kernels, so that small tests reach those too.
+constexpr int kNarrowestModel = 64;
+
+// A tiny input takes as long as one thread does, so there each gets fewer channels (H100).
 inline int channels_that_fill(const Conv& conv, int channels, const Context& context) {
-  constexpr int kNarrowestModel = 64;
   const int64_t chunks = conv.rows * conv.channels * ceil_div(conv.length, kChunkRows);
   while (channels > 1 && conv.channels >= kNarrowestModel &&
          chunks / channels < compute_units(context) * kThreads)
@@ -172,16 +200,29 @@ inline int channels_that_fill(const Conv& conv, int channels, const Context& con
 template <typename T, int kTaps, int kMostWeights = 16>
 constexpr int kMostChannels = std::min<int>(8 / sizeof(T), kMostWeights / kTaps);
 
-// Calls `body(channels, pieces)` with the widest RowShape that a forward can use.
-template <int kMost, typename Body>
-void with_forward_shape(const Conv& conv, const View& out, const Context& context, Body body) {
-  const int stored = aligned_channels(conv, out, channels_that_fill(conv, kMost, context)),
-            loaded = aligned_channels(conv, conv.x, stored);
-  // A slice of a wider tensor may be less aligned than the result.
-  if constexpr (kMost == 4) {
-    if (stored == 4 && loaded == 2) return body(Constant<4>{}, Constant<2>{});
-  }
-  with_at_least<1, 2, kMost>(loaded, [&](auto channels) { body(channels, Constant<1>{}); });
+// Where the rows in flight take registers too, a thread has room for fewer weights.
+template <typename T, int kTaps>
+constexpr int kMostBackwardChannels = kMostChannels<T, kTaps, (kVendorHasAsyncCopy ? 16 : 8)>;
+
+inline int backward_channels(const Conv& conv, const Gradients& gradients, int most,
+                             const Context& context) {
+  int channels = channels_that_fill(conv, most, context);
+  for (const View& view : {conv.x, gradients.dout, gradients.dx})
+    channels = aligned_channels(conv, view, channels);
+  return channels;
+}
+
+// A block is a few walks deep and adds up their sums, unless its edges would then split sectors.
+inline int widest_backward_block(const View& dx) {
+  constexpr int kSectorBytes = 32;
+  return dx.time_stride * size_of(dx.dtype) % kSectorBytes ? kThreads : kThreads / 4;
+}
+
+// How long the card takes over `blocks`, in halves of the time that one needs on a full compute
+// unit. A last wave that is part full saves only half of what it lacks.
+inline int64_t time_for(int64_t blocks, int units, int resident_each) {
+  const int64_t each = ceil_div(blocks, units);
+  return 2 * (each + 1) + (each > resident_each ? floor_modulo(-each, resident_each) : 0);
 }
 
 }  // namespace causal_conv1d::gpu

@@ -15,53 +15,64 @@ struct Args {
   // The blocks after the walks fill `final_states`, which saves a small input a launch.
   uint32_t walk_blocks;
   View final_states;
+  bool saves_rows;  // a thread has as many channels of a state as of a walk, and otherwise one
   ItemGrid state_grid;
 };
+
+template <typename Shape, int kTaps>
+CONV_DEVICE void save_final_state(const Args& args, const ItemPlace& place) {
+  const Conv& conv = args.conv;
+  if (place.item >= conv.sequences) return;
+  const Sequence sequence = sequence_at(conv, place.item);
+  if (!args.saves_rows) return save_state(conv, args.final_states, sequence, place.channel);
+  const int64_t channel = place.channel * Shape::kChannels;
+  typename Shape::Row last[kTaps] = {};
+  load_earlier_rows<Shape>(last, conv, args.layout, {sequence, channel, sequence.length, 1});
+  store_last_rows<typename Shape::T, kTaps>(conv, args.final_states, sequence.slot, channel,
+                                            [&](int lag) { return last[lag]; });
+}
 
 template <typename T, int kTaps, int kChannels, int kPieces>
 __global__ void CONV_LAUNCH_BOUNDS(kThreads, 5) channel_last_forward_kernel(const Args args) {
   wait_for_earlier_kernels();
   using Shape = RowShape<T, kChannels, kPieces>;
   const Conv& conv = args.conv;
-  if (blockIdx.x >= args.walk_blocks) {
-    const ItemPlace place = args.state_grid.place(blockIdx.x - args.walk_blocks);
-    if (place.item < conv.sequences)
-      save_state(conv, args.final_states, sequence_at(conv, place.item), place.channel);
-    return;
-  }
+  if (blockIdx.x >= args.walk_blocks)
+    return save_final_state<Shape, kTaps>(args,
+                                          args.state_grid.place(blockIdx.x - args.walk_blocks));
   const ItemPlace place = args.grid.place(blockIdx.x);
   const int64_t channel = place.channel * kChannels;
 
   args.grid.walk(conv, place.item, [&](const Sequence& sequence, int64_t first, int rows) {
-    RowCursor out = rows_of<T>(args.out, conv, sequence, channel, first);
+    const WalkStart start = {sequence, channel, first, conv.filter.dilation};
+    RowCursor out = start.rows_of<T>(args.out);
     if (sequence.status != Status::kLive)
       return fill_rows<T, kChannels>(out, rows, filler(sequence.status));
 
-    RowStream<Shape, 1> stream({rows_of<T>(conv.x, conv, sequence, channel, first)}, rows);
+    RowStream<Shape, 1> stream({start.rows_of<T>(conv.x)}, rows);
     TapMaskReader reader(args.masks, args.layout.taps, sequence.row, first);
     Window<kTaps, kChannels> window = {};
-    begin_walk<Shape>(window, conv, args.layout, sequence, channel, first);
-    const auto step = [&](Packed<T, kChannels> x, Activation activation, TapMask taps, int row) {
+    begin_walk<Shape>(window, conv, args.layout, start);
+    const auto step = [&](Packed<T, kChannels> x, Activation activation, TapMask taps) {
       float outputs[kChannels];
       window.push(x);
       window.output(activation, taps, outputs);
-      Packed<T, kChannels>::round(outputs).store(out[row]);
+      Packed<T, kChannels>::round(outputs).store(out.take());
     };
 
     const TapMask taps = plain_taps<kTaps>(args.layout);
-    for (int left = rows; left > 0; left -= kChunkRows, out.advance(kChunkRows)) {
+    for (int left = rows; left > 0; left -= kChunkRows) {
       const EightMasks masks = reader.next();
       auto chunk = stream.next();
       if (left >= kChunkRows && masks.bytes == EightMasks::all(taps).bytes) {
         with_activation(conv.filter.activation, [&](Activation activation) {
 #pragma unroll
-          for (int row = 0; row < kChunkRows; ++row)
-            step(chunk.rows[row][0], activation, taps, row);
+          for (int row = 0; row < kChunkRows; ++row) step(chunk.rows[row][0], activation, taps);
         });
       } else {
 #pragma unroll 1
         for (int row = 0; row < min(left, kChunkRows); ++row, chunk.drop_first()) {
-          step(chunk.rows[0][0], conv.filter.activation, masks[row], row);
+          step(chunk.rows[0][0], conv.filter.activation, masks[row]);
         }
       }
     }
@@ -82,7 +93,8 @@ void launch_forward(const Conv& conv, const View& out, const View& final_states,
   WalkGrid grid(conv, conv.channels / kChannels, kThreads);
   grid.cut(conv, forward_rows(conv, grid.channels, kChannels * sizeof(T), compute_units(context)));
   const int64_t walk_blocks = grid.blocks(grid.walks(conv));
-  const ItemGrid state_grid(conv.channels, kThreads);
+  const bool saves_rows = is_last_rows(conv, final_states, kChannels);
+  const ItemGrid state_grid(saves_rows ? grid.channels : conv.channels, kThreads);
   const Args args = {conv,
                      out,
                      {conv, kChannels},
@@ -90,9 +102,22 @@ void launch_forward(const Conv& conv, const View& out, const View& final_states,
                      grid,
                      static_cast<uint32_t>(walk_blocks),
                      final_states,
+                     saves_rows,
                      state_grid};
   launch<channel_last_forward_kernel<T, kTaps, kChannels, kPieces>>(
       walk_blocks + state_grid.blocks(final_states ? conv.sequences : 0), args, context);
+}
+
+// Calls `body(channels, pieces)` with the widest RowShape that a forward can use.
+template <int kMost, typename Body>
+void with_forward_shape(const Conv& conv, const View& out, const Context& context, Body body) {
+  const int stored = aligned_channels(conv, out, channels_that_fill(conv, kMost, context)),
+            loaded = aligned_channels(conv, conv.x, stored);
+  // A slice of a wider tensor may be less aligned than the result.
+  if constexpr (kMost == 4) {
+    if (stored == 4 && loaded == 2) return body(Constant<4>{}, Constant<2>{});
+  }
+  with_at_least<1, 2, kMost>(loaded, [&](auto channels) { body(channels, Constant<1>{}); });
 }
 
 }  // namespace

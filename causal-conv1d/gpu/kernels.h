@@ -17,12 +17,14 @@ bool suits_channel_last(const Conv& conv, std::initializer_list<View> views);
 // `final_states` is optional, and apart from the initial ones.
 void channel_last_forward(const Conv& conv, const View& out, const View& final_states,
                           Context& context);
-// The same for the calls that suit both, and faster.
-bool suits_channel_last_dense(const Conv& conv);
-void channel_last_dense(const Conv& conv, const View& out, const View& final_states,
-                        Context& context);
 // Includes the gradients of the states.
 void channel_last_backward(const Conv& conv, const Gradients& gradients, Context& context);
+
+// The same for the commonest of those calls, and faster.
+bool suits_dense_forward(const Conv& conv, const Context& context);
+void dense_forward(const Conv& conv, const View& out, const View& final_states, Context& context);
+bool suits_dense_backward(const Conv& conv, const Gradients& gradients, const Context& context);
+void dense_backward(const Conv& conv, const Gradients& gradients, Context& context);
 
 bool suits_channel_first(const Conv& conv, std::initializer_list<View> views);
 void channel_first_forward(const Conv& conv, const View& out, Context& context);
@@ -48,7 +50,9 @@ void tiled_backward(const Conv& conv, const Gradients& gradients, Context& conte
 // `out` it is a whole update: right without `cu_seqlens`, and fast for a few taps and tokens.
 void save_states(const Conv& conv, const View& target, Context& context, const View& out = {});
 
-// A whole update of a few tokens.
+// A whole update of a few tokens. The plain one serves fewer calls, and faster.
+bool suits_plain_update(const Conv& conv, const View& out);
+void plain_update(const Conv& conv, const View& out, Context& context);
 bool suits_packed_update(const Conv& conv);
 void packed_update(const Conv& conv, const View& out, Context& context);
 

@@ -8,6 +8,7 @@
 namespace causal_conv1d::gpu {
 
 constexpr int kChunkRows = 8;
+constexpr int kMostChunksAhead = 2;
 
 // A thread's share of a row: kChannels of T, which it loads in kPieces aligned accesses.
 template <typename Element, int kCount, int kAccesses = 1>
@@ -28,13 +29,27 @@ struct RowShape {
   }
 };
 
-// A 32-bit step keeps each row's address cheap.
+// Each row's address is the last one's plus a step. Left to itself, nvcc would multiply each out.
 struct RowCursor {
-  char* first;
+  char* row;
   int step;  // bytes
 
-  CONV_DEVICE char* operator[](int row) const { return first + int64_t{step} * row; }
-  CONV_DEVICE void advance(int rows) { first = (*this)[rows]; }
+  template <typename T>
+  static CONV_DEVICE RowCursor at(const View& view, int64_t row, int64_t channel, int64_t time,
+                                  int dilation) {
+    return {reinterpret_cast<char*>(view.at<T>(row, channel, time)),
+            static_cast<int>(view.time_stride) * dilation * static_cast<int>(sizeof(T))};
+  }
+
+  // Returns the row and goes on to the next.
+  CONV_DEVICE char* take() {
+    char* taken = row;
+    row = opaque(row + step);
+    return taken;
+  }
+
+  CONV_DEVICE RowCursor moved(int rows) const { return {row + int64_t{step} * rows, step}; }
+  CONV_DEVICE RowCursor before() const { return {row - step, -step}; }
 };
 
 template <typename Row, int kTensors>
@@ -55,11 +70,21 @@ class RowStream {
   using Row = typename Shape::Row;
 
   // Only `rows` rows are read. Later ones have unspecified values.
-  CONV_DEVICE RowStream(const RowCursor (&cursors)[kTensors], int rows) : rows_left_(rows) {
-#pragma unroll
-    for (int i = 0; i < kTensors; ++i) cursors_[i] = cursors[i];
+  CONV_DEVICE RowStream(const RowCursor (&cursors)[kTensors], int rows) {
+    turn_to(cursors, rows);
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) fetch(stage);
+  }
+
+  // Whether every row has been asked for, which is kMostChunksAhead or fewer before it is given
+  // out.
+  CONV_DEVICE bool is_spent() const { return rows_left_ <= 0; }
+
+  // Lets a spent stream go on with other rows, from the next chunk that it asks for.
+  CONV_DEVICE void turn_to(const RowCursor (&cursors)[kTensors], int rows) {
+#pragma unroll
+    for (int i = 0; i < kTensors; ++i) cursors_[i] = cursors[i];
+    rows_left_ = rows;
   }
 
   CONV_DEVICE Chunk<Row, kTensors> next() {
@@ -82,7 +107,7 @@ class RowStream {
   // Chunks arrive in shared memory where the card can copy there, or else in registers. Each
   // thread has slots of its own, so there is no barrier.
   static constexpr bool kAsync = AsyncCopy::kAvailable && kPieceBytes >= 4;
-  static constexpr int kStages = kAsync ? 2 : 1;
+  static constexpr int kStages = kAsync ? kMostChunksAhead : 1;
 
   static CONV_DEVICE char* slot(int stage, int row, int tensor) {
     alignas(kWidestAccess) __shared__ Row ring[kStages][kChunkRows][kTensors][kThreads];
@@ -93,15 +118,15 @@ class RowStream {
 #pragma unroll
     for (int i = 0; i < kChunkRows * kTensors; ++i) {
       const int row = i / kTensors, tensor = i % kTensors;
+      const char* source = cursors_[tensor].take();
       if (row >= count) continue;
       if constexpr (kAsync) {
 #pragma unroll
         for (int byte = 0; byte < Row::kBytes; byte += kPieceBytes) {
-          AsyncCopy::start<kPieceBytes>(slot(stage, row, tensor) + byte,
-                                        cursors_[tensor][row] + byte);
+          AsyncCopy::start<kPieceBytes>(slot(stage, row, tensor) + byte, source + byte);
         }
       } else {
-        ahead_.rows[row][tensor] = Shape::load(cursors_[tensor][row]);
+        ahead_.rows[row][tensor] = Shape::load(source);
       }
     }
   }
@@ -114,8 +139,6 @@ class RowStream {
     }
     if constexpr (kAsync) AsyncCopy::close_group();
     rows_left_ -= kChunkRows;
-#pragma unroll
-    for (int i = 0; i < kTensors; ++i) cursors_[i].advance(kChunkRows);
   }
 
   RowCursor cursors_[kTensors];

@@ -37,34 +37,25 @@ CONV_DEVICE void store_span(T* target, SpanBounds bounds, const float (&values)[
 
 // Tells whether the output `i` places into a span reads its input at `lag`, as far as the
 // bounds of packed sequences go.
-template <int kTaps, bool kMasked>
+template <bool kMasked>
 struct SpanMasks {
-  // A mask has a bit for each tap. Only the widest kernel takes masks with a dilation, where a
-  // tap's bit is not its lag.
-  static constexpr bool kDilated = kTaps > kMaxWindow;
-  static constexpr int kWords = kDilated ? 3 : 2;
-
-  EightMasks masks[kWords];
-  TapMask taps;
+  EightMasks masks[2];
 
   SpanMasks() = default;
-  CONV_DEVICE SpanMasks(const TapMasks& tap_masks, TapMask taps, int64_t row, int64_t position)
-      : taps(taps) {
+  CONV_DEVICE SpanMasks(const TapMasks& tap_masks, int64_t row, int64_t position) {
     if constexpr (kMasked) {
       TapMaskReader reader(tap_masks, 0, row, position);
-#pragma unroll
-      for (int word = 0; word < kWords; ++word) masks[word] = reader.next();
+      masks[0] = reader.next();
+      masks[1] = reader.next();
     }
   }
 
   CONV_DEVICE bool operator()(int i, int lag) const {
-    if constexpr (!kMasked) return true;
-    const int bit = kDilated ? __popc(taps & ((1 << lag) - 1)) : lag;
-    return counts(EightMasks{masks[i / 8].bytes >> bit}[i % 8], 0);
+    return !kMasked || counts(EightMasks{masks[i / 8].bytes >> lag}[i % 8], 0);
   }
 };
 
-using NoMasks = SpanMasks<0, false>;
+using NoMasks = SpanMasks<false>;
 
 // The inputs of kOutputs outputs from the start of a span.
 template <typename T, int kTaps, int kOutputs>
@@ -173,6 +164,7 @@ struct SpanGradients : SpanFilter<T, kTaps> {
       }
     });
     if (owns && bounds.covers(kSpan<T>)) return add_to_filter(inputs, dsums, masks);
+    if (bounds.covers(kSpan<T>)) return;
     const uint32_t inside = bounds.inside();
 #pragma unroll
     for (int i = 0; i < kSpan<T>; ++i) dsums[i] = inside >> i & 1 ? dsums[i] : 0.0f;

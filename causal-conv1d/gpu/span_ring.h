@@ -10,6 +10,7 @@
 namespace causal_conv1d::gpu {
 
 constexpr int kRingRounds = 4;
+constexpr int kRingSlots = kRingRounds * kThreads;
 
 struct SpanPlace {
   int row, first;
@@ -49,10 +50,6 @@ struct RingPlan {
   }
 
   int64_t parts() const { return ceil_div(spans, rounds << blocks.lane_bits); }
-
-  CONV_DEVICE SpanBounds bounds(SpanPlace place) const {
-    return {-place.first, length - place.first};
-  }
 };
 
 // One channel of a tensor.
@@ -69,10 +66,11 @@ struct ChannelRows {
 };
 
 // Spans are counted from the start of the block's part. It reads kSide spans before the part, and
-// computes as many after it.
-template <typename T, int kTensors, int kSide>
+// computes as many after it. Where rows are kAligned, each is whole spans.
+template <typename T, int kSide, bool kAligned>
 class SpanRing {
  public:
+  static constexpr int kTensors = 2;
   using Span = Packed<T, kSpan<T>>;
 
   CONV_DEVICE SpanRing(const RingPlan& plan, const ChannelRows<T> (&sources)[kTensors])
@@ -81,9 +79,10 @@ class SpanRing {
         lanes_(1 << plan.blocks.lane_bits),
         size_(plan.rounds * lanes_),
         start_(plan.blocks.part() * size_),
-        first_slot_(opaque((threadIdx.x - plan.blocks.lane()) * kRingRounds)),
         phase_(opaque(static_cast<uint32_t>(plan.blocks.channel() * plan.conv.x.channel_stride))),
         row_phase_(static_cast<uint32_t>(plan.conv.x.row_stride)) {
+    alignas(kWidestAccess) __shared__ Span slots[kTensors * kRingSlots];
+    slots_ = part_of(slots);
     low_ = max(-kSide, -start_);
     high_ =
         plan.blocks.channel() < plan.conv.channels ? min(size_ + kSide, plan.spans - start_) : low_;
@@ -101,7 +100,7 @@ class SpanRing {
 #pragma unroll 1
     for (; index_ >= 0; index_ -= lanes_) {
       const SpanPlace place = place_of(index_);
-      const bool exists = index_ < high_ && place.first < plan_.length;
+      const bool exists = index_ < high_ && holds_element(place);
       if (exists) first(index_, place);
       arrive<kRingRounds - 3>();
       fetch(index_ - kRingRounds * lanes_);
@@ -111,29 +110,42 @@ class SpanRing {
 
   CONV_DEVICE bool owns(int index) const { return index < size_; }
 
-  // Where span `index` is kept in a ring of kRingRounds * kThreads slots.
-  CONV_DEVICE int slot(int index) const {
-    return first_slot_ | (index & (kRingRounds * lanes_ - 1));
+  // The compiler can tell from these that an aligned span is whole.
+  CONV_DEVICE SpanBounds bounds(SpanPlace place) const {
+    const int rest = plan_.length - place.first;
+    return kAligned ? SpanBounds{0, max(rest, kSpan<T>)} : SpanBounds{-place.first, rest};
   }
 
+  // This channel's part of an array of kRingSlots in shared memory.
+  template <typename Slot>
+  CONV_DEVICE Slot* part_of(Slot* slots) const {
+    return opaque_shared(slots + (threadIdx.x - plan_.blocks.lane()) * kRingRounds);
+  }
+
+  // Where span `index` is kept in such a part.
+  CONV_DEVICE int slot(int index) const { return index & (kRingRounds * lanes_ - 1); }
+
   CONV_DEVICE T* at(int tensor, int index) const {
-    alignas(kWidestAccess) __shared__ Span ring[kTensors][kRingRounds * kThreads];
-    return reinterpret_cast<T*>(&ring[tensor][slot(index)]);
+    return reinterpret_cast<T*>(slots_ + slot(index) + tensor * kRingSlots);
   }
 
  private:
   CONV_DEVICE SpanPlace place_of(int index) const {
     const uint32_t row = plan_.row_spans.quotient(start_ + index);
-    const int back = (phase_ + row * row_phase_) % kSpan<T>;
+    const int back = kAligned ? 0 : (phase_ + row * row_phase_) % kSpan<T>;
     return {static_cast<int>(row),
             static_cast<int>(plan_.row_spans.remainder(start_ + index)) * kSpan<T> - back};
+  }
+
+  CONV_DEVICE bool holds_element(SpanPlace place) const {
+    return kAligned || place.first < plan_.length;
   }
 
   // Without async copies a span waits in registers until the next fetch.
   CONV_DEVICE void fetch(int index) {
     land();
     const SpanPlace place = place_of(index);
-    if (index >= low_ && index < high_ && place.first < plan_.length) {
+    if (index >= low_ && index < high_ && holds_element(place)) {
 #pragma unroll
       for (int tensor = 0; tensor < kTensors; ++tensor) {
         if constexpr (AsyncCopy::kAvailable)
@@ -163,10 +175,11 @@ class SpanRing {
 
   const RingPlan& plan_;
   const ChannelRows<T> (&sources_)[kTensors];
-  const int lanes_, size_, start_, first_slot_;
+  const int lanes_, size_, start_;
   const uint32_t phase_, row_phase_;  // of the address within a span
   int low_, high_;                    // the spans that are read
   int index_;
+  Span* slots_;
   Span held_[kTensors] = {};
   int held_index_ = 0;
   bool holds_ = false;

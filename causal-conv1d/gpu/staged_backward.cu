@@ -7,7 +7,9 @@
 namespace causal_conv1d::gpu {
 namespace {
 
-constexpr int kMostTiles = 16;
+// Of a block (H100, H200).
+template <bool kMasked>
+constexpr int kMostTiles = kMasked ? 2 : 16;
 
 struct Args {
   StagedPlan plan;
@@ -97,7 +99,7 @@ __global__ void __launch_bounds__(kThreads) staged_backward_kernel(const Args ar
 void staged_backward(const Conv& conv, const Gradients& gradients, Context& context) {
   with_staged_shape(conv, [&](auto type, auto taps, auto masked) {
     constexpr auto kKernel = staged_backward_kernel<typename decltype(type)::Type, taps, masked>;
-    const StagedPlan plan(conv, 2 * conv.filter.history(), kMostTiles,
+    const StagedPlan plan(conv, 2 * conv.filter.history(), kMostTiles<masked>,
                           resident_blocks<kKernel>(context), context);
     const TapMasks reach = masked ? make_reach_masks(conv, context) : TapMasks{};
     const FilterGradient filter_gradient(conv, gradients, plan.parts(), context);

@@ -5,7 +5,7 @@
 namespace causal_conv1d::gpu {
 namespace {
 
-constexpr int kMostTiles = 4;
+constexpr int kMostTiles = 2;  // of a block (H100, H200)
 
 struct Args {
   StagedPlan plan;
@@ -49,7 +49,7 @@ bool suits_staged(const Conv& conv, std::initializer_list<View> views) {
   // The masks take a thread for each position, and plain_taps cannot stand in for a single tap's.
   if (conv.seq_idx ? positions > INT32_MAX : conv.filter.width == 1) return false;
   // Where the average sequence is shorter than a team's batch, beginning its tile is most of the
-  // work.
+  // work, and the tiled kernels are faster (H200).
   if (positions < conv.sequences * kLaneBatch * kTeam) return false;
   return std::all_of(views.begin(), views.end(),
                      [](const View& view) { return !view || view.time_stride == 1; });

@@ -14,7 +14,7 @@ struct EightMasks {
 
   static CONV_DEVICE EightMasks all(TapMask taps) { return {taps * 0x0101010101010101ull}; }
 
-  CONV_DEVICE TapMask operator[](int step) const { return static_cast<TapMask>(bytes >> 8 * step); }
+  CONV_DEVICE TapMask operator[](int step) const { return static_cast<uint8_t>(bytes >> 8 * step); }
 };
 
 // Positions `spacing` apart are neighbours here, as those a dilation apart are for a walk.

@@ -67,42 +67,53 @@ struct Taps {
     } else if constexpr (kWidth * kChannels * sizeof(T) % 4 != 0) {
       return false;
     } else {
-      const auto weight = Packed<T, kWidth * kChannels>::load(
-          static_cast<const T*>(filter.weight.data) + channel * kWidth);
-      Packed<T, kChannels> bias = {};
-      if (filter.bias) bias = bias.load(static_cast<const T*>(filter.bias.data) + channel);
-#pragma unroll
-      for (int c = 0; c < kChannels; ++c) {
-        biases[c] = bias[c];
-#pragma unroll
-        for (int lag = 0; lag < kTaps; ++lag)
-          weights[lag][c] = lag < kWidth ? weight[(c + 1) * kWidth - 1 - lag] : 0.0f;
-      }
+      load_whole<T, kWidth>(filter, channel);
       return true;
     }
   }
 
-  CONV_DEVICE void load_strided(const Filter& filter, TapMask taps, int64_t channel) {
-    AnyElement bias[kChannels], weight[kTaps][kChannels];
+  // Only where `packs`, and the filter has this dtype and width.
+  template <typename T, int kWidth = kTaps>
+  CONV_DEVICE void load_whole(const Filter& filter, int64_t channel) {
+    const auto weight = Packed<T, kWidth * kChannels>::load(
+        static_cast<const T*>(filter.weight.data) + channel * kWidth);
+    Packed<T, kChannels> bias = {};
+    if (filter.bias) bias = bias.load(static_cast<const T*>(filter.bias.data) + channel);
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
-      if (filter.bias)
-        bias[c] = AnyElement::load(filter.bias, filter.bias.offset(0, channel + c, 0));
-      int64_t offset = filter.weight.offset(0, channel + c, filter.width);
+      biases[c] = bias[c];
+#pragma unroll
+      for (int lag = 0; lag < kTaps; ++lag)
+        weights[lag][c] = lag < kWidth ? weight[(c + 1) * kWidth - 1 - lag] : 0.0f;
+    }
+  }
+
+  // Many channels are loaded in turn, or this rare way would set the kernel's count of registers.
+  // Each enters last and moves the others down.
+  CONV_DEVICE void load_strided(const Filter& filter, TapMask taps, int64_t channel) {
+    constexpr int kTogether = kChannels > 2 ? 1 : kChannels;
+#pragma unroll kTogether
+    for (int loaded = 0; loaded < kChannels; ++loaded, ++channel) {
+      AnyElement bias, weight[kTaps];
+      if (filter.bias) bias = AnyElement::load(filter.bias, filter.bias.offset(0, channel, 0));
+      int64_t offset = filter.weight.offset(0, channel, filter.width);
 #pragma unroll
       for (int lag = 0; lag < kTaps; ++lag) {
         // A tap that doesn't count repeats the last, which keeps branches from between the loads.
         offset -= counts(taps, lag) ? filter.weight.time_stride : 0;
-        weight[lag][c] = AnyElement::load(filter.weight, offset);
+        weight[lag] = AnyElement::load(filter.weight, offset);
       }
-    }
-#pragma unroll
-    for (int c = 0; c < kChannels; ++c) {
-      biases[c] = bias[c].value(filter.bias.dtype);
+      append(biases, bias.value(filter.bias.dtype));
 #pragma unroll
       for (int lag = 0; lag < kTaps; ++lag)
-        weights[lag][c] = weight[lag][c].value(filter.weight.dtype);
+        append(weights[lag], weight[lag].value(filter.weight.dtype));
     }
+  }
+
+  static CONV_DEVICE void append(float (&values)[kChannels], float value) {
+#pragma unroll
+    for (int c = 1; c < kChannels; ++c) values[c - 1] = values[c];
+    values[kChannels - 1] = value;
   }
 };
 

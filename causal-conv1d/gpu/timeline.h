@@ -39,7 +39,8 @@ struct Timeline {
   int64_t strips(const Conv& conv) const { return ceil_div(columns(conv), strip_columns); }
 
   // Calls `visit(sequence, first, count)` with the positions of each sequence that lie in a strip.
-  template <typename Visit>
+  // With kEmptyToo, that includes each empty sequence that begins there.
+  template <bool kEmptyToo = false, typename Visit>
   CONV_DEVICE void for_each_piece(const Conv& conv, uint32_t strip, Visit visit) const {
     const int64_t low = int64_t{strip} * strip_columns, count = sequences_with_padding(conv);
     int64_t index, first;  // `first` counts from the start of sequence `index`
@@ -58,7 +59,7 @@ struct Timeline {
       const int64_t rest = sequence.length - first;
       // A strip that starts in the gap has a negative count of columns, and spends that much less.
       const int columns = rest < left ? static_cast<int>(rest > -gap ? rest : -gap) : left;
-      if (columns > 0) visit(sequence, first, columns);
+      if (columns > 0 || (kEmptyToo && first == 0)) visit(sequence, first, columns);
       left -= columns + gap - lead;
       if (left <= 0) break;
     }

@@ -68,6 +68,17 @@ CONV_DEVICE Value opaque(Value value) {
   return value;
 }
 
+// The same for an address in shared memory, whose base costs four instructions from Hopper on.
+template <typename T>
+CONV_DEVICE T* opaque_shared(T* pointer) {
+#if defined(__CUDA_ARCH__)
+  const uint32_t address = opaque(static_cast<uint32_t>(__cvta_generic_to_shared(pointer)));
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+#else
+  return pointer;
+#endif
+}
+
 // Beside a branch that stores element by element, nvcc splits a plain 16-byte store into four.
 CONV_DEVICE void store_unsplit(FourWords* target, FourWords value) {
 #if defined(__CUDA_ARCH__)

@@ -22,7 +22,7 @@ struct Window {
     }
   }
 
-  // In the order of sum_at.
+  // In the order of sum_at. Unspecified in padding.
   CONV_DEVICE void sum(TapMask taps, float (&sums)[kChannels]) const {
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) sums[c] = filter.biases[c];
@@ -30,19 +30,21 @@ struct Window {
     for (int lag = kTaps - 1; lag >= 0; --lag) {
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) {
-        if (counts(taps, lag)) sums[c] = fmaf(filter.weights[lag][c], inputs[lag][c], sums[c]);
+        if (lag == 0 || counts(taps, lag))
+          sums[c] = fmaf(filter.weights[lag][c], inputs[lag][c], sums[c]);
       }
     }
   }
 
-  // The outputs at the newest input. Padding is where not even that input counts.
+  // The outputs at the newest input. Padding is where no tap counts. Don't test bit 0 for it: with
+  // several windows unrolled, ptxas 13.0 gives them all the last one's bit.
   CONV_DEVICE void output(Activation activation, TapMask taps, float (&outputs)[kChannels]) const {
     sum(taps, outputs);
     with_activation(activation, [&](Activation constant) {
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) {
         const float output = activate<Math>(constant, outputs[c]);
-        outputs[c] = counts(taps, 0) ? output : 0.0f;
+        outputs[c] = taps != 0 ? output : 0.0f;
       }
     });
   }
@@ -72,7 +74,6 @@ struct GradientWindow : Window<kTaps, kChannels> {
       for (int c = 0; c < kChannels; ++c)
         dsums[c] = activation_gradient<Math>(constant, dsums[c], dout[c]);
     });
-    const TapMask owned_taps = owns ? taps : 0;
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
 #pragma unroll
@@ -80,10 +81,10 @@ struct GradientWindow : Window<kTaps, kChannels> {
         float& dinput = dinputs[lag][c];
         dinput = lag > 0 ? dinputs[lag - 1][c] : 0.0f;
         if (counts(taps, lag)) dinput = fmaf(this->filter.weights[lag][c], dsums[c], dinput);
-        if (counts(owned_taps, lag))
+        if (owns && counts(taps, lag))
           dfilter[lag][c] = fmaf(this->inputs[lag][c], dsums[c], dfilter[lag][c]);
-        if (lag == 0 && counts(owned_taps, 0)) dfilter[kTaps][c] += dsums[c];
       }
+      if (owns && counts(taps, 0)) dfilter[kTaps][c] += dsums[c];
     }
   }
 };

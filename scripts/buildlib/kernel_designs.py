@@ -11,6 +11,7 @@ from .code_objects import Kernel
 BYTES = {"float": 4, "__half": 2, "__hip_bfloat16": 2}
 WIDEST_ACCESS = 16
 CHUNK_ROWS = 8
+PAIR = 2
 QUAD = 4
 LANE_QUADS = 8
 
@@ -34,11 +35,26 @@ def channel_last(parameters: list[str], inputs: int) -> Accesses:
     return Accesses(BYTES[element] * int(channels), loads=inputs * CHUNK_ROWS, stores=CHUNK_ROWS)
 
 
-def packed_update(parameters: list[str]) -> Accesses:
+def dense_forward(parameters: list[str]) -> Accesses:
+    """A thread's channels, for each row of its walk."""
+    element, _, channels, rows, *_ = parameters
+    return Accesses(BYTES[element] * int(channels), loads=int(rows), stores=int(rows))
+
+
+def whole_state(size: int) -> Accesses:
     """A thread's channels' whole state, in the widest pieces that divide it."""
-    _, stored, columns, channels, *_ = parameters
-    size = int(channels) * int(columns) * BYTES[stored]
     return Accesses(min(size & -size, WIDEST_ACCESS), loads=1, stores=1)
+
+
+def plain_update(parameters: list[str]) -> Accesses:
+    element, _, columns, _ = parameters
+    size = PAIR * int(columns) * BYTES[element]
+    return whole_state(size if size >= WIDEST_ACCESS else 2 * size)
+
+
+def packed_update(parameters: list[str]) -> Accesses:
+    _, stored, columns = parameters
+    return whole_state(PAIR * int(columns) * BYTES[stored])
 
 
 def staged(parameters: list[str], inputs: int) -> Accesses:
@@ -58,8 +74,10 @@ DESIGNS: dict[str, Callable[[list[str]], Accesses] | None] = {
     "piecewise_forward_kernel": partial(channel_first, inputs=1),
     "piecewise_backward_kernel": partial(channel_first, inputs=2),
     "channel_last_forward_kernel": partial(channel_last, inputs=1),
-    "channel_last_dense_kernel": partial(channel_last, inputs=1),
     "channel_last_backward_kernel": partial(channel_last, inputs=2),
+    "dense_forward_kernel": dense_forward,
+    "dense_backward_kernel": partial(channel_last, inputs=2),
+    "plain_update_kernel": plain_update,
     "packed_update_kernel": packed_update,
     "staged_forward_kernel": partial(staged, inputs=1),
     "staged_backward_kernel": partial(staged, inputs=2),

@@ -1,0 +1,136 @@
+// Reads `x` and `dout` once and writes `dx` once. A thread takes a few walks, each so short that a
+// neighbour finds the rows that they share still in the cache. Its stream runs on from one walk
+// into the next, and every chunk is whole.
+#include "dense.h"
+#include "dense_plan.h"
+#include "filter_gradient.h"
+#include "kernels.h"
+
+namespace causal_conv1d::gpu {
+namespace {
+
+struct Args {
+  DensePlan plan;
+  View x, dout, dx;
+  Filter filter;
+  TapLayout layout;
+  IndexView seq_idx;
+  FilterGradient filter_gradient;
+};
+
+template <typename T, int kTaps, int kChannels, bool kPacked>
+__global__ void CONV_LAUNCH_BOUNDS(kThreads, 3) dense_backward_kernel(const Args args) {
+  constexpr int kDelay = kTaps - 1;
+  constexpr TapMask kAll = (1 << kTaps) - 1;
+  using Shape = RowShape<T, kChannels>;
+  using Row = typename Shape::Row;
+  const DensePlan& plan = args.plan;
+  const ItemPlace place = plan.grid.place(blockIdx.x);
+  const uint32_t channel = static_cast<uint32_t>(place.channel) * kChannels;
+  const auto rows_of = [&](const View& view, const DenseWalk& walk) {
+    return RowCursor::at<T>(view, walk.row, channel, walk.first, 1);
+  };
+  uint32_t index = place.item < plan.items ? static_cast<uint32_t>(place.item) : plan.walks;
+  DenseWalk next = plan.walk(index);
+  Row earlier[kDelay];  // of the next walk, newest first
+  const auto load_earlier = [&] {
+    RowCursor x = rows_of(args.x, next).before();
+#pragma unroll
+    for (int age = 0; age < kDelay; ++age) {
+      const char* source = x.take();
+      earlier[age] = next.steps > 0 && age < next.first ? Shape::load(source) : Row{};
+    }
+  };
+  wait_for_earlier_kernels();
+  admit_next_kernel();
+
+  load_earlier();
+  RowStream<Shape, 2> stream({rows_of(args.x, next), rows_of(args.dout, next)}, next.steps);
+  GradientWindow<kTaps, kChannels> window = {};
+  window.filter.template load<T>(args.filter, args.layout, channel);
+
+  with_activation(args.filter.activation, [&](Activation activation) {
+#pragma unroll 1
+    while (next.steps > 0) {
+      const DenseWalk walk = next;
+#pragma unroll
+      for (int age = kDelay - 1; age >= 0; --age) window.push(earlier[age]);
+      RowCursor dx = rows_of(args.dx, walk).moved(-kDelay);
+      const auto put = [&](const float (&gradients)[kChannels], bool owns) {
+        const Row rounded = Row::round(gradients);
+        char* target = dx.take();
+        if (owns) rounded.store(target);
+      };
+#pragma unroll 1
+      for (int done = 0; done < walk.steps; done += kChunkRows) {
+        const IdsOf<kPacked, kChunkRows> ids(args.seq_idx, walk.row, walk.first + done);
+        if (stream.is_spent()) {
+          next = plan.walk(index += plan.items);
+          load_earlier();
+          stream.turn_to({rows_of(args.x, next), rows_of(args.dout, next)}, next.steps);
+        }
+        auto chunk = stream.next();
+        const int left = walk.rows - done;
+        const auto step = [&](const Row(&rows)[2], TapMask mask, int row) {
+          window.push(rows[0]);
+          window.step(activation, mask, rows[1], row < left);
+          put(window.finished_dinput(), (row >= kDelay || done > 0) && row - kDelay < left);
+        };
+        if (ids.are_plain()) {
+#pragma unroll
+          for (int row = 0; row < kChunkRows; ++row) step(chunk.rows[row], kAll, row);
+        } else {
+#pragma unroll 1
+          for (int row = 0; row < kChunkRows; ++row, chunk.drop_first())
+            step(chunk.rows[0], kAll & ids.taps_at(row), row);
+        }
+      }
+      if (walk.rows < walk.steps) continue;
+#pragma unroll
+      for (int age = kDelay - 1; age >= 0; --age) put(window.dinputs[age], true);
+    }
+  });
+  args.filter_gradient.put_shared({plan.grid.bits, kThreadBits}, place.layer, channel, kAll,
+                                  window.dfilter);
+}
+
+template <typename T, int kTaps, int kChannels, bool kPacked>
+void launch_backward(const Conv& conv, const Gradients& gradients, Context& context) {
+  constexpr auto kKernel = dense_backward_kernel<T, kTaps, kChannels, kPacked>;
+  const DensePlan plan = cheapest_dense_plan(conv, gradients.dx, kChannels,
+                                             resident_blocks<kKernel>(context), context);
+  const FilterGradient filter_gradient(conv, gradients, plan.grid.layers(plan.items), context);
+  const Args args = {plan,        conv.x,           gradients.dout, gradients.dx,
+                     conv.filter, {conv.filter, 1}, conv.seq_idx,   filter_gradient};
+  launch<kKernel>(plan.grid.blocks(plan.items), args, context);
+  filter_gradient.finish(context);
+}
+
+}  // namespace
+
+bool suits_dense_backward(const Conv& conv, const Gradients& gradients, const Context& context) {
+  if (!is_dense(conv) || conv.states.values || gradients.dfinal || gradients.dinitial) return false;
+  if (conv.length < DensePlan::kFewestSteps) return false;
+  const int most = conv.x.dtype == DType::kFloat32 ? kMostBackwardChannels<float, kFewTaps>
+                                                   : kMostBackwardChannels<Half, kFewTaps>;
+  const int width = conv.filter.width;
+  if (backward_channels(conv, gradients, most, context) == most)
+    return width == 4 || (width == 3 && !conv.seq_idx);
+  // Only the commonest call has kernels for fewer channels. They gain where walks can be stacked.
+  return width == 4 && !conv.seq_idx && widest_backward_block(gradients.dx) < kThreads;
+}
+
+void dense_backward(const Conv& conv, const Gradients& gradients, Context& context) {
+  with_type(conv.x.dtype, [&](auto type) {
+    using T = typename decltype(type)::Type;
+    constexpr int kMost = kMostBackwardChannels<T, kFewTaps>;
+    if (conv.seq_idx) return launch_backward<T, 4, kMost, true>(conv, gradients, context);
+    if (conv.filter.width == 3)
+      return launch_backward<T, 3, kMost, false>(conv, gradients, context);
+    with_at_least<1, 2, kMost>(
+        backward_channels(conv, gradients, kMost, context),
+        [&](auto channels) { launch_backward<T, 4, channels, false>(conv, gradients, context); });
+  });
+}
+
+}  // namespace causal_conv1d::gpu

@@ -1,0 +1,110 @@
+// How the dense backward cuts its work into walks, and shares them among threads.
+#pragma once
+
+#include "channel_last.h"
+
+namespace causal_conv1d::gpu {
+
+// It steps over the outputs that its own rows reach, or a few more.
+struct DenseWalk {
+  uint32_t row, first;
+  int rows, steps;
+};
+
+// How many walks of `steps` a row of `x` takes.
+inline int64_t walks_to_cover(const Conv& conv, int64_t steps) {
+  return ceil_div(conv.length - conv.filter.history(), steps - conv.filter.history());
+}
+
+// A row of `x` is cut from its end, so that only its first walk is short. A thread takes every
+// `items`-th walk.
+struct DensePlan {
+  // The stream is then never more than one walk ahead.
+  static constexpr int kFewestSteps = kMostChunksAhead * kChunkRows;
+
+  ItemGrid grid;
+  int steps, rows;  // of a walk, which has as many rows as steps where it ends a row of `x`
+  Divisor walks_per_row;
+  int lacking;  // the rows by which the first walk is short
+  int first_steps;
+  uint32_t walks, items;
+
+  // `steps` is whole chunks, from kFewestSteps to the length.
+  DensePlan(const Conv& conv, int channels, int widest_block, int steps, int walks_each)
+      : grid(conv.channels / channels, widest_block),
+        steps(steps),
+        rows(steps - conv.filter.history()),
+        walks_per_row(walks_to_cover(conv, steps)),
+        lacking(static_cast<int>(floor_modulo(steps - conv.length, rows))),
+        first_steps(std::max<int>(steps - lacking / kChunkRows * kChunkRows, kFewestSteps)),
+        walks(static_cast<uint32_t>(conv.rows * walks_per_row.value)),
+        items(ceil_div(walks, walks_each)) {}
+
+  // One that is past the last has no steps.
+  CONV_DEVICE DenseWalk walk(uint32_t index) const {
+    const uint32_t row = walks_per_row.quotient(index), place = walks_per_row.remainder(index);
+    const int own = place + 1 == walks_per_row.value ? steps : rows;
+    DenseWalk walk = place == 0 ? DenseWalk{row, 0, own - lacking, first_steps}
+                                : DenseWalk{row, place * rows - lacking, own, steps};
+    if (index >= walks) walk.steps = 0;
+    return walk;
+  }
+};
+
+// The steps with which `count` walks cover a row of `x`, or more walks where the row is too short.
+inline int64_t steps_to_cover(const Conv& conv, int64_t count) {
+  const int history = conv.filter.history();
+  const auto in_chunks = [&](int64_t walks) {
+    return ceil_div(ceil_div(conv.length - history, walks) + history, kChunkRows) * kChunkRows;
+  };
+  const int64_t steps = in_chunks(in_chunks(count) > conv.length ? count + 1 : count);
+  return std::max<int64_t>(steps, DensePlan::kFewestSteps);
+}
+
+// A few short walks for each thread. Narrow rows need more steps to pay for beginning a walk, and a
+// short row of `x` is best left whole (H100, H200).
+inline DensePlan usual_dense_plan(const Conv& conv, const View& dx, int channels,
+                                  const Context& context) {
+  constexpr int kLongestWhole = 128, kStepsOfThread = 96;
+  int steps = has_cycles_to_spare(conv.x.dtype, context) ? 24 : conv.seq_idx ? 40 : 32;
+  if (channels * size_of(conv.x.dtype) < 8) steps = 48;
+  if (conv.length <= kLongestWhole) steps = static_cast<int>(steps_to_cover(conv, 1));
+  // Threads that add up no sums among themselves each need more work to pay for storing theirs.
+  const int widest = widest_backward_block(dx), work = widest < kThreads ? 1 : 2;
+  return {conv, channels, widest, steps, ceil_div(work * kStepsOfThread, steps)};
+}
+
+// Beside the usual plan, it tries spreading a small input evenly over one wave of blocks, or over
+// so few that one has each channel's whole sum. Costs are in halves of a step (H100, H200).
+inline DensePlan cheapest_dense_plan(const Conv& conv, const View& dx, int channels,
+                                     int resident_blocks, const Context& context) {
+  constexpr int kMostStepsOfThread = 144, kStepsToBeginBlock = 12, kSecondLaunch = 256;
+  constexpr int kNarrowestBlock = 8, kCacheLine = 128;
+  const int units = compute_units(context), resident_each = resident_blocks / units;
+  const auto cost_of = [&](const DensePlan& plan) {
+    const int64_t blocks = plan.grid.blocks(plan.items);
+    const int64_t turns = blocks <= resident_blocks ? 2 * ceil_div(blocks, units) + 1
+                                                    : time_for(blocks, units, resident_each);
+    int64_t cost = turns * (plan.steps * ceil_div(plan.walks, plan.items) + kStepsToBeginBlock);
+    if (channels * size_of(conv.x.dtype) << plan.grid.bits < kCacheLine) cost += cost / 8;
+    return cost + (plan.grid.layers(plan.items) > 1 ? kSecondLaunch / channels : 0);
+  };
+
+  DensePlan best = usual_dense_plan(conv, dx, channels, context);
+  const auto consider = [&](int block_width, int64_t layers) {
+    const int64_t items = std::max<int64_t>(layers, 1) * (kThreads / block_width);
+    const int64_t steps = steps_to_cover(conv, std::max<int64_t>(items / conv.rows, 1));
+    const int64_t each = ceil_div(conv.rows * walks_to_cover(conv, steps), items);
+    if (steps * each > kMostStepsOfThread) return;
+    const DensePlan plan(conv, channels, block_width, static_cast<int>(steps),
+                         static_cast<int>(each));
+    if (cost_of(plan) < cost_of(best)) best = plan;
+  };
+  const int widest = 1 << best.grid.bits;
+  for (int each = 1; each <= resident_each; ++each)
+    consider(widest, int64_t{units} * each * widest * channels / conv.channels);
+  for (int width = widest; width >= kNarrowestBlock; width /= 2) consider(width, 1);
+  return best;
+}
+
+}  // namespace causal_conv1d::gpu

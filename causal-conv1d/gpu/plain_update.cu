@@ -1,0 +1,163 @@
+// The commonest decoding: a shifting state of up to 4 neighbouring columns, and one dtype. A thread
+// owns a few channels of one row, as in packed_update.cu. It moves so few bytes that its
+// instructions set the speed, so the width is a constant and the arguments are few.
+#include "dispatch.h"
+#include "element.h"
+#include "kernels.h"
+#include "launch.h"
+#include "state_columns.h"
+#include "taps.h"
+
+namespace causal_conv1d::gpu {
+namespace {
+
+// Enough for 16 bytes of state.
+CONV_INLINE constexpr int channels_each(int64_t columns, int element_bytes) {
+  return kPair * columns * element_bytes < kWidestAccess ? 2 * kPair : kPair;
+}
+
+// A tensor whose channels follow each other.
+template <typename T>
+struct Rows {
+  T* data;
+  int64_t row_stride, time_stride;
+
+  explicit Rows(const View& view)
+      : data(static_cast<T*>(view.data)),
+        row_stride(view.row_stride),
+        time_stride(view.time_stride) {}
+  CONV_DEVICE T* operator[](int64_t row) const { return data + row * row_stride; }
+};
+
+template <typename T>
+struct Args {
+  Divisor blocks_across;
+  uint32_t channels;
+  int length;
+  Activation activation;
+  Rows<T> x, out, states;
+  const T *weight, *bias;
+  IndexView slot_of;
+  int64_t slots;
+};
+
+template <typename T, int kWidth, int kColumns, bool kOneToken>
+__global__ void __launch_bounds__(kThreads) plain_update_kernel(const Args<T> args) {
+  constexpr int kChannels = channels_each(kColumns, sizeof(T)),
+                kBatch = kOneToken ? 1 : kTokenBatch;
+  using Token = Packed<T, kChannels>;
+  using State = Columns<T, kColumns, kChannels>;
+  const uint32_t row = args.blocks_across.quotient(blockIdx.x);
+  const uint32_t channel =
+      (args.blocks_across.remainder(blockIdx.x) * kThreads + threadIdx.x) * kChannels;
+  if (channel >= args.channels) return;
+  const int length = kOneToken ? 1 : args.length;
+  const T* x = args.x[row] + channel;
+  T* out = args.out[row] + channel;
+  const auto store_output = [&](const float (&values)[kChannels]) {
+    Token::round(values).store(out);
+    out += args.out.time_stride;
+  };
+  wait_for_earlier_kernels();
+  admit_next_kernel();
+
+  Token tokens[kBatch];
+  const auto load_tokens = [&](int count) {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i, x += args.x.time_stride) {
+      if (i == 0 || i < count) tokens[i] = Token::load(x);
+    }
+  };
+  load_tokens(length);
+  int64_t slot = row;
+  if (args.slot_of) {
+    slot = args.slot_of(row);
+    if (const Status status = slot_status(args.slots, slot); status != Status::kLive) {
+      float fillers[kChannels];
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) fillers[c] = filler(status);
+#pragma unroll 1
+      for (int i = 0; i < length; ++i) store_output(fillers);
+      return;
+    }
+  }
+  T* stored = args.states[slot] + uint64_t{channel} * kColumns;
+  const auto loaded = State::load(stored, 0);
+  const auto weights =
+      Packed<T, kWidth * kChannels>::load(args.weight + uint64_t{channel} * kWidth);
+  const Token biases = args.bias ? Token::load(args.bias + channel) : Token{};
+  State state(loaded, 0);
+
+  with_activation(args.activation, [&](Activation activation) {
+#pragma unroll 1
+    for (int left = length;; load_tokens(left -= kBatch)) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        float outputs[kChannels];
+#pragma unroll
+        for (int c = 0; c < kChannels; ++c) {
+          float sum = biases[c];
+#pragma unroll
+          for (int tap = 0; tap < kWidth; ++tap) {
+            const int column = kColumns - kWidth + 1 + tap;
+            const float input = column < kColumns ? state.columns[column][c] : tokens[i][c];
+            sum = fmaf(weights[c * kWidth + tap], input, sum);
+          }
+          outputs[c] = activate<Math>(activation, sum);
+        }
+        store_output(outputs);
+        state.push(tokens[i]);
+        if (left == i + 1) return;
+      }
+    }
+  });
+  state.store(stored, 0);
+}
+
+template <typename T, int kWidth, int kColumns>
+void launch_update(const Conv& conv, const View& out, const Context& context) {
+  const Filter& filter = conv.filter;
+  const Args<T> args = {
+      Divisor(ceil_div(conv.channels, channels_each(kColumns, sizeof(T)) * kThreads)),
+      static_cast<uint32_t>(conv.channels),
+      static_cast<int>(conv.length),
+      filter.activation,
+      Rows<T>(conv.x),
+      Rows<T>(out),
+      Rows<T>(conv.states.values),
+      static_cast<const T*>(filter.weight.data),
+      static_cast<const T*>(filter.bias.data),
+      conv.states.slot_of,
+      conv.states.slots};
+  const int64_t blocks = conv.rows * args.blocks_across.value;
+  if (conv.length == 1)
+    return launch<plain_update_kernel<T, kWidth, kColumns, true>>(blocks, args, context);
+  launch<plain_update_kernel<T, kWidth, kColumns, false>>(blocks, args, context);
+}
+
+}  // namespace
+
+bool suits_plain_update(const Conv& conv, const View& out) {
+  const Filter& filter = conv.filter;
+  const States& states = conv.states;
+  const int channels = channels_each(states.columns, size_of(conv.x.dtype));
+  return (filter.width == 3 || filter.width == 4) && states.columns <= filter.width &&
+         TapLayout(filter, filter.dilation).packs && filter.weight.dtype == conv.x.dtype &&
+         states.values && states.values.dtype == conv.x.dtype && !states.ring_position &&
+         states.values.channel_stride != 1 && packs_state(conv, channels) &&
+         packs_channels(conv.x, channels) && packs_channels(out, channels) &&
+         conv.channels <= INT32_MAX;
+}
+
+void plain_update(const Conv& conv, const View& out, Context& context) {
+  with_type(conv.x.dtype, [&](auto type) {
+    with_at_least<3, 4>(conv.filter.width, [&](auto width) {
+      constexpr int kWidth = width;
+      with_at_least<kWidth - 1, kWidth>(conv.states.columns, [&](auto columns) {
+        launch_update<typename decltype(type)::Type, kWidth, columns>(conv, out, context);
+      });
+    });
+  });
+}
+
+}  // namespace causal_conv1d::gpu
