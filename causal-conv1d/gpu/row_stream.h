@@ -1,5 +1,4 @@
 // Feeds a thread rows of one or two tensors, a chunk at a time, while later chunks are in flight.
-// More than two chunks in flight were no faster (H200).
 #pragma once
 
 #include "launch.h"
@@ -8,7 +7,7 @@
 namespace causal_conv1d::gpu {
 
 constexpr int kChunkRows = 8;
-constexpr int kMostChunksAhead = 2;
+constexpr int kMostChunksAhead = 2;  // more were no faster (H200)
 
 // A thread's share of a row: kChannels of T, which it loads in kPieces aligned accesses.
 template <typename Element, int kCount, int kAccesses = 1>
@@ -76,8 +75,7 @@ class RowStream {
     for (int stage = 0; stage < kStages; ++stage) fetch(stage);
   }
 
-  // Whether every row has been asked for, which is kMostChunksAhead or fewer before it is given
-  // out.
+  // Whether every row has been asked for. Up to kMostChunksAhead chunks are then still to come.
   CONV_DEVICE bool is_spent() const { return rows_left_ <= 0; }
 
   // Lets a spent stream go on with other rows, from the next chunk that it asks for.
