@@ -32,7 +32,7 @@ struct TapLayout {
 
 // Branches once on the activation, and hands it to `body` as a constant.
 template <int kCode = 1, typename Body>
-CONV_DEVICE void with_activation(Activation activation, Body body) {
+CONV_FLATTEN CONV_DEVICE void with_activation(Activation activation, Body body) {
   if constexpr (kCode == static_cast<int>(Activation::kCount)) {
     body(Activation::kIdentity);
   } else if (activation == static_cast<Activation>(kCode)) {

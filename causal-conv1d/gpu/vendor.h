@@ -18,6 +18,14 @@
 
 #define CONV_DEVICE __device__ __forceinline__
 
+// Inlines a function's calls too. HIP's compiler may leave a long lambda as a call, and then keeps
+// all that it captures in memory.
+#if defined(__HIPCC__)
+#define CONV_FLATTEN __attribute__((flatten))
+#else
+#define CONV_FLATTEN
+#endif
+
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
 #define CONV_AMPERE 1
 #else
