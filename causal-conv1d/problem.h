@@ -45,7 +45,7 @@ struct Conv {
 struct Gradients {
   View dout;    // shape and dtype of `x`
   View dfinal;  // (sequence, channel, history), optional
-  // The results. Every element of each is written.
+  // The results. Every element of each is written, provided that `cu_seqlens` is in order.
   View dx;        // shape and dtype of `x`
   View dweight;   // (channel, tap)
   View dbias;     // (channel), optional

@@ -53,6 +53,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, 3) dense_backward_kernel(const Args
 #pragma unroll 1
     while (next.steps > 0) {
       const DenseWalk walk = next;
+      // The window still holds the previous walk's sums, but only for rows that aren't stored.
 #pragma unroll
       for (int age = kDelay - 1; age >= 0; --age) window.push(earlier[age]);
       RowCursor dx = rows_of(args.dx, walk).moved(-kDelay);
@@ -85,6 +86,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, 3) dense_backward_kernel(const Args
             step(chunk.rows[0], kAll & ids.taps_at(row), row);
         }
       }
+      // No later output adds to the last rows of `x`, so the window has their whole sums.
       if (walk.rows < walk.steps) continue;
 #pragma unroll
       for (int age = kDelay - 1; age >= 0; --age) put(window.dinputs[age], true);

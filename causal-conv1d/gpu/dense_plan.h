@@ -5,7 +5,7 @@
 
 namespace causal_conv1d::gpu {
 
-// It steps over the outputs that its own rows reach, or a few more.
+// A walk writes `rows` rows of `dx`, and steps over the outputs that those reach, or a few more.
 struct DenseWalk {
   uint32_t row, first;
   int rows, steps;
@@ -23,7 +23,7 @@ struct DensePlan {
   static constexpr int kFewestSteps = kMostChunksAhead * kChunkRows;
 
   ItemGrid grid;
-  int steps, rows;  // of a walk, which has as many rows as steps where it ends a row of `x`
+  int steps, rows;  // of a walk, but the last of a row of `x` writes a row for every step
   Divisor walks_per_row;
   int lacking;  // the rows by which the first walk is short
   int first_steps;
