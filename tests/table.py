@@ -166,6 +166,18 @@ def states_like_x(draw):
         yield draw.conv((1, 8, sum(lengths) + padding), "cl", initial=draw.random() < 0.8, **like_x)
 
 
+def row_states(draw):
+    """Channel-first kernels move short states themselves, wherever in a span a row ends."""
+    ends = [(True, "new"), (True, "new"), (True, "aliased"), (True, None), (False, "given")]
+    for length, dtype in product((*range(4, 20), 24, 128, 131, 1032, 2051), DTYPES):
+        width, dilation = draw.choice([(4, 1), (4, 1), (3, 1), (2, 1), (2, 2), (2, 3)])
+        initial, final = draw.choice(ends)
+        options = {"width": width, "dilation": dilation, "initial": initial, "final": final}
+        yield draw.conv((draw.choice([1, 3]), 8, length), "cf", dtype=dtype, ids=None, **options)
+    for dtype, length in product(DTYPES, (32, 45)):
+        yield Conv((19, 72, length), "cf", dtype, initial=True, final="new")
+
+
 def channel_edges(draw):
     for channels in (1, 2, 3, 6, 12, 31, 127, 129, 130, 256, 257, 260, 514, 1028, 2056):
         yield draw.conv((2, channels, 19), "cl", width=draw.choice([4, 7]))
@@ -340,6 +352,7 @@ GROUPS = {
         few_taps_far_apart,
         misaligned_ids,
         states_like_x,
+        row_states,
         channel_edges,
         layouts,
         filters,

@@ -58,15 +58,18 @@ void empty_backward(Conv conv, const Gradients& gradients, Context& context) {
 
 void forward(const Conv& conv, const View& out, const View& final_states, Context& context) {
   View unsaved = final_states;
+  // A kernel can fill final states only where they are apart from those that it reads.
+  const auto hand_over = [&] {
+    return overlaps_states(conv, final_states) ? View{} : std::exchange(unsaved, {});
+  };
   if (out) {
     switch (choose_path(conv, out)) {
       case Path::kChannelLast:
         (gpu::suits_dense_forward(conv, context) ? gpu::dense_forward : gpu::channel_last_forward)(
-            conv, out, overlaps_states(conv, final_states) ? View{} : std::exchange(unsaved, {}),
-            context);
+            conv, out, hand_over(), context);
         break;
       case Path::kChannelFirst:
-        gpu::channel_first_forward(conv, out, context);
+        gpu::channel_first_forward(conv, out, hand_over(), context);
         break;
       case Path::kPiecewise:
         gpu::piecewise_forward(conv, out, context);
@@ -92,8 +95,7 @@ void backward(const Conv& conv, const Gradients& gradients, Context& context) {
                   ? gpu::dense_backward
                   : gpu::channel_last_backward)(conv, gradients, context);
     case Path::kChannelFirst:
-      gpu::channel_first_backward(conv, gradients, context);
-      break;
+      return gpu::channel_first_backward(conv, gradients, context);
     case Path::kPiecewise:
       gpu::piecewise_backward(conv, gradients, context);
       break;

@@ -17,6 +17,7 @@ struct Args {
   View dout;
   View dx;
   FilterGradient filter_gradient;
+  RowStates initial, dfinal, dinitial;
 };
 
 // The plain form gets as many blocks as shared memory holds (H200). 0 leaves it to the compiler.
@@ -40,18 +41,29 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kForm == Form::kPlain ? 8 : 0)
   load_filter<kForm>(gradients, plan.conv, plan.layout, channel);
   float dsums[SpanGradients<T, kTaps>::kReach];
   SpanMasks<kForm == Form::kMasked> masks;
+  RowState<T> dfinal;
+  constexpr bool kRowStates = kForm == Form::kRowStates;
+  const auto is_late = [&](SpanPlace place) {
+    return ring.bounds(place).end < kSpan<T> + kTaps - 1;
+  };
   const auto run = [&](Activation activation) {
     gradients.activation = activation;
     ring.run(
         [&](int index, SpanPlace place) {
           masks = {plan.masks, place.row, place.first};
+          if (kRowStates && is_late(place)) dfinal = args.dfinal.load<T>(place.row, channel);
           SpanWithHistory<T, kTaps> x = {};
           x.load(-place.first, [&](int back) { return ring.at(0, index - back); });
           const auto dout = Packed<T, kSpan<T>>::load(ring.at(1, index));
+          const bool is_early = place.first < kTaps - 1;
+          auto inputs = inputs_of<kForm>(x, plan.conv, place.row, channel, place.first, is_early);
+          if (kRowStates && is_early) {
+            args.initial.load<T>(place.row, channel)
+                .place_before(kTaps - 1 + ring.bounds(place).begin, inputs.values);
+          }
           gradients.gather(
-              inputs_of<kForm>(x, plan.conv, place.row, channel, place.first,
-                               place.first < kTaps - 1),
-              [&](int i) { return dout[i]; }, masks, ring.bounds(place), ring.owns(index), dsums);
+              inputs, [&](int i) { return dout[i]; }, masks, ring.bounds(place), ring.owns(index),
+              dsums);
           Shared shared;
           memcpy(&shared, dsums, sizeof(shared));
           shared.store(&shared_dsums[ring.slot(index)]);
@@ -67,7 +79,16 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kForm == Form::kPlain ? 8 : 0)
           }
 #pragma unroll
           for (int i = 0; i < kTaps - 1; ++i) dsums[kSpan<T> + i] = later[i / kShared][i % kShared];
-          gradients.store_dx(dsums, masks, bounds, dx[place]);
+          float dinputs[kSpan<T>] = {};
+          if (kRowStates && is_late(place))
+            dfinal.place_before(kAligned ? kSpan<T> : bounds.end, dinputs);
+          gradients.add_to_inputs(dsums, masks, dinputs);
+          store_span(dx[place], bounds, dinputs);
+          if (kRowStates && place.first <= 0) {
+            args.dinitial.store<T>(place.row, channel, [&](int age) {
+              return gradients.state_gradient(dsums, bounds.begin, age);
+            });
+          }
         });
   };
   // Only the plain form is worth a copy of the loop for each activation.
@@ -82,17 +103,25 @@ void launch_backward(const Conv& conv, const Gradients& gradients, Context& cont
   const RingPlan plan(conv, kSideSpans<T, kTaps>, kMostRounds<kTaps>,
                       resident_blocks<kKernel>(context), context);
   const FilterGradient filter_gradient(conv, gradients, plan.parts(), context);
-  launch<kKernel>(plan.blocks.across.value * plan.parts(),
-                  Args{plan, gradients.dout, gradients.dx, filter_gradient}, context);
+  const Args args = {plan,
+                     gradients.dout,
+                     gradients.dx,
+                     filter_gradient,
+                     {conv, conv.states.values},
+                     {conv, gradients.dfinal},
+                     {conv, gradients.dinitial}};
+  launch<kKernel>(plan.blocks.across.value * plan.parts(), args, context);
   filter_gradient.finish(context);
+  if (kForm != Form::kRowStates) state_gradients(conv, gradients, context);
 }
 
 }  // namespace
 
 void channel_first_backward(const Conv& conv, const Gradients& gradients, Context& context) {
-  with_span_shape(conv, [&](auto type, auto taps, auto form) {
+  const bool has_row_states = suits_row_states(conv, {gradients.dfinal, gradients.dinitial});
+  with_span_shape(conv, has_row_states, [&](auto type, auto taps, auto form) {
     using T = typename decltype(type)::Type;
-    if constexpr (form == Form::kPlain) {
+    if constexpr (form == Form::kPlain || form == Form::kRowStates) {
       if (packs_time(conv.x, kSpan<T>) && conv.length % kSpan<T> == 0)
         return launch_backward<T, taps, form, true>(conv, gradients, context);
     }

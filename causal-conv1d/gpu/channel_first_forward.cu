@@ -10,8 +10,9 @@ namespace {
 constexpr int kBatch = 4;  // spans in flight
 
 // The wider the filter, the more spans it takes to pay for loading it (H100).
-template <int kTaps, Form kForm>
-constexpr int kMostSpans = kForm == Form::kPlain ? 3 : kTaps;
+template <typename T, int kTaps, Form kForm>
+constexpr int kMostSpans =
+    kForm == Form::kPlain || (kForm == Form::kRowStates && sizeof(T) == 2) ? 3 : kTaps;
 
 struct Args {
   Conv conv;
@@ -23,6 +24,7 @@ struct Args {
   bool channels_are_inner;
   Divisor inner_lines;
   uint32_t threads;
+  RowStates initial, final;
 };
 
 template <typename T, int kTaps, Form kForm>
@@ -36,7 +38,7 @@ __global__ void __launch_bounds__(kThreads) channel_first_forward_kernel(const A
   T* out = args.out.at<T>(row, channel, 0);
   const int back = reinterpret_cast<uintptr_t>(x) / sizeof(T) % kSpan<T>;
   const int length = static_cast<int>(conv.length), step = args.lanes.value * kSpan<T>,
-            start = args.lanes.remainder(index) * kSpan<T> - back;
+            lane = args.lanes.remainder(index), start = lane * kSpan<T> - back;
   wait_for_earlier_kernels();
   if (index >= args.threads) return;
 
@@ -51,8 +53,15 @@ __global__ void __launch_bounds__(kThreads) channel_first_forward_kernel(const A
     }
   };
   load_batch(start);
+  RowState<T> initial;
+  if (kForm == Form::kRowStates && start < kTaps - 1) initial = args.initial.load<T>(row, channel);
   SpanFilter<T, kTaps> filter;
   load_filter<kForm>(filter, conv, args.layout, channel);
+  if constexpr (kForm == Form::kRowStates) {
+#pragma unroll 1
+    for (int age = lane; age < args.final.columns; age += args.lanes.value)
+      Packed<T, 1>::load(x + length - 1 - age).store(args.final.by_age.at<T>(row, channel, age));
+  }
 #pragma unroll 1
   for (int base = start;; load_batch(base += kBatch * step)) {
 #pragma unroll
@@ -62,11 +71,13 @@ __global__ void __launch_bounds__(kThreads) channel_first_forward_kernel(const A
       // Only the first few spans of a line can reach before it.
       const bool is_early = n <= kSideSpans<T, kTaps> && first < kTaps - 1;
       spans[n].clear_unreached();
-      const auto inputs = inputs_of<kForm>(spans[n], conv, row, channel, first, is_early);
+      auto inputs = inputs_of<kForm>(spans[n], conv, row, channel, first, is_early);
+      if (kForm == Form::kRowStates && is_early)
+        initial.place_before(kTaps - 1 - first, inputs.values);
       const SpanMasks<kForm == Form::kMasked> masks(args.masks, row, first);
       filter.forward(inputs, masks, {-first, length - first}, out + first);
     }
-    if (kMostSpans<kTaps, kForm> <= kBatch) return;
+    if (kMostSpans<T, kTaps, kForm> <= kBatch) return;
   }
 }
 
@@ -91,15 +102,17 @@ bool suits_channel_first(const Conv& conv, std::initializer_list<View> views) {
   });
 }
 
-void channel_first_forward(const Conv& conv, const View& out, Context& context) {
-  with_span_shape(conv, [&](auto type, auto taps, auto form) {
+void channel_first_forward(const Conv& conv, const View& out, const View& final_states,
+                           Context& context) {
+  const bool has_row_states = suits_row_states(conv, {final_states});
+  with_span_shape(conv, has_row_states, [&](auto type, auto taps, auto form) {
     using T = typename decltype(type)::Type;
     const int64_t lines = conv.rows * conv.channels, spans = spans_per_row(conv);
     // A small input gives each thread fewer spans, so that it still fills the card.
     constexpr int kBlocksThatFill = 8;  // a compute unit
     const int64_t each = std::clamp<int64_t>(
         lines * spans / (int64_t{compute_units(context)} * kBlocksThatFill * kThreads), 1,
-        kMostSpans<taps, form>);
+        kMostSpans<T, taps, form>);
     // On a short line, a few neighbouring threads still make one access.
     const int64_t lanes =
         std::max<int64_t>(ceil_div(spans, each), std::min<int64_t>(ceil_div(spans, 2), 4));
@@ -111,10 +124,13 @@ void channel_first_forward(const Conv& conv, const View& out, Context& context) 
                        Divisor(lanes),
                        channels_are_inner,
                        Divisor(channels_are_inner ? conv.channels : conv.rows),
-                       static_cast<uint32_t>(lines * lanes)};
+                       static_cast<uint32_t>(lines * lanes),
+                       {conv, conv.states.values},
+                       {conv, final_states}};
     launch<channel_first_forward_kernel<T, taps, form>>(ceil_div(lines * lanes, kThreads), args,
                                                         context);
   });
+  if (!has_row_states) save_states(conv, final_states, context);
 }
 
 }  // namespace causal_conv1d::gpu

@@ -27,7 +27,9 @@ bool suits_dense_backward(const Conv& conv, const Gradients& gradients, const Co
 void dense_backward(const Conv& conv, const Gradients& gradients, Context& context);
 
 bool suits_channel_first(const Conv& conv, std::initializer_list<View> views);
-void channel_first_forward(const Conv& conv, const View& out, Context& context);
+// These two take the states as the channel-last ones do.
+void channel_first_forward(const Conv& conv, const View& out, const View& final_states,
+                           Context& context);
 void channel_first_backward(const Conv& conv, const Gradients& gradients, Context& context);
 
 // For a result with a time stride of 1, a history below kMaxLags and no `seq_idx`.

@@ -238,7 +238,9 @@ __global__ void __launch_bounds__(kThreads) piecewise_backward_kernel(const Back
           if (n == 0) inputs.insert_state(conv, sequence, channel, run.bounds.begin - offset);
           float dsums[kReach];
           gradients.gather(inputs, dout_spans[n], NoMasks(), run.bounds_at(offset), true, dsums);
-          gradients.store_dx(dsums, NoMasks(), run.bounds_at(offset), run.target + offset);
+          float dinputs[kSpan<T>] = {};
+          gradients.add_to_inputs(dsums, NoMasks(), dinputs);
+          store_span(run.target + offset, run.bounds_at(offset), dinputs);
         });
   };
   if (channel < conv.channels) {

@@ -174,9 +174,8 @@ struct SpanGradients : SpanFilter<T, kTaps> {
   }
 
   template <typename Masks>
-  CONV_DEVICE void store_dx(const float (&dsums)[kReach], const Masks& masks, SpanBounds bounds,
-                            T* dx) const {
-    float dinputs[kSpan<T>] = {};
+  CONV_DEVICE void add_to_inputs(const float (&dsums)[kReach], const Masks& masks,
+                                 float (&dinputs)[kSpan<T>]) const {
 #pragma unroll
     for (int lag = 0; lag < kTaps; ++lag) {
       if (lag > 0 && !counts(this->taps, lag)) continue;
@@ -186,7 +185,20 @@ struct SpanGradients : SpanFilter<T, kTaps> {
           dinputs[i] = fmaf(this->weights[lag][0], dsums[i + lag], dinputs[i]);
       }
     }
-    store_span(dx, bounds, dinputs);
+  }
+
+  // The gradient of the input `age` places before the last of the state, in the span where the
+  // sequence begins.
+  CONV_DEVICE float state_gradient(const float (&dsums)[kReach], int begin, int age) const {
+    float gradient = 0.0f;
+#pragma unroll
+    for (int lag = age + 1; lag < kTaps; ++lag) {
+      float dsum = dsums[lag - age - 1];
+#pragma unroll
+      for (int i = 1; i < kSpan<T>; ++i) dsum = i == begin ? dsums[i + lag - age - 1] : dsum;
+      if (counts(this->taps, lag)) gradient = fmaf(this->weights[lag][0], dsum, gradient);
+    }
+    return gradient;
   }
 
  private:
