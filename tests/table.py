@@ -9,7 +9,7 @@ from itertools import product
 import torch
 
 from cases import Conv, Prefill, Update, VarlenStates
-from memory import LAYOUTS, OVERLAPPING_LAYOUTS
+from memory import LAYOUTS, OVERLAPPING_LAYOUTS, Strides
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 INDEX_DTYPES = [torch.int32, torch.int64]
@@ -156,6 +156,15 @@ def misaligned_ids(draw):
         yield draw.conv(shape, layout, dtype=dtype, width=width, ids=draw.choice(IDS))
 
 
+def misaligned_rows(draw):
+    """Channel-first inputs at each place in a span, beside results that start on one."""
+    for offset, dtype in product(range(1, 8), DTYPES):
+        length = draw.choice([16, 43, 200, 277])
+        layout = Strides(4 * (length + 3) + offset, length + 3, 1, offset)
+        options = {"dtype": dtype, "width": draw.choice([2, 4, 4]), "ids": None}
+        yield draw.conv((2, 4, length), layout, dout_layout=draw.choice(["cf", layout]), **options)
+
+
 def states_like_x(draw):
     """Channel-last kernels move such states as they do rows of `x`."""
     for length, width in product((1, 2, 3, 4, 5, 6, 7, 8, 13, 14, 17, 27), (3, 4, 8)):
@@ -241,6 +250,10 @@ def ragged_batches(draw):
         yield draw.conv(shape, layout, lengths=lengths, initial=True, final="new")
         yield draw.conv(shape, layout, lengths=lengths, **draw.filter())
         yield draw.prefill(12, (lengths, padding), layout, **draw.filter())
+    # The padding keeps these short sequences on the channel-first kernels.
+    for lengths, _ in RAGGED[:3]:
+        shape = 1, 8, 16 * len(lengths)
+        yield draw.conv(shape, "cf", lengths=lengths, initial=True, final="new")
     for layout in ("cl_by2", "cl_odd", "cf_offset", "stepped"):
         yield draw.conv((1, 136, 256), layout, lengths=RAGGED[3][0], side_layout="stepped")
         yield draw.prefill(136, RAGGED[3], layout, side_layout="stepped", state_layout=layout)
@@ -314,6 +327,22 @@ def plain_updates(draw):
             yield draw.update(shape, "cl", state_layout="cf", **plain)
 
 
+def strided_updates(draw):
+    """States and tokens that no wide access serves."""
+    for tokens, spare_columns in product((1, 2, 4, 5, 9, 24, 25), (0, 1, 4, 9, 22, 70)):
+        shape = 3, draw.choice([7, 129]), tokens
+        layouts = {"state_layout": draw.choice(list(LAYOUTS)), "spare_columns": spare_columns}
+        yield draw.update(shape, draw.choice(["cf", "cf_slice", "cl", "stepped"]), **layouts)
+    filters = [(1, 1), (3, 1), (4, 1), (4, 2), (7, 1), (8, 1)]
+    for (width, dilation), dtype in product(filters, DTYPES):
+        for state_dtype in dict.fromkeys([dtype, torch.float32]):
+            options = {"dtype": dtype, "state_dtype": state_dtype, "spare_columns": 1}
+            yield draw.update((3, 130, 6), "cf", width=width, dilation=dilation, **options)
+    # Where the channels fill the emulator's small cards, a thread takes more tokens.
+    for tokens, channels in product((25, 64, 65), (688, 689)):
+        yield draw.update((3, channels, tokens), "cl", state_layout="cf")
+
+
 def varlen_states(draw):
     for (lengths, padding), state_len in zip(RAGGED, (3, 4, 1, 40, 7, 300, 3, 0), strict=True):
         yield VarlenStates(
@@ -351,6 +380,7 @@ GROUPS = {
         packed_and_dilated,
         few_taps_far_apart,
         misaligned_ids,
+        misaligned_rows,
         states_like_x,
         row_states,
         channel_edges,
@@ -364,6 +394,7 @@ GROUPS = {
         masked_instantiations,
         updates,
         plain_updates,
+        strided_updates,
         varlen_states,
         empty,
     )

@@ -11,13 +11,11 @@ enum class Path { kChannelLast, kChannelFirst, kPiecewise, kStaged, kTiled };
 
 // Below this length, whole rows share a cache sector and it is better to walk across channels.
 constexpr int kShortestChannelFirst = 4;
+// So it is in a backward over ragged sequences that are this short on average (H200).
+constexpr int kShortestRaggedBackward = 12;
 
 // From this length, a staged forward is the fastest for a sparse filter (H100, H200).
 constexpr int kLongStagedRow = 2048;
-
-// Beyond this many tokens an update is a forward followed by saving the states.
-constexpr int kMostPackedTokens = 16;
-constexpr int kMostGeneralTaps = 32;
 
 Path choose_path(const Conv& conv, const View& result, const View& dout = {}) {
   const auto views = {conv.x, result, dout};
@@ -29,6 +27,10 @@ Path choose_path(const Conv& conv, const View& result, const View& dout = {}) {
   const bool is_sparse = can_stage && conv.filter.history() >= gpu::kMaxWindow;
   if (is_sparse && !dout && conv.length >= kLongStagedRow) return Path::kStaged;
   if (gpu::suits_channel_first(conv, views)) return Path::kChannelFirst;
+  const int shortest = dout ? kShortestRaggedBackward : kShortestChannelFirst;
+  if (conv.cu_seqlens && conv.length <= shortest * conv.sequences &&
+      gpu::suits_channel_last(conv, views))
+    return Path::kChannelLast;
   if (!is_sparse && !conv.seq_idx && conv.filter.history() < gpu::kMaxLags) return Path::kPiecewise;
   return can_stage ? Path::kStaged : Path::kTiled;
 }
@@ -41,6 +43,33 @@ bool overlaps_states(const Conv& conv, const View& view) {
                            size_of(of.dtype);
   };
   return states.values && begin(view) < end(states.values) && begin(states.values) < end(view);
+}
+
+enum class UpdatePath { kPlain, kPacked, kStrided, kGeneral, kForward };
+
+// An update's thread takes its tokens in turn. A forward takes them side by side but needs a second
+// launch for the states, and gains little where the channels alone fill the card (H100).
+int most_update_tokens(const Conv& conv, const View& out, const Context& context) {
+  constexpr int kChannelsThatFill = 1024;  // a compute unit
+  const bool fills = conv.rows * conv.channels >= kChannelsThatFill * gpu::compute_units(context);
+  return fills && out.channel_stride == 1 ? 64 : gpu::kMostGatheredTokens;
+}
+
+UpdatePath choose_update_path(const Conv& conv, const View& out, const Context& context) {
+  constexpr int kMostGeneralTaps = 32, kMostScatteredTokens = 8;
+  const int64_t tokens = conv.length;
+  if (conv.cu_seqlens || tokens > most_update_tokens(conv, out, context))
+    return UpdatePath::kForward;
+  if (gpu::suits_plain_update(conv, out)) return UpdatePath::kPlain;
+  // A packed update scatters channel-first tokens, and turns a whole ring around (H100).
+  const bool scatters = out.time_stride == 1 && tokens > 3;
+  const bool turns_much = conv.states.ring_position && conv.states.columns > 4 && tokens <= 2;
+  const bool can_pack = gpu::suits_packed_update(conv);
+  if (can_pack && !scatters && !turns_much) return UpdatePath::kPacked;
+  if (gpu::suits_strided_update(conv)) return UpdatePath::kStrided;
+  if (can_pack && tokens <= kMostScatteredTokens) return UpdatePath::kPacked;
+  return tokens == 1 || tokens * conv.filter.width <= kMostGeneralTaps ? UpdatePath::kGeneral
+                                                                       : UpdatePath::kForward;
 }
 
 // With no inputs the filter has no gradient, and the final state's passes to the initial state.
@@ -110,15 +139,18 @@ void backward(const Conv& conv, const Gradients& gradients, Context& context) {
 
 void update(const Conv& conv, const View& out, Context& context) {
   if (!out) return;
-  if (!conv.cu_seqlens) {
-    if (conv.length <= kMostPackedTokens && gpu::suits_plain_update(conv, out))
+  switch (choose_update_path(conv, out, context)) {
+    case UpdatePath::kPlain:
       return gpu::plain_update(conv, out, context);
-    if (conv.length <= kMostPackedTokens && gpu::suits_packed_update(conv))
+    case UpdatePath::kPacked:
       return gpu::packed_update(conv, out, context);
-    if (conv.length == 1 || conv.length * conv.filter.width <= kMostGeneralTaps)
+    case UpdatePath::kStrided:
+      return gpu::strided_update(conv, out, context);
+    case UpdatePath::kGeneral:
       return gpu::save_states(conv, conv.states.values, context, out);
+    case UpdatePath::kForward:
+      return forward(conv, out, conv.states.values, context);
   }
-  forward(conv, out, conv.states.values, context);
 }
 
 void last_inputs(const Conv& conv, const View& final_states, Context& context) {

@@ -97,8 +97,7 @@ bool suits_channel_first(const Conv& conv, std::initializer_list<View> views) {
   return std::all_of(views.begin(), views.end(), [&](const View& view) {
     return !view || (view.time_stride == 1 && view.row_stride * (conv.rows - 1) <= kMostIndex &&
                      is_aligned(view.data, kWidestAccess) && extent_of(view, conv) % span == 0 &&
-                     (view.row_stride - conv.x.row_stride) % span == 0 &&
-                     (view.channel_stride - conv.x.channel_stride) % span == 0);
+                     lines_up(view, conv.x));
   });
 }
 

@@ -80,18 +80,23 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, 5) channel_last_forward_kernel(cons
 }
 
 // Short walks keep the card's accesses close together and its last wave brief. Shorter than these,
-// they spend too much on beginning (H100, H200). A small input is cut so as to fill the card once.
-int forward_rows(const Conv& conv, int64_t groups, int row_bytes, int units) {
-  const int usual = row_bytes < 8 ? 48 : conv.cu_seqlens ? 32 : 24;
-  const int64_t once =
-      ceil_div(conv.rows * conv.length * groups, 2 * units * kThreads * kChunkRows) * kChunkRows;
-  return once <= usual + kChunkRows ? static_cast<int>(once) : usual;
+// they spend too much on beginning (H100, H200). A small input is cut so as to give each compute
+// unit two blocks, and one chunk more is worth it where that saves a second wave.
+int forward_rows(const Conv& conv, int64_t groups, int row_bytes, int units, int resident_blocks) {
+  const int usual = row_bytes < 8 ? 48 : conv.cu_seqlens ? 32 : 24, most = usual + kChunkRows;
+  const auto rows_for = [&](int blocks) {
+    return ceil_div(conv.rows * conv.length * groups, blocks * kThreads * kChunkRows) * kChunkRows;
+  };
+  if (rows_for(2 * units) <= most) return static_cast<int>(rows_for(2 * units));
+  return rows_for(resident_blocks) == most ? most : usual;
 }
 
 template <typename T, int kTaps, int kChannels, int kPieces>
 void launch_forward(const Conv& conv, const View& out, const View& final_states, Context& context) {
+  constexpr auto kKernel = channel_last_forward_kernel<T, kTaps, kChannels, kPieces>;
   WalkGrid grid(conv, conv.channels / kChannels, kThreads);
-  grid.cut(conv, forward_rows(conv, grid.channels, kChannels * sizeof(T), compute_units(context)));
+  grid.cut(conv, forward_rows(conv, grid.channels, kChannels * sizeof(T), compute_units(context),
+                              resident_blocks<kKernel>(context)));
   const int64_t walk_blocks = grid.blocks(grid.walks(conv));
   const bool saves_rows = is_last_rows(conv, final_states, kChannels);
   const ItemGrid state_grid(saves_rows ? grid.channels : conv.channels, kThreads);
@@ -104,8 +109,8 @@ void launch_forward(const Conv& conv, const View& out, const View& final_states,
                      final_states,
                      saves_rows,
                      state_grid};
-  launch<channel_last_forward_kernel<T, kTaps, kChannels, kPieces>>(
-      walk_blocks + state_grid.blocks(final_states ? conv.sequences : 0), args, context);
+  launch<kKernel>(walk_blocks + state_grid.blocks(final_states ? conv.sequences : 0), args,
+                  context);
 }
 
 // Calls `body(channels, pieces)` with the widest RowShape that a forward can use.

@@ -28,11 +28,27 @@ CONV_DEVICE void sum_over(Sharers sharers, const float (&values)[kRows][kColumns
   for (int i = 0; i < kRows * kColumns; ++i)
     exchange[i % kColumns][i / kColumns][threadIdx.x] = values[i / kColumns][i % kColumns];
   __syncthreads();
+  // A small input would wait for the few threads that add up a long row, so all shorten it first.
+  constexpr int kFoldBits = 3, kFold = 1 << kFoldBits;
+  int terms = sharers.count();
+  if (kColumns == 1 && terms > 2 * kFold) {
+    terms /= kFold;
+#pragma unroll 1
+    for (int job = sharers.own_index(); job < kRows * terms; job += sharers.count()) {
+      float* row = exchange[0][job >> (sharers.high_bit - sharers.low_bit - kFoldBits)];
+      const int first = job & (terms - 1);
+      float sum = 0.0f;
+#pragma unroll
+      for (int i = 0; i < kFold; ++i) sum += row[sharers.thread(first + i * terms)];
+      row[sharers.thread(first)] = sum;
+    }
+    __syncthreads();
+  }
 #pragma unroll 1
   for (int row = sharers.own_index(); row < kRows; row += sharers.count()) {
     float sums[kColumns] = {};
 #pragma unroll 4
-    for (int index = 0; index < sharers.count(); ++index) {
+    for (int index = 0; index < terms; ++index) {
 #pragma unroll
       for (int column = 0; column < kColumns; ++column)
         sums[column] += exchange[column][row][sharers.thread(index)];

@@ -10,6 +10,9 @@ namespace causal_conv1d::gpu {
 constexpr int kMaxWindow = 8;  // taps of a walk, and bits of a mask
 constexpr int kMaxLags = 12;   // inputs that one channel-first output spans
 
+// The longest channel-first output that a strided update stores in whole cache lines.
+constexpr int kMostGatheredTokens = 24;
+
 // Each `views` are the call's tensors with the shape of `x`, where they are given.
 
 // Right for nearly any strides, and fast where channels are neighbours.
@@ -52,10 +55,12 @@ void tiled_backward(const Conv& conv, const Gradients& gradients, Context& conte
 // `out` it is a whole update: right without `cu_seqlens`, and fast for a few taps and tokens.
 void save_states(const Conv& conv, const View& target, Context& context, const View& out = {});
 
-// A whole update of a few tokens. The plain one serves fewer calls, and faster.
+// A whole update of a few tokens. Each serves more layouts than the one before, and slower.
 bool suits_plain_update(const Conv& conv, const View& out);
 void plain_update(const Conv& conv, const View& out, Context& context);
 bool suits_packed_update(const Conv& conv);
 void packed_update(const Conv& conv, const View& out, Context& context);
+bool suits_strided_update(const Conv& conv);
+void strided_update(const Conv& conv, const View& out, Context& context);
 
 }  // namespace causal_conv1d::gpu

@@ -100,6 +100,16 @@ struct Packed {
     }
   }
 
+  // One element as another type, with its bits untouched where that is the same.
+  template <typename Other>
+  CONV_DEVICE Packed<Other, 1> as() const {
+    static_assert(kCount == 1);
+    if constexpr (std::is_same_v<Other, T>)
+      return *this;
+    else
+      return Packed<Other, 1>::round({(*this)[0]});
+  }
+
   // These two move bits, with no conversion.
   CONV_DEVICE Packed<T, 1> element(int i) const {
     return {{kPairs ? words[i / 2] >> (i % 2 * 16) : words[i]}};

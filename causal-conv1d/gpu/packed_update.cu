@@ -143,14 +143,13 @@ bool suits_packed_update(const Conv& conv) {
   const bool has_kernel = state.dtype == conv.x.dtype
                               ? columns <= kMostColumns
                               : state.dtype == DType::kFloat32 && columns <= kMostFloatColumns;
-  return state && columns >= 2 && has_kernel && conv.channels <= INT32_MAX &&
-         packs_state(conv, kPair);
+  return state && has_kernel && conv.channels <= INT32_MAX && packs_state(conv, kPair);
 }
 
 void packed_update(const Conv& conv, const View& out, Context& context) {
   with_type(conv.x.dtype, [&](auto type) {
     using T = typename decltype(type)::Type;
-    with_at_least<2, 3, 4, 5, 6, 7, 8, 9, kMostColumns>(conv.states.columns, [&](auto columns) {
+    with_at_least<1, 2, 3, 4, 5, 6, 7, 8, 9, kMostColumns>(conv.states.columns, [&](auto columns) {
       if constexpr (columns <= kMostFloatColumns) {
         if (conv.states.values.dtype != conv.x.dtype)
           return launch_update<T, float, columns>(conv, out, context);

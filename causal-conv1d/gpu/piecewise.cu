@@ -5,44 +5,11 @@
 #include "dispatch.h"
 #include "filter_gradient.h"
 #include "kernels.h"
-#include "span.h"
 #include "timeline.h"
+#include "wide_span.h"
 
 namespace causal_conv1d::gpu {
 namespace {
-
-// A span with kBefore elements before it and kAfter after.
-template <typename T, int kBefore, int kAfter>
-struct WideSpan {
-  Packed<T, kBefore ? kBefore : 1> before;
-  Packed<T, kSpan<T>> middle;
-  Packed<T, kAfter ? kAfter : 1> after;
-
-  CONV_DEVICE float operator()(int i) const {
-    return i < 0 ? before[kBefore + i] : i < kSpan<T> ? middle[i] : after[i - kSpan<T>];
-  }
-
-  // `source` is aligned.
-  CONV_DEVICE void load(const T* source) {
-    middle = middle.load(source);
-    if constexpr (kBefore > 0) before = before.load(source - kBefore);
-    if constexpr (kAfter > 0) after = after.load(source + kSpan<T>);
-  }
-
-  CONV_DEVICE void gather(const T* source, int64_t stride, SpanBounds bounds) {
-    Packed<T, 1> elements[kBefore + kSpan<T> + kAfter] = {};
-    const uint32_t inside = bounds.inside(-kBefore);
-    source -= kBefore * stride;
-#pragma unroll
-    for (int i = 0; i < kBefore + kSpan<T> + kAfter; ++i, source += stride) {
-      if (inside >> i & 1) elements[i] = Packed<T, 1>::load(source);
-    }
-    // In the order of `load`, or clang joins the two through a pointer and keeps spans in memory.
-    middle = middle.join(elements + kBefore);
-    if constexpr (kBefore > 0) before = before.join(elements);
-    if constexpr (kAfter > 0) after = after.join(elements + kBefore + kSpan<T>);
-  }
-};
 
 // Any distance that is beyond a strip will do, and this one fits an int.
 CONV_DEVICE int capped(int64_t distance) {
@@ -109,8 +76,8 @@ struct Source {
 };
 
 // Elements outside the sequence get unspecified values. Whole accesses may reach into the rows
-// around it, but never out of the tensor.
-template <typename T, int kBefore, int kAfter>
+// around it, but never out of the tensor. They are words with kByWords, and otherwise spans.
+template <typename T, int kBefore, int kAfter, bool kByWords>
 class SpanReader {
  public:
   CONV_DEVICE SpanReader(const Source& source, const Sequence& sequence, int64_t channel,
@@ -118,20 +85,32 @@ class SpanReader {
       : stride_(source.view.time_stride) {
     const int64_t place = source.view.offset(sequence.row, channel, sequence.begin + run.start);
     first_ = static_cast<const T*>(source.view.data) + place;
-    lowest_ = kBefore - capped(place);
-    highest_ = stride_ == 1 && is_aligned(first_, kWidestAccess)
-                   ? capped(source.extent - place) - kSpan<T> - kAfter
+    const int overhang = is_shifted();
+    lowest_ = kBefore + overhang - capped(place);
+    highest_ = stride_ == 1 && (kByWords || is_aligned(first_, kWidestAccess))
+                   ? capped(source.extent - place) - kSpan<T> - kAfter - overhang
                    : -1;
   }
 
   CONV_DEVICE void load(WideSpan<T, kBefore, kAfter>& span, const SpanRun<T>& run,
                         int offset) const {
-    if (offset >= lowest_ && offset <= highest_) return span.load(first_ + offset);
+    if (loads_whole(offset))
+      return kByWords ? span.load_words(first_ + offset, is_shifted()) : span.load(first_ + offset);
     const int64_t stride = opaque(stride_);
     span.gather(first_ + offset * stride, stride, run.bounds_at(offset));
   }
 
+  // Call it where the elements are first needed, as it waits for their loads.
+  CONV_DEVICE void settle(WideSpan<T, kBefore, kAfter>& span, int offset) const {
+    if (is_shifted() && loads_whole(offset)) span.unshift();
+  }
+
  private:
+  CONV_DEVICE bool is_shifted() const {
+    return kByWords && sizeof(T) == 2 && !is_aligned(first_, sizeof(uint32_t));
+  }
+  CONV_DEVICE bool loads_whole(int offset) const { return offset >= lowest_ && offset <= highest_; }
+
   const T* first_;
   const int64_t& stride_;
   int lowest_, highest_;  // the offsets that whole accesses serve
@@ -147,10 +126,13 @@ struct Plan {
   Plan(const Conv& conv, int span, int batch, int turns, int resident_blocks)
       : conv(conv), layout(conv.filter, conv.filter.dilation) {
     // Fewer lanes leave fewer idle at the end of a sequence. But only the first span of a batch
-    // may reach back before the sequence.
+    // may reach back before the sequence, and a few lanes must share a cache line (H100, H200).
     const int64_t length = ceil_div(conv.rows * conv.length, sequences_with_padding(conv));
     const int64_t lanes = length / batch / (conv.cu_seqlens || length % batch != 0 ? 4 : 1);
-    const int64_t fewest = ceil_div(conv.filter.history() + span - 1, span);
+    const int fewest =
+        std::max<int>(ceil_div(conv.filter.history() + span - 1, span), length >= 24 * span ? 8
+                                                                        : length > 3 * span ? 4
+                                                                                            : 1);
     blocks = ChannelBlocks(conv, ceil_log2(std::max<int64_t>(lanes, fewest), 32));
     const int tile = batch << blocks.lane_bits;
     timeline.gap =
@@ -176,7 +158,7 @@ struct ForwardArgs {
   View out;
 };
 
-template <typename T, int kTaps>
+template <typename T, int kTaps, bool kByWords>
 __global__ void __launch_bounds__(kThreads) piecewise_forward_kernel(const ForwardArgs args) {
   wait_for_earlier_kernels();
   const Plan& plan = args.plan;
@@ -190,11 +172,12 @@ __global__ void __launch_bounds__(kThreads) piecewise_forward_kernel(const Forwa
       conv, plan.blocks.part(), [&](const Sequence& sequence, int64_t first, int count) {
         const SpanRun<T> run(args.out, sequence, channel, first, count);
         if (sequence.status != Status::kLive) return run.fill(plan.blocks, filler(sequence.status));
-        const SpanReader<T, kTaps, 0> x(args.x, sequence, channel, run);
+        const SpanReader<T, kTaps, 0, kByWords> x(args.x, sequence, channel, run);
         WideSpan<T, kTaps, 0> spans[kForwardBatch<kTaps>];
         run.template for_each_batch<kForwardBatch<kTaps>>(
             plan.blocks, [&](int n, int offset) { x.load(spans[n], run, offset); },
             [&](int n, int offset) {
+              x.settle(spans[n], offset);
               SpanInputs<T, kTaps, kSpan<T>> inputs(spans[n]);
               if (n == 0) inputs.insert_state(conv, sequence, channel, run.bounds.begin - offset);
               filter.forward(inputs, NoMasks(), run.bounds_at(offset), run.target + offset);
@@ -210,7 +193,7 @@ struct BackwardArgs {
   FilterGradient filter_gradient;
 };
 
-template <typename T, int kTaps>
+template <typename T, int kTaps, bool kByWords>
 __global__ void __launch_bounds__(kThreads) piecewise_backward_kernel(const BackwardArgs args) {
   wait_for_earlier_kernels();
   const Plan& plan = args.plan;
@@ -221,8 +204,8 @@ __global__ void __launch_bounds__(kThreads) piecewise_backward_kernel(const Back
   const auto visit = [&](const Sequence& sequence, int64_t first, int count) {
     const SpanRun<T> run(args.dx, sequence, channel, first, count);
     if (sequence.status != Status::kLive) return run.fill(plan.blocks, 0.0f);
-    const SpanReader<T, kTaps, kTaps> x(args.x, sequence, channel, run);
-    const SpanReader<T, 0, kTaps> dout(args.dout, sequence, channel, run);
+    const SpanReader<T, kTaps, kTaps, kByWords> x(args.x, sequence, channel, run);
+    const SpanReader<T, 0, kTaps, kByWords> dout(args.dout, sequence, channel, run);
     WideSpan<T, kTaps, kTaps> x_spans[kBackwardBatch<kTaps>];
     WideSpan<T, 0, kTaps> dout_spans[kBackwardBatch<kTaps>];
     run.template for_each_batch<kBackwardBatch<kTaps>>(
@@ -234,6 +217,8 @@ __global__ void __launch_bounds__(kThreads) piecewise_backward_kernel(const Back
         [&](int n, int offset) {
           // The outputs after the span are worked out again, since they depend on its last inputs.
           constexpr int kReach = SpanGradients<T, kTaps>::kReach;
+          x.settle(x_spans[n], offset);
+          dout.settle(dout_spans[n], offset);
           SpanInputs<T, kTaps, kReach> inputs(x_spans[n]);
           if (n == 0) inputs.insert_state(conv, sequence, channel, run.bounds.begin - offset);
           float dsums[kReach];
@@ -250,19 +235,22 @@ __global__ void __launch_bounds__(kThreads) piecewise_backward_kernel(const Back
   args.filter_gradient.put_channel(plan.blocks, plan.layout.taps, gradients.dfilter);
 }
 
+// Calls `body(type, taps, by_words)`. Only a short filter has kernels that read by words.
 template <typename Body>
-void with_type_and_taps(const Conv& conv, Body body) {
+void with_kernel_shape(const Conv& conv, bool is_misaligned, Body body) {
   with_type(conv.x.dtype, [&](auto type) {
-    with_at_least<4, 8, kMaxLags>(conv.filter.history() + 1, [&](auto taps) { body(type, taps); });
+    const int lags = conv.filter.history() + 1;
+    if (is_misaligned && lags <= 4) return body(type, Constant<4>{}, Constant<true>{});
+    with_at_least<4, 8, kMaxLags>(lags, [&](auto taps) { body(type, taps, Constant<false>{}); });
   });
 }
 
 }  // namespace
 
 void piecewise_forward(const Conv& conv, const View& out, Context& context) {
-  with_type_and_taps(conv, [&](auto type, auto taps) {
+  with_kernel_shape(conv, !lines_up(conv.x, out), [&](auto type, auto taps, auto by_words) {
     using T = typename decltype(type)::Type;
-    constexpr auto kKernel = piecewise_forward_kernel<T, taps>;
+    constexpr auto kKernel = piecewise_forward_kernel<T, taps, by_words>;
     const Plan plan(conv, kSpan<T>, kSpan<T> * kForwardBatch<taps>, kForwardTurns,
                     resident_blocks<kKernel>(context));
     launch<kKernel>(plan.blocks.across.value * plan.parts(), ForwardArgs{plan, {conv.x, conv}, out},
@@ -271,9 +259,11 @@ void piecewise_forward(const Conv& conv, const View& out, Context& context) {
 }
 
 void piecewise_backward(const Conv& conv, const Gradients& gradients, Context& context) {
-  with_type_and_taps(conv, [&](auto type, auto taps) {
+  const bool is_misaligned =
+      !lines_up(conv.x, gradients.dx) || !lines_up(gradients.dout, gradients.dx);
+  with_kernel_shape(conv, is_misaligned, [&](auto type, auto taps, auto by_words) {
     using T = typename decltype(type)::Type;
-    constexpr auto kKernel = piecewise_backward_kernel<T, taps>;
+    constexpr auto kKernel = piecewise_backward_kernel<T, taps, by_words>;
     const Plan plan(conv, kSpan<T>, kSpan<T> * kBackwardBatch<taps>, kBackwardTurns,
                     resident_blocks<kKernel>(context));
     const FilterGradient filter_gradient(conv, gradients, plan.parts(), context);

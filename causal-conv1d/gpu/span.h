@@ -12,6 +12,16 @@ namespace causal_conv1d::gpu {
 template <typename T>
 constexpr int kSpan = kWidestAccess / sizeof(T);
 
+// Whether each row of one tensor starts at the same place in a span as the other's does.
+inline bool lines_up(const View& one, const View& other) {
+  const int span = kWidestAccess / size_of(one.dtype);
+  const auto place = [](const View& view) {
+    return reinterpret_cast<uintptr_t>(view.data) % kWidestAccess;
+  };
+  return place(one) == place(other) && (one.row_stride - other.row_stride) % span == 0 &&
+         (one.channel_stride - other.channel_stride) % span == 0;
+}
+
 // Where the sequence begins and ends, counted from a span's first element.
 struct SpanBounds {
   int begin, end;

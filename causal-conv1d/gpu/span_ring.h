@@ -47,6 +47,9 @@ struct RingPlan {
     const int64_t waves = ceil_div(all_rounds * across, int64_t{most_rounds} * resident_blocks);
     const int64_t parts = std::max<int64_t>((waves * resident_blocks + across / 2) / across, 1);
     rounds = static_cast<int>(ceil_div(all_rounds, parts));
+    // One part needs no second launch to add its sums, and that is worth a few rounds (H200).
+    const int rounds_of_launch = conv.x.dtype == DType::kFloat32 ? 7 : 3;
+    if (all_rounds <= rounds + rounds_of_launch) rounds = static_cast<int>(all_rounds);
   }
 
   int64_t parts() const { return ceil_div(spans, rounds << blocks.lane_bits); }

@@ -29,6 +29,12 @@ def channel_first(parameters: list[str], inputs: int) -> Accesses:
     return Accesses(WIDEST_ACCESS, loads=inputs, stores=1)
 
 
+def piecewise(parameters: list[str], inputs: int) -> Accesses:
+    """As channel_first, but misaligned inputs come by words."""
+    by_words = parameters[-1] == "true"
+    return channel_first(parameters, inputs=0 if by_words else inputs)
+
+
 def channel_last(parameters: list[str], inputs: int) -> Accesses:
     """A thread's channels, for each row of a chunk."""
     element, _, channels, *_ = parameters
@@ -62,8 +68,8 @@ def staged(parameters: list[str], inputs: int) -> Accesses:
     return Accesses(BYTES[parameters[0]] * QUAD, loads=inputs * LANE_QUADS, stores=0)
 
 
-def tiled(parameters: list[str]) -> Accesses:
-    """An element at a time, since its speed comes from shared memory."""
+def single_elements(parameters: list[str]) -> Accesses:
+    """An element at a time, where neighbouring threads or shared memory make up for it."""
     return Accesses(BYTES[parameters[0]], loads=1, stores=1)
 
 
@@ -71,18 +77,19 @@ def tiled(parameters: list[str]) -> Accesses:
 DESIGNS: dict[str, Callable[[list[str]], Accesses] | None] = {
     "channel_first_forward_kernel": partial(channel_first, inputs=1),
     "channel_first_backward_kernel": partial(channel_first, inputs=2),
-    "piecewise_forward_kernel": partial(channel_first, inputs=1),
-    "piecewise_backward_kernel": partial(channel_first, inputs=2),
+    "piecewise_forward_kernel": partial(piecewise, inputs=1),
+    "piecewise_backward_kernel": partial(piecewise, inputs=2),
     "channel_last_forward_kernel": partial(channel_last, inputs=1),
     "channel_last_backward_kernel": partial(channel_last, inputs=2),
     "dense_forward_kernel": dense_forward,
     "dense_backward_kernel": partial(channel_last, inputs=2),
     "plain_update_kernel": plain_update,
     "packed_update_kernel": packed_update,
+    "strided_update_kernel": single_elements,
     "staged_forward_kernel": partial(staged, inputs=1),
     "staged_backward_kernel": partial(staged, inputs=2),
-    "tiled_forward_kernel": tiled,
-    "tiled_backward_kernel": tiled,
+    "tiled_forward_kernel": single_elements,
+    "tiled_backward_kernel": single_elements,
     "filter_gradient_kernel": None,
     "save_states_kernel": None,
     "state_gradients_kernel": None,

@@ -1,0 +1,170 @@
+// Decoding with any strides and any length of state. A thread owns one channel of one row. It reads
+// only the columns that the filter needs or that shift, and writes only those that change.
+#include "element.h"
+#include "kernels.h"
+#include "launch.h"
+#include "window.h"
+
+namespace causal_conv1d::gpu {
+namespace {
+
+constexpr int kBatch = 4;  // loads in flight
+
+struct Args {
+  Conv conv;
+  View out;
+  TapLayout layout;
+  Divisor blocks_across;
+  uint32_t column_bytes;  // from one column of a state to the next
+  // Threads would scatter a channel-first output, so the block gathers it in shared memory first.
+  bool gathers_output;
+};
+
+// One channel of one slot.
+template <typename T>
+struct StateLine {
+  char* first;
+  uint32_t column_bytes;
+  int columns;
+
+  CONV_DEVICE char* operator[](uint32_t column) const {
+    return first + uint64_t{column} * column_bytes;
+  }
+
+  // Moves the `count` columns from `distance` on to the start.
+  CONV_DEVICE void shift(int distance, int count) const {
+#pragma unroll 1
+    for (int done = 0; done < count; done += kBatch) {
+      Packed<T, 1> values[kBatch] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (done + i < count) values[i] = Packed<T, 1>::load((*this)[distance + done + i]);
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (done + i < count) values[i].store((*this)[done + i]);
+      }
+    }
+  }
+};
+
+// `Stored` is T or float, so the state holds `x` exactly. Calls `put(output)` for each token.
+template <typename T, typename Stored, int kTaps, typename Put>
+CONV_DEVICE void update_channel(const Args& args, uint32_t row, uint32_t channel, Put put) {
+  const Conv& conv = args.conv;
+  const States& states = conv.states;
+  const int length = static_cast<int>(conv.length), history = conv.filter.history();
+  const T* x = conv.x.at<T>(row, channel, 0);
+  Packed<T, 1> tokens[kBatch] = {};
+  const auto load_tokens = [&](int count) {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i, x += conv.x.time_stride) {
+      if (i == 0 || i < count) tokens[i] = Packed<T, 1>::load(x);
+    }
+  };
+  load_tokens(length);
+
+  const int64_t slot = states.slot_of ? states.slot_of(row) : row;
+  if (const Status status = slot_status(states.slots, slot); status != Status::kLive) {
+#pragma unroll 1
+    for (int i = 0; i < length; ++i) put(filler(status));
+    return;
+  }
+  const StateLine<Stored> state = {
+      opaque(reinterpret_cast<char*>(states.values.at<Stored>(slot, channel, 0))),
+      args.column_bytes, static_cast<int>(states.columns)};
+  const bool is_ring = static_cast<bool>(states.ring_position);
+  const int oldest =
+      is_ring ? static_cast<int>(floor_modulo(states.ring_position(row), state.columns)) : 0;
+  Packed<Stored, 1> earlier[kTaps] = {};  // by lag
+#pragma unroll
+  for (int lag = 1; lag < kTaps; ++lag) {
+    if (lag <= history)
+      earlier[lag] = earlier[lag].load(state[oldest - lag + (lag > oldest ? state.columns : 0)]);
+  }
+  Window<kTaps, 1> window = {};
+  window.filter.template load<T>(conv.filter, args.layout, channel);
+
+  // Where the next token goes. It is negative for one that shifts out again.
+  int column = is_ring ? oldest : state.columns - length;
+  if (!is_ring) state.shift(length, column - history);
+#pragma unroll
+  for (int lag = kTaps - 1; lag > 0; --lag) {
+    window.push(earlier[lag]);
+    if (!is_ring && lag <= history && lag <= column) earlier[lag].store(state[column - lag]);
+  }
+  with_activation(conv.filter.activation, [&](Activation activation) {
+#pragma unroll 1
+    for (int left = length;; load_tokens(left -= kBatch)) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        float output[1];
+        window.push(tokens[i]);
+        window.output(activation, args.layout.taps | 1, output);
+        put(output[0]);
+        if (column >= 0) tokens[i].template as<Stored>().store(state[column]);
+        if (left == i + 1) return;
+        if (++column == state.columns) column = 0;
+      }
+    }
+  });
+}
+
+template <typename T, typename Stored, int kTaps>
+__global__ void CONV_LAUNCH_BOUNDS(kThreads, kTaps == 4 ? 12 : 8)
+    strided_update_kernel(const Args args) {
+  __shared__ T gathered[kThreads * kMostGatheredTokens];
+  const Conv& conv = args.conv;
+  const uint32_t row = args.blocks_across.quotient(blockIdx.x);
+  const uint32_t first_channel = args.blocks_across.remainder(blockIdx.x) * kThreads,
+                 channel = first_channel + threadIdx.x;
+  const int length = static_cast<int>(conv.length);
+  T* out = args.gathers_output ? gathered + threadIdx.x * length : args.out.at<T>(row, channel, 0);
+  wait_for_earlier_kernels();
+  admit_next_kernel();
+
+  if (channel < conv.channels) {
+    update_channel<T, Stored, kTaps>(args, row, channel, [&](float output) {
+      Packed<T, 1>::round({output}).store(out);
+      out += args.out.time_stride;
+    });
+  }
+  if (!args.gathers_output) return;
+  __syncthreads();
+  T* block_out = args.out.at<T>(row, first_channel, 0);
+  const int count = min(static_cast<int>(conv.channels - first_channel), kThreads) * length;
+#pragma unroll 2
+  for (int i = threadIdx.x; i < count; i += kThreads)
+    Packed<T, 1>::load(gathered + i).store(block_out + i);
+}
+
+}  // namespace
+
+bool suits_strided_update(const Conv& conv) {
+  const View& state = conv.states.values;
+  return state && (state.dtype == conv.x.dtype || state.dtype == DType::kFloat32) &&
+         conv.filter.history() < kMaxWindow &&
+         std::max<int64_t>({conv.channels, conv.states.columns, state.time_stride}) < 1 << 30;
+}
+
+void strided_update(const Conv& conv, const View& out, Context& context) {
+  const View& state = conv.states.values;
+  const Args args = {conv,
+                     out,
+                     {conv.filter, conv.filter.dilation},
+                     Divisor(ceil_div(conv.channels, kThreads)),
+                     static_cast<uint32_t>(state.time_stride * size_of(state.dtype)),
+                     out.time_stride == 1 && out.channel_stride == conv.length &&
+                         conv.length <= kMostGatheredTokens};
+  const int64_t blocks = conv.rows * args.blocks_across.value;
+  with_type(conv.x.dtype, [&](auto type) {
+    using T = typename decltype(type)::Type;
+    with_at_least<4, kMaxWindow>(conv.filter.history() + 1, [&](auto taps) {
+      if (state.dtype == conv.x.dtype)
+        return launch<strided_update_kernel<T, T, taps>>(blocks, args, context);
+      launch<strided_update_kernel<T, float, taps>>(blocks, args, context);
+    });
+  });
+}
+
+}  // namespace causal_conv1d::gpu
