@@ -45,6 +45,15 @@ CONV_DEVICE void store_span(T* target, SpanBounds bounds, const float (&values)[
   }
 }
 
+// `values[index]`, for an array that must stay in registers.
+template <int kCount>
+CONV_DEVICE float pick(const float* values, int index) {
+  uint32_t picked = 0;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) picked |= __float_as_uint(values[i]) & (i == index ? ~0u : 0u);
+  return __uint_as_float(picked);
+}
+
 // Tells whether the output `i` places into a span reads its input at `lag`, as far as the
 // bounds of packed sequences go.
 template <bool kMasked>
@@ -203,10 +212,9 @@ struct SpanGradients : SpanFilter<T, kTaps> {
     float gradient = 0.0f;
 #pragma unroll
     for (int lag = age + 1; lag < kTaps; ++lag) {
-      float dsum = dsums[lag - age - 1];
-#pragma unroll
-      for (int i = 1; i < kSpan<T>; ++i) dsum = i == begin ? dsums[i + lag - age - 1] : dsum;
-      if (counts(this->taps, lag)) gradient = fmaf(this->weights[lag][0], dsum, gradient);
+      if (counts(this->taps, lag))
+        gradient =
+            fmaf(this->weights[lag][0], pick<kSpan<T>>(dsums + lag - age - 1, begin), gradient);
     }
     return gradient;
   }

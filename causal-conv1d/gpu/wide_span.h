@@ -26,17 +26,17 @@ struct WideSpan {
 
   // Reads the whole words that hold the elements. It `is_shifted` where `source` is in mid-word.
   CONV_DEVICE void load_words(const T* source, bool is_shifted) {
-    const char* first = reinterpret_cast<const char*>(source - kBefore - is_shifted);
-#pragma unroll
-    for (int i = 0; i <= kWords; ++i) {
-      if (i < kWords || is_shifted)
-        word(i) = Packed<float, 1>::load(first + i * sizeof(uint32_t)).words[0];
-    }
+    source -= is_shifted;
+    if (is_shifted) last_word = word_at(source + kSpan<T> + kAfter);
+    middle = words_at<kSpan<T>>(source);
+    if constexpr (kBefore > 0) before = words_at<kBefore>(source - kBefore);
+    if constexpr (kAfter > 0) after = words_at<kAfter>(source + kSpan<T>);
   }
 
   CONV_DEVICE void unshift() {
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) word(i) = word(i) >> 16 | word(i + 1) << 16;
+    if constexpr (kBefore > 0) drop_first(before.words, middle.words[0]);
+    drop_first(middle.words, kAfter > 0 ? after.words[0] : last_word);
+    if constexpr (kAfter > 0) drop_first(after.words, last_word);
   }
 
   CONV_DEVICE void gather(const T* source, int64_t stride, SpanBounds bounds) {
@@ -47,22 +47,33 @@ struct WideSpan {
     for (int i = 0; i < kBefore + kSpan<T> + kAfter; ++i, source += stride) {
       if (inside >> i & 1) elements[i] = Packed<T, 1>::load(source);
     }
-    // In the order of `load`, or clang joins the two through a pointer and keeps spans in memory.
+    // In the order of the loads above, or clang joins them through a pointer and keeps spans in
+    // memory.
     middle = middle.join(elements + kBefore);
     if constexpr (kBefore > 0) before = before.join(elements);
     if constexpr (kAfter > 0) after = after.join(elements + kBefore + kSpan<T>);
   }
 
  private:
-  static constexpr int kMiddleWord = kBefore * sizeof(T) / 4,
-                       kAfterWord = kMiddleWord + kWidestAccess / 4,
-                       kWords = kAfterWord + kAfter * sizeof(T) / 4;
+  static CONV_DEVICE uint32_t word_at(const T* source) {
+    return Packed<float, 1>::load(source).words[0];
+  }
 
-  CONV_DEVICE uint32_t& word(int i) {
-    return i < kMiddleWord  ? before.words[i]
-           : i < kAfterWord ? middle.words[i - kMiddleWord]
-           : i < kWords     ? after.words[i - kAfterWord]
-                            : last_word;
+  template <int kCount>
+  static CONV_DEVICE Packed<T, kCount> words_at(const T* source) {
+    Packed<T, kCount> packed;
+#pragma unroll
+    for (int i = 0; i < packed.kBytes / 4; ++i)
+      packed.words[i] = word_at(source + i * 4 / sizeof(T));
+    return packed;
+  }
+
+  // Moves 16-bit elements down by one.
+  template <int kWords>
+  static CONV_DEVICE void drop_first(uint32_t (&words)[kWords], uint32_t next) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i)
+      words[i] = words[i] >> 16 | (i + 1 < kWords ? words[i + 1] : next) << 16;
   }
 };
 
