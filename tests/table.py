@@ -182,7 +182,8 @@ def row_states(draw):
         width, dilation = draw.choice([(4, 1), (4, 1), (3, 1), (2, 1), (2, 2), (2, 3)])
         initial, final = draw.choice(ends)
         options = {"width": width, "dilation": dilation, "initial": initial, "final": final}
-        yield draw.conv((draw.choice([1, 3]), 8, length), "cf", dtype=dtype, ids=None, **options)
+        shape, layout = (draw.choice([1, 3]), 8, length), draw.choice(["cf", "cf", "cf_mamba"])
+        yield draw.conv(shape, layout, dtype=dtype, ids=None, **options)
     for dtype, length in product(DTYPES, (32, 45)):
         yield Conv((19, 72, length), "cf", dtype, initial=True, final="new")
 
@@ -250,10 +251,11 @@ def ragged_batches(draw):
         yield draw.conv(shape, layout, lengths=lengths, initial=True, final="new")
         yield draw.conv(shape, layout, lengths=lengths, **draw.filter())
         yield draw.prefill(12, (lengths, padding), layout, **draw.filter())
-    # The padding keeps these short sequences on the channel-first kernels.
+    # The padding keeps these short sequences on the piecewise kernels.
     for lengths, _ in RAGGED[:3]:
         shape = 1, 8, 16 * len(lengths)
         yield draw.conv(shape, "cf", lengths=lengths, initial=True, final="new")
+        yield draw.prefill(12, (lengths, 16 * len(lengths)), "cf")
     for layout in ("cl_by2", "cl_odd", "cf_offset", "stepped"):
         yield draw.conv((1, 136, 256), layout, lengths=RAGGED[3][0], side_layout="stepped")
         yield draw.prefill(136, RAGGED[3], layout, side_layout="stepped", state_layout=layout)
@@ -281,6 +283,8 @@ def instantiations(draw):
     alignments = ["cl", "cl_by2", "cl_odd", "cf", "cf_by2", "cf_odd"]
     for dtype, width, layout in product(DTYPES, (4, 8), alignments):
         yield draw.conv((2, 8, 88), layout, dtype=dtype, width=width - draw.choice([0, 1]))
+    for dtype, length, dilation in product(DTYPES, (45, 48), (1, 3)):
+        yield Conv((2, 8, length), "cf", dtype, dilation=dilation)
     for dtype, columns in product(DTYPES, range(1, 9)):
         for state_dtype in dict.fromkeys([dtype, torch.float32]):
             width = draw.randint(min(columns, 3), min(columns + 1, 8))

@@ -65,19 +65,22 @@ def test_forward_and_backward(kernel, target, layout, width, dilation, cut_by, a
     want, want_final = oracle.conv(**wanted)
     assert_close(out, want, "out")
     assert_same(final, want_final, "final_states")
-    dx, dinitial, dweight = torch.autograd.grad(out, leaves, dout)
-    want_dx, want_dinitial, want_dweight = oracle.gradients([want], exact_leaves, [exact(dout)])
+    dfinal = spoiled(memory, state_shape, "cl", (7, 8), (0, -1))
+    dx, dinitial, dweight = torch.autograd.grad([out, final], leaves, [dout, dfinal])
+    want_dx, want_dinitial, want_dweight = oracle.gradients(
+        [want, want_final], exact_leaves, [exact(dout), exact(dfinal)]
+    )
     assert_close(dx, want_dx, "dx")
     assert_close(dinitial, want_dinitial, "dinitial_states")
     assert_close(dweight[clean], want_dweight[clean], "dweight")
 
 
-@pytest.mark.parametrize("tokens", [1, 6])
+@pytest.mark.parametrize(("tokens", "token_layout"), [(1, "cl"), (6, "cl"), (6, "cf")])
 @pytest.mark.parametrize("ring", [False, True])
-def test_update(kernel, target, layout, width, dilation, ring, tokens):
+def test_update(kernel, target, layout, width, dilation, ring, tokens, token_layout):
     memory, columns = Memory(target.device), (width - 1) * dilation + 1
     arguments = {
-        "x": spoiled(memory, (2, CHANNELS, tokens), "cl", (0, 1), (0, -1)),
+        "x": spoiled(memory, (2, CHANNELS, tokens), token_layout, (0, 1), (0, -1)),
         "conv_state": spoiled(memory, (2, CHANNELS, columns), layout, range(2, 14), range(12)),
         "weight": memory.randn((CHANNELS, width)),
         "cache_seqlens": memory.place([1, 6], torch.int32) if ring else None,

@@ -231,13 +231,17 @@ def test_many_channels_or_rows(kernel, target, shape, layout):
 
 
 @pytest.mark.parametrize("layout", MAIN_LAYOUTS)
-def test_many_sequences(kernel, target, layout):
+@pytest.mark.parametrize("tokens", [2, 13])
+def test_many_sequences(kernel, target, layout, tokens):
     memory = Memory(target.device)
-    x, states = memory.randn((1, 2, 2 * MANY), layout=layout), memory.randn((MANY, 2, 3))
-    weight, cu_seqlens = memory.randn((2, 4)), memory.place(torch.arange(MANY + 1) * 2, torch.int32)
+    x, states = memory.randn((1, 2, tokens * MANY), layout=layout), memory.randn((MANY, 2, 3))
+    weight, cu_seqlens = (
+        memory.randn((2, 4)),
+        memory.place(torch.arange(MANY + 1) * tokens, torch.int32),
+    )
 
     def as_rows(tensor):  # which spares the oracle a loop over the sequences
-        return tensor.reshape(2, MANY, 2).transpose(0, 1)
+        return tensor.reshape(2, MANY, tokens).transpose(0, 1)
 
     leaves = [exact(tensor).requires_grad_() for tensor in (as_rows(x), weight, states)]
     want, want_states = oracle.conv(leaves[0], leaves[1], initial_states=leaves[2])
@@ -248,7 +252,7 @@ def test_many_sequences(kernel, target, layout):
     assert_same(pool, want_states)
     assert_close(kernel.causal_conv1d_update(as_rows(x), pool.copy_(states), weight), want)
     assert_same(pool, want_states)
-    assert_same(kernel.causal_conv1d_varlen_states(x[0].T, cu_seqlens, 2), as_rows(x))
+    assert_same(kernel.causal_conv1d_varlen_states(x[0].T, cu_seqlens, tokens), as_rows(x))
 
     inputs = [tensor.requires_grad_() for tensor in (x, weight, states)]
     out, final = kernel.causal_conv1d_fn(x, weight, None, None, states, True, cu_seqlens=cu_seqlens)

@@ -11,8 +11,9 @@ enum class Path { kChannelLast, kChannelFirst, kPiecewise, kStaged, kTiled };
 
 // Below this length, whole rows share a cache sector and it is better to walk across channels.
 constexpr int kShortestChannelFirst = 4;
-// So it is in a backward over ragged sequences that are this short on average (H200).
-constexpr int kShortestRaggedBackward = 12;
+
+// Walks also beat the piecewise kernels on ragged sequences up to these average lengths (H200).
+constexpr int kBriefRaggedForward = 4, kBriefRaggedBackward = 12;
 
 // From this length, a staged forward is the fastest for a sparse filter (H100, H200).
 constexpr int kLongStagedRow = 2048;
@@ -27,8 +28,8 @@ Path choose_path(const Conv& conv, const View& result, const View& dout = {}) {
   const bool is_sparse = can_stage && conv.filter.history() >= gpu::kMaxWindow;
   if (is_sparse && !dout && conv.length >= kLongStagedRow) return Path::kStaged;
   if (gpu::suits_channel_first(conv, views)) return Path::kChannelFirst;
-  const int shortest = dout ? kShortestRaggedBackward : kShortestChannelFirst;
-  if (conv.cu_seqlens && conv.length <= shortest * conv.sequences &&
+  const int brief = dout ? kBriefRaggedBackward : kBriefRaggedForward;
+  if (conv.cu_seqlens && conv.length <= brief * conv.sequences &&
       gpu::suits_channel_last(conv, views))
     return Path::kChannelLast;
   if (!is_sparse && !conv.seq_idx && conv.filter.history() < gpu::kMaxLags) return Path::kPiecewise;
@@ -51,8 +52,9 @@ enum class UpdatePath { kPlain, kPacked, kStrided, kGeneral, kForward };
 // launch for the states, and gains little where the channels alone fill the card (H100).
 int most_update_tokens(const Conv& conv, const View& out, const Context& context) {
   constexpr int kChannelsThatFill = 1024;  // a compute unit
+  constexpr int kUsually = gpu::kMostGatheredTokens, kWhereFull = 64;
   const bool fills = conv.rows * conv.channels >= kChannelsThatFill * gpu::compute_units(context);
-  return fills && out.channel_stride == 1 ? 64 : gpu::kMostGatheredTokens;
+  return fills && out.channel_stride == 1 ? kWhereFull : kUsually;
 }
 
 UpdatePath choose_update_path(const Conv& conv, const View& out, const Context& context) {

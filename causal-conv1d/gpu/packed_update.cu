@@ -143,7 +143,8 @@ bool suits_packed_update(const Conv& conv) {
   const bool has_kernel = state.dtype == conv.x.dtype
                               ? columns <= kMostColumns
                               : state.dtype == DType::kFloat32 && columns <= kMostFloatColumns;
-  return state && has_kernel && conv.channels <= INT32_MAX && packs_state(conv, kPair);
+  return state && columns >= 1 && has_kernel && conv.channels <= INT32_MAX &&
+         packs_state(conv, kPair);
 }
 
 void packed_update(const Conv& conv, const View& out, Context& context) {

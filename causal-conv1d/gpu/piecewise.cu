@@ -129,11 +129,9 @@ struct Plan {
     // may reach back before the sequence, and a few lanes must share a cache line (H100, H200).
     const int64_t length = ceil_div(conv.rows * conv.length, sequences_with_padding(conv));
     const int64_t lanes = length / batch / (conv.cu_seqlens || length % batch != 0 ? 4 : 1);
-    const int fewest =
-        std::max<int>(ceil_div(conv.filter.history() + span - 1, span), length >= 24 * span ? 8
-                                                                        : length > 3 * span ? 4
-                                                                                            : 1);
-    blocks = ChannelBlocks(conv, ceil_log2(std::max<int64_t>(lanes, fewest), 32));
+    const int fewest = ceil_div(conv.filter.history() + span - 1, span);
+    const int neighbours = length >= 24 * span ? 8 : length > 3 * span ? 4 : 1;
+    blocks = ChannelBlocks(conv, ceil_log2(std::max<int64_t>({lanes, fewest, neighbours}), 32));
     const int tile = batch << blocks.lane_bits;
     timeline.gap =
         static_cast<int>(conv.cu_seqlens ? span : ceil_div(length, tile) * tile - length);
@@ -235,6 +233,10 @@ __global__ void __launch_bounds__(kThreads) piecewise_backward_kernel(const Back
   args.filter_gradient.put_channel(plan.blocks, plan.layout.taps, gradients.dfilter);
 }
 
+bool needs_words(const View& source, const View& result) {
+  return source.time_stride == 1 && !lines_up(source, result);
+}
+
 // Calls `body(type, taps, by_words)`. Only a short filter has kernels that read by words.
 template <typename Body>
 void with_kernel_shape(const Conv& conv, bool is_misaligned, Body body) {
@@ -248,7 +250,7 @@ void with_kernel_shape(const Conv& conv, bool is_misaligned, Body body) {
 }  // namespace
 
 void piecewise_forward(const Conv& conv, const View& out, Context& context) {
-  with_kernel_shape(conv, !lines_up(conv.x, out), [&](auto type, auto taps, auto by_words) {
+  with_kernel_shape(conv, needs_words(conv.x, out), [&](auto type, auto taps, auto by_words) {
     using T = typename decltype(type)::Type;
     constexpr auto kKernel = piecewise_forward_kernel<T, taps, by_words>;
     const Plan plan(conv, kSpan<T>, kSpan<T> * kForwardBatch<taps>, kForwardTurns,
@@ -260,7 +262,7 @@ void piecewise_forward(const Conv& conv, const View& out, Context& context) {
 
 void piecewise_backward(const Conv& conv, const Gradients& gradients, Context& context) {
   const bool is_misaligned =
-      !lines_up(conv.x, gradients.dx) || !lines_up(gradients.dout, gradients.dx);
+      needs_words(conv.x, gradients.dx) || needs_words(gradients.dout, gradients.dx);
   with_kernel_shape(conv, is_misaligned, [&](auto type, auto taps, auto by_words) {
     using T = typename decltype(type)::Type;
     constexpr auto kKernel = piecewise_backward_kernel<T, taps, by_words>;
