@@ -92,8 +92,8 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, 3) dense_backward_kernel(const Args
       for (int age = kDelay - 1; age >= 0; --age) put(window.dinputs[age], true);
     }
   });
-  args.filter_gradient.put_shared({plan.grid.bits, kThreadBits}, place.layer, channel, kAll,
-                                  window.dfilter);
+  args.filter_gradient.put_shared<T>({plan.grid.bits, kThreadBits}, place.layer, channel, kAll,
+                                     window.dfilter);
 }
 
 template <typename T, int kTaps, int kChannels, bool kPacked>

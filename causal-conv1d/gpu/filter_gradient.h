@@ -19,8 +19,9 @@ struct Sharers {
 };
 
 // Adds up `values` over the sharers, who split the rows among them and call `take(row, sums)`. The
-// whole block calls it, once.
-template <int kRows, int kColumns, typename Take>
+// whole block calls it, once. Each `Owner` has a shared array of its own: unoptimised, nvcc gives
+// an array one offset in all kernels that use it, and the gap before it can overflow shared memory.
+template <typename Owner = void, int kRows, int kColumns, typename Take>
 CONV_DEVICE void sum_over(Sharers sharers, const float (&values)[kRows][kColumns], Take take) {
   // The extra float puts each row in other banks.
   __shared__ float exchange[kColumns][kRows][kThreads + 1];
@@ -87,10 +88,10 @@ struct FilterGradient {
   }
 
   // The whole block calls it. The rows of `sums` are the weights by lag, and then the bias.
-  template <int kRows, int kChannels>
+  template <typename Owner = void, int kRows, int kChannels>
   CONV_DEVICE void put_shared(Sharers sharers, int64_t part, int64_t channel, TapMask taps,
                               const float (&sums)[kRows][kChannels]) const {
-    sum_over(sharers, sums, [&](int row, const float (&totals)[kChannels]) {
+    sum_over<Owner>(sharers, sums, [&](int row, const float (&totals)[kChannels]) {
       const bool is_bias = row == kRows - 1;
       if (part < parts && channel < channels && (is_bias || counts(taps, row)))
         put(part, channel, is_bias ? width : __popc(taps >> row) - 1, totals);
