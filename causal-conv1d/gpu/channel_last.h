@@ -195,6 +195,14 @@ inline int channels_that_fill(const Conv& conv, int channels, const Context& con
   return channels;
 }
 
+// The channels for each thread, up to `most`, that fill the card and that all `views` allow.
+inline int channels_for(const Conv& conv, std::initializer_list<View> views, int most,
+                        const Context& context) {
+  int channels = channels_that_fill(conv, most, context);
+  for (const View& view : views) channels = aligned_channels(conv, view, channels);
+  return channels;
+}
+
 // The most channels for each thread. More than 8 bytes of a row, or 16 weights, cost more in
 // registers than they save in instructions (H200).
 template <typename T, int kTaps, int kMostWeights = 16>
@@ -206,10 +214,7 @@ constexpr int kMostBackwardChannels = kMostChannels<T, kTaps, (kVendorHasAsyncCo
 
 inline int backward_channels(const Conv& conv, const Gradients& gradients, int most,
                              const Context& context) {
-  int channels = channels_that_fill(conv, most, context);
-  for (const View& view : {conv.x, gradients.dout, gradients.dx})
-    channels = aligned_channels(conv, view, channels);
-  return channels;
+  return channels_for(conv, {conv.x, gradients.dout, gradients.dx}, most, context);
 }
 
 // A block is a few walks deep and adds up their sums, unless its edges would then split sectors.

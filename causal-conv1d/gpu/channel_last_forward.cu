@@ -116,7 +116,7 @@ void launch_forward(const Conv& conv, const View& out, const View& final_states,
 // Calls `body(channels, pieces)` with the widest RowShape that a forward can use.
 template <int kMost, typename Body>
 void with_forward_shape(const Conv& conv, const View& out, const Context& context, Body body) {
-  const int stored = aligned_channels(conv, out, channels_that_fill(conv, kMost, context)),
+  const int stored = channels_for(conv, {out}, kMost, context),
             loaded = aligned_channels(conv, conv.x, stored);
   // A slice of a wider tensor may be less aligned than the result.
   if constexpr (kMost == 4) {

@@ -121,8 +121,7 @@ template <typename T, int kTaps, bool kPacked>
 void launch_forward(const Conv& conv, const View& out, const View& final_states, Context& context) {
   // More channels help only where they share ids, or the many rows before a walk.
   constexpr int kMost = kMostChannels<T, kTaps, (kPacked || kTaps > kFewTaps ? 32 : 8)>;
-  int channels = channels_that_fill(conv, kMost, context);
-  for (const View& view : {conv.x, out}) channels = aligned_channels(conv, view, channels);
+  const int channels = channels_for(conv, {conv.x, out}, kMost, context);
   with_at_least<1, 2, kMost>(channels, [&](auto constant) {
     constexpr int kChannels = constant, kRows = long_walk(sizeof(T), kTaps);
     if constexpr (kTaps == kFewTaps) {

@@ -12,6 +12,16 @@ CONV_DEVICE float filler(Status status) {
   return status == Status::kBadSlot ? __uint_as_float(0x7fc00000u) : 0.0f;
 }
 
+// Calls `put(values)` with a few channels of it, for each of `length` tokens.
+template <int kChannels, typename Put>
+CONV_DEVICE void put_fillers(Status status, int length, Put put) {
+  float fillers[kChannels];
+#pragma unroll
+  for (int c = 0; c < kChannels; ++c) fillers[c] = filler(status);
+#pragma unroll 1
+  for (int i = 0; i < length; ++i) put(fillers);
+}
+
 // One channel of a sequence that has a state.
 class StateReader {
  public:

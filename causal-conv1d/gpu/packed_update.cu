@@ -74,14 +74,8 @@ __global__ void __launch_bounds__(kThreads) packed_update_kernel(const Args args
   int64_t slot = row;
   if (states.slot_of) {
     slot = states.slot_of(row);
-    if (const Status status = slot_status(states.slots, slot); status != Status::kLive) {
-      float fillers[kPair];
-#pragma unroll
-      for (int c = 0; c < kPair; ++c) fillers[c] = filler(status);
-#pragma unroll 1
-      for (int i = 0; i < length; ++i) store_output(fillers);
-      return;
-    }
+    if (const Status status = slot_status(states.slots, slot); status != Status::kLive)
+      return put_fillers<kPair>(status, length, store_output);
   }
   Stored* stored =
       states.values.at<Stored>(slot, 0, 0) + uint64_t{channel} * (pitch ? 1 : kColumns);

@@ -72,14 +72,8 @@ __global__ void __launch_bounds__(kThreads) plain_update_kernel(const Args<T> ar
   int64_t slot = row;
   if (args.slot_of) {
     slot = args.slot_of(row);
-    if (const Status status = slot_status(args.slots, slot); status != Status::kLive) {
-      float fillers[kChannels];
-#pragma unroll
-      for (int c = 0; c < kChannels; ++c) fillers[c] = filler(status);
-#pragma unroll 1
-      for (int i = 0; i < length; ++i) store_output(fillers);
-      return;
-    }
+    if (const Status status = slot_status(args.slots, slot); status != Status::kLive)
+      return put_fillers<kChannels>(status, length, store_output);
   }
   T* stored = args.states[slot] + uint64_t{channel} * kColumns;
   const auto loaded = State::load(stored, 0);

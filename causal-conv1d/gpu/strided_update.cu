@@ -65,11 +65,8 @@ CONV_DEVICE void update_channel(const Args& args, uint32_t row, uint32_t channel
   load_tokens(length);
 
   const int64_t slot = states.slot_of ? states.slot_of(row) : row;
-  if (const Status status = slot_status(states.slots, slot); status != Status::kLive) {
-#pragma unroll 1
-    for (int i = 0; i < length; ++i) put(filler(status));
-    return;
-  }
+  if (const Status status = slot_status(states.slots, slot); status != Status::kLive)
+    return put_fillers<1>(status, length, put);
   const StateLine<Stored> state = {
       opaque(reinterpret_cast<char*>(states.values.at<Stored>(slot, channel, 0))),
       args.column_bytes, static_cast<int>(states.columns)};
@@ -101,7 +98,7 @@ CONV_DEVICE void update_channel(const Args& args, uint32_t row, uint32_t channel
         float output[1];
         window.push(tokens[i]);
         window.output(activation, args.layout.taps | 1, output);
-        put(output[0]);
+        put(output);
         if (column >= 0) tokens[i].template as<Stored>().store(state[column]);
         if (left == i + 1) return;
         if (++column == state.columns) column = 0;
@@ -124,8 +121,8 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kTaps == 4 ? 12 : 8)
   admit_next_kernel();
 
   if (channel < conv.channels) {
-    update_channel<T, Stored, kTaps>(args, row, channel, [&](float output) {
-      Packed<T, 1>::round({output}).store(out);
+    update_channel<T, Stored, kTaps>(args, row, channel, [&](const float (&output)[1]) {
+      Packed<T, 1>::round(output).store(out);
       out += args.out.time_stride;
     });
   }
