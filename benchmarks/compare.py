@@ -12,6 +12,7 @@ import torch
 import workloads
 from contenders import Contender, installed_peers, load_kernel, ours
 from results import OURS, Row, draw_chart, summary, table_head, table_line
+from sweeps import SWEEPS, sweep
 from timing import bandwidth, copies_past_cache, device_timer, host_timer, medians
 from workloads import Workload
 
@@ -41,11 +42,11 @@ def measure(
 
 def parse_arguments(peers: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suite", choices=[*SUITES, "sweep"], default="models")
+    parser.add_argument("--suite", choices=[*SUITES, *SWEEPS], default="models")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="the workloads to time")
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
-    parser.add_argument("--count", type=int, default=60, help="random workloads in the sweep")
-    parser.add_argument("--seed", type=int, default=0, help="of the sweep")
+    parser.add_argument("--count", type=int, default=60, help="random workloads in a sweep")
+    parser.add_argument("--seed", type=int, default=0, help="of a sweep")
     parser.add_argument(
         "--backend", choices=["triton", "pytorch"], help="instead of the native one"
     )
@@ -59,7 +60,9 @@ def run(arguments: argparse.Namespace, peers: dict[str, Contender]) -> None:
     contenders = {OURS: ours, **{name: peers[name] for name in arguments.peers}}
     names = list(contenders)
     bytes_per_us = bandwidth()
-    suite = SUITES.get(arguments.suite) or workloads.sweep(arguments.count, arguments.seed)
+    suite = SUITES.get(arguments.suite) or sweep(
+        SWEEPS[arguments.suite], arguments.count, arguments.seed
+    )
     plan: list[tuple[Workload, float | None]] = [(workload, bytes_per_us) for workload in suite]
     if arguments.suite == "models":
         plan += [(workload, None) for workload in workloads.HOST]

@@ -47,7 +47,8 @@ def through_interface(
     x, weight, bias, state = inputs.x, inputs.weight, inputs.bias, inputs.state
     if which == "update":
         tokens = x[..., 0] if workload.length == 1 else x
-        arguments = (tokens, state, weight, bias, workload.activation, None, inputs.slots)
+        indices = (inputs.cache_seqlens, inputs.slots)
+        arguments = (tokens, state, weight, bias, workload.activation, *indices)
         return partial(module.causal_conv1d_update, *arguments, **options)
     if workload.sequences:
         options[workload.packing] = getattr(inputs, workload.packing)
@@ -66,7 +67,7 @@ def dao(workload: Workload, inputs: Inputs, which: str) -> Call | None:
         return None
     if workload.sequences and workload.packing == "cu_seqlens":
         return None
-    if workload.channel_last:
+    if workload.channel_last and which != "update":
         if workload.channels % 8 or workload.pitch % 8:
             return None
     elif workload.sequences or workload.states:
@@ -79,7 +80,9 @@ def dao(workload: Workload, inputs: Inputs, which: str) -> Call | None:
 def fla(workload: Workload, inputs: Inputs, which: str) -> Call | None:
     if not workload.channel_last or not 2 <= workload.width <= 4 or workload.dilation > 1:
         return None
-    if workload.states or workload.pool or (which == "update" and workload.length > 1):
+    if workload.states or workload.pool or workload.ring:
+        return None
+    if which == "update" and (workload.length > 1 or workload.state_columns != workload.width):
         return None
     os.environ.setdefault("FLA_GLUON", "1")  # its fastest kernels
     ops = import_module("fla.modules.causal_conv1d.ops")

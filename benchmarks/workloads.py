@@ -17,6 +17,7 @@ class Inputs:
     bias: torch.Tensor
     state: torch.Tensor | None = None
     slots: torch.Tensor | None = None
+    cache_seqlens: torch.Tensor | None = None
     cu_seqlens: torch.Tensor | None = None
     seq_idx: torch.Tensor | None = None
 
@@ -39,6 +40,7 @@ class Workload:
     states: bool = False  # initial and final
     state_columns: int = 0  # makes it an update
     pool: int = 0  # slots that an update picks from at random
+    ring: bool = False  # the update's state is a ring
 
     @property
     def passes(self) -> tuple[str, ...]:
@@ -57,6 +59,9 @@ class Workload:
     def bytes_moved(self, which: str) -> int:
         tensors = 3 if which == "backward" else 2
         tokens = self.batch * self.channels * self.length
+        if self.ring:  # only the history is read, and only the new columns are written
+            columns = self.history + min(self.length, self.state_columns)
+            return (2 * tokens + self.batch * self.channels * columns) * self.dtype.itemsize
         return tensors * (tokens + torch.Size(self.state_shape).numel()) * self.dtype.itemsize
 
     def draw(self) -> Inputs:
@@ -78,6 +83,8 @@ class Workload:
             inputs = replace(inputs, state=normal(self.pool or count, channels, columns))
         if self.pool:
             inputs = replace(inputs, slots=torch.randperm(self.pool)[:count].int().cuda())
+        if self.ring:
+            inputs = replace(inputs, cache_seqlens=torch.randint(1000, (count,)).int().cuda())
         if self.sequences:
             cuts = random.Random(0).sample(
                 range(1, self.length - self.last_sequence), self.sequences - 1
@@ -141,46 +148,3 @@ RAGGED = both_layouts(
         ragged("1 long and 7,000 short", 1, 512, 280000, sequences=7001, last_sequence=252000),
     ]
 )
-
-
-def sweep(count: int, seed: int) -> list[Workload]:
-    """Random shapes and options, from tiny to 2^27 elements, to look for cliffs."""
-    rng = random.Random(seed)
-    workloads: list[Workload] = []
-    while len(workloads) < count:
-        channels = int(2 ** rng.uniform(6, 14)) // 8 * 8 + rng.choice([0] * 6 + [1, 2])
-        length = rng.choice([int(2 ** rng.uniform(0, 17)), 2 ** rng.randint(0, 17)])
-        batch = 2 ** rng.randint(0, 10)
-        packed = rng.random() < 0.2 and length >= 1024
-        workload = Workload(
-            "",
-            1 if packed else batch,
-            channels,
-            length,
-            channel_last=rng.random() < 0.6,
-            pitch=rng.choice([0, 0, 2 * channels, 2 * channels + rng.randint(1, 8)]),
-            width=rng.choice([2, 3, 4, 4, 4]),
-            activation=rng.choice(["silu", "silu", None]),
-            dtype=rng.choice([torch.bfloat16, torch.float16, torch.float32]),
-            sequences=length // rng.choice([64, 512]) if packed else 0,
-            packing=rng.choice(["seq_idx", "cu_seqlens"]),
-            states=rng.random() < 0.25,
-        )
-        elements = workload.batch * channels * length
-        if 2 ** rng.choice([12, 24, 24]) <= elements <= 2**27:
-            workloads.append(replace(workload, name=describe(workload)))
-    return workloads
-
-
-def describe(workload: Workload) -> str:
-    layout = "CL" if workload.channel_last else "CF"
-    parts = [
-        f"{layout}({workload.batch}, {workload.channels}, {workload.length})",
-        str(workload.dtype).removeprefix("torch."),
-        f"W={workload.width}",
-        workload.activation,
-        workload.pitch and f"of {workload.pitch}",
-        workload.sequences and f"{workload.sequences} by {workload.packing}",
-        workload.states and "states",
-    ]
-    return " ".join(part for part in parts if part)

@@ -1,0 +1,95 @@
+"""Random shapes and options, to look for cliffs."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from workloads import Workload
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+def draw_channels(rng: random.Random) -> int:
+    return int(2 ** rng.uniform(6, 14)) // 8 * 8 + rng.choice([0] * 6 + [1, 2])
+
+
+def draw_pitch(rng: random.Random, channels: int) -> int:
+    return rng.choice([0, 0, 2 * channels, 2 * channels + rng.randint(1, 8)])
+
+
+def draw_sequence(rng: random.Random) -> Workload | None:
+    """From tiny to 2^27 elements, and mostly over 2^24."""
+    channels = draw_channels(rng)
+    length = rng.choice([int(2 ** rng.uniform(0, 17)), 2 ** rng.randint(0, 17)])
+    batch = 2 ** rng.randint(0, 10)
+    packed = rng.random() < 0.2 and length >= 1024
+    workload = Workload(
+        "",
+        1 if packed else batch,
+        channels,
+        length,
+        channel_last=rng.random() < 0.6,
+        pitch=draw_pitch(rng, channels),
+        width=rng.choice([2, 3, 4, 4, 4]),
+        activation=rng.choice(["silu", "silu", None]),
+        dtype=rng.choice(DTYPES),
+        sequences=length // rng.choice([64, 512]) if packed else 0,
+        packing=rng.choice(["seq_idx", "cu_seqlens"]),
+        states=rng.random() < 0.25,
+    )
+    elements = workload.batch * channels * length
+    return workload if 2 ** rng.choice([12, 24, 24]) <= elements <= 2**27 else None
+
+
+def draw_update(rng: random.Random) -> Workload | None:
+    channels, batch = draw_channels(rng), int(2 ** rng.uniform(0, 10.5))
+    width = rng.choice([2, 3, 4, 4, 4])
+    workload = Workload(
+        "",
+        batch,
+        channels,
+        rng.choice([1, 1, rng.randint(2, 8), rng.randint(2, 32)]),
+        channel_last=rng.random() < 0.6,
+        pitch=draw_pitch(rng, channels),
+        width=width,
+        activation=rng.choice(["silu", "silu", None]),
+        dtype=rng.choice(DTYPES),
+        state_columns=width - 1 + rng.choice([0, 1, rng.randint(0, 8), rng.randint(0, 32)]),
+        pool=rng.choice([0, 0, 2 * batch]),
+        ring=rng.random() < 0.25,
+    )
+    return workload if batch * channels >= 2 ** rng.choice([0, 20]) else None
+
+
+def describe(workload: Workload) -> str:
+    layout = "CL" if workload.channel_last else "CF"
+    parts = [
+        f"{layout}({workload.batch}, {workload.channels}, {workload.length})",
+        str(workload.dtype).removeprefix("torch."),
+        f"W={workload.width}",
+        workload.activation,
+        workload.pitch and f"of {workload.pitch}",
+        workload.sequences and f"{workload.sequences} by {workload.packing}",
+        workload.states and "states",
+        workload.state_columns and f"S={workload.state_columns}",
+        workload.ring and "ring",
+        workload.pool and "pool",
+    ]
+    return " ".join(part for part in parts if part)
+
+
+def sweep(
+    draw: Callable[[random.Random], Workload | None], count: int, seed: int
+) -> list[Workload]:
+    rng = random.Random(seed)
+    workloads: list[Workload] = []
+    while len(workloads) < count:
+        if workload := draw(rng):
+            workloads.append(replace(workload, name=describe(workload)))
+    return workloads
+
+
+SWEEPS = {"sweep": draw_sequence, "decode-sweep": draw_update}
