@@ -118,6 +118,9 @@ def dense_walks(draw):
         yield draw.conv((2, 64, length), "cl", width=draw.choice([2, 4]), ids=ids, **stateless)
     for width, length in product((2, 4, 7), (16, 29, 47)):
         yield draw.conv((2, 16, length), "cl", width=width, ids=None, initial=True, final="new")
+    # Several waves of blocks on the emulator's small cards, so that the backward's plan tapers off.
+    for layout, ids in (("cl", None), ("cl", "rare"), ("cl_odd", None)):
+        yield Conv((19, 136, 520), layout, torch.float32, ids=ids)
 
 
 def packed_and_dilated(draw):
@@ -188,6 +191,29 @@ def row_states(draw):
         yield Conv((19, 72, length), "cf", dtype, initial=True, final="new")
 
 
+def patches(draw):
+    """Rows of a few tokens, up to as many as shared memory holds, and enough to share a patch."""
+    ends = [(False, None), (False, None), (True, "new"), (True, "aliased"), (False, "given")]
+    longest = {2: (57, 58, 118, 119), 4: (26, 27, 55, 57)}  # backward and forward, and past those
+    for dtype in DTYPES:
+        for length in (1, 2, 3, 4, 5, 7, 13, *longest[dtype.itemsize]):
+            width, dilation = draw.choice([(4, 1)] * 5 + [(3, 1), (2, 1), (2, 3), (1, 1)])
+            initial, final = draw.choice(ends)
+            options = {"width": width, "dilation": dilation, "initial": initial, "final": final}
+            shape = 60 // length + 6, draw.choice([64, 136, 131 if length < 4 else 72]), length
+            yield draw.conv(shape, "cf", dtype=dtype, ids=None, **options)
+            if length < 16:
+                layout = draw.choice(
+                    ["cl", "cl_slice", "cl_odd", "cf_offset"][: 4 if length < 4 else 2]
+                )
+                yield draw.conv(shape, layout, dtype=dtype, ids=None, **options)
+    for layout in ("cl", "constant", "stepped"):
+        yield Conv((41, 72, 3), "cf", dout_layout=layout, initial=True, state_layout=layout)
+    for layout, length in (("cl", 6), ("cf", 4)):
+        yield Conv((117, 144, length), layout, initial=True, final="new")
+    yield Conv((3, 72, 2), "cl", initial=True, final="given", state_dtype=torch.float32)
+
+
 def channel_edges(draw):
     for channels in (1, 2, 3, 6, 12, 31, 127, 129, 130, 256, 257, 260, 514, 1028, 2056):
         yield draw.conv((2, channels, 19), "cl", width=draw.choice([4, 7]))
@@ -251,11 +277,14 @@ def ragged_batches(draw):
         yield draw.conv(shape, layout, lengths=lengths, initial=True, final="new")
         yield draw.conv(shape, layout, lengths=lengths, **draw.filter())
         yield draw.prefill(12, (lengths, padding), layout, **draw.filter())
-    # The padding keeps these short sequences on the piecewise kernels.
+    # The padding keeps these short sequences' backward on the piecewise kernels.
     for lengths, _ in RAGGED[:3]:
         shape = 1, 8, 16 * len(lengths)
         yield draw.conv(shape, "cf", lengths=lengths, initial=True, final="new")
         yield draw.prefill(12, (lengths, 16 * len(lengths)), "cf")
+    # A forward brings in the states after the rest, or where rows are misaligned on the way.
+    for ragged, layout in product(RAGGED, ("cf", "cf_offset")):
+        yield draw.prefill(16, ragged, layout, width=draw.choice([1, 2, 4, 4, 5, 8]))
     for layout in ("cl_by2", "cl_odd", "cf_offset", "stepped"):
         yield draw.conv((1, 136, 256), layout, lengths=RAGGED[3][0], side_layout="stepped")
         yield draw.prefill(136, RAGGED[3], layout, side_layout="stepped", state_layout=layout)
@@ -323,12 +352,13 @@ def updates(draw):
 
 
 def plain_updates(draw):
-    """A shifting state of neighbouring columns, with a kernel for each size."""
+    """A state of neighbouring columns, with a kernel for each size."""
     for dtype, width, spare_columns in product(DTYPES, (3, 4), (0, 1)):
-        plain = {"dtype": dtype, "width": width, "spare_columns": spare_columns, "ring": None}
+        plain = {"dtype": dtype, "width": width, "spare_columns": spare_columns}
         for tokens in (1, draw.choice([2, 3, 4]), draw.choice([5, 8, 15])):
-            shape = 3, draw.choice([8, 520]), tokens
-            yield draw.update(shape, "cl", state_layout="cf", **plain)
+            for ring in (None, tuple(draw.sample(range(-5, 9), 3))):
+                shape = 3, draw.choice([8, 520]), tokens
+                yield draw.update(shape, "cl", state_layout="cf", ring=ring, **plain)
 
 
 def strided_updates(draw):
@@ -342,6 +372,10 @@ def strided_updates(draw):
         for state_dtype in dict.fromkeys([dtype, torch.float32]):
             options = {"dtype": dtype, "state_dtype": state_dtype, "spare_columns": 1}
             yield draw.update((3, 130, 6), "cf", width=width, dilation=dilation, **options)
+    # A block shifts a long state together, in several turns.
+    for tokens, spare_columns in product((1, 3, 17, 40), (8, 13, 30)):
+        long_state = {"state_layout": "cf", "spare_columns": spare_columns, "ring": None}
+        yield draw.update((3, 131, tokens), draw.choice(MAIN_LAYOUTS), **long_state)
     # Where the channels fill the emulator's small cards, a thread takes more tokens.
     for tokens, channels in product((25, 64, 65), (688, 689)):
         yield draw.update((3, channels, tokens), "cl", state_layout="cf")
@@ -387,6 +421,7 @@ GROUPS = {
         misaligned_rows,
         states_like_x,
         row_states,
+        patches,
         channel_edges,
         layouts,
         filters,

@@ -7,7 +7,7 @@ import torch
 from filelock import FileLock
 
 import oracle
-from cases import Conv, for_oracle
+from cases import Conv, Update, for_oracle
 from memory import Memory
 from oracle import assert_close, assert_same, exact
 from table import MAIN_LAYOUTS
@@ -203,6 +203,57 @@ def test_model_sizes(kernel, native, layout, dtype, width, dilation, offset, cut
     wanted += oracle.gradients(wanted, leaves, [exact(picked(tensor)) for tensor in upstream])
     for got, want in zip(results + gradients, wanted, strict=True):
         assert_close(picked(got), want)
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "layout", "option"),
+    [
+        ((8, 4104, 2051), "cl", None),
+        ((8, 4100, 2051), "cl", None),
+        ((4, 8192, 2051), "cl", "seq_idx"),
+        *(
+            ((515, 4104, length), layout, option)
+            for length, layout in [(1, "cl"), (6, "cl"), (13, "cl"), (2, "cf"), (25, "cf")]
+            for option in (None, "initial_states")
+        ),
+    ],
+    ids=str,
+)
+def test_many_waves_of_blocks(kernel, shape, layout, option, dtype):
+    """The blocks of such a plan take unequal shares, or several turns."""
+    generator = torch.Generator("cuda").manual_seed(0)
+    rows, channels, length = shape
+    some = [0, 127, 128, channels // 2 + 3, channels - 1]
+
+    def randn(*shape):
+        values = torch.randn(shape, generator=generator, dtype=dtype, device="cuda")
+        return values.mT.contiguous().mT if layout == "cl" and len(shape) == 3 else values
+
+    inputs = {"x": randn(*shape), "weight": randn(channels, 4)}
+    options = {"activation": "silu"}
+    if option == "initial_states":
+        inputs[option] = randn(rows, channels, 3)
+    if option == "seq_idx":
+        options[option] = (torch.arange(length, device="cuda") // 333).int().repeat(rows, 1)
+    dout = randn(*shape)
+    out = kernel.causal_conv1d_fn(**{k: v.requires_grad_() for k, v in inputs.items()}, **options)
+    gradients = torch.autograd.grad(out, list(inputs.values()), dout)
+
+    leaves = {name: exact(value[..., some, :]).requires_grad_() for name, value in inputs.items()}
+    wanted = oracle.conv(**leaves, **options)[:1]
+    wanted += oracle.gradients(wanted, list(leaves.values()), [exact(dout[:, some])])
+    for got, want in zip((out, *gradients), wanted, strict=True):
+        assert_close(got[..., some, :], want)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
+def test_a_large_batch_shifts_a_state_that_no_wide_access_serves(kernel, native, layout):
+    case = Update((17, 4097, 5), layout, spare_columns=4, state_layout="cf")
+    case.check(kernel, native.device)
 
 
 @pytest.mark.large

@@ -136,7 +136,7 @@ def test_no_index_value_leads_outside_a_tensor(
     arguments.pop("final_states_out", None)
     indices = [key for key, value in arguments.items() if getattr(value, "dtype", 0) == torch.int32]
     for key in data.draw(st.sets(st.sampled_from(indices), min_size=1).map(sorted)):
-        values = data.draw(tuples(hostile_values(dtype, length), arguments[key].numel()), key)
+        values = data.draw(tuples(hostile_values(dtype, length), arguments[key].numel()), label=key)
         arguments[key] = memory.place(torch.tensor(values).view(arguments[key].shape), dtype)
 
     offsets, slots = (

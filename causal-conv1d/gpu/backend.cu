@@ -7,7 +7,7 @@
 namespace causal_conv1d {
 namespace {
 
-enum class Path { kChannelLast, kChannelFirst, kPiecewise, kStaged, kTiled };
+enum class Path { kPatches, kChannelLast, kChannelFirst, kPiecewise, kStaged, kTiled };
 
 // Below this length, whole rows share a cache sector and it is better to walk across channels.
 constexpr int kShortestChannelFirst = 4;
@@ -18,8 +18,11 @@ constexpr int kBriefRaggedForward = 4, kBriefRaggedBackward = 12;
 // From this length, a staged forward is the fastest for a sparse filter (H100, H200).
 constexpr int kLongStagedRow = 2048;
 
-Path choose_path(const Conv& conv, const View& result, const View& dout = {}) {
+Path choose_path(const Conv& conv, const View& result, const Gradients& gradients,
+                 const Context& context) {
+  const View& dout = gradients.dout;
   const auto views = {conv.x, result, dout};
+  if (gpu::suits_patches(conv, result, gradients, context)) return Path::kPatches;
   if (result.time_stride != 1 || conv.length < kShortestChannelFirst) {
     return gpu::suits_channel_last(conv, views) ? Path::kChannelLast : Path::kTiled;
   }
@@ -27,7 +30,8 @@ Path choose_path(const Conv& conv, const View& result, const View& dout = {}) {
   const bool can_stage = gpu::suits_staged(conv, views);
   const bool is_sparse = can_stage && conv.filter.history() >= gpu::kMaxWindow;
   if (is_sparse && !dout && conv.length >= kLongStagedRow) return Path::kStaged;
-  if (gpu::suits_channel_first(conv, views)) return Path::kChannelFirst;
+  const bool needs_pieces = dout && gpu::has_ragged_states(conv);
+  if (!needs_pieces && gpu::suits_channel_first(conv, views)) return Path::kChannelFirst;
   const int brief = dout ? kBriefRaggedBackward : kBriefRaggedForward;
   if (conv.cu_seqlens && conv.length <= brief * conv.sequences &&
       gpu::suits_channel_last(conv, views))
@@ -49,12 +53,15 @@ bool overlaps_states(const Conv& conv, const View& view) {
 enum class UpdatePath { kPlain, kPacked, kStrided, kGeneral, kForward };
 
 // An update's thread takes its tokens in turn. A forward takes them side by side but needs a second
-// launch for the states, and gains little where the channels alone fill the card (H100).
+// launch for the states. It gains little where the channels alone fill the card, or where the state
+// is longer than the call (H100, H200).
 int most_update_tokens(const Conv& conv, const View& out, const Context& context) {
   constexpr int kChannelsThatFill = 1024;  // a compute unit
-  constexpr int kUsually = gpu::kMostGatheredTokens, kWhereFull = 64;
+  constexpr int kUsually = gpu::kMostGatheredTokens, kScattered = 32, kSideBySide = 64;
   const bool fills = conv.rows * conv.channels >= kChannelsThatFill * gpu::compute_units(context);
-  return fills && out.channel_stride == 1 ? kWhereFull : kUsually;
+  const bool has_long_state = conv.states.columns >= conv.length;
+  if (out.channel_stride == 1) return fills || has_long_state ? kSideBySide : kUsually;
+  return has_long_state ? kScattered : kUsually;
 }
 
 UpdatePath choose_update_path(const Conv& conv, const View& out, const Context& context) {
@@ -63,9 +70,15 @@ UpdatePath choose_update_path(const Conv& conv, const View& out, const Context& 
   if (conv.cu_seqlens || tokens > most_update_tokens(conv, out, context))
     return UpdatePath::kForward;
   if (gpu::suits_plain_update(conv, out)) return UpdatePath::kPlain;
-  // A packed update scatters channel-first tokens, and turns a whole ring around (H100).
-  const bool scatters = out.time_stride == 1 && tokens > 3;
-  const bool turns_much = conv.states.ring_position && conv.states.columns > 4 && tokens <= 2;
+  // A packed update scatters channel-first tokens, and a pair of float32 states that is longer than
+  // a sector. It also turns a whole ring around (H100, H200).
+  const View& state = conv.states.values;
+  const bool is_long = conv.states.columns > 4,
+             is_ring = static_cast<bool>(conv.states.ring_position);
+  const bool scatters =
+      (out.time_stride == 1 && tokens > 3) ||
+      (is_long && !is_ring && state.dtype == DType::kFloat32 && state.time_stride == 1);
+  const bool turns_much = is_long && is_ring && tokens <= 2;
   const bool can_pack = gpu::suits_packed_update(conv);
   if (can_pack && !scatters && !turns_much) return UpdatePath::kPacked;
   if (gpu::suits_strided_update(conv)) return UpdatePath::kStrided;
@@ -94,12 +107,19 @@ void forward(const Conv& conv, const View& out, const View& final_states, Contex
     return overlaps_states(conv, final_states) ? View{} : std::exchange(unsaved, {});
   };
   if (out) {
-    switch (choose_path(conv, out)) {
+    switch (choose_path(conv, out, {}, context)) {
+      case Path::kPatches:
+        gpu::patch_forward(conv, out, hand_over(), context);
+        break;
       case Path::kChannelLast:
         (gpu::suits_dense_forward(conv, context) ? gpu::dense_forward : gpu::channel_last_forward)(
             conv, out, hand_over(), context);
         break;
       case Path::kChannelFirst:
+        if (gpu::has_ragged_states(conv)) {
+          gpu::channel_first_forward(conv, out, {}, context);
+          return gpu::state_outputs(conv, out, final_states, context);
+        }
         gpu::channel_first_forward(conv, out, hand_over(), context);
         break;
       case Path::kPiecewise:
@@ -120,7 +140,9 @@ void forward(const Conv& conv, const View& out, const View& final_states, Contex
 void backward(const Conv& conv, const Gradients& gradients, Context& context) {
   if (conv.channels == 0) return;
   if (!gradients.dx) return empty_backward(conv, gradients, context);
-  switch (choose_path(conv, gradients.dx, gradients.dout)) {
+  switch (choose_path(conv, gradients.dx, gradients, context)) {
+    case Path::kPatches:
+      return gpu::patch_backward(conv, gradients, context);
     case Path::kChannelLast:
       return (gpu::suits_dense_backward(conv, gradients, context)
                   ? gpu::dense_backward

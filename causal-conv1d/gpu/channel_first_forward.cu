@@ -90,7 +90,7 @@ bool suits_channel_first(const Conv& conv, std::initializer_list<View> views) {
   if (filter.history() >= kMaxLags) return false;
   if ((conv.seq_idx || conv.cu_seqlens) && (filter.width > kMaxWindow || filter.dilation > 1))
     return false;
-  if (conv.states.slot_of || (conv.cu_seqlens && conv.states.values)) return false;
+  if (conv.states.slot_of && !conv.cu_seqlens) return false;
   if (conv.rows * (conv.length + 2 * span) > kMostIndex) return false;
   if (conv.rows * conv.channels * spans_per_row(conv) > INT32_MAX) return false;
   // With both ends aligned, no span that holds an element sticks out of the tensor.
@@ -104,6 +104,9 @@ bool suits_channel_first(const Conv& conv, std::initializer_list<View> views) {
 void channel_first_forward(const Conv& conv, const View& out, const View& final_states,
                            Context& context) {
   const bool has_row_states = suits_row_states(conv, {final_states});
+  // Masks begin each ragged sequence afresh, and a later launch brings in the states.
+  Conv spanned = conv;
+  if (conv.cu_seqlens) spanned.states = {};
   with_span_shape(conv, has_row_states, [&](auto type, auto taps, auto form) {
     using T = typename decltype(type)::Type;
     const int64_t lines = conv.rows * conv.channels, spans = spans_per_row(conv);
@@ -116,7 +119,7 @@ void channel_first_forward(const Conv& conv, const View& out, const View& final_
     const int64_t lanes =
         std::max<int64_t>(ceil_div(spans, each), std::min<int64_t>(ceil_div(spans, 2), 4));
     const bool channels_are_inner = conv.x.channel_stride <= conv.x.row_stride;
-    const Args args = {conv,
+    const Args args = {spanned,
                        out,
                        {conv.filter, conv.filter.dilation},
                        make_tap_masks(conv, 1, context),

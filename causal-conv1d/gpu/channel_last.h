@@ -217,10 +217,12 @@ inline int backward_channels(const Conv& conv, const Gradients& gradients, int m
   return channels_for(conv, {conv.x, gradients.dout, gradients.dx}, most, context);
 }
 
-// A block is a few walks deep and adds up their sums, unless its edges would then split sectors.
+// A block is a few walks deep and adds up their sums. Where its edges split sectors it is wider,
+// and so has fewer edges (H100, H200).
 inline int widest_backward_block(const View& dx) {
   constexpr int kSectorBytes = 32;
-  return dx.time_stride * size_of(dx.dtype) % kSectorBytes ? kThreads : kThreads / 4;
+  const int64_t pitch = dx.time_stride * size_of(dx.dtype);
+  return pitch % kSectorBytes == 0 ? kThreads / 4 : pitch % 8 == 0 ? kThreads / 2 : kThreads;
 }
 
 // How long the card takes over `blocks`, in halves of the time that one needs on a full compute

@@ -31,6 +31,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, 3) dense_backward_kernel(const Args
     return RowCursor::at<T>(view, walk.row, channel, walk.first, 1);
   };
   uint32_t index = place.item < plan.items ? static_cast<uint32_t>(place.item) : plan.walks;
+  uint32_t dealt = plan.items;  // in this round
   DenseWalk next = plan.walk(index);
   Row earlier[kDelay];  // of the next walk, newest first
   const auto load_earlier = [&] {
@@ -66,7 +67,9 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, 3) dense_backward_kernel(const Args
       for (int done = 0; done < walk.steps; done += kChunkRows) {
         const IdsOf<kPacked, kChunkRows> ids(args.seq_idx, walk.row, walk.first + done);
         if (stream.is_spent()) {
-          next = plan.walk(index += plan.items);
+          index += dealt;
+          dealt -= min(dealt, plan.taper);
+          next = plan.walk(place.item < dealt ? index : plan.walks);
           load_earlier();
           stream.turn_to({rows_of(args.x, next), rows_of(args.dout, next)}, next.steps);
         }

@@ -16,8 +16,9 @@ inline int64_t walks_to_cover(const Conv& conv, int64_t steps) {
   return ceil_div(conv.length - conv.filter.history(), steps - conv.filter.history());
 }
 
-// A row of `x` is cut from its end, so that only its first walk is short. A thread takes every
-// `items`-th walk.
+// A row of `x` is cut from its end, so that only its first walk is short. The walks are dealt to
+// the items in rounds, and each round leaves out `taper` more of the last items. So the blocks that
+// begin last have the least to do, and all end together.
 struct DensePlan {
   // The stream is then never more than one walk ahead.
   static constexpr int kFewestSteps = kMostChunksAhead * kChunkRows;
@@ -27,7 +28,7 @@ struct DensePlan {
   Divisor walks_per_row;
   int lacking;  // the rows by which the first walk is short
   int first_steps;
-  uint32_t walks, items;
+  uint32_t walks, items, taper = 0;
 
   // `steps` is whole chunks, from kFewestSteps to the length.
   DensePlan(const Conv& conv, int channels, int widest_block, int steps, int walks_each)
@@ -39,6 +40,12 @@ struct DensePlan {
         first_steps(std::max<int>(steps - lacking / kChunkRows * kChunkRows, kFewestSteps)),
         walks(static_cast<uint32_t>(conv.rows * walks_per_row.value)),
         items(ceil_div(walks, walks_each)) {}
+
+  // Deals up to `rounds` walks to an item, and fewer to each of about the last `tapered_items`.
+  void taper_off(int rounds, int64_t tapered_items) {
+    taper = static_cast<uint32_t>(ceil_div(tapered_items, rounds));
+    items = ceil_div(walks + taper * (rounds * (rounds - 1) / 2), rounds);
+  }
 
   // One that is past the last has no steps.
   CONV_DEVICE DenseWalk walk(uint32_t index) const {
@@ -61,24 +68,35 @@ inline int64_t steps_to_cover(const Conv& conv, int64_t count) {
   return std::max<int64_t>(steps, DensePlan::kFewestSteps);
 }
 
-// A few short walks for each thread. Narrow rows need more steps to pay for beginning a walk, and a
-// short row of `x` is best left whole (H100, H200).
+// A few short walks for each thread. Shorter ones keep the card's accesses closer together, and
+// cost more instructions. Narrow rows need more steps to pay for beginning a walk, and a short row
+// of `x` is best left whole (H100, H200).
 inline DensePlan usual_dense_plan(const Conv& conv, const View& dx, int channels,
-                                  const Context& context) {
-  constexpr int kLongestWhole = 128, kStepsOfThread = 96;
-  int steps = has_cycles_to_spare(conv.x.dtype, context) ? 24 : conv.seq_idx ? 40 : 32;
+                                  int resident_blocks, const Context& context) {
+  constexpr int kLongestWhole = 128, kStepsOfThread = 96, kFewestWaves = 3, kTaperedWaves = 2;
+  const bool spares_cycles = has_cycles_to_spare(conv.x.dtype, context);
+  int steps = conv.seq_idx ? 40 : 32;
+  if (spares_cycles) steps = conv.x.dtype == DType::kFloat32 && !conv.seq_idx ? 16 : 24;
   if (channels * size_of(conv.x.dtype) < 8) steps = 48;
   if (conv.length <= kLongestWhole) steps = static_cast<int>(steps_to_cover(conv, 1));
   // Threads that add up no sums among themselves each need more work to pay for storing theirs.
   const int widest = widest_backward_block(dx), work = widest < kThreads ? 1 : 2;
-  return {conv, channels, widest, steps, ceil_div(work * kStepsOfThread, steps)};
+  const int each = ceil_div(work * kStepsOfThread, steps);
+  DensePlan plan(conv, channels, widest, steps, each);
+
+  // With a taper, a thread can take more walks and so store fewer sums.
+  const int64_t wave = ceil_div(int64_t{resident_blocks} * kThreads, plan.grid.channels);
+  const int64_t rounds =
+      std::min<int64_t>(plan.walks / (kFewestWaves * wave), spares_cycles ? each : 2 * each);
+  if (rounds >= each && each > 1) plan.taper_off(static_cast<int>(rounds), kTaperedWaves * wave);
+  return plan;
 }
 
 // Beside the usual plan, it tries spreading a small input evenly over one wave of blocks, or over
 // so few that one has each channel's whole sum. Costs are in halves of a step (H100, H200).
 inline DensePlan cheapest_dense_plan(const Conv& conv, const View& dx, int channels,
                                      int resident_blocks, const Context& context) {
-  constexpr int kMostStepsOfThread = 144, kStepsToBeginBlock = 12, kSecondLaunch = 256;
+  constexpr int kMostStepsOfThread = 144, kStepsToBeginBlock = 12, kSecondLaunch = 1536;
   constexpr int kNarrowestBlock = 8, kCacheLine = 128;
   const int units = compute_units(context), resident_each = resident_blocks / units;
   const auto cost_of = [&](const DensePlan& plan) {
@@ -87,10 +105,13 @@ inline DensePlan cheapest_dense_plan(const Conv& conv, const View& dx, int chann
                                                     : time_for(blocks, units, resident_each);
     int64_t cost = turns * (plan.steps * ceil_div(plan.walks, plan.items) + kStepsToBeginBlock);
     if (channels * size_of(conv.x.dtype) << plan.grid.bits < kCacheLine) cost += cost / 8;
-    return cost + (plan.grid.layers(plan.items) > 1 ? kSecondLaunch / channels : 0);
+    // A step takes its time partly by its channels, and partly by its bytes.
+    const int step_time = channels * (4 + size_of(conv.x.dtype));
+    return cost + (plan.grid.layers(plan.items) > 1 ? kSecondLaunch / step_time : 0);
   };
 
-  DensePlan best = usual_dense_plan(conv, dx, channels, context);
+  DensePlan best = usual_dense_plan(conv, dx, channels, resident_blocks, context);
+  if (best.taper > 0) return best;
   const auto consider = [&](int block_width, int64_t layers) {
     const int64_t items = std::max<int64_t>(layers, 1) * (kThreads / block_width);
     const int64_t steps = steps_to_cover(conv, std::max<int64_t>(items / conv.rows, 1));

@@ -104,6 +104,14 @@ CONV_DEVICE void save_state(const Conv& conv, const View& target, const Sequence
   }
 }
 
+// The same where `target` is optional, and may be the states themselves. An empty sequence leaves
+// those alone.
+CONV_DEVICE void finish_state(const Conv& conv, const View& target, const Sequence& sequence,
+                              int64_t channel) {
+  if (target && (sequence.length > 0 || target.data != conv.states.values.data))
+    save_state(conv, target, sequence, channel);
+}
+
 // Stores the gradient of the input at `position`, in `x` or in the initial state, given the part
 // that comes through the outputs.
 CONV_DEVICE void store_input_gradient(const Conv& conv, const Gradients& gradients,

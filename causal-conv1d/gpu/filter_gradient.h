@@ -87,14 +87,20 @@ struct FilterGradient {
     for (int c = 0; c < kChannels; ++c) put_total(channel + c, term, sums[c]);
   }
 
-  // The whole block calls it. The rows of `sums` are the weights by lag, and then the bias.
+  // The rows of a window's sums are its kTaps weights by lag, and then the bias.
+  template <int kTaps, int kChannels>
+  CONV_DEVICE void put_row(int64_t part, int64_t channel, TapMask taps, int row,
+                           const float (&sums)[kChannels]) const {
+    if (part < parts && channel < channels && (row == kTaps || counts(taps, row)))
+      put(part, channel, row == kTaps ? width : __popc(taps >> row) - 1, sums);
+  }
+
+  // Adds up such rows over the sharers first. The whole block calls it.
   template <typename Owner = void, int kRows, int kChannels>
   CONV_DEVICE void put_shared(Sharers sharers, int64_t part, int64_t channel, TapMask taps,
                               const float (&sums)[kRows][kChannels]) const {
     sum_over<Owner>(sharers, sums, [&](int row, const float (&totals)[kChannels]) {
-      const bool is_bias = row == kRows - 1;
-      if (part < parts && channel < channels && (is_bias || counts(taps, row)))
-        put(part, channel, is_bias ? width : __popc(taps >> row) - 1, totals);
+      put_row<kRows - 1>(part, channel, taps, row, totals);
     });
   }
 

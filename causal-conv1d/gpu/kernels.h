@@ -13,6 +13,10 @@ constexpr int kMaxLags = 12;   // inputs that one channel-first output spans
 // The longest channel-first output that a strided update stores in whole cache lines.
 constexpr int kMostGatheredTokens = 24;
 
+inline bool has_ragged_states(const Conv& conv) {
+  return conv.cu_seqlens && (conv.states.values || conv.states.slot_of);
+}
+
 // Each `views` are the call's tensors with the shape of `x`, where they are given.
 
 // Right for nearly any strides, and fast where channels are neighbours.
@@ -30,10 +34,16 @@ bool suits_dense_backward(const Conv& conv, const Gradients& gradients, const Co
 void dense_backward(const Conv& conv, const Gradients& gradients, Context& context);
 
 bool suits_channel_first(const Conv& conv, std::initializer_list<View> views);
-// These two take the states as the channel-last ones do.
+// These two take the states as the channel-last ones do, but leave ragged states out.
 void channel_first_forward(const Conv& conv, const View& out, const View& final_states,
                            Context& context);
 void channel_first_backward(const Conv& conv, const Gradients& gradients, Context& context);
+
+// Rows of a few tokens, with a short filter. These take the states as the channel-last ones do.
+bool suits_patches(const Conv& conv, const View& result, const Gradients& gradients,
+                   const Context& context);
+void patch_forward(const Conv& conv, const View& out, const View& final_states, Context& context);
+void patch_backward(const Conv& conv, const Gradients& gradients, Context& context);
 
 // For a result with a time stride of 1, a history below kMaxLags and no `seq_idx`.
 void piecewise_forward(const Conv& conv, const View& out, Context& context);
@@ -44,6 +54,8 @@ bool suits_staged(const Conv& conv, std::initializer_list<View> views);
 void staged_forward(const Conv& conv, const View& out, Context& context);
 void staged_backward(const Conv& conv, const Gradients& gradients, Context& context);
 
+// Completes an undilated forward that left the states out, and fills `final_states` if given.
+void state_outputs(const Conv& conv, const View& out, const View& final_states, Context& context);
 // Completes a backward: fills `dinitial`, and adds `dfinal` to `dx`.
 void state_gradients(const Conv& conv, const Gradients& gradients, Context& context);
 

@@ -86,9 +86,8 @@ __global__ void __launch_bounds__(kThreads) packed_update_kernel(const Args args
   filter.template load<T>(conv.filter, args.layout, channel);
   Columns<Stored, kColumns, kPair> state(loaded, pitch);
 
-  // A ring is turned into a shifting state, and turned back after.
   int oldest = 0;
-  if (is_ring) state.rotate(oldest = static_cast<int>(floor_modulo(ring_position, kColumns)));
+  if (is_ring) state.rotate(oldest = state.oldest_column(ring_position));
 #pragma unroll 1
   for (int left = length; left > 0; left -= kTokenBatch) {
     if (left < length) load_tokens(left);
@@ -114,7 +113,7 @@ __global__ void __launch_bounds__(kThreads) packed_update_kernel(const Args args
       state.push(tokens[i]);
     }
   }
-  if (is_ring) state.rotate((kColumns - (oldest + length) % kColumns) % kColumns);
+  if (is_ring) state.rotate_back(oldest + length);
   state.store(stored, pitch);
 }
 

@@ -1,7 +1,7 @@
-// Channel-first where spans don't line up: ragged batches with states, and tensors that are
-// aligned unlike each other. A few neighbouring threads own a strip of one channel and take the
-// spans of each sequence in it in turn, each loading a batch before it computes any. Each tensor
-// moves once, and the inputs on either side of a span come again from cache.
+// Channel-first where spans don't line up: tensors that are aligned unlike each other, and the
+// backward of ragged batches with states. A few neighbouring threads own a strip of one channel and
+// take the spans of each sequence in it in turn, each loading a batch before it computes any. Each
+// tensor moves once, and the inputs on either side of a span come again from cache.
 #include "dispatch.h"
 #include "filter_gradient.h"
 #include "kernels.h"

@@ -1,4 +1,4 @@
-// The commonest decoding: a shifting state of up to 4 neighbouring columns, and one dtype. A thread
+// The commonest decoding: a state of up to 4 neighbouring columns, and one dtype. A thread
 // owns a few channels of one row, as in packed_update.cu. It moves so few bytes that its
 // instructions set the speed, so the width is a constant and the arguments are few.
 #include "dispatch.h"
@@ -39,8 +39,10 @@ struct Args {
   const T *weight, *bias;
   IndexView slot_of;
   int64_t slots;
+  IndexView ring_position;
 };
 
+// kOneToken is for a shifting state only.
 template <typename T, int kWidth, int kColumns, bool kOneToken>
 __global__ void __launch_bounds__(kThreads) plain_update_kernel(const Args<T> args) {
   constexpr int kChannels = channels_each(kColumns, sizeof(T)),
@@ -69,6 +71,7 @@ __global__ void __launch_bounds__(kThreads) plain_update_kernel(const Args<T> ar
     }
   };
   load_tokens(length);
+  const bool is_ring = !kOneToken && args.ring_position;
   int64_t slot = row;
   if (args.slot_of) {
     slot = args.slot_of(row);
@@ -80,7 +83,9 @@ __global__ void __launch_bounds__(kThreads) plain_update_kernel(const Args<T> ar
   const auto weights =
       Packed<T, kWidth * kChannels>::load(args.weight + uint64_t{channel} * kWidth);
   const Token biases = args.bias ? Token::load(args.bias + channel) : Token{};
+  const int oldest = is_ring ? State::oldest_column(args.ring_position(row)) : 0;
   State state(loaded, 0);
+  if (is_ring) state.rotate(oldest);
 
   with_activation(args.activation, [&](Activation activation) {
 #pragma unroll 1
@@ -105,6 +110,7 @@ __global__ void __launch_bounds__(kThreads) plain_update_kernel(const Args<T> ar
       }
     }
   });
+  if (is_ring) state.rotate_back(oldest + length);
   state.store(stored, 0);
 }
 
@@ -122,9 +128,10 @@ void launch_update(const Conv& conv, const View& out, const Context& context) {
       static_cast<const T*>(filter.weight.data),
       static_cast<const T*>(filter.bias.data),
       conv.states.slot_of,
-      conv.states.slots};
+      conv.states.slots,
+      conv.states.ring_position};
   const int64_t blocks = conv.rows * args.blocks_across.value;
-  if (conv.length == 1)
+  if (conv.length == 1 && !conv.states.ring_position)
     return launch<plain_update_kernel<T, kWidth, kColumns, true>>(blocks, args, context);
   launch<plain_update_kernel<T, kWidth, kColumns, false>>(blocks, args, context);
 }
@@ -137,7 +144,7 @@ bool suits_plain_update(const Conv& conv, const View& out) {
   const int channels = channels_each(states.columns, size_of(conv.x.dtype));
   return (filter.width == 3 || filter.width == 4) && states.columns <= filter.width &&
          TapLayout(filter, filter.dilation).packs && filter.weight.dtype == conv.x.dtype &&
-         states.values && states.values.dtype == conv.x.dtype && !states.ring_position &&
+         states.values && states.values.dtype == conv.x.dtype &&
          states.values.channel_stride != 1 && packs_state(conv, channels) &&
          packs_channels(conv.x, channels) && packs_channels(out, channels) &&
          conv.channels <= INT32_MAX;

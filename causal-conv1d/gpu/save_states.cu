@@ -29,10 +29,7 @@ __global__ void __launch_bounds__(kThreads) save_states_kernel(const Args args) 
                 : filler(sequence.status);
     store(args.out, sequence.row, channel, sequence.begin + position, output);
   }
-  const bool leaves_slot_alone =
-      sequence.length == 0 && args.target.data == conv.states.values.data;
-  if (is_live && args.target && !leaves_slot_alone)
-    save_state(conv, args.target, sequence, channel);
+  if (is_live) finish_state(conv, args.target, sequence, channel);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // A short state held in registers, so that it moves once each way in wide accesses.
 #pragma once
 
+#include "../sequence.h"
 #include "packed.h"
 
 namespace causal_conv1d::gpu {
@@ -67,6 +68,12 @@ struct Columns {
       }
     }
   }
+
+  // A ring is rotated into a shifting state by this many places, and back after.
+  static CONV_DEVICE int oldest_column(int64_t ring_position) {
+    return static_cast<int>(floor_modulo(ring_position, kColumns));
+  }
+  CONV_DEVICE void rotate_back(int count) { rotate((kColumns - count % kColumns) % kColumns); }
 
   template <typename Token>
   CONV_DEVICE void push(const Token& token) {

@@ -18,6 +18,9 @@ struct Args {
   uint32_t column_bytes;  // from one column of a state to the next
   // Threads would scatter a channel-first output, so the block gathers it in shared memory first.
   bool gathers_output;
+  // They would also scatter the shift of a long state, so the block does that as one run of memory.
+  bool shifts_together;
+  Divisor columns;
 };
 
 // One channel of one slot.
@@ -83,7 +86,7 @@ CONV_DEVICE void update_channel(const Args& args, uint32_t row, uint32_t channel
   window.filter.template load<T>(conv.filter, args.layout, channel);
 
   // Where the next token goes. It is negative for one that shifts out again.
-  int column = is_ring ? oldest : state.columns - length;
+  int column = is_ring ? oldest : (args.shifts_together ? 0 : state.columns) - length;
   if (!is_ring) state.shift(length, column - history);
 #pragma unroll
   for (int lag = kTaps - 1; lag > 0; --lag) {
@@ -107,6 +110,38 @@ CONV_DEVICE void update_channel(const Args& args, uint32_t row, uint32_t channel
   });
 }
 
+// The whole block calls it, once every thread has read its channel's columns. Values only move
+// down, so a turn overwrites nothing that a later one reads.
+template <typename T>
+CONV_DEVICE void shift_together(const Args& args, uint32_t row, uint32_t first_channel,
+                                int channels) {
+  constexpr int kShiftBatch = 8;
+  const Conv& conv = args.conv;
+  const int64_t slot = conv.states.slot_of ? conv.states.slot_of(row) : row;
+  if (slot_status(conv.states.slots, slot) != Status::kLive) return;
+  const int length = static_cast<int>(conv.length), count = channels * args.columns.value;
+  const T* x = conv.x.at<T>(row, first_channel, 0);
+  T* state = conv.states.values.at<T>(slot, first_channel, 0) + threadIdx.x;
+#pragma unroll 1
+  for (int done = 0; done < count; done += kShiftBatch * kThreads) {
+    Packed<T, 1> values[kShiftBatch] = {};
+#pragma unroll
+    for (int i = 0; i < kShiftBatch; ++i) {
+      const int offset = done + i * kThreads, index = offset + threadIdx.x;
+      const int token = args.columns.remainder(index) + length - args.columns.value;
+      const int in_x = args.columns.quotient(index) * static_cast<int>(conv.x.channel_stride) +
+                       token * static_cast<int>(conv.x.time_stride);
+      if (index < count) values[i] = values[i].load(token < 0 ? state + offset + length : x + in_x);
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kShiftBatch; ++i) {
+      const int offset = done + i * kThreads;
+      if (offset + threadIdx.x < count) values[i].store(state + offset);
+    }
+  }
+}
+
 template <typename T, typename Stored, int kTaps>
 __global__ void CONV_LAUNCH_BOUNDS(kThreads, kTaps == 4 ? 12 : 8)
     strided_update_kernel(const Args args) {
@@ -126,13 +161,46 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kTaps == 4 ? 12 : 8)
       out += args.out.time_stride;
     });
   }
+  const int channels = min(static_cast<int>(conv.channels - first_channel), kThreads);
+  if (std::is_same_v<T, Stored> && args.shifts_together)
+    shift_together<T>(args, row, first_channel, channels);
   if (!args.gathers_output) return;
   __syncthreads();
   T* block_out = args.out.at<T>(row, first_channel, 0);
-  const int count = min(static_cast<int>(conv.channels - first_channel), kThreads) * length;
 #pragma unroll 2
-  for (int i = threadIdx.x; i < count; i += kThreads)
+  for (int i = threadIdx.x; i < channels * length; i += kThreads)
     Packed<T, 1>::load(gathered + i).store(block_out + i);
+}
+
+// A block's barrier pays only where a compute unit has some work. The limits here and below were
+// measured on an H100 and an H200.
+int64_t lines_of_unit(const Conv& conv, const Context& context) {
+  return conv.rows * conv.channels / compute_units(context);
+}
+
+bool gathers_output(const Conv& conv, const View& out, const Context& context) {
+  constexpr int kTokensThatAlwaysGain = 9, kElementsThatFill = 1024;
+  return out.time_stride == 1 && out.channel_stride == conv.length &&
+         conv.length <= kMostGatheredTokens &&
+         (conv.length >= kTokensThatAlwaysGain ||
+          lines_of_unit(conv, context) * conv.length >= kElementsThatFill);
+}
+
+bool shifts_together(const Conv& conv, const Context& context) {
+  constexpr int kColumnsThatAlwaysGain = 17, kElementsThatFill = 2048, kMostOffset = 1 << 27;
+  const States& states = conv.states;
+  const View &state = states.values, &x = conv.x;
+  if (states.ring_position || state.dtype != x.dtype || state.time_stride != 1 ||
+      state.channel_stride != states.columns)
+    return false;
+  // Offsets within a block are 32-bit, even those past its end.
+  if (std::max<int64_t>(states.columns * kThreads,
+                        x.offset(0, kThreads, conv.length + states.columns)) > kMostOffset)
+    return false;
+  const int fewest = x.dtype == DType::kFloat32 ? 4 : 6;
+  return states.columns >= kColumnsThatAlwaysGain ||
+         (states.columns >= fewest &&
+          lines_of_unit(conv, context) * states.columns >= kElementsThatFill);
 }
 
 }  // namespace
@@ -151,8 +219,9 @@ void strided_update(const Conv& conv, const View& out, Context& context) {
                      {conv.filter, conv.filter.dilation},
                      Divisor(ceil_div(conv.channels, kThreads)),
                      static_cast<uint32_t>(state.time_stride * size_of(state.dtype)),
-                     out.time_stride == 1 && out.channel_stride == conv.length &&
-                         conv.length <= kMostGatheredTokens};
+                     gathers_output(conv, out, context),
+                     shifts_together(conv, context),
+                     Divisor(std::max<int64_t>(conv.states.columns, 1))};
   const int64_t blocks = conv.rows * args.blocks_across.value;
   with_type(conv.x.dtype, [&](auto type) {
     using T = typename decltype(type)::Type;

@@ -16,7 +16,8 @@ CONV_DEVICE TapMask taps_at(const Conv& conv, int64_t row, int64_t position) {
   if (conv.cu_seqlens) {
     const int64_t index = last_start_before(position, conv.sequences + 1,
                                             [&](int64_t i) { return ragged_begin(conv, i); });
-    earlier = index < conv.sequences ? position - ragged_begin(conv, index) : -1;
+    const Sequence sequence = sequence_at(conv, index);
+    earlier = sequence.status == Status::kLive ? position - sequence.begin : -1;
   }
   TapMask taps = 0;
 #pragma unroll 1

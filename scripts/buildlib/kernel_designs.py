@@ -83,6 +83,8 @@ DESIGNS: dict[str, Callable[[list[str]], Accesses] | None] = {
     "channel_last_backward_kernel": partial(channel_last, inputs=2),
     "dense_forward_kernel": dense_forward,
     "dense_backward_kernel": partial(channel_last, inputs=2),
+    "patch_forward_kernel": partial(channel_first, inputs=1),
+    "patch_backward_kernel": partial(channel_first, inputs=2),
     "plain_update_kernel": plain_update,
     "packed_update_kernel": packed_update,
     "strided_update_kernel": single_elements,
@@ -93,6 +95,7 @@ DESIGNS: dict[str, Callable[[list[str]], Accesses] | None] = {
     "filter_gradient_kernel": None,
     "save_states_kernel": None,
     "state_gradients_kernel": None,
+    "state_outputs_kernel": None,
     "tap_masks_kernel": None,
 }
 
