@@ -211,6 +211,8 @@ def patches(draw):
         yield Conv((41, 72, 3), "cf", dout_layout=layout, initial=True, state_layout=layout)
     for layout, length in (("cl", 6), ("cf", 4)):
         yield Conv((117, 144, length), layout, initial=True, final="new")
+    for layout in ("cf", "cl_odd"):  # a block of the backward takes several patches in turn
+        yield Conv((301, 72, 3), layout, torch.float32, initial=True, final="new")
     yield Conv((3, 72, 2), "cl", initial=True, final="given", state_dtype=torch.float32)
 
 
