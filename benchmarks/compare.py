@@ -16,7 +16,12 @@ from sweeps import SWEEPS, sweep
 from timing import bandwidth, copies_past_cache, device_timer, host_timer, medians
 from workloads import Workload
 
-SUITES = {"models": workloads.MODELS, "filters": workloads.FILTERS, "ragged": workloads.RAGGED}
+SUITES = {
+    "models": workloads.MODELS,
+    "filters": workloads.FILTERS,
+    "packed": workloads.PACKED,
+    "ragged": workloads.RAGGED,
+}
 
 
 def measure(

@@ -138,7 +138,15 @@ FILTERS = both_layouts(
     + [Workload(f"W={width}", 4, 1024, 4096, width=width) for width in (8, 9, 32, 256)]
 )
 
-ragged = partial(Workload, packing="cu_seqlens", states=True)
+packed = partial(Workload, packing="cu_seqlens")
+PACKED = [
+    packed("512 tokens", 1, 6144, 512, sequences=4),
+    packed("2,048 tokens", 1, 2048, 2048, sequences=8),
+    packed("8,192 tokens", 1, 4096, 8192, sequences=16),
+    packed("16,384 tokens", 1, 8192, 16384, sequences=24),
+]
+
+ragged = partial(packed, states=True)
 RAGGED = both_layouts(
     [
         ragged("24 sequences", 1, 4096, 16384, sequences=24),

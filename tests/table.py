@@ -118,9 +118,18 @@ def dense_walks(draw):
         yield draw.conv((2, 64, length), "cl", width=draw.choice([2, 4]), ids=ids, **stateless)
     for width, length in product((2, 4, 7), (16, 29, 47)):
         yield draw.conv((2, 16, length), "cl", width=width, ids=None, initial=True, final="new")
+    for (lengths, padding), channels in product(RAGGED, (8, 66, 520)):
+        shape, width = (1, channels, sum(lengths) + padding), draw.choice([2, 3, 4, 4])
+        yield draw.conv(shape, "cl", lengths=lengths, width=width, initial=False, final=None)
+    for count in (127, 128, 511, 512):  # a block copies up to 512 offsets
+        lengths = tuple(draw.choices((0, 1, 2, 3, 4, 21), k=count))
+        yield draw.conv((1, 8, sum(lengths)), "cl", lengths=lengths, initial=False, final=None)
     # Several waves of blocks on the emulator's small cards, so that the backward's plan tapers off.
     for layout, ids in (("cl", None), ("cl", "rare"), ("cl_odd", None)):
         yield Conv((19, 136, 520), layout, torch.float32, ids=ids)
+    for dtype, channels in product(DTYPES, (16, 72)):  # the backward with offsets, in whole chunks
+        lengths = tuple(draw.choices((0, 1, 2, 3, 5, 8, 29, 64), k=24))
+        yield Conv((1, channels, sum(lengths) + 11), "cl", dtype, lengths=lengths)
 
 
 def packed_and_dilated(draw):
@@ -176,6 +185,11 @@ def states_like_x(draw):
     for (lengths, padding), width in product(RAGGED, (2, 4, 7)):
         like_x = {"state_layout": "cl", "lengths": lengths, "width": width, "final": "new"}
         yield draw.conv((1, 8, sum(lengths) + padding), "cl", initial=draw.random() < 0.8, **like_x)
+    # In place, a sequence begins at every distance from the end of a walk.
+    for dtype, width in product(DTYPES, (2, 4, 8)):
+        lengths = tuple(draw.choices((0, 1, 2, 3, 5, 10, 27), k=60))
+        in_place = {"state_layout": "cl", "dtype": dtype, "width": width, "spare_columns": 0}
+        yield draw.prefill(8, (lengths, 3), draw.choice(["cl", "cl_by2", "cl_odd"]), **in_place)
 
 
 def row_states(draw):
@@ -333,6 +347,9 @@ def masked_instantiations(draw):
             options = {"width": width, "activation": activation, "index_dtype": index_dtype}
             states = {"initial": True, "final": "new"} if width == 8 else {}
             yield Conv((1, 8, 272), layout, dtype, ids="scattered", **options, **states)
+        if "cl" in layout and width == 4:
+            lengths = tuple(draw.choices((0, 1, 2, 3, 4, 5), k=100))
+            yield Conv((1, 16, 502), layout, dtype, lengths=lengths, activation=activation)
 
 
 def updates(draw):

@@ -214,6 +214,8 @@ def test_model_sizes(kernel, native, layout, dtype, width, dilation, offset, cut
         ((8, 4104, 2051), "cl", None),
         ((8, 4100, 2051), "cl", None),
         ((4, 8192, 2051), "cl", "seq_idx"),
+        ((1, 8192, 8203), "cl", "cu_seqlens"),
+        ((1, 4104, 1501), "cl", "cu_seqlens"),
         *(
             ((515, 4104, length), layout, option)
             for length, layout in [(1, "cl"), (6, "cl"), (13, "cl"), (2, "cf"), (25, "cf")]
@@ -238,6 +240,8 @@ def test_many_waves_of_blocks(kernel, shape, layout, option, dtype):
         inputs[option] = randn(rows, channels, 3)
     if option == "seq_idx":
         options[option] = (torch.arange(length, device="cuda") // 333).int().repeat(rows, 1)
+    if option == "cu_seqlens":
+        options[option] = torch.arange(0, length, 333, device="cuda")
     dout = randn(*shape)
     out = kernel.causal_conv1d_fn(**{k: v.requires_grad_() for k, v in inputs.items()}, **options)
     gradients = torch.autograd.grad(out, list(inputs.values()), dout)

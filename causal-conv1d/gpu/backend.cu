@@ -40,16 +40,6 @@ Path choose_path(const Conv& conv, const View& result, const Gradients& gradient
   return can_stage ? Path::kStaged : Path::kTiled;
 }
 
-bool overlaps_states(const Conv& conv, const View& view) {
-  const States& states = conv.states;
-  const auto begin = [](const View& of) { return reinterpret_cast<intptr_t>(of.data); };
-  const auto end = [&](const View& of) {
-    return begin(of) + (of.offset(states.slots - 1, conv.channels - 1, states.columns - 1) + 1) *
-                           size_of(of.dtype);
-  };
-  return states.values && begin(view) < end(states.values) && begin(states.values) < end(view);
-}
-
 enum class UpdatePath { kPlain, kPacked, kStrided, kGeneral, kForward };
 
 // An update's thread takes its tokens in turn. A forward takes them side by side but needs a second
@@ -104,7 +94,7 @@ void forward(const Conv& conv, const View& out, const View& final_states, Contex
   View unsaved = final_states;
   // A kernel can fill final states only where they are apart from those that it reads.
   const auto hand_over = [&] {
-    return overlaps_states(conv, final_states) ? View{} : std::exchange(unsaved, {});
+    return gpu::overlaps_states(conv, final_states) ? View{} : std::exchange(unsaved, {});
   };
   if (out) {
     switch (choose_path(conv, out, {}, context)) {
@@ -112,8 +102,9 @@ void forward(const Conv& conv, const View& out, const View& final_states, Contex
         gpu::patch_forward(conv, out, hand_over(), context);
         break;
       case Path::kChannelLast:
-        (gpu::suits_dense_forward(conv, context) ? gpu::dense_forward : gpu::channel_last_forward)(
-            conv, out, hand_over(), context);
+        if (!gpu::suits_dense_forward(conv, final_states, context))
+          return gpu::channel_last_forward(conv, out, final_states, context);
+        gpu::dense_forward(conv, out, hand_over(), context);
         break;
       case Path::kChannelFirst:
         if (gpu::has_ragged_states(conv)) {

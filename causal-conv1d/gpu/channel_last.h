@@ -217,12 +217,16 @@ inline int backward_channels(const Conv& conv, const Gradients& gradients, int m
   return channels_for(conv, {conv.x, gradients.dout, gradients.dx}, most, context);
 }
 
+inline bool splits_sectors(const View& result) {
+  constexpr int kSectorBytes = 32;
+  return result.time_stride * size_of(result.dtype) % kSectorBytes != 0;
+}
+
 // A block is a few walks deep and adds up their sums. Where its edges split sectors it is wider,
 // and so has fewer edges (H100, H200).
 inline int widest_backward_block(const View& dx) {
-  constexpr int kSectorBytes = 32;
-  const int64_t pitch = dx.time_stride * size_of(dx.dtype);
-  return pitch % kSectorBytes == 0 ? kThreads / 4 : pitch % 8 == 0 ? kThreads / 2 : kThreads;
+  if (!splits_sectors(dx)) return kThreads / 4;
+  return dx.time_stride * size_of(dx.dtype) % 8 == 0 ? kThreads / 2 : kThreads;
 }
 
 // How long the card takes over `blocks`, in halves of the time that one needs on a full compute

@@ -17,7 +17,28 @@ struct Args {
   View final_states;
   bool saves_rows;  // a thread has as many channels of a state as of a walk, and otherwise one
   ItemGrid state_grid;
+  // Where those are the initial states, the walk that begins a sequence saves its rows instead.
+  bool saves_in_place;
 };
+
+template <typename Shape, int kTaps>
+CONV_DEVICE void save_last_rows(const Args& args, const Sequence& sequence, int64_t channel) {
+  typename Shape::Row last[kTaps] = {};
+  load_earlier_rows<Shape>(last, args.conv, args.layout, {sequence, channel, sequence.length, 1});
+  store_last_rows<typename Shape::T, kTaps>(args.conv, args.final_states, sequence.slot, channel,
+                                            [&](int lag) { return last[lag]; });
+}
+
+// Gives the walk that begins a sequence all the outputs that read its state.
+CONV_DEVICE void keep_head_whole(const Conv& conv, const Sequence& sequence, int64_t& first,
+                                 int& rows) {
+  const int history = conv.filter.history();
+  if (first >= history) return;
+  const int head = sequence.length < history ? static_cast<int>(sequence.length) : history;
+  const int end = max(static_cast<int>(first) + rows, head);
+  if (first > 0) first = head;
+  rows = end - static_cast<int>(first);
+}
 
 template <typename Shape, int kTaps>
 CONV_DEVICE void save_final_state(const Args& args, const ItemPlace& place) {
@@ -25,11 +46,7 @@ CONV_DEVICE void save_final_state(const Args& args, const ItemPlace& place) {
   if (place.item >= conv.sequences) return;
   const Sequence sequence = sequence_at(conv, place.item);
   if (!args.saves_rows) return save_state(conv, args.final_states, sequence, place.channel);
-  const int64_t channel = place.channel * Shape::kChannels;
-  typename Shape::Row last[kTaps] = {};
-  load_earlier_rows<Shape>(last, conv, args.layout, {sequence, channel, sequence.length, 1});
-  store_last_rows<typename Shape::T, kTaps>(conv, args.final_states, sequence.slot, channel,
-                                            [&](int lag) { return last[lag]; });
+  save_last_rows<Shape, kTaps>(args, sequence, place.channel * Shape::kChannels);
 }
 
 template <typename T, int kTaps, int kChannels, int kPieces>
@@ -44,6 +61,8 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, 5) channel_last_forward_kernel(cons
   const int64_t channel = place.channel * kChannels;
 
   args.grid.walk(conv, place.item, [&](const Sequence& sequence, int64_t first, int rows) {
+    if (args.saves_in_place) keep_head_whole(conv, sequence, first, rows);
+    if (rows == 0) return;
     const WalkStart start = {sequence, channel, first, conv.filter.dilation};
     RowCursor out = start.rows_of<T>(args.out);
     if (sequence.status != Status::kLive)
@@ -53,6 +72,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, 5) channel_last_forward_kernel(cons
     TapMaskReader reader(args.masks, args.layout.taps, sequence.row, first);
     Window<kTaps, kChannels> window = {};
     begin_walk<Shape>(window, conv, args.layout, start);
+    if (args.saves_in_place && first == 0) save_last_rows<Shape, kTaps>(args, sequence, channel);
     const auto step = [&](Packed<T, kChannels> x, Activation activation, TapMask taps) {
       float outputs[kChannels];
       window.push(x);
@@ -100,6 +120,11 @@ void launch_forward(const Conv& conv, const View& out, const View& final_states,
   const int64_t walk_blocks = grid.blocks(grid.walks(conv));
   const bool saves_rows = is_last_rows(conv, final_states, kChannels);
   const ItemGrid state_grid(saves_rows ? grid.channels : conv.channels, kThreads);
+  const View& states = conv.states.values;
+  const bool is_apart = !overlaps_states(conv, final_states);
+  const bool saves_in_place = saves_rows && final_states.data == states.data &&
+                              final_states.row_stride == states.row_stride &&
+                              final_states.time_stride == states.time_stride;
   const Args args = {conv,
                      out,
                      {conv, kChannels},
@@ -108,9 +133,11 @@ void launch_forward(const Conv& conv, const View& out, const View& final_states,
                      static_cast<uint32_t>(walk_blocks),
                      final_states,
                      saves_rows,
-                     state_grid};
-  launch<kKernel>(walk_blocks + state_grid.blocks(final_states ? conv.sequences : 0), args,
-                  context);
+                     state_grid,
+                     saves_in_place};
+  launch<kKernel>(walk_blocks + state_grid.blocks(final_states && is_apart ? conv.sequences : 0),
+                  args, context);
+  if (!is_apart && !saves_in_place) save_states(conv, final_states, context);
 }
 
 // Calls `body(channels, pieces)` with the widest RowShape that a forward can use.

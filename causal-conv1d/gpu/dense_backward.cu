@@ -14,11 +14,11 @@ struct Args {
   View x, dout, dx;
   Filter filter;
   TapLayout layout;
-  IndexView seq_idx;
+  PackedBatch batch;
   FilterGradient filter_gradient;
 };
 
-template <typename T, int kTaps, int kChannels, bool kPacked>
+template <typename T, int kTaps, int kChannels, Packing kPacking>
 __global__ void CONV_LAUNCH_BOUNDS(kThreads, 3) dense_backward_kernel(const Args args) {
   constexpr int kDelay = kTaps - 1;
   constexpr TapMask kAll = (1 << kTaps) - 1;
@@ -45,10 +45,12 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, 3) dense_backward_kernel(const Args
   wait_for_earlier_kernels();
   admit_next_kernel();
 
+  RowBounds<kPacking, kChunkRows> bounds(args.batch);
   load_earlier();
   RowStream<Shape, 2> stream({rows_of(args.x, next), rows_of(args.dout, next)}, next.steps);
   GradientWindow<kTaps, kChannels> window = {};
   window.filter.template load<T>(args.filter, args.layout, channel);
+  bounds.share();
 
   with_activation(args.filter.activation, [&](Activation activation) {
 #pragma unroll 1
@@ -65,7 +67,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, 3) dense_backward_kernel(const Args
       };
 #pragma unroll 1
       for (int done = 0; done < walk.steps; done += kChunkRows) {
-        const IdsOf<kPacked, kChunkRows> ids(args.seq_idx, walk.row, walk.first + done);
+        bounds.turn_to(walk.row, walk.first + done);
         if (stream.is_spent()) {
           index += dealt;
           dealt -= min(dealt, plan.taper);
@@ -73,20 +75,20 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, 3) dense_backward_kernel(const Args
           load_earlier();
           stream.turn_to({rows_of(args.x, next), rows_of(args.dout, next)}, next.steps);
         }
-        auto chunk = stream.next();
+        const auto chunk = stream.next();
         const int left = walk.rows - done;
         const auto step = [&](const Row(&rows)[2], TapMask mask, int row) {
           window.push(rows[0]);
           window.step(activation, mask, rows[1], row < left);
           put(window.finished_dinput(), (row >= kDelay || done > 0) && row - kDelay < left);
         };
-        if (ids.are_plain()) {
+        if (bounds.are_plain()) {
 #pragma unroll
           for (int row = 0; row < kChunkRows; ++row) step(chunk.rows[row], kAll, row);
         } else {
-#pragma unroll 1
-          for (int row = 0; row < kChunkRows; ++row, chunk.drop_first())
-            step(chunk.rows[0], kAll & ids.taps_at(row), row);
+          const RowTaps taps = bounds.taps();
+#pragma unroll
+          for (int row = 0; row < kChunkRows; ++row) step(chunk.rows[row], kAll & taps[row], row);
         }
       }
       // No later output adds to the last rows of `x`, so the window has their whole sums.
@@ -99,14 +101,14 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, 3) dense_backward_kernel(const Args
                                      window.dfilter);
 }
 
-template <typename T, int kTaps, int kChannels, bool kPacked>
+template <typename T, int kTaps, int kChannels, Packing kPacking>
 void launch_backward(const Conv& conv, const Gradients& gradients, Context& context) {
-  constexpr auto kKernel = dense_backward_kernel<T, kTaps, kChannels, kPacked>;
+  constexpr auto kKernel = dense_backward_kernel<T, kTaps, kChannels, kPacking>;
   const DensePlan plan = cheapest_dense_plan(conv, gradients.dx, kChannels,
                                              resident_blocks<kKernel>(context), context);
   const FilterGradient filter_gradient(conv, gradients, plan.grid.layers(plan.items), context);
-  const Args args = {plan,        conv.x,           gradients.dout, gradients.dx,
-                     conv.filter, {conv.filter, 1}, conv.seq_idx,   filter_gradient};
+  const Args args = {plan,        conv.x,           gradients.dout,    gradients.dx,
+                     conv.filter, {conv.filter, 1}, PackedBatch(conv), filter_gradient};
   launch<kKernel>(plan.grid.blocks(plan.items), args, context);
   filter_gradient.finish(context);
 }
@@ -120,21 +122,24 @@ bool suits_dense_backward(const Conv& conv, const Gradients& gradients, const Co
                                                    : kMostBackwardChannels<Half, kFewTaps>;
   const int width = conv.filter.width;
   if (backward_channels(conv, gradients, most, context) == most)
-    return width == 4 || (width == 3 && !conv.seq_idx);
+    return width == 4 || (width == 3 && !is_packed(conv));
   // Only the commonest call has kernels for fewer channels. They gain where walks can be stacked.
-  return width == 4 && !conv.seq_idx && widest_backward_block(gradients.dx) < kThreads;
+  return width == 4 && !is_packed(conv) && widest_backward_block(gradients.dx) < kThreads;
 }
 
 void dense_backward(const Conv& conv, const Gradients& gradients, Context& context) {
   with_type(conv.x.dtype, [&](auto type) {
     using T = typename decltype(type)::Type;
     constexpr int kMost = kMostBackwardChannels<T, kFewTaps>;
-    if (conv.seq_idx) return launch_backward<T, 4, kMost, true>(conv, gradients, context);
+    if (conv.seq_idx) return launch_backward<T, 4, kMost, Packing::kIds>(conv, gradients, context);
+    if (conv.cu_seqlens)
+      return launch_backward<T, 4, kMost, Packing::kOffsets>(conv, gradients, context);
     if (conv.filter.width == 3)
-      return launch_backward<T, 3, kMost, false>(conv, gradients, context);
+      return launch_backward<T, 3, kMost, Packing::kNone>(conv, gradients, context);
     with_at_least<1, 2, kMost>(
-        backward_channels(conv, gradients, kMost, context),
-        [&](auto channels) { launch_backward<T, 4, channels, false>(conv, gradients, context); });
+        backward_channels(conv, gradients, kMost, context), [&](auto channels) {
+          launch_backward<T, 4, channels, Packing::kNone>(conv, gradients, context);
+        });
   });
 }
 

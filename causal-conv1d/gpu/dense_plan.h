@@ -1,7 +1,7 @@
 // How the dense backward cuts its work into walks, and shares them among threads.
 #pragma once
 
-#include "channel_last.h"
+#include "dense.h"
 
 namespace causal_conv1d::gpu {
 
@@ -75,8 +75,8 @@ inline DensePlan usual_dense_plan(const Conv& conv, const View& dx, int channels
                                   int resident_blocks, const Context& context) {
   constexpr int kLongestWhole = 128, kStepsOfThread = 96, kFewestWaves = 3, kTaperedWaves = 2;
   const bool spares_cycles = has_cycles_to_spare(conv.x.dtype, context);
-  int steps = conv.seq_idx ? 40 : 32;
-  if (spares_cycles) steps = conv.x.dtype == DType::kFloat32 && !conv.seq_idx ? 16 : 24;
+  int steps = is_packed(conv) ? 40 : 32;
+  if (spares_cycles) steps = conv.x.dtype == DType::kFloat32 && !is_packed(conv) ? 16 : 24;
   if (channels * size_of(conv.x.dtype) < 8) steps = 48;
   if (conv.length <= kLongestWhole) steps = static_cast<int>(steps_to_cover(conv, 1));
   // Threads that add up no sums among themselves each need more work to pay for storing theirs.
@@ -84,11 +84,12 @@ inline DensePlan usual_dense_plan(const Conv& conv, const View& dx, int channels
   const int each = ceil_div(work * kStepsOfThread, steps);
   DensePlan plan(conv, channels, widest, steps, each);
 
-  // With a taper, a thread can take more walks and so store fewer sums.
+  // A taper needs a few waves. With it, a card that is short of cycles gains by storing fewer sums.
   const int64_t wave = ceil_div(int64_t{resident_blocks} * kThreads, plan.grid.channels);
-  const int64_t rounds =
-      std::min<int64_t>(plan.walks / (kFewestWaves * wave), spares_cycles ? each : 2 * each);
-  if (rounds >= each && each > 1) plan.taper_off(static_cast<int>(rounds), kTaperedWaves * wave);
+  const int fewest = spares_cycles ? 2 : each,
+            most = spares_cycles ? std::min<int>(each, 4) : 2 * each;
+  const int64_t rounds = std::min<int64_t>(plan.walks / (kFewestWaves * wave), most);
+  if (each > 1 && rounds >= fewest) plan.taper_off(static_cast<int>(rounds), kTaperedWaves * wave);
   return plan;
 }
 
@@ -104,7 +105,7 @@ inline DensePlan cheapest_dense_plan(const Conv& conv, const View& dx, int chann
     const int64_t turns = blocks <= resident_blocks ? 2 * ceil_div(blocks, units) + 1
                                                     : time_for(blocks, units, resident_each);
     int64_t cost = turns * (plan.steps * ceil_div(plan.walks, plan.items) + kStepsToBeginBlock);
-    if (channels * size_of(conv.x.dtype) << plan.grid.bits < kCacheLine) cost += cost / 8;
+    if (channels * size_of(conv.x.dtype) << plan.grid.bits < kCacheLine) cost += cost / 4;
     // A step takes its time partly by its channels, and partly by its bytes.
     const int step_time = channels * (4 + size_of(conv.x.dtype));
     return cost + (plan.grid.layers(plan.items) > 1 ? kSecondLaunch / step_time : 0);

@@ -17,29 +17,40 @@ inline bool has_ragged_states(const Conv& conv) {
   return conv.cu_seqlens && (conv.states.values || conv.states.slot_of);
 }
 
+inline bool overlaps_states(const Conv& conv, const View& view) {
+  const States& states = conv.states;
+  const auto begin = [](const View& of) { return reinterpret_cast<intptr_t>(of.data); };
+  const auto end = [&](const View& of) {
+    return begin(of) + (of.offset(states.slots - 1, conv.channels - 1, states.columns - 1) + 1) *
+                           size_of(of.dtype);
+  };
+  return states.values && begin(view) < end(states.values) && begin(states.values) < end(view);
+}
+
 // Each `views` are the call's tensors with the shape of `x`, where they are given.
 
 // Right for nearly any strides, and fast where channels are neighbours.
 bool suits_channel_last(const Conv& conv, std::initializer_list<View> views);
-// `final_states` is optional, and apart from the initial ones.
+// `final_states` is optional, and may be the initial ones.
 void channel_last_forward(const Conv& conv, const View& out, const View& final_states,
                           Context& context);
 // Includes the gradients of the states.
 void channel_last_backward(const Conv& conv, const Gradients& gradients, Context& context);
 
-// The same for the commonest of those calls, and faster.
-bool suits_dense_forward(const Conv& conv, const Context& context);
+// The same for the commonest of those calls, and faster. From here on, a forward's `final_states`
+// are apart from the initial ones.
+bool suits_dense_forward(const Conv& conv, const View& final_states, const Context& context);
 void dense_forward(const Conv& conv, const View& out, const View& final_states, Context& context);
 bool suits_dense_backward(const Conv& conv, const Gradients& gradients, const Context& context);
 void dense_backward(const Conv& conv, const Gradients& gradients, Context& context);
 
 bool suits_channel_first(const Conv& conv, std::initializer_list<View> views);
-// These two take the states as the channel-last ones do, but leave ragged states out.
+// These two leave ragged states out. Otherwise the backward includes the gradients of the states.
 void channel_first_forward(const Conv& conv, const View& out, const View& final_states,
                            Context& context);
 void channel_first_backward(const Conv& conv, const Gradients& gradients, Context& context);
 
-// Rows of a few tokens, with a short filter. These take the states as the channel-last ones do.
+// Rows of a few tokens, with a short filter. The backward includes the gradients of the states.
 bool suits_patches(const Conv& conv, const View& result, const Gradients& gradients,
                    const Context& context);
 void patch_forward(const Conv& conv, const View& out, const View& final_states, Context& context);

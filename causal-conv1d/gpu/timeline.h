@@ -8,11 +8,11 @@
 namespace causal_conv1d::gpu {
 
 // The last index below `count` whose start is at most `place`, or 0.
-template <typename Start>
-CONV_DEVICE int64_t last_start_before(int64_t place, int64_t count, Start start) {
-  int64_t low = 0, high = count;
+template <typename Index, typename Start>
+CONV_DEVICE Index last_start_before(Index place, Index count, Start start) {
+  Index low = 0, high = count;
   while (high - low > 1) {
-    const int64_t middle = (low + high) / 2;
+    const Index middle = low + ((high - low) >> 1);
     (start(middle) <= place ? low : high) = middle;
   }
   return low;
