@@ -42,9 +42,9 @@ Path choose_path(const Conv& conv, const View& result, const Gradients& gradient
 
 enum class UpdatePath { kPlain, kPacked, kStrided, kGeneral, kForward };
 
-// An update's thread takes its tokens in turn. A forward takes them side by side but needs a second
-// launch for the states. It gains little where the channels alone fill the card, or where the state
-// is longer than the call (H100, H200).
+// An update's thread takes its tokens in turn. A forward takes them side by side but may need a
+// second launch for the states. It gains little where the channels alone fill the card, or where
+// the state is longer than the call (H100, H200).
 int most_update_tokens(const Conv& conv, const View& out, const Context& context) {
   constexpr int kChannelsThatFill = 1024;  // a compute unit
   constexpr int kUsually = gpu::kMostGatheredTokens, kScattered = 32, kSideBySide = 64;
@@ -109,9 +109,12 @@ void forward(const Conv& conv, const View& out, const View& final_states, Contex
       case Path::kChannelFirst:
         if (gpu::has_ragged_states(conv)) {
           gpu::channel_first_forward(conv, out, {}, context);
-          return gpu::state_outputs(conv, out, final_states, context);
+          if (gpu::is_the_states(conv, final_states))
+            return gpu::state_outputs(conv, out, final_states, context);
+          gpu::state_outputs(conv, out, hand_over(), context);
+        } else {
+          gpu::channel_first_forward(conv, out, hand_over(), context);
         }
-        gpu::channel_first_forward(conv, out, hand_over(), context);
         break;
       case Path::kPiecewise:
         gpu::piecewise_forward(conv, out, context);

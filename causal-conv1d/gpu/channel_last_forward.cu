@@ -120,11 +120,8 @@ void launch_forward(const Conv& conv, const View& out, const View& final_states,
   const int64_t walk_blocks = grid.blocks(grid.walks(conv));
   const bool saves_rows = is_last_rows(conv, final_states, kChannels);
   const ItemGrid state_grid(saves_rows ? grid.channels : conv.channels, kThreads);
-  const View& states = conv.states.values;
   const bool is_apart = !overlaps_states(conv, final_states);
-  const bool saves_in_place = saves_rows && final_states.data == states.data &&
-                              final_states.row_stride == states.row_stride &&
-                              final_states.time_stride == states.time_stride;
+  const bool saves_in_place = saves_rows && is_the_states(conv, final_states);
   const Args args = {conv,
                      out,
                      {conv, kChannels},

@@ -27,25 +27,32 @@ inline bool overlaps_states(const Conv& conv, const View& view) {
   return states.values && begin(view) < end(states.values) && begin(states.values) < end(view);
 }
 
-// Each `views` are the call's tensors with the shape of `x`, where they are given.
+inline bool is_the_states(const Conv& conv, const View& view) {
+  const View& states = conv.states.values;
+  return view && view.data == states.data && view.row_stride == states.row_stride &&
+         view.channel_stride == states.channel_stride && view.time_stride == states.time_stride;
+}
+
+// Each `views` are the call's tensors with the shape of `x`, where they are given. Each
+// `final_states` is optional, and apart from the initial ones unless stated.
 
 // Right for nearly any strides, and fast where channels are neighbours.
 bool suits_channel_last(const Conv& conv, std::initializer_list<View> views);
-// `final_states` is optional, and may be the initial ones.
+// `final_states` may overlap the initial ones.
 void channel_last_forward(const Conv& conv, const View& out, const View& final_states,
                           Context& context);
 // Includes the gradients of the states.
 void channel_last_backward(const Conv& conv, const Gradients& gradients, Context& context);
 
-// The same for the commonest of those calls, and faster. From here on, a forward's `final_states`
-// are apart from the initial ones.
+// The same for the commonest of those calls, and faster.
 bool suits_dense_forward(const Conv& conv, const View& final_states, const Context& context);
 void dense_forward(const Conv& conv, const View& out, const View& final_states, Context& context);
 bool suits_dense_backward(const Conv& conv, const Gradients& gradients, const Context& context);
 void dense_backward(const Conv& conv, const Gradients& gradients, Context& context);
 
 bool suits_channel_first(const Conv& conv, std::initializer_list<View> views);
-// These two leave ragged states out. Otherwise the backward includes the gradients of the states.
+// With has_ragged_states, the forward leaves them to state_outputs and the backward doesn't serve.
+// Otherwise it includes the gradients of the states.
 void channel_first_forward(const Conv& conv, const View& out, const View& final_states,
                            Context& context);
 void channel_first_backward(const Conv& conv, const Gradients& gradients, Context& context);
@@ -65,7 +72,7 @@ bool suits_staged(const Conv& conv, std::initializer_list<View> views);
 void staged_forward(const Conv& conv, const View& out, Context& context);
 void staged_backward(const Conv& conv, const Gradients& gradients, Context& context);
 
-// Completes an undilated forward that left the states out, and fills `final_states` if given.
+// Completes an undilated forward that left the states out. `final_states` may be the initial ones.
 void state_outputs(const Conv& conv, const View& out, const View& final_states, Context& context);
 // Completes a backward: fills `dinitial`, and adds `dfinal` to `dx`.
 void state_gradients(const Conv& conv, const Gradients& gradients, Context& context);

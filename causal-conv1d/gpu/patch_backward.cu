@@ -80,7 +80,8 @@ void patch_backward(const Conv& conv, const Gradients& gradients, Context& conte
       initial(conv, conv.states.values, history, dout.end()),
       dfinal(conv, gradients.dfinal, history, initial.end()),
       dinitial(conv, gradients.dinitial, history, dfinal.end());
-  with_patch_shape(conv, dinitial.end() > dout.end(), [&](auto type, auto has_states) {
+  const bool any_states = initial.columns + dfinal.columns + dinitial.columns > 0;
+  with_patch_shape(conv, any_states, [&](auto type, auto has_states) {
     constexpr auto kKernel = patch_backward_kernel<typename decltype(type)::Type, has_states>;
     const int resident = resident_blocks<kKernel>(context);
     // One patch needs no second launch to add its sums, and that is worth a few steps (H100).

@@ -91,11 +91,11 @@ bool suits_patches(const Conv& conv, const View& result, const Gradients& gradie
 }
 
 void patch_forward(const Conv& conv, const View& out, const View& final_states, Context& context) {
-  const bool saves_states = final_states.dtype == conv.x.dtype;
+  const bool saves_states = final_states && final_states.dtype == conv.x.dtype;
   const Patch x(conv, conv.x, conv.length, 0),
       initial(conv, conv.states.values, conv.states.columns, x.end()),
       final(conv, saves_states ? final_states : View{}, conv.states.columns, initial.end());
-  with_patch_shape(conv, final.end() > x.end(), [&](auto type, auto has_states) {
+  with_patch_shape(conv, initial.columns + final.columns > 0, [&](auto type, auto has_states) {
     constexpr auto kKernel = patch_forward_kernel<typename decltype(type)::Type, has_states>;
     const PatchPlan plan(conv, final.end(), 1, resident_blocks<kKernel>(context));
     const Args args = {plan,

@@ -31,10 +31,11 @@ struct Patch {
 
   Patch(const Conv& conv, const View& tensor, int64_t count, int start)
       : view(tensor), columns(tensor ? static_cast<int>(count) : 0), start(start) {
+    constexpr int kAllBits = 31;
     const bool is_dense = has_dense_lines(view, columns);
     channel_step = is_dense ? std::max(columns, 1) : 1;
     column_step = is_dense ? 1 : kThreads;
-    run_bits = is_dense ? 31 : kThreadBits;
+    run_bits = is_dense ? kAllBits : kThreadBits;
     // Dense lines are copied as one column of that many more channels.
     if (is_dense) view.channel_stride = 1, view.time_stride = 0;
     const int span = kWidestAccess / size_of(conv.x.dtype);

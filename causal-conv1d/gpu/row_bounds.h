@@ -114,6 +114,7 @@ class RowBounds<Packing::kOffsets, kRows> {
     __syncthreads();
   }
 
+  // Also finds the first row's sequence, for `taps`.
   CONV_DEVICE bool are_plain() {
     index_ = last_start_before(first_, sequences_ + 1, [&](int i) { return offsets_[i]; });
     return index_ < sequences_ && from_first(index_) <= 1 - kFewTaps &&

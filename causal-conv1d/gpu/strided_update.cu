@@ -85,7 +85,8 @@ CONV_DEVICE void update_channel(const Args& args, uint32_t row, uint32_t channel
   Window<kTaps, 1> window = {};
   window.filter.template load<T>(conv.filter, args.layout, channel);
 
-  // Where the next token goes. It is negative for one that shifts out again.
+  // Where the next token goes. It is negative for one that shifts out again, and for all of them
+  // where the block shifts together, so that the thread stores nothing.
   int column = is_ring ? oldest : (args.shifts_together ? 0 : state.columns) - length;
   if (!is_ring) state.shift(length, column - history);
 #pragma unroll
