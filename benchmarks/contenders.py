@@ -77,6 +77,15 @@ def dao(workload: Workload, inputs: Inputs, which: str) -> Call | None:
     return through_interface(import_module("causal_conv1d"), workload, inputs, which)
 
 
+@cache
+def tuned_fla_update(channels: int, width: int, dtype: torch.dtype) -> Callable[..., Any]:
+    """fla tunes once for all batch sizes. At B = 1 it may pick a plan that is slow at the rest."""
+    update: Callable[..., Any] = import_module("fla.modules.causal_conv1d.ops").causal_conv1d_update
+    large = Workload("", 256, channels, 1, width=width, dtype=dtype, state_columns=width).draw()
+    update(large.x[..., 0], large.state, weight=large.weight, bias=large.bias, activation="silu")
+    return update
+
+
 def fla(workload: Workload, inputs: Inputs, which: str) -> Call | None:
     if not workload.channel_last or not 2 <= workload.width <= 4 or workload.dilation > 1:
         return None
@@ -89,7 +98,8 @@ def fla(workload: Workload, inputs: Inputs, which: str) -> Call | None:
     x = inputs.x.mT
     shared = {"weight": inputs.weight, "bias": inputs.bias, "activation": workload.activation}
     if which == "update":
-        return partial(ops.causal_conv1d_update, x=x[:, 0], cache=inputs.state, **shared)
+        update = tuned_fla_update(workload.channels, workload.width, workload.dtype)
+        return partial(update, x=x[:, 0], cache=inputs.state, **shared)
     if inputs.cu_seqlens is not None:
         # Made here because making it reads the offsets on the host.
         chunks = import_module("fla.ops.utils").prepare_chunk_indices(inputs.cu_seqlens, 64)
