@@ -48,7 +48,7 @@ enum class UpdatePath { kPlain, kPacked, kStrided, kGeneral, kForward };
 int most_update_tokens(const Conv& conv, const View& out, const Context& context) {
   constexpr int kChannelsThatFill = 1024;  // a compute unit
   constexpr int kUsually = gpu::kMostGatheredTokens, kScattered = 32, kSideBySide = 64;
-  const bool fills = conv.rows * conv.channels >= kChannelsThatFill * gpu::compute_units(context);
+  const bool fills = gpu::lines_of_unit(conv, context) >= kChannelsThatFill;
   const bool has_long_state = conv.states.columns >= conv.length;
   if (out.channel_stride == 1) return fills || has_long_state ? kSideBySide : kUsually;
   return has_long_state ? kScattered : kUsually;

@@ -85,7 +85,7 @@ template <typename Body>
 void with_span_shape(const Conv& conv, bool has_row_states, Body body) {
   with_type(conv.x.dtype, [&](auto type) {
     const int lags = conv.filter.history() + 1;
-    if (conv.seq_idx || conv.cu_seqlens) {
+    if (is_packed(conv)) {
       with_at_least<4, kMaxWindow>(lags,
                                    [&](auto taps) { body(type, taps, Constant<Form::kMasked>{}); });
     } else if (has_row_states) {

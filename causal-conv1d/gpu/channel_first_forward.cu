@@ -88,8 +88,7 @@ bool suits_channel_first(const Conv& conv, std::initializer_list<View> views) {
   const Filter& filter = conv.filter;
   const int span = kWidestAccess / size_of(conv.x.dtype);
   if (filter.history() >= kMaxLags) return false;
-  if ((conv.seq_idx || conv.cu_seqlens) && (filter.width > kMaxWindow || filter.dilation > 1))
-    return false;
+  if (is_packed(conv) && (filter.width > kMaxWindow || filter.dilation > 1)) return false;
   if (conv.states.slot_of && !conv.cu_seqlens) return false;
   if (conv.rows * (conv.length + 2 * span) > kMostIndex) return false;
   if (conv.rows * conv.channels * spans_per_row(conv) > INT32_MAX) return false;

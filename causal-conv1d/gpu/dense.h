@@ -7,8 +7,6 @@
 
 namespace causal_conv1d::gpu {
 
-inline bool is_packed(const Conv& conv) { return conv.seq_idx || conv.cu_seqlens; }
-
 inline bool is_dense(const Conv& conv) {
   const States& states = conv.states;
   const IndexView& ids = conv.seq_idx;

@@ -13,6 +13,8 @@ constexpr int kMaxLags = 12;   // inputs that one channel-first output spans
 // The longest channel-first output that a strided update stores in whole cache lines.
 constexpr int kMostGatheredTokens = 24;
 
+inline bool is_packed(const Conv& conv) { return conv.seq_idx || conv.cu_seqlens; }
+
 inline bool has_ragged_states(const Conv& conv) {
   return conv.cu_seqlens && (conv.states.values || conv.states.slot_of);
 }

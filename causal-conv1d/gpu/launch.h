@@ -41,6 +41,11 @@ inline int compute_units(const Context& context) {
   return attribute<cudaDevAttrMultiProcessorCount>(context);
 }
 
+// Each compute unit's share of the lines. A line is one channel of one row.
+inline int64_t lines_of_unit(const Conv& conv, const Context& context) {
+  return conv.rows * conv.channels / compute_units(context);
+}
+
 // Whether the card's memory is slow enough that a plan may spend instructions to suit it better.
 // For each 16-bit element moved, an H100 has 0.16 cycles of a compute unit and gains by that. An
 // H200 has 0.11 and loses.

@@ -37,6 +37,11 @@ inline bool packs_time(const View& view, int count) {
   return packs(view, count, view.time_stride, view.channel_stride);
 }
 
+// Whether one channel's `columns` follow right after another's.
+inline bool has_dense_lines(const View& view, int64_t columns) {
+  return view.channel_stride == columns && (columns == 1 || view.time_stride == 1);
+}
+
 // How many elements a view with the shape of `x` reaches over.
 inline int64_t extent_of(const View& view, const Conv& conv) {
   return view.offset(conv.rows - 1, conv.channels - 1, conv.length - 1) + 1;

@@ -56,8 +56,8 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, 7) patch_forward_kernel(const Args 
 bool fits_patches(const Conv& conv, const View& result, const Gradients& gradients) {
   const States& states = conv.states;
   const int history = conv.filter.history();
-  if (conv.seq_idx || conv.cu_seqlens || states.slot_of || states.has_values ||
-      states.ring_position || states.columns != history || history >= kPatchTaps)
+  if (is_packed(conv) || states.slot_of || states.has_values || states.ring_position ||
+      states.columns != history || history >= kPatchTaps)
     return false;
   for (const View& state : {states.values, gradients.dfinal, gradients.dinitial}) {
     if (state && state.dtype != conv.x.dtype) return false;
@@ -86,8 +86,7 @@ bool suits_patches(const Conv& conv, const View& result, const Gradients& gradie
   if (is_channel_first ? conv.length % kChunk == 0 : conv.length >= (is_backward ? 2 : 1) * kChunk)
     return false;
   const bool gains_little = !is_backward && (!is_channel_first || conv.length % (kChunk / 2) == 0);
-  return conv.rows * conv.channels / compute_units(context) >=
-         (gains_little ? kLinesThatFillWell : kLinesThatFill);
+  return lines_of_unit(conv, context) >= (gains_little ? kLinesThatFillWell : kLinesThatFill);
 }
 
 void patch_forward(const Conv& conv, const View& out, const View& final_states, Context& context) {

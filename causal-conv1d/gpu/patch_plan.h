@@ -13,11 +13,6 @@ constexpr int kPatchBytes = 31 * 1024;
 // How many columns of kThreads elements those bytes hold.
 constexpr int patch_capacity(int element_bytes) { return kPatchBytes / kThreads / element_bytes; }
 
-// Whether one channel's `columns` follow right after another's.
-inline bool has_dense_lines(const View& view, int64_t columns) {
-  return view.channel_stride == columns && (columns == 1 || view.time_stride == 1);
-}
-
 // One tensor's patch. In shared memory its lines are dense where the tensor's are, and otherwise
 // its channels are neighbours.
 struct Patch {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <initializer_list>
 
+#include "kernels.h"
 #include "packed.h"
 
 namespace causal_conv1d::gpu {
@@ -17,7 +18,7 @@ inline bool suits_row_states(const Conv& conv, std::initializer_list<View> other
   const States& states = conv.states;
   const auto is_given = [](const View& view) { return static_cast<bool>(view); };
   const auto is_like_x = [&](const View& view) { return !view || view.dtype == conv.x.dtype; };
-  return !conv.seq_idx && !conv.cu_seqlens && !states.slot_of && !states.ring_position &&
+  return !is_packed(conv) && !states.slot_of && !states.ring_position &&
          states.columns == conv.filter.history() && states.columns <= kRowStateColumns &&
          states.columns <= conv.length &&
          (states.values || std::any_of(others.begin(), others.end(), is_given)) &&

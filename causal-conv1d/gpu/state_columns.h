@@ -95,8 +95,8 @@ inline bool packs_state(const Conv& conv, int channels) {
   if (conv.channels % channels != 0) return false;
   if (state.channel_stride == 1) return packs_channels(state, channels);
   const int alignment = access_bytes(columns * channels * size);
-  return state.time_stride == 1 && state.channel_stride == columns &&
-         is_aligned(state.data, alignment) && state.row_stride * size % alignment == 0;
+  return has_dense_lines(state, columns) && is_aligned(state.data, alignment) &&
+         state.row_stride * size % alignment == 0;
 }
 
 }  // namespace causal_conv1d::gpu

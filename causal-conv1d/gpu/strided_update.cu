@@ -175,13 +175,9 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kTaps == 4 ? 12 : 8)
 
 // A block's barrier pays only where a compute unit has some work. The limits here and below were
 // measured on an H100 and an H200.
-int64_t lines_of_unit(const Conv& conv, const Context& context) {
-  return conv.rows * conv.channels / compute_units(context);
-}
-
 bool gathers_output(const Conv& conv, const View& out, const Context& context) {
   constexpr int kTokensThatAlwaysGain = 9, kElementsThatFill = 1024;
-  return out.time_stride == 1 && out.channel_stride == conv.length &&
+  return conv.length > 1 && has_dense_lines(out, conv.length) &&
          conv.length <= kMostGatheredTokens &&
          (conv.length >= kTokensThatAlwaysGain ||
           lines_of_unit(conv, context) * conv.length >= kElementsThatFill);
@@ -191,8 +187,7 @@ bool shifts_together(const Conv& conv, const Context& context) {
   constexpr int kColumnsThatAlwaysGain = 17, kElementsThatFill = 2048, kMostOffset = 1 << 27;
   const States& states = conv.states;
   const View &state = states.values, &x = conv.x;
-  if (states.ring_position || state.dtype != x.dtype || state.time_stride != 1 ||
-      state.channel_stride != states.columns)
+  if (states.ring_position || state.dtype != x.dtype || !has_dense_lines(state, states.columns))
     return false;
   // Offsets within a block are 32-bit, even those past its end.
   if (std::max<int64_t>(states.columns * kThreads,

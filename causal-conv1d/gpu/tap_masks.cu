@@ -64,7 +64,7 @@ TapMasks make_masks(const Conv& conv, int spacing, Context& context) {
 }  // namespace
 
 TapMasks make_tap_masks(const Conv& conv, int spacing, Context& context) {
-  if (!conv.seq_idx && !conv.cu_seqlens) return {};
+  if (!is_packed(conv)) return {};
   return make_masks<false>(conv, spacing, context);
 }
 
