@@ -29,15 +29,15 @@ struct States {
   IndexView ring_position;  // `cache_seqlens`; absent: the newest input is in the last column
 };
 
-// The sequences are the rows of `x`, or with `cu_seqlens` the pieces of its only row.
+// The sequences are the batch entries of `x`, or with `cu_seqlens` the pieces of its only one.
 struct Conv {
-  View x;  // (row, channel, time)
-  int64_t rows = 0;
+  View x;  // (batch, channel, time)
+  int64_t batch_size = 0;
   int64_t channels = 0;
   int64_t length = 0;
   int64_t sequences = 0;
   Filter filter;
-  IndexView seq_idx;     // (row, time), optional
+  IndexView seq_idx;     // (batch, time), optional
   IndexView cu_seqlens;  // (sequences + 1), optional, never given with `seq_idx`
   States states;
 };

@@ -7,13 +7,13 @@ namespace causal_conv1d {
 
 enum class Status : int32_t {
   kLive,
-  kPadding,  // a negative slot, or the columns past the last offset: the output is 0
+  kPadding,  // a negative slot, or the tokens past the last offset: the output is 0
   kBadSlot,  // a slot past the pool: the output is NaN
 };
 
 struct Sequence {
-  int64_t row = 0;     // of `x`
-  int64_t begin = 0;   // its first column in that row
+  int64_t batch = 0;   // its entry of `x`
+  int64_t begin = 0;   // its first token in that entry
   int64_t length = 0;  // 0 or more
   int64_t slot = 0;
   int64_t oldest_column = 0;  // of its state, which the first new input replaces in a ring
@@ -27,13 +27,13 @@ struct Sequence {
   }
 };
 
-// With `cu_seqlens`, the columns past the last offset count as one more sequence, of padding.
+// With `cu_seqlens`, the tokens past the last offset count as one more sequence, of padding.
 CONV_INLINE int64_t sequences_with_padding(const Conv& conv) {
   return conv.sequences + (conv.cu_seqlens ? 1 : 0);
 }
 
-// Where sequence `index` begins in the only row of a ragged batch.
-CONV_INLINE int64_t ragged_begin(const Conv& conv, int64_t index) {
+// Where sequence `index` begins in a varlen batch.
+CONV_INLINE int64_t varlen_begin(const Conv& conv, int64_t index) {
   if (index > conv.sequences) return conv.length;
   const int64_t offset = conv.cu_seqlens(index);
   return offset < 0 ? 0 : offset > conv.length ? conv.length : offset;
@@ -52,15 +52,15 @@ CONV_INLINE Status slot_status(int64_t slots, int64_t slot) {
 CONV_INLINE Sequence sequence_at(const Conv& conv, int64_t index) {
   Sequence sequence;
   if (conv.cu_seqlens) {
-    sequence.begin = ragged_begin(conv, index);
-    const int64_t end = ragged_begin(conv, index + 1);
+    sequence.begin = varlen_begin(conv, index);
+    const int64_t end = varlen_begin(conv, index + 1);
     sequence.length = end > sequence.begin ? end - sequence.begin : 0;
     if (index == conv.sequences) {
       sequence.status = Status::kPadding;
       return sequence;
     }
   } else {
-    sequence.row = index;
+    sequence.batch = index;
     sequence.length = conv.length;
   }
 
@@ -79,12 +79,12 @@ CONV_INLINE Sequence sequence_at(const Conv& conv, int64_t index) {
   return sequence;
 }
 
-// Whether the input at `source` reaches `target`, a later or equal position of the same row.
-// Positions before the start hold the initial state, which carries the first id.
-CONV_INLINE bool same_id(const Conv& conv, int64_t row, int64_t source, int64_t target) {
+// Whether the input at `source` reaches `target`, a later or equal position of the same batch
+// entry. Positions before the start hold the initial state, which carries the first id.
+CONV_INLINE bool same_id(const Conv& conv, int64_t batch, int64_t source, int64_t target) {
   if (!conv.seq_idx) return true;
-  const int64_t id = conv.seq_idx(row, target);
-  return conv.seq_idx(row, source < 0 ? 0 : source) == id && id >= 0;
+  const int64_t id = conv.seq_idx(batch, target);
+  return conv.seq_idx(batch, source < 0 ? 0 : source) == id && id >= 0;
 }
 
 }  // namespace causal_conv1d

@@ -16,7 +16,7 @@ using torch::stable::Tensor;
 // Which axis of the tensor serves as a view's row, channel and time.
 struct Axes {
   static constexpr int kNone = -1;
-  int row, channel, time;
+  int batch, channel, time;
 };
 
 // Checks pass on an absent argument, and its views are empty.
@@ -79,7 +79,7 @@ class Argument {
 
   View view(Axes axes = {0, 1, 2}) const {
     if (!tensor_) return {};
-    return {data(), stride(axes.row), stride(axes.channel), stride(axes.time), float_type()};
+    return {data(), stride(axes.batch), stride(axes.channel), stride(axes.time), float_type()};
   }
 
   IndexView indices() const {

@@ -30,11 +30,11 @@ Filter describe_filter(const Argument& x, const Argument& weight, const Argument
           static_cast<Activation>(activation)};
 }
 
-// One sequence in each row. `x` has two or three axes.
-Conv describe_rows(const Argument& x) {
+// One sequence in each batch entry. `x` has two or three axes.
+Conv describe_batch(const Argument& x) {
   Conv conv;
   conv.x = x.view();
-  conv.sequences = conv.rows = x.size(0);
+  conv.sequences = conv.batch_size = x.size(0);
   conv.channels = x.size(1);
   conv.length = x.sizes().size() == 3 ? x.size(2) : 1;
   return conv;
@@ -44,7 +44,8 @@ void cut_into_sequences(Conv& conv, const Argument& x, const Argument& cu_seqlen
   conv.cu_seqlens = cu_seqlens.shaped({kAny}).beside(x).indices();
   conv.sequences = cu_seqlens.size(0) - 1;
   if (conv.sequences < 0) fail("cu_seqlens must hold at least one offset, got none");
-  if (conv.rows != 1) fail("x must have a batch size of 1 with cu_seqlens, got ", conv.rows);
+  if (conv.batch_size != 1)
+    fail("x must have a batch size of 1 with cu_seqlens, got ", conv.batch_size);
 }
 
 // An argument with one state for each sequence.
@@ -56,9 +57,10 @@ View states_view(const Conv& conv, const Argument& x, const Argument& states) {
 Conv describe_conv(const Argument& x, const Tensor& weight, const OptionalTensor& bias,
                    const OptionalTensor& seq_idx, const OptionalTensor& cu_seqlens,
                    const OptionalTensor& initial_states, int64_t activation, int64_t dilation) {
-  Conv conv = describe_rows(x.shaped({kAny, kAny, kAny}));
+  Conv conv = describe_batch(x.shaped({kAny, kAny, kAny}));
   conv.filter = describe_filter(x, {"weight", weight}, {"bias", bias}, activation, dilation);
-  conv.seq_idx = Argument("seq_idx", seq_idx).shaped({conv.rows, conv.length}).beside(x).indices();
+  conv.seq_idx =
+      Argument("seq_idx", seq_idx).shaped({conv.batch_size, conv.length}).beside(x).indices();
   if (cu_seqlens && !seq_idx) cut_into_sequences(conv, x, {"cu_seqlens", cu_seqlens});
   conv.states.slots = conv.sequences;
   conv.states.columns = conv.filter.history();
@@ -141,12 +143,12 @@ Tensor update(const Tensor& x_tensor, const Tensor& conv_state, const Tensor& we
               const OptionalTensor& bias, const OptionalTensor& cache_seqlens,
               const OptionalTensor& conv_state_indices, int64_t activation, int64_t dilation) {
   const Argument x("x", x_tensor);
-  Conv conv = describe_rows(x.sizes().size() == 2 ? x : x.shaped({kAny, kAny, kAny}));
+  Conv conv = describe_batch(x.sizes().size() == 2 ? x : x.shaped({kAny, kAny, kAny}));
   conv.filter = describe_filter(x, {"weight", weight}, {"bias", bias}, activation, dilation);
   conv.states = describe_pool(conv, x, {"conv_state", conv_state},
                               {"conv_state_indices", conv_state_indices});
   conv.states.ring_position =
-      Argument("cache_seqlens", cache_seqlens).shaped({conv.rows}).beside(x).indices();
+      Argument("cache_seqlens", cache_seqlens).shaped({conv.batch_size}).beside(x).indices();
   return run_update(conv, x);
 }
 
@@ -155,7 +157,7 @@ Tensor prefill(const Tensor& x_tensor, const Tensor& conv_state, const Tensor& w
                const OptionalTensor& conv_state_indices, const OptionalTensor& has_initial_state,
                int64_t activation, int64_t dilation) {
   const Argument x("x", x_tensor);
-  Conv conv = describe_rows(x.shaped({kAny, kAny, kAny}));
+  Conv conv = describe_batch(x.shaped({kAny, kAny, kAny}));
   conv.filter = describe_filter(x, {"weight", weight}, {"bias", bias}, activation, dilation);
   cut_into_sequences(conv, x, {"cu_seqlens", cu_seqlens});
   conv.states = describe_pool(conv, x, {"conv_state", conv_state},
@@ -169,7 +171,7 @@ Tensor varlen_states(const Tensor& x_tensor, const Tensor& cu_seqlens, int64_t s
   const Argument x("x", x_tensor);
   Conv conv;
   conv.x = x.shaped({kAny, kAny}).view(kTokenFirstAxis);
-  conv.rows = 1;
+  conv.batch_size = 1;
   conv.channels = x.size(1);
   conv.length = x.size(0);
   cut_into_sequences(conv, x, {"cu_seqlens", cu_seqlens});

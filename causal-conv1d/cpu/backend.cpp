@@ -63,9 +63,10 @@ void check_indices(const Conv& conv) {
 Conv with_plain_ids(Conv conv, Context& context) {
   const IndexView given = conv.seq_idx;
   if (!given || (given.type == IndexType::kInt32 && given.time_stride == 1)) return conv;
-  auto* ids = static_cast<int32_t*>(context.scratch(conv.rows * conv.length * sizeof(int32_t)));
+  auto* ids =
+      static_cast<int32_t*>(context.scratch(conv.batch_size * conv.length * sizeof(int32_t)));
   conv.seq_idx = {ids, conv.length, 1, IndexType::kInt32};
-  for (int64_t row = 0; row < conv.rows; ++row) {
+  for (int64_t row = 0; row < conv.batch_size; ++row) {
     std::unordered_map<int64_t, int32_t> numbers;
     int32_t number = 0;
     for (int64_t time = 0; time < conv.length; ++time) {

@@ -52,7 +52,7 @@ class BackwardWorker : Worker {
     const int steps = inputs_.tracks() * (span.length * plan_.group / kPiece) + 1;
     Prefetcher* prefetcher = prefetchers_;
     for (const View* view : {&conv_.x, &gradients_.dout, &gradients_.dx}) {
-      prefetcher++->aim(*view, next.sequence.row, next.block * plan_.block, next.column(),
+      prefetcher++->aim(*view, next.sequence.batch, next.block * plan_.block, next.column(),
                         channels_in(next.block), next.length, steps);
     }
   }
@@ -66,7 +66,7 @@ class BackwardWorker : Worker {
           static_cast<int>(std::min<int64_t>(span.length + history_, sequence.length - span.begin));
       load_inputs(inputs_.from(-history_), sequence, span.begin - history_, history_ + reach);
       if (with_state) clear(dsums_.from(-plan_.halo), plan_.halo);
-      load(dsums_, gradients_.dout, sequence.row, span.column(), reach);
+      load(dsums_, gradients_.dout, sequence.batch, span.column(), reach);
       const int32_t* ids = load_ids(span, reach);
       for (int track = 0; track < inputs_.tracks(); ++track) {
         find_dsums(track, ids, reach, span.length + history_);
@@ -78,7 +78,7 @@ class BackwardWorker : Worker {
     } else {
       clear(inputs_, span.length);
     }
-    store(inputs_, gradients_.dx, sequence.row, span.column(), span.length);
+    store(inputs_, gradients_.dx, sequence.batch, span.column(), span.length);
   }
 
   // Turns `reach` positions of `dout` into the gradients of the sums, with zeros on to `end`.

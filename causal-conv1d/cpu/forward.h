@@ -29,7 +29,7 @@ class ForwardWorker : Worker {
   void write_outputs(const Span& span, const Span& next) {
     if (span.sequence.status != Status::kLive) {
       clear(inputs_, span.length);
-      return store(inputs_, out_, span.sequence.row, span.column(), span.length);
+      return store(inputs_, out_, span.sequence.batch, span.column(), span.length);
     }
     const int32_t* ids = load_ids(span, span.length);
     if (!ids && is_step(span.sequence)) return write_step(span.sequence, next);
@@ -60,7 +60,7 @@ class ForwardWorker : Worker {
       activate_all(conv_.filter.activation, outputs.track(track), count);
       clear_padding(ids, outputs.track(track), count);
     }
-    store(outputs, out_, span.sequence.row, span.column(), length);
+    store(outputs, out_, span.sequence.batch, span.column(), length);
   }
 
   void write_direct(const Span& span, int first) {
@@ -76,7 +76,7 @@ class ForwardWorker : Worker {
     const int length = span.length - first;
     const int lines = along_time ? inputs_.channels : length;
     const int count = along_time ? length : inputs_.channels;
-    const int64_t row = span.sequence.row;
+    const int64_t row = span.sequence.batch;
     int64_t channel = inputs_.first_channel, time = span.column() + first;
     with_element_type(x.dtype, [&](auto element) {
       with_activation(conv_.filter.activation, [&](auto activation) {
@@ -106,7 +106,7 @@ class ForwardWorker : Worker {
         states.offset(next_slot - sequence.slot, next.block * plan_.block - channel, 0) *
         size_of(states.dtype);
     const Tile token = {inputs_.data, kLanes, kLanes, channel, inputs_.channels};
-    load(token, conv_.x, sequence.row, sequence.begin, 1);
+    load(token, conv_.x, sequence.batch, sequence.begin, 1);
     with_element_type(states.dtype, [&](auto element) {
       with_few_columns(conv_.states.columns, [&](auto columns) {
         using T = decltype(element);
@@ -117,7 +117,7 @@ class ForwardWorker : Worker {
       });
     });
     activate_all(conv_.filter.activation, token.data, token.channels);
-    store(token, out_, sequence.row, sequence.begin, 1);
+    store(token, out_, sequence.batch, sequence.begin, 1);
   }
 
   // From left to right, so that a shifting state is read before it is overwritten.

@@ -36,7 +36,7 @@ struct Plan {
 
 // The sequences laid end to end, each a unit longer than it is so that an empty one has an owner.
 inline int64_t start_of(const Conv& conv, int64_t index) {
-  return index + (conv.cu_seqlens ? ragged_begin(conv, index) : index * conv.length);
+  return index + (conv.cu_seqlens ? varlen_begin(conv, index) : index * conv.length);
 }
 
 // Vectors follow the strides of `layout`. The sizes were measured on an AMD EPYC (Zen 5) with 48
@@ -51,7 +51,7 @@ inline Plan make_plan(const Conv& conv, const View& layout, int lanes, int wides
 
   // Shorter sequences are quicker transposed. The figure for AVX2 was measured on Zen 2.
   const int shortest_along_time = lanes == 8 ? 128 : 48;
-  const int64_t mean_length = conv.rows * conv.length / std::max<int64_t>(conv.sequences, 1);
+  const int64_t mean_length = conv.batch_size * conv.length / std::max<int64_t>(conv.sequences, 1);
   const bool along_time = mean_length >= shortest_along_time &&
                           (layout.time_stride < layout.channel_stride || 2 * conv.channels < lanes);
   const int64_t span = along_time ? std::min<int64_t>(4 * mean_length, kSpanAlongTime)

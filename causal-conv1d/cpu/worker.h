@@ -76,7 +76,7 @@ class Worker {
       load(tile, states.values, sequence.slot, column, unwrapped);
       load(tile.from(unwrapped), states.values, sequence.slot, 0, old - unwrapped);
     }
-    load(tile.from(old), conv_.x, sequence.row, sequence.begin + begin + old, count - old);
+    load(tile.from(old), conv_.x, sequence.batch, sequence.begin + begin + old, count - old);
   }
 
   // The ids of a span's history and of `count` positions, laid out as a track. Null where they are
@@ -84,7 +84,7 @@ class Worker {
   const int32_t* load_ids(const Span& span, int count) {
     if (!conv_.seq_idx) return nullptr;
     const int32_t* row = static_cast<const int32_t*>(conv_.seq_idx.data) +
-                         span.sequence.row * conv_.seq_idx.row_stride + span.begin;
+                         span.sequence.batch * conv_.seq_idx.batch_stride + span.begin;
     const int first = -static_cast<int>(std::min<int64_t>(history_, span.begin));
     int32_t differences = 0;
     for (int position = first; position < count; ++position) differences |= row[position] ^ row[0];
@@ -103,7 +103,7 @@ class Worker {
   // Zeroes what a final state leaves out, in a tile of `count` positions from `begin`.
   void clear_other_ids(const Tile& tile, const Sequence& sequence, int64_t begin, int count) const {
     for (int position = 0; conv_.seq_idx && position < count; ++position) {
-      if (same_id(conv_, sequence.row, begin + position, sequence.length - 1)) continue;
+      if (same_id(conv_, sequence.batch, begin + position, sequence.length - 1)) continue;
       for (int track = 0; track < tile.tracks(); ++track) {
         std::fill_n(tile.from(position).track(track), tile.group, 0.0f);
       }

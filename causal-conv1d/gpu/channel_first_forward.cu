@@ -90,13 +90,14 @@ bool suits_channel_first(const Conv& conv, std::initializer_list<View> views) {
   if (filter.history() >= kMaxLags) return false;
   if (is_packed(conv) && (filter.width > kMaxWindow || filter.dilation > 1)) return false;
   if (conv.states.slot_of && !conv.cu_seqlens) return false;
-  if (conv.rows * (conv.length + 2 * span) > kMostIndex) return false;
-  if (conv.rows * conv.channels * spans_per_row(conv) > INT32_MAX) return false;
+  if (conv.batch_size * (conv.length + 2 * span) > kMostIndex) return false;
+  if (conv.batch_size * conv.channels * spans_per_row(conv) > INT32_MAX) return false;
   // With both ends aligned, no span that holds an element sticks out of the tensor.
   return std::all_of(views.begin(), views.end(), [&](const View& view) {
-    return !view || (view.time_stride == 1 && view.row_stride * (conv.rows - 1) <= kMostIndex &&
-                     is_aligned(view.data, kWidestAccess) && extent_of(view, conv) % span == 0 &&
-                     lines_up(view, conv.x));
+    return !view ||
+           (view.time_stride == 1 && view.batch_stride * (conv.batch_size - 1) <= kMostIndex &&
+            is_aligned(view.data, kWidestAccess) && extent_of(view, conv) % span == 0 &&
+            lines_up(view, conv.x));
   });
 }
 
@@ -108,7 +109,7 @@ void channel_first_forward(const Conv& conv, const View& out, const View& final_
   if (conv.cu_seqlens) spanned.states = {};
   with_span_shape(conv, has_row_states, [&](auto type, auto taps, auto form) {
     using T = typename decltype(type)::Type;
-    const int64_t lines = conv.rows * conv.channels, spans = spans_per_row(conv);
+    const int64_t lines = conv.batch_size * conv.channels, spans = spans_per_row(conv);
     // A small input gives each thread fewer spans, so that it still fills the card.
     constexpr int kBlocksThatFill = 8;  // a compute unit
     const int64_t each = std::clamp<int64_t>(
@@ -117,14 +118,14 @@ void channel_first_forward(const Conv& conv, const View& out, const View& final_
     // On a short line, a few neighbouring threads still make one access.
     const int64_t lanes =
         std::max<int64_t>(ceil_div(spans, each), std::min<int64_t>(ceil_div(spans, 2), 4));
-    const bool channels_are_inner = conv.x.channel_stride <= conv.x.row_stride;
+    const bool channels_are_inner = conv.x.channel_stride <= conv.x.batch_stride;
     const Args args = {spanned,
                        out,
                        {conv.filter, conv.filter.dilation},
                        make_tap_masks(conv, 1, context),
                        Divisor(lanes),
                        channels_are_inner,
-                       Divisor(channels_are_inner ? conv.channels : conv.rows),
+                       Divisor(channels_are_inner ? conv.channels : conv.batch_size),
                        static_cast<uint32_t>(lines * lanes),
                        {conv, conv.states.values},
                        {conv, final_states}};

@@ -65,7 +65,7 @@ struct WalkStart {
 
   template <typename T>
   CONV_DEVICE RowCursor rows_of(const View& view) const {
-    return RowCursor::at<T>(view, sequence.row, channel, sequence.begin + first, dilation);
+    return RowCursor::at<T>(view, sequence.batch, channel, sequence.begin + first, dilation);
   }
 };
 
@@ -188,7 +188,7 @@ constexpr int kNarrowestModel = 64;
 
 // A tiny input takes as long as one thread does, so there each gets fewer channels (H100).
 inline int channels_that_fill(const Conv& conv, int channels, const Context& context) {
-  const int64_t chunks = conv.rows * conv.channels * ceil_div(conv.length, kChunkRows);
+  const int64_t chunks = conv.batch_size * conv.channels * ceil_div(conv.length, kChunkRows);
   while (channels > 1 && conv.channels >= kNarrowestModel &&
          chunks / channels < compute_units(context) * kThreads)
     channels /= 2;

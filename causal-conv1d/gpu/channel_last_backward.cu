@@ -35,7 +35,7 @@ CONV_DEVICE void walk_backward(const Args& args, GradientWindow<kTaps, kChannels
                           ? steps
                           : args.grid.dilation.quotient(static_cast<int>(remaining) + dilation - 1);
   RowStream<Shape, 2> stream({start.rows_of<T>(conv.x), start.rows_of<T>(args.dout)}, outputs);
-  TapMaskReader reader(args.masks, args.layout.taps, sequence.row, first);
+  TapMaskReader reader(args.masks, args.layout.taps, sequence.batch, first);
   begin_walk<Shape>(window, conv, args.layout, start);
   window.clear_dinputs();
   RowCursor dx = start.rows_of<T>(args.dx).moved(-kDelay);

@@ -69,7 +69,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, 5) channel_last_forward_kernel(cons
       return fill_rows<T, kChannels>(out, rows, filler(sequence.status));
 
     RowStream<Shape, 1> stream({start.rows_of<T>(conv.x)}, rows);
-    TapMaskReader reader(args.masks, args.layout.taps, sequence.row, first);
+    TapMaskReader reader(args.masks, args.layout.taps, sequence.batch, first);
     Window<kTaps, kChannels> window = {};
     begin_walk<Shape>(window, conv, args.layout, start);
     if (args.saves_in_place && first == 0) save_last_rows<Shape, kTaps>(args, sequence, channel);
@@ -105,7 +105,8 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, 5) channel_last_forward_kernel(cons
 int forward_rows(const Conv& conv, int64_t groups, int row_bytes, int units, int resident_blocks) {
   const int usual = row_bytes < 8 ? 48 : conv.cu_seqlens ? 32 : 24, most = usual + kChunkRows;
   const auto rows_for = [&](int blocks) {
-    return ceil_div(conv.rows * conv.length * groups, blocks * kThreads * kChunkRows) * kChunkRows;
+    return ceil_div(conv.batch_size * conv.length * groups, blocks * kThreads * kChunkRows) *
+           kChunkRows;
   };
   if (rows_for(2 * units) <= most) return static_cast<int>(rows_for(2 * units));
   return rows_for(resident_blocks) == most ? most : usual;
@@ -156,7 +157,7 @@ bool suits_channel_last(const Conv& conv, std::initializer_list<View> views) {
     return view.time_stride <= INT32_MAX / size_of(view.dtype) / conv.filter.dilation;
   };
   // The walks of a large input have at least four of these columns each.
-  const int64_t columns = conv.rows * conv.length + conv.sequences * kChunkRows;
+  const int64_t columns = conv.batch_size * conv.length + conv.sequences * kChunkRows;
   return conv.filter.width <= kMaxWindow && columns / 4 <= WalkGrid::kMostWalks &&
          std::all_of(views.begin(), views.end(), has_short_steps);
 }

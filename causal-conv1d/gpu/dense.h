@@ -15,7 +15,7 @@ inline bool is_dense(const Conv& conv) {
   if (conv.cu_seqlens && (states.values || conv.sequences >= kMostSharedOffsets)) return false;
   // plain_taps takes two taps for granted.
   return conv.filter.width > 1 && conv.filter.width <= (is_packed(conv) ? kFewTaps : kMaxWindow) &&
-         conv.filter.dilation == 1 && conv.rows * conv.channels * conv.length <= INT32_MAX;
+         conv.filter.dilation == 1 && conv.batch_size * conv.channels * conv.length <= INT32_MAX;
 }
 
 }  // namespace causal_conv1d::gpu

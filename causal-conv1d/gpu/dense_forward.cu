@@ -49,7 +49,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads,
                  x_row = args.walks_per_row.quotient(walk),
                  first = min(args.walks_per_row.remainder(walk) * kRows, args.last_first);
   Sequence sequence;
-  sequence.row = sequence.slot = x_row;
+  sequence.batch = sequence.slot = x_row;
   sequence.has_state = !kPlain && kPacking != Packing::kOffsets && conv.states.values;
   const WalkStart start = {sequence, channel, first, 1};
   RowCursor x = start.rows_of<T>(conv.x);
@@ -96,7 +96,7 @@ template <typename T, int kTaps, int kChannels, int kRows, Packing kPacking, boo
 void launch_walks(const Conv& conv, const View& out, const View& final_states, Context& context) {
   const bool saves_states = is_last_rows(conv, final_states, kChannels);
   const int64_t groups = conv.channels / kChannels, walks_per_row = ceil_div(conv.length, kRows);
-  const int64_t threads = conv.rows * walks_per_row * groups;
+  const int64_t threads = conv.batch_size * walks_per_row * groups;
   const Args args = {Divisor(groups),
                      Divisor(walks_per_row),
                      static_cast<uint32_t>(threads - 1),
@@ -118,7 +118,7 @@ constexpr int kElementsForLongWalks = 96, kElementsForWideWalks = 512;
 
 bool has_fewer(const Conv& conv, int elements, const Context& context) {
   return conv.channels >= kNarrowestModel &&
-         conv.rows * conv.channels * conv.length <
+         conv.batch_size * conv.channels * conv.length <
              int64_t{compute_units(context)} * kThreads * elements;
 }
 

@@ -38,7 +38,7 @@ struct DensePlan {
         walks_per_row(walks_to_cover(conv, steps)),
         lacking(static_cast<int>(floor_modulo(steps - conv.length, rows))),
         first_steps(std::max<int>(steps - lacking / kChunkRows * kChunkRows, kFewestSteps)),
-        walks(static_cast<uint32_t>(conv.rows * walks_per_row.value)),
+        walks(static_cast<uint32_t>(conv.batch_size * walks_per_row.value)),
         items(ceil_div(walks, walks_each)) {}
 
   // Deals up to `rounds` walks to an item, and fewer to each of about the last `tapered_items`.
@@ -115,8 +115,8 @@ inline DensePlan cheapest_dense_plan(const Conv& conv, const View& dx, int chann
   if (best.taper > 0) return best;
   const auto consider = [&](int block_width, int64_t layers) {
     const int64_t items = std::max<int64_t>(layers, 1) * (kThreads / block_width);
-    const int64_t steps = steps_to_cover(conv, std::max<int64_t>(items / conv.rows, 1));
-    const int64_t each = ceil_div(conv.rows * walks_to_cover(conv, steps), items);
+    const int64_t steps = steps_to_cover(conv, std::max<int64_t>(items / conv.batch_size, 1));
+    const int64_t each = ceil_div(conv.batch_size * walks_to_cover(conv, steps), items);
     if (steps * each > kMostStepsOfThread) return;
     const DensePlan plan(conv, channels, block_width, static_cast<int>(steps),
                          static_cast<int>(each));

@@ -49,7 +49,7 @@ CONV_DEVICE float input_at(const Conv& conv, const Sequence& sequence, int64_t c
   const States& states = conv.states;
   const bool in_x = position >= 0;
   const int64_t offset =
-      in_x ? conv.x.offset(sequence.row, channel, sequence.begin + position)
+      in_x ? conv.x.offset(sequence.batch, channel, sequence.begin + position)
            : states.values.offset(sequence.slot, channel,
                                   sequence.state_column(position, states.columns));
   const DType dtype = in_x ? conv.x.dtype : states.values.dtype;
@@ -67,7 +67,7 @@ CONV_DEVICE float sum_at(const Conv& conv, const Sequence& sequence, int64_t cha
 #pragma unroll 1
   for (int tap = 0; tap < filter.width; ++tap) {
     const int64_t source = position - filter.history() + tap * filter.dilation;
-    if (!same_id(conv, sequence.row, source, position)) continue;
+    if (!same_id(conv, sequence.batch, source, position)) continue;
     sum =
         fmaf(load(filter.weight, 0, channel, tap), input_at(conv, sequence, channel, source), sum);
   }
@@ -76,7 +76,7 @@ CONV_DEVICE float sum_at(const Conv& conv, const Sequence& sequence, int64_t cha
 
 // Whether the input at `position`, one of the sequence's last, shows in its final state.
 CONV_DEVICE bool reaches_final_state(const Conv& conv, const Sequence& sequence, int64_t position) {
-  return same_id(conv, sequence.row, position, sequence.length - 1);
+  return same_id(conv, sequence.batch, position, sequence.length - 1);
 }
 
 // Goes from the oldest column up, so a state that shifts in place is read before it is overwritten.
@@ -123,7 +123,7 @@ CONV_DEVICE void store_input_gradient(const Conv& conv, const Gradients& gradien
     gradient += load(gradients.dfinal, sequence.slot, channel, column);
   }
   if (position >= 0) {
-    store(gradients.dx, sequence.row, channel, sequence.begin + position, gradient);
+    store(gradients.dx, sequence.batch, channel, sequence.begin + position, gradient);
   } else {
     store(gradients.dinitial, sequence.slot, channel, position + history, gradient);
   }

@@ -31,7 +31,7 @@ inline bool overlaps_states(const Conv& conv, const View& view) {
 
 inline bool is_the_states(const Conv& conv, const View& view) {
   const View& states = conv.states.values;
-  return view && view.data == states.data && view.row_stride == states.row_stride &&
+  return view && view.data == states.data && view.batch_stride == states.batch_stride &&
          view.channel_stride == states.channel_stride && view.time_stride == states.time_stride;
 }
 

@@ -43,7 +43,7 @@ inline int compute_units(const Context& context) {
 
 // Each compute unit's share of the lines. A line is one channel of one row.
 inline int64_t lines_of_unit(const Conv& conv, const Context& context) {
-  return conv.rows * conv.channels / compute_units(context);
+  return conv.batch_size * conv.channels / compute_units(context);
 }
 
 // Whether the card's memory is slow enough that a plan may spend instructions to suit it better.

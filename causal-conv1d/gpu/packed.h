@@ -25,7 +25,7 @@ CONV_INLINE bool is_aligned(const void* pointer, int bytes) {
 // Whether every group of `count` elements that starts at a multiple of `count` is one aligned
 // access, when the groups run along the axis of stride `along` and `across` is the other stride.
 inline bool packs(const View& view, int count, int64_t along, int64_t across) {
-  return count == 1 || (along == 1 && across % count == 0 && view.row_stride % count == 0 &&
+  return count == 1 || (along == 1 && across % count == 0 && view.batch_stride % count == 0 &&
                         is_aligned(view.data, count * size_of(view.dtype)));
 }
 
@@ -44,7 +44,7 @@ inline bool has_dense_lines(const View& view, int64_t columns) {
 
 // How many elements a view with the shape of `x` reaches over.
 inline int64_t extent_of(const View& view, const Conv& conv) {
-  return view.offset(conv.rows - 1, conv.channels - 1, conv.length - 1) + 1;
+  return view.offset(conv.batch_size - 1, conv.channels - 1, conv.length - 1) + 1;
 }
 
 // Elements stay in whole words until they are used: unpacking one would wait for its load.

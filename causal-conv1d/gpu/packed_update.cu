@@ -124,8 +124,8 @@ void launch_update(const Conv& conv, const View& out, const Context& context) {
                      {conv.filter, conv.filter.dilation},
                      Divisor(ceil_div(conv.channels, kPair * kThreads)),
                      packs_channels(conv.x, kPair) && packs_channels(out, kPair)};
-  launch<packed_update_kernel<T, Stored, kColumns>>(conv.rows * args.blocks_across.value, args,
-                                                    context);
+  launch<packed_update_kernel<T, Stored, kColumns>>(conv.batch_size * args.blocks_across.value,
+                                                    args, context);
 }
 
 }  // namespace

@@ -86,8 +86,8 @@ void patch_backward(const Conv& conv, const Gradients& gradients, Context& conte
     const int resident = resident_blocks<kKernel>(context);
     // One patch needs no second launch to add its sums, and that is worth a few steps (H100).
     constexpr int kStepsOfLaunch = 28, kStepsToBeginRow = 2;
-    const bool is_brief = conv.rows * (conv.length + kStepsToBeginRow) <= kStepsOfLaunch;
-    const PatchPlan plan(conv, dinitial.end(), is_brief ? conv.rows : 1, resident);
+    const bool is_brief = conv.batch_size * (conv.length + kStepsToBeginRow) <= kStepsOfLaunch;
+    const PatchPlan plan(conv, dinitial.end(), is_brief ? conv.batch_size : 1, resident);
     // More turns save partial sums, but should leave two waves of blocks (H200).
     constexpr int kMostTurns = 4;
     const int64_t turns = std::clamp<int64_t>(

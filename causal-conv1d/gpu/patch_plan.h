@@ -48,7 +48,7 @@ struct PatchPlan {
   Divisor across;
 
   PatchPlan(const Conv& conv, int row_size, int64_t fewest_rows, int resident_blocks)
-      : rows(conv.rows),
+      : rows(conv.batch_size),
         channels(conv.channels),
         row_size(row_size),
         across(ceil_div(channels, kThreads)) {

@@ -27,7 +27,7 @@ struct SpanRun {
 
   CONV_DEVICE SpanRun(const View& result, const Sequence& sequence, int64_t channel, int64_t first,
                       int count) {
-    target = result.at<T>(sequence.row, channel, 0) + sequence.begin + first;
+    target = result.at<T>(sequence.batch, channel, 0) + sequence.begin + first;
     int back = reinterpret_cast<uintptr_t>(target) / sizeof(T) % kSpan<T>;
     if (first > 0 && back > 0) back -= kSpan<T>;  // that span is the last piece's
     target -= back;
@@ -83,7 +83,7 @@ class SpanReader {
   CONV_DEVICE SpanReader(const Source& source, const Sequence& sequence, int64_t channel,
                          const SpanRun<T>& run)
       : stride_(source.view.time_stride) {
-    const int64_t place = source.view.offset(sequence.row, channel, sequence.begin + run.start);
+    const int64_t place = source.view.offset(sequence.batch, channel, sequence.begin + run.start);
     first_ = static_cast<const T*>(source.view.data) + place;
     const int overhang = is_shifted();
     lowest_ = kBefore + overhang - capped(place);
@@ -127,7 +127,7 @@ struct Plan {
       : conv(conv), layout(conv.filter, conv.filter.dilation) {
     // Fewer lanes leave fewer idle at the end of a sequence. But only the first span of a batch
     // may reach back before the sequence, and a few lanes must share a cache line (H100, H200).
-    const int64_t length = ceil_div(conv.rows * conv.length, sequences_with_padding(conv));
+    const int64_t length = ceil_div(conv.batch_size * conv.length, sequences_with_padding(conv));
     const int64_t lanes = length / batch / (conv.cu_seqlens || length % batch != 0 ? 4 : 1);
     const int fewest = ceil_div(conv.filter.history() + span - 1, span);
     const int neighbours = length >= 24 * span ? 8 : length > 3 * span ? 4 : 1;

@@ -20,13 +20,13 @@ CONV_INLINE constexpr int channels_each(int64_t columns, int element_bytes) {
 template <typename T>
 struct Rows {
   T* data;
-  int64_t row_stride, time_stride;
+  int64_t batch_stride, time_stride;
 
   explicit Rows(const View& view)
       : data(static_cast<T*>(view.data)),
-        row_stride(view.row_stride),
+        batch_stride(view.batch_stride),
         time_stride(view.time_stride) {}
-  CONV_DEVICE T* operator[](int64_t row) const { return data + row * row_stride; }
+  CONV_DEVICE T* operator[](int64_t row) const { return data + row * batch_stride; }
 };
 
 template <typename T>
@@ -130,7 +130,7 @@ void launch_update(const Conv& conv, const View& out, const Context& context) {
       conv.states.slot_of,
       conv.states.slots,
       conv.states.ring_position};
-  const int64_t blocks = conv.rows * args.blocks_across.value;
+  const int64_t blocks = conv.batch_size * args.blocks_across.value;
   if (conv.length == 1 && !conv.states.ring_position)
     return launch<plain_update_kernel<T, kWidth, kColumns, true>>(blocks, args, context);
   launch<plain_update_kernel<T, kWidth, kColumns, false>>(blocks, args, context);

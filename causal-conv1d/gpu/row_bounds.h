@@ -56,7 +56,7 @@ class RowBounds<Packing::kIds, kRows> {
 
   CONV_DEVICE void turn_to(uint32_t row, int first) {
     const int32_t* ids =
-        static_cast<const int32_t*>(seq_idx_.data) + row * seq_idx_.row_stride + first;
+        static_cast<const int32_t*>(seq_idx_.data) + row * seq_idx_.batch_stride + first;
 #pragma unroll
     for (int i = -kEarlier; i < kRows; ++i) ids_[kEarlier + i] = ids[i < 0 ? max(i, -first) : i];
   }
@@ -96,7 +96,7 @@ class RowBounds<Packing::kOffsets, kRows> {
   CONV_DEVICE explicit RowBounds(const PackedBatch& batch) : sequences_(batch.sequences) {
     // The low word of either type holds a valid offset, and any other value is harmless.
     const IndexView& offsets = batch.cu_seqlens;
-    const int64_t stride = offsets.row_stride * (offsets.type == IndexType::kInt64 ? 2 : 1);
+    const int64_t stride = offsets.batch_stride * (offsets.type == IndexType::kInt64 ? 2 : 1);
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const int index = i * kThreads + threadIdx.x;

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kThreads) save_states_kernel(const Args args) 
     const float output =
         is_live ? activate<Math>(conv.filter.activation, sum_at(conv, sequence, channel, position))
                 : filler(sequence.status);
-    store(args.out, sequence.row, channel, sequence.begin + position, output);
+    store(args.out, sequence.batch, channel, sequence.begin + position, output);
   }
   if (is_live) finish_state(conv, args.target, sequence, channel);
 }

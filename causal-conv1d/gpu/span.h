@@ -18,7 +18,7 @@ inline bool lines_up(const View& one, const View& other) {
   const auto place = [](const View& view) {
     return reinterpret_cast<uintptr_t>(view.data) % kWidestAccess;
   };
-  return place(one) == place(other) && (one.row_stride - other.row_stride) % span == 0 &&
+  return place(one) == place(other) && (one.batch_stride - other.batch_stride) % span == 0 &&
          (one.channel_stride - other.channel_stride) % span == 0;
 }
 

@@ -32,7 +32,7 @@ struct RingPlan {
         masks(make_tap_masks(conv, 1, context)),
         length(static_cast<int>(conv.length)),
         row_spans(spans_per_row(conv)),
-        spans(static_cast<int>(conv.rows * row_spans.value)) {
+        spans(static_cast<int>(conv.batch_size * row_spans.value)) {
     // A small input gives each thread fewer spans, so that it still fills the device.
     const int64_t thread_spans =
         std::clamp<int64_t>(spans * conv.channels / kThreads / resident_blocks, 1, most_rounds);
@@ -62,7 +62,7 @@ struct ChannelRows {
   int stride;
 
   CONV_DEVICE ChannelRows(const View& view, int64_t channel)
-      : first(opaque(view.at<T>(0, channel, 0))), stride(static_cast<int>(view.row_stride)) {}
+      : first(opaque(view.at<T>(0, channel, 0))), stride(static_cast<int>(view.batch_stride)) {}
   CONV_DEVICE T* operator[](SpanPlace place) const {
     return first + (place.row * stride + place.first);
   }
@@ -83,7 +83,7 @@ class SpanRing {
         size_(plan.rounds * lanes_),
         start_(plan.blocks.part() * size_),
         phase_(opaque(static_cast<uint32_t>(plan.blocks.channel() * plan.conv.x.channel_stride))),
-        row_phase_(static_cast<uint32_t>(plan.conv.x.row_stride)) {
+        row_phase_(static_cast<uint32_t>(plan.conv.x.batch_stride)) {
     alignas(kWidestAccess) __shared__ Span slots[kTensors * kRingSlots];
     slots_ = part_of(slots);
     low_ = max(-kSide, -start_);

@@ -82,7 +82,7 @@ class StagedThread : public StagedLane {
   // A function that gives the mask of each position from `first`.
   CONV_DEVICE auto masks_from(const TapMasks& masks, const Sequence& sequence,
                               int64_t first) const {
-    const uint8_t* bytes = kMasked ? masks.at(sequence.row, first) : nullptr;
+    const uint8_t* bytes = kMasked ? masks.at(sequence.batch, first) : nullptr;
     return [=, taps = plain_taps<kTaps>(plan_.layout)](int64_t i) -> TapMask {
       return kMasked ? bytes[i] : taps;
     };

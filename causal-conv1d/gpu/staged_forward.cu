@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kThreads) staged_forward_kernel(const Args arg
 }  // namespace
 
 bool suits_staged(const Conv& conv, std::initializer_list<View> views) {
-  const int64_t positions = conv.rows * conv.length;
+  const int64_t positions = conv.batch_size * conv.length;
   if (conv.filter.width > kMaxWindow) return false;
   // The masks take a thread for each position, and plain_taps cannot stand in for a single tap's.
   if (conv.seq_idx ? positions > INT32_MAX : conv.filter.width == 1) return false;

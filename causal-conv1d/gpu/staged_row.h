@@ -39,7 +39,7 @@ struct StagedLane {
 
   template <typename T>
   CONV_DEVICE T* at(const View& view, const Sequence& sequence, int64_t position) const {
-    return view.at<T>(sequence.row, channel, 0) + (sequence.begin + position);
+    return view.at<T>(sequence.batch, channel, 0) + (sequence.begin + position);
   }
 };
 

@@ -96,7 +96,7 @@ inline bool packs_state(const Conv& conv, int channels) {
   if (state.channel_stride == 1) return packs_channels(state, channels);
   const int alignment = access_bytes(columns * channels * size);
   return has_dense_lines(state, columns) && is_aligned(state.data, alignment) &&
-         state.row_stride * size % alignment == 0;
+         state.batch_stride * size % alignment == 0;
 }
 
 }  // namespace causal_conv1d::gpu

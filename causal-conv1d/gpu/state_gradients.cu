@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kThreads) state_gradients_kernel(const Args ar
     inputs[kOutputs + i] = input_at(conv, sequence, channel, position,
                                     position >= -history && position < sequence.length);
     if (i >= 0)
-      douts[i] = load(gradients.dout, sequence.row, channel, sequence.begin + position,
+      douts[i] = load(gradients.dout, sequence.batch, channel, sequence.begin + position,
                       position >= 0 && position < sequence.length);
   }
   GradientWindow<kTaps, 1> window = {};
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kThreads) state_gradients_kernel(const Args ar
     TapMask taps = position >= 0 && position < sequence.length ? args.layout.taps : 0;
 #pragma unroll 1
     for (int lag = 0; conv.seq_idx && taps >> lag != 0; ++lag) {
-      if (!same_id(conv, sequence.row, position - lag * dilation, position)) taps &= ~(1 << lag);
+      if (!same_id(conv, sequence.batch, position - lag * dilation, position)) taps &= ~(1 << lag);
     }
     window.step(conv.filter.activation, taps, &douts[i], false);
     results[i] = window.finished_dinput()[0];

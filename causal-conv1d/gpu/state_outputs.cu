@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kThreads) state_outputs_kernel(const Args args
   if (place.item >= conv.sequences) return;
   const Sequence sequence = sequence_at(conv, place.item);
   const auto put = [&](int64_t position, float output) {
-    store(args.out, sequence.row, channel, sequence.begin + position, output);
+    store(args.out, sequence.batch, channel, sequence.begin + position, output);
   };
   if (sequence.status == Status::kBadSlot) {
 #pragma unroll 1

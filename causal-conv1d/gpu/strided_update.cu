@@ -218,7 +218,7 @@ void strided_update(const Conv& conv, const View& out, Context& context) {
                      gathers_output(conv, out, context),
                      shifts_together(conv, context),
                      Divisor(std::max<int64_t>(conv.states.columns, 1))};
-  const int64_t blocks = conv.rows * args.blocks_across.value;
+  const int64_t blocks = conv.batch_size * args.blocks_across.value;
   with_type(conv.x.dtype, [&](auto type) {
     using T = typename decltype(type)::Type;
     with_at_least<4, kMaxWindow>(conv.filter.history() + 1, [&](auto taps) {

@@ -15,7 +15,7 @@ CONV_DEVICE TapMask taps_at(const Conv& conv, int64_t row, int64_t position) {
   int64_t earlier = position;  // inputs of its sequence, or -1 in padding
   if (conv.cu_seqlens) {
     const int64_t index = last_start_before(position, conv.sequences + 1,
-                                            [&](int64_t i) { return ragged_begin(conv, i); });
+                                            [&](int64_t i) { return varlen_begin(conv, i); });
     const Sequence sequence = sequence_at(conv, index);
     earlier = sequence.status == Status::kLive ? position - sequence.begin : -1;
   }
@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kThreads) tap_masks_kernel(const Args args) {
   const Conv& conv = args.conv;
   const int64_t row = thread_in_grid() / conv.length, position = thread_in_grid() % conv.length;
   wait_for_earlier_kernels();
-  if (row >= conv.rows) return;
+  if (row >= conv.batch_size) return;
   const TapMask taps = kReach ? reach_at(conv, row, position) : taps_at(conv, row, position);
   *args.masks.at(row, position) = static_cast<uint8_t>(taps);
 }
@@ -54,10 +54,10 @@ TapMasks make_masks(const Conv& conv, int spacing, Context& context) {
   TapMasks masks;
   masks.spacing = spacing;
   masks.steps = ceil_div(conv.length, spacing);
-  const int64_t bytes = conv.rows * spacing * masks.steps + 2 * TapMasks::kMargin;
+  const int64_t bytes = conv.batch_size * spacing * masks.steps + 2 * TapMasks::kMargin;
   masks.bytes = static_cast<uint8_t*>(context.scratch(bytes)) + TapMasks::kMargin;
-  launch<tap_masks_kernel<kReach>>(ceil_div(conv.rows * conv.length, kThreads), Args{conv, masks},
-                                   context);
+  launch<tap_masks_kernel<kReach>>(ceil_div(conv.batch_size * conv.length, kThreads),
+                                   Args{conv, masks}, context);
   return masks;
 }
 

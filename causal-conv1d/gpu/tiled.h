@@ -62,7 +62,7 @@ struct TileGrid {
   TileGrid(const Conv& conv, int floats, TileNeeds needs)
       : channel_last(conv.x.channel_stride == 1) {
     constexpr int kBanks = 32, kMostChannels = 16;
-    const int64_t length = ceil_div(conv.rows * conv.length, sequences_with_padding(conv));
+    const int64_t length = ceil_div(conv.batch_size * conv.length, sequences_with_padding(conv));
     // Channel-last wants a wide tile. Channel-first wants one as long as the sequences are.
     channel_bits =
         ceil_log2(channel_last ? conv.channels : kThreads * kSlide / length, kMostChannels);
@@ -132,7 +132,7 @@ struct TileThread {
     const int end =
         static_cast<int>(sequence.length - first < count ? sequence.length - first : count);
     if (!has_channel) return;
-    const T* source = view.at<T>(sequence.row, channel, sequence.begin + first + begin + lane);
+    const T* source = view.at<T>(sequence.batch, channel, sequence.begin + first + begin + lane);
     const int64_t step = lanes * view.time_stride;
 #pragma unroll 1
     for (int i = begin + lane; i < end; i += kBatch * lanes) {
@@ -200,7 +200,7 @@ CONV_DEVICE bool needs_masks(const Conv& conv, const Sequence& sequence, int64_t
   bool differs = false;
   for (int i = threadIdx.x; conv.seq_idx && i < count && first + i < sequence.length;
        i += kThreads) {
-    if (first + i >= 0) differs |= !same_id(conv, sequence.row, first, first + i);
+    if (first + i >= 0) differs |= !same_id(conv, sequence.batch, first, first + i);
   }
   return __syncthreads_or(differs);
 }

@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kThreads) tiled_backward_kernel(const Args arg
   // `first` is negative in the tiles of the initial state.
   grid.for_each_tile(conv, [&](const Sequence& sequence, int64_t first, int count) {
     const int skipped = first < 0 ? static_cast<int>(-first) : 0;
-    T* dx = gradients.dx.at<T>(sequence.row, thread.channel, sequence.begin + first);
+    T* dx = gradients.dx.at<T>(sequence.batch, thread.channel, sequence.begin + first);
     const auto put_dx = [&](int i, float value) {
       Packed<T, 1>::round({value}).store(dx + i * gradients.dx.time_stride);
     };
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kThreads) tiled_backward_kernel(const Args arg
     // Whether there is an output at index `i`, and it reads its input at `tap`.
     const auto counts = [&](int i, int tap) {
       return i >= skipped && i < outputs &&
-             same_id(conv, sequence.row, first + i - history + tap * dilation, first + i);
+             same_id(conv, sequence.batch, first + i - history + tap * dilation, first + i);
     };
 
     if (filter.activation != Activation::kIdentity) {

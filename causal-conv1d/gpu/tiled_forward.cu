@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kThreads) tiled_forward_kernel(const Args args
   thread.stage_filter(weights);
 
   args.grid.for_each_tile(conv, [&](const Sequence& sequence, int64_t first, int count) {
-    T* out = args.out.at<T>(sequence.row, thread.channel, sequence.begin + first);
+    T* out = args.out.at<T>(sequence.batch, thread.channel, sequence.begin + first);
     const auto put = [&](int i, float value) {
       Packed<T, 1>::round({value}).store(out + i * args.out.time_stride);
     };
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kThreads) tiled_forward_kernel(const Args args
     thread.stage_inputs(inputs, sequence, first - history, history + count);
     const bool masked = needs_masks(conv, sequence, first - history, history + count);
     const auto counts = [&](int i, int tap) {
-      return same_id(conv, sequence.row, first + i - history + tap * filter.dilation, first + i);
+      return same_id(conv, sequence.batch, first + i - history + tap * filter.dilation, first + i);
     };
     thread.correlate(
         weights, 1, inputs, weights[filter.width], count, masked, counts, [&](int i, float sum) {

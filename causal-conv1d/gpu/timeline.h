@@ -24,7 +24,7 @@ struct Timeline {
   int strip_columns = 0;
 
   int64_t columns(const Conv& conv) const {
-    return conv.rows * conv.length + sequences_with_padding(conv) * gap;
+    return conv.batch_size * conv.length + sequences_with_padding(conv) * gap;
   }
 
   // Cuts strips of up to `most_tiles` whole tiles, and of fewer where the blocks would not
@@ -45,7 +45,7 @@ struct Timeline {
     const int64_t low = int64_t{strip} * strip_columns, count = sequences_with_padding(conv);
     int64_t index, first;  // `first` counts from the start of sequence `index`
     if (conv.cu_seqlens) {
-      const auto start = [&](int64_t i) { return ragged_begin(conv, i) + i * gap; };
+      const auto start = [&](int64_t i) { return varlen_begin(conv, i) + i * gap; };
       index = last_start_before(low, count, start);
       first = low - start(index) - lead;
     } else {

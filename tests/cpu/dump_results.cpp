@@ -19,8 +19,8 @@ class Problem final : public Context {
   void run() {
     Conv conv;
     const bool ragged = pick({0, 0, 1});
-    conv.rows = ragged ? 1 : pick({1, 3});
-    conv.sequences = conv.states.slots = ragged ? 3 : conv.rows;
+    conv.batch_size = ragged ? 1 : pick({1, 3});
+    conv.sequences = conv.states.slots = ragged ? 3 : conv.batch_size;
     const int64_t channels = conv.channels = pick({5, 16, 64});
     const int64_t length = conv.length = pick({1, 7, 70, 700});
     const int width = pick({1, 2, 3, 4, 7});
@@ -28,7 +28,7 @@ class Problem final : public Context {
                    static_cast<Activation>(pick({0, 1, 1, 2}))};
     const int64_t history = conv.states.columns = conv.filter.history();
     conv.states.values = tensor(conv.sequences, channels, history);
-    conv.x = tensor(conv.rows, channels, length);
+    conv.x = tensor(conv.batch_size, channels, length);
 
     const int64_t offsets[] = {0, length / 3, length / 3, length - length / 8};
     std::vector<int32_t> ids(length);
@@ -36,15 +36,15 @@ class Problem final : public Context {
     if (ragged) conv.cu_seqlens = {offsets, 1, 0, IndexType::kInt64};
     if (!ragged && pick({0, 1})) conv.seq_idx = {ids.data(), 0, 1, IndexType::kInt32};
 
-    const View out = tensor(conv.rows, channels, length, &conv.x);
+    const View out = tensor(conv.batch_size, channels, length, &conv.x);
     forward(conv, out, tensor(conv.sequences, channels, history), *this);
     backward(conv,
              {out, tensor(conv.sequences, channels, history),
-              tensor(conv.rows, channels, length, &conv.x), tensor(1, channels, width),
+              tensor(conv.batch_size, channels, length, &conv.x), tensor(1, channels, width),
               tensor(1, channels, 1), tensor(conv.sequences, channels, history)},
              *this);
     conv.seq_idx = {};
-    update(conv, tensor(conv.rows, channels, length, &conv.x), *this);
+    update(conv, tensor(conv.batch_size, channels, length, &conv.x), *this);
 
     for (const auto& [view, count] : tensors_) {
       const int64_t header[] = {static_cast<int64_t>(view.dtype), count};
