@@ -21,7 +21,8 @@ NO_HALF = ("-D__HIP_NO_HALF_OPERATORS__=1", "-D__HIP_NO_HALF_CONVERSIONS__=1")
 
 def check_without_half_operators(toolchain: Toolchain, work: Path, jobs: int | None) -> None:
     """The defines only remove declarations, so it is enough to stop before code generation."""
-    syntax_only = ("-fsyntax-only", "-Wno-unused-command-line-argument")
+    # The same pass shows that they are still C++17, which the hub compiles before torch 2.12.
+    syntax_only = ("-std=c++17", "-fsyntax-only", "-Wno-unused-command-line-argument")
     parser = replace(toolchain, gpu=(*toolchain.gpu, *NO_HALF, *syntax_only))
     paths = parser.prepare(manifest.files("rocm"), work)
     for section in manifest.kernel_sections("rocm"):

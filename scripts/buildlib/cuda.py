@@ -11,14 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from . import BuildError, MissingToolchain, installed_torch, major_minor, output_of
-from .toolchain import (
-    OPTIMISE,
-    SHARED_OBJECT,
-    Toolchain,
-    host_toolchain,
-    listed,
-    words_in,
-)
+from .toolchain import Toolchain, host_toolchain, listed, release_flags, words_in
 
 ARCH_VARIABLES = ("TORCH_CUDA_ARCH_LIST",)
 # Code for x.0 runs on every x.y, so these serve all cards from Volta on.
@@ -115,8 +108,8 @@ def cuda_toolchain(archs: Sequence[str] = ()) -> Toolchain:
         gpu=(
             str(nvcc),
             *ccbin,
-            *OPTIMISE,
-            f"-Xcompiler={','.join(SHARED_OBJECT)}",
+            *release_flags(),
+            "-Xcompiler=-fPIC",
             "-Xfatbin=-compress-all",
             *map(gencode, chosen),
             *words_in("CUDAFLAGS"),

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from . import ROOT, installed_torch, write_if_changed
+from . import ROOT, BuildError, installed_torch, write_if_changed
 
 
 def torch_hipify() -> ModuleType:
@@ -42,7 +42,13 @@ def hipify(names: Sequence[str], work: Path) -> dict[str, Path]:
             show_progress=False,
         )
         for name, source in sources.items():
-            paths[name] = work / "hip" / Path(results[source].hipified_path).relative_to(copy)
+            translation = Path(results[source].hipified_path)
+            if translation.suffix != ".hip":
+                raise BuildError(
+                    f"hipify leaves {name} unchanged, so kernel-builder would find no .hip file "
+                    "to compile: make it a .cpp file, or include <cuda_runtime.h> in it"
+                )
+            paths[name] = work / "hip" / translation.relative_to(copy)
         for file in filter(Path.is_file, copy.rglob("*")):
             write_if_changed(work / "hip" / file.relative_to(copy), file.read_text("utf-8"))
     return paths

@@ -66,20 +66,22 @@ def compile_steps(
     return steps
 
 
-def build_library(toolchain: Toolchain, work: Path, jobs: int | None = None) -> tuple[str, Path]:
-    """Builds in the folder `work`. Returns the module's name and the library."""
-    work = work.resolve()
-    name = module_name(toolchain, work)
-    # In a header and not a flag, so that a new name recompiles one file.
+def binding_steps(toolchain: Toolchain, name: str, work: Path) -> list[ninja.Step]:
+    # The name is in a header and not a flag, so that a new name recompiles one file.
     registration = Path(__file__).with_name("registration.h").read_text(encoding="utf-8")
     write_if_changed(
         work / "generated/registration.h", f"{registration}\n#define TORCH_EXTENSION_NAME {name}\n"
     )
-
     binding = manifest.read()["torch"]
-    steps = compile_steps(
-        toolchain, binding, {n: ROOT / n for n in binding["src"]}, binding_flags(toolchain.backend)
-    )
+    paths = {source: ROOT / source for source in binding["src"]}
+    return compile_steps(toolchain, binding, paths, binding_flags(toolchain.backend))
+
+
+def build_library(toolchain: Toolchain, work: Path, jobs: int | None = None) -> tuple[str, Path]:
+    """Builds in the folder `work`. Returns the module's name and the library."""
+    work = work.resolve()
+    name = module_name(toolchain, work)
+    steps = binding_steps(toolchain, name, work)
     paths = toolchain.prepare(manifest.files(toolchain.kernels), work)
     for section in manifest.kernel_sections(toolchain.kernels):
         steps = compile_steps(toolchain, section, paths) + steps

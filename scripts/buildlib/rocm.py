@@ -11,15 +11,7 @@ from pathlib import Path
 
 from . import BuildError, MissingToolchain, installed_torch, major_minor, manifest
 from .hipify import hipify
-from .toolchain import (
-    OPTIMISE,
-    SHARED_OBJECT,
-    Toolchain,
-    Words,
-    host_toolchain,
-    listed,
-    words_in,
-)
+from .toolchain import Toolchain, Words, host_toolchain, listed, release_flags, words_in
 
 ARCH_VARIABLES = ("PYTORCH_ROCM_ARCH", "HIP_ARCHITECTURES")
 OLDEST_HIP = (6, 0)
@@ -116,8 +108,8 @@ def rocm_toolchain(archs: Sequence[str] = ()) -> Toolchain:
         gpu=(
             *(str(rocm.compiler), "-x", "hip", f"--rocm-path={rocm.root}"),
             *rocm.flags,
-            *OPTIMISE,
-            *SHARED_OBJECT,
+            *release_flags(),
+            "-fPIC",
             *(f"--offload-arch={arch}" for arch in chosen),
             *words_in("HIPFLAGS"),
         ),

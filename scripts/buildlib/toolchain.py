@@ -16,9 +16,11 @@ from . import ROOT, BuildError, MissingToolchain, installed_torch
 
 Words = tuple[str, ...]
 
-OPTIMISE = ("-std=c++17", "-O3", "-DNDEBUG")
-# Hidden symbols keep two builds in one process from calling each other's code.
-SHARED_OBJECT = ("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden")
+
+def release_flags() -> Words:
+    """What kernel-builder gives every compiler. It takes the C++ standard from torch."""
+    standard = 20 if (installed_torch.version("torch") or ()) >= (2, 12) else 17
+    return (f"-std=c++{standard}", "-O3", "-DNDEBUG")
 
 
 def sources_in_place(names: Sequence[str], work: Path) -> dict[str, Path]:
@@ -34,7 +36,7 @@ class Toolchain:
     link: Words  # Precedes the objects.
     libraries: Words  # Follows the objects.
     gpu: Words = ()  # Compiles a .cu file.
-    gpu_flags_key: str = ""  # The list in build.toml that `gpu` takes.
+    gpu_flags_key: str = "cxx-flags"  # The list in build.toml that `gpu` takes.
     archs: Words = ()
     machine: str = platform.machine().replace("arm64", "aarch64")
     # Maps the names in [kernel] sections to the files to compile, given a folder to work in.
@@ -77,7 +79,7 @@ def host_toolchain(compiler: Words = (), flags: Words = ()) -> Toolchain:
         backend="cpu",
         kernels="cpu",
         label="cpu",
-        cxx=(*compiler, *OPTIMISE, *SHARED_OBJECT, "-Wall", *words_in("CXXFLAGS"), *flags),
+        cxx=(*compiler, *release_flags(), "-fPIC", "-Wall", *words_in("CXXFLAGS"), *flags),
         link=(*compiler, "-shared", *link_options, *words_in("LDFLAGS"), *flags),
         libraries=(f"-L{installed_torch.folder() / 'lib'}", "-ltorch", "-ltorch_cpu"),
     )

@@ -82,6 +82,14 @@ def test_cuda_architectures(nvcc, monkeypatch, variable, present, expected):
     assert find_toolchain("cuda", ["8.9"]).archs == ("8.9",)
 
 
+@pytest.mark.parametrize(("torch", "standard"), [("2.11.0", 17), ("2.12.0+cu130", 20)])
+def test_the_cpp_standard_is_the_hubs(nvcc, real_rocm, install_torch, torch, standard):
+    install_torch(__version__=torch)
+    commands = [find_toolchain("cpu").cxx, find_toolchain("cuda").gpu, find_toolchain("rocm").gpu]
+    for command in commands:
+        assert [word for word in command if word.startswith("-std=")] == [f"-std=c++{standard}"]
+
+
 def test_ptx_is_embedded_only_where_asked(nvcc):
     command = find_toolchain("cuda", ["8.0", "9.0+PTX"]).gpu
     assert [word for word in command if word.startswith("-gencode")] == [
