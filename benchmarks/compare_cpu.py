@@ -198,7 +198,7 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     torch._functorch.config.donated_buffer = False  # a backward is timed by running it again
     os.environ.setdefault("LOCAL_KERNELS", f"{REPO_ID}={Path(__file__).parents[1]}")
-    kernel = get_kernel(REPO_ID, version=1, backend="cpu")
+    kernel = get_kernel(REPO_ID, version=3, backend="cpu")
     if kernel.backend_for("cpu") != "cpu":
         sys.exit("This build has no CPU library: run python scripts/build.py --backend cpu")
 

@@ -54,12 +54,12 @@ def contenders(width: int, device: str) -> dict[str, Any]:
     if device == "cuda":  # Transformers sends a package only GPU tensors.
         if importlib.util.find_spec("causal_conv1d_cuda"):
             packages["Dao-AILab package"] = importlib.import_module("causal_conv1d")
-        packages["This kernel, installed"] = get_kernel(REPO_ID, version=1)
+        packages["This kernel, installed"] = get_kernel(REPO_ID, version=3)
     models = {"Stock PyTorch": build(width, device, None)}
     models |= {name: build(width, device, package) for name, package in packages.items()}
     mapping = {
         name: dict.fromkeys(
-            ("cuda", "rocm", "cpu"), LayerRepository(REPO_ID, layer_name=name, version=1)
+            ("cuda", "rocm", "cpu"), LayerRepository(REPO_ID, layer_name=name, version=3)
         )
         for name in ("causal_conv1d_fn", "causal_conv1d_update")
     }

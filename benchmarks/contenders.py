@@ -26,7 +26,7 @@ Contender = Callable[[Workload, Inputs, str], "Call | None"]
 @cache
 def load_kernel() -> ModuleType:
     os.environ.setdefault("LOCAL_KERNELS", f"{REPO_ID}={Path(__file__).resolve().parents[1]}")
-    return get_kernel(REPO_ID, version=1)
+    return get_kernel(REPO_ID, version=3)
 
 
 def through_autograd(function: Callable[..., Any], which: str, **tensors: Any) -> Call:

@@ -94,7 +94,7 @@ def _targets(*backends):
 
 @pytest.fixture(scope="session")
 def kernel():
-    return get_kernel(REPO_ID, version=1, backend=None if torch.cuda.is_available() else "cpu")
+    return get_kernel(REPO_ID, version=3, backend=None if torch.cuda.is_available() else "cpu")
 
 
 @pytest.fixture

@@ -173,7 +173,7 @@ def run_rank(rank, ranks, store):
     patience = timedelta(minutes=2)
     dist.init_process_group("gloo", f"file://{store}", patience, ranks, rank)
     backend = None if torch.cuda.is_available() else "cpu"
-    kernel = get_kernel("kernels-community/causal-conv1d", version=1, backend=backend)
+    kernel = get_kernel("kernels-community/causal-conv1d", version=3, backend=backend)
     for check in (split_sequences, dtensors, compiled_dtensors):
         check(kernel, ranks)
     dist.barrier()

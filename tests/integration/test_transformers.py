@@ -28,7 +28,7 @@ def _nothing_else_installed(monkeypatch):
 def through_hub(name, device):
     repo = "kernels-community/causal-conv1d"
     mapping = {
-        layer: {device: LayerRepository(repo, layer_name=layer, version=1)} for layer in LAYERS
+        layer: {device: LayerRepository(repo, layer_name=layer, version=3)} for layer in LAYERS
     }
     with use_kernel_mapping(mapping, inherit_mapping=False):
         return kernelize(tiny_model(name, device), mode=Mode.TRAINING | Mode.TORCH_COMPILE)

@@ -1,0 +1,26 @@
+"""The hub's version is the same wherever it is named.
+
+LOCAL_KERNELS ignores `version=`, so no test that loads a build can see a wrong one.
+"""
+
+import re
+
+from buildlib import ROOT, manifest
+
+HUB_VERSION = manifest.read()["general"]["version"]
+PATTERNS = ("*.md", "docs/*.md", "benchmarks/**/*.py", "scripts/*.*", "tests/**/*.py")
+
+
+def test_the_hubs_earlier_versions_are_not_overwritten():
+    assert HUB_VERSION >= 3
+
+
+def test_every_page_and_program_loads_the_declared_version():
+    named = {
+        (path.relative_to(ROOT).as_posix(), int(number))
+        for pattern in PATTERNS
+        for path in ROOT.glob(pattern)
+        for number in re.findall(r"(?<![\w-])(?:version=|--version )(\d+)\b", path.read_text())
+    }
+    assert {"README.md", "CARD.md", "tests/conftest.py"} <= {name for name, _ in named}
+    assert [(name, number) for name, number in named if number != HUB_VERSION] == []
