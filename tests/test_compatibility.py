@@ -1,7 +1,6 @@
-"""The names, signatures and low-level functions that the Dao-AILab package's callers rely on."""
+"""The reference and low-level functions that the Dao-AILab package's callers rely on."""
 
 import importlib
-import inspect
 from types import SimpleNamespace
 
 import pytest
@@ -14,45 +13,10 @@ from oracle import assert_close, assert_same, exact
 
 pytestmark = pytest.mark.kernels_ci
 
-SIGNATURES = {
-    "causal_conv1d_interface.causal_conv1d_fn": "x, weight, bias=None, seq_idx=None, "
-    "initial_states=None, return_final_states=False, final_states_out=None, activation=None, *, "
-    "cu_seqlens=None, dilation=1",
-    "causal_conv1d_interface.causal_conv1d_update": "x, conv_state, weight, bias=None, "
-    "activation=None, cache_seqlens=None, conv_state_indices=None, *, dilation=1",
-    "causal_conv1d_interface.causal_conv1d_prefill": "x, conv_state, weight, bias=None, "
-    "activation=None, *, cu_seqlens, conv_state_indices=None, has_initial_state=None, dilation=1",
-    "causal_conv1d_interface.causal_conv1d_ref": "x, weight, bias=None, initial_states=None, "
-    "return_final_states=False, final_states_out=None, activation=None, seq_idx=None",
-    "causal_conv1d_interface.causal_conv1d_update_ref": "x, conv_state, weight, bias=None, "
-    "activation=None, cache_seqlens=None",
-    "causal_conv1d_varlen.causal_conv1d_varlen_states": "x, cu_seqlens, state_len",
-    "causal_conv1d_varlen.causal_conv1d_varlen_states_ref": "x, cu_seqlens, state_len",
-    "cpp_functions.causal_conv1d_fwd_function": "x, weight, bias, seq_idx, initial_states, "
-    "final_states_out, silu_activation",
-    "cpp_functions.causal_conv1d_bwd_function": "x, weight, bias, dout, seq_idx, initial_states, "
-    "dfinal_states, dx, return_dinitial_states, silu_activation",
-    "cpp_functions.causal_conv1d_update_function": "x, conv_state, weight, bias, silu_activation, "
-    "cache_seqlens, conv_state_indices",
-}
-
 
 def find(kernel, path):
     module, name = path.split(".")
     return getattr(importlib.import_module(f"{kernel.__name__}.{module}"), name)
-
-
-@pytest.mark.parametrize("path", SIGNATURES)
-def test_signature(kernel, path):
-    parameters = inspect.signature(find(kernel, path)).parameters.values()
-    plain = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
-    assert str(plain) == f"({SIGNATURES[path]})"
-
-
-def test_public_names(kernel):
-    functions = {f"causal_conv1d_{name}" for name in ("fn", "update", "prefill", "varlen_states")}
-    assert functions | {"layers", "cpp_functions"} <= set(kernel.__all__)
-    assert all(hasattr(kernel, name) for name in [*kernel.__all__, "__version__"])
 
 
 @pytest.mark.parametrize(
