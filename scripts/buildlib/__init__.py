@@ -46,6 +46,12 @@ def major_minor(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
+def write_files(folder: Path, files: dict[str, bytes]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
 def write_if_changed(path: Path, text: str) -> None:
     """Keeps the file's time where it can, so that ninja has nothing to redo."""
     if not path.exists() or path.read_text(encoding="utf-8") != text:

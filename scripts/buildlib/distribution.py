@@ -1,23 +1,28 @@
-"""Writes the wheel and the source archive, described by pyproject.toml."""
+"""Presents the package to setuptools, as an ordinary project in a new temporary folder.
+
+The checkout can't be that project. Its root may hold no setup.py, as kernel-builder writes its own,
+and a deleted module would live on in the build folder that setuptools leaves there.
+"""
 
 from __future__ import annotations
 
-import base64
-import hashlib
-import io
-import sysconfig
-import tarfile
+import os
 import tempfile
-import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
-from . import ROOT, manifest
+import setuptools
+
+from . import ROOT, BuildError, major_minor, manifest, write_files
 from .backends import BACKENDS
 from .library import build_library
-from .package import package_files
+from .package import ops_module
 from .toolchain import Toolchain
 
+PACKAGE = f"torch-ext/{manifest.package_name()}"
+TOP_LEVEL_MODULES = "torch-ext/pip"  # The hub has no place for these.
 # Beside the files that build.toml lists, a source archive holds all that a wheel is built from.
 SOURCE_PATTERNS = (
     "LICENSE",
@@ -27,81 +32,85 @@ SOURCE_PATTERNS = (
     "scripts/buildlib/*.*",
     "scripts/requirements/*",
     "torch-ext/**/*.py",
+    f"{PACKAGE}/py.typed",
 )
 
 
-def project() -> manifest.Section:
-    return manifest.read("pyproject.toml")["project"]
+def check_setuptools() -> None:
+    """Without build isolation, no installer enforces pyproject.toml's requirements."""
+    oldest = (64, 0) if find_spec("wheel") else (70, 1)
+    if major_minor(setuptools.__version__) < oldest:
+        raise BuildError(
+            f"setuptools {setuptools.__version__} is too old: pip install 'setuptools>=70.1'"
+        )
 
 
-def stem() -> str:
-    return f"{manifest.package_name()}-{project()['version']}"
+def source_files() -> dict[str, bytes]:
+    names = {name for backend in BACKENDS for name in manifest.files(backend)}
+    names |= {path.relative_to(ROOT).as_posix() for p in SOURCE_PATTERNS for path in ROOT.glob(p)}
+    names.discard(f"{PACKAGE}/_ops.py")  # An editable install leaves one.
+    return {name: (ROOT / name).read_bytes() for name in names}
 
 
-def core_metadata() -> bytes:
-    fields = [
-        ("Metadata-Version", "2.2"),
-        ("Name", project()["name"]),
-        ("Version", project()["version"]),
-        ("Summary", project()["description"]),
-        ("License", project()["license"]),
-        ("Requires-Python", project()["requires-python"]),
-        *(("Requires-Dist", requirement) for requirement in project()["dependencies"]),
-        ("Description-Content-Type", "text/markdown"),
-    ]
-    header = "".join(f"{name}: {value}\n" for name, value in fields)
-    return f"{header}\n".encode() + (ROOT / project()["readme"]).read_bytes()
-
-
-def installed_files(toolchains: Sequence[Toolchain]) -> dict[str, bytes]:
-    """The package with a library from each toolchain. Its loader picks among them."""
+def built_files(toolchains: Sequence[Toolchain]) -> dict[str, bytes]:
+    """A library from each toolchain, and the `_ops.py` that lists them for the loader."""
     libraries, files = {}, {}
     for toolchain in toolchains:
         with tempfile.TemporaryDirectory() as work:
             name, library = build_library(toolchain, Path(work))
-            files[f"{name}.abi3.so"] = library.read_bytes()
+            files[f"{PACKAGE}/{name}.abi3.so"] = library.read_bytes()
         libraries[toolchain.backend] = (name, list(toolchain.archs))
-    package = manifest.package_name()
-    files |= package_files(namespace=package, libraries=f"LIBRARIES = {libraries!r}")
-    return {f"{package}/{path}": content for path, content in files.items()}
+    # Exported programs name their ops by this namespace, so it is the same in every build.
+    namespace = manifest.package_name()
+    files[f"{PACKAGE}/_ops.py"] = ops_module(namespace, f"LIBRARIES: dict = {libraries!r}")
+    return files
 
 
-def record_line(path: str, content: bytes) -> str:
-    digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
-    return f"{path},sha256={digest},{len(content)}\n"
+def build_in_place(toolchains: Sequence[Toolchain]) -> None:
+    files = built_files(toolchains)
+    # Removed and not overwritten, so that a running process keeps its old library.
+    for library in (ROOT / PACKAGE).glob("*.abi3.so"):
+        library.unlink()
+    write_files(ROOT, files)
 
 
-def write_wheel(toolchains: Sequence[Toolchain], folder: Path) -> Path:
-    system = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-    tag = f"cp39-abi3-{system}" if toolchains else "py3-none-any"
-    info = f"{stem()}.dist-info"
-    files = installed_files(toolchains)
-    files[f"{info}/METADATA"] = core_metadata()
-    files[f"{info}/LICENSE"] = (ROOT / "LICENSE").read_bytes()
-    files[f"{info}/WHEEL"] = (
-        f"Wheel-Version: 1.0\nGenerator: {project()['name']}\n"
-        f"Root-Is-Purelib: {'false' if toolchains else 'true'}\nTag: {tag}\n"
-    ).encode()
-    record = "".join(record_line(*file) for file in files.items()) + f"{info}/RECORD,,\n"
-    files[f"{info}/RECORD"] = record.encode()
+def setup(native: bool, editable: bool) -> None:
+    """The project's setup.py. It adds to pyproject.toml what depends on the build."""
 
-    wheel = folder / f"{stem()}-{tag}.whl"
-    with zipfile.ZipFile(wheel, "w") as archive:
-        for path, content in files.items():
-            entry = zipfile.ZipInfo(path)
-            entry.external_attr = 0o100644 << 16
-            archive.writestr(entry, content, zipfile.ZIP_DEFLATED)
-    return wheel
+    class Distribution(setuptools.Distribution):
+        def has_ext_modules(self) -> bool:
+            return native
+
+    name, tree = manifest.package_name(), ROOT if editable else Path()
+    subpackages = setuptools.find_packages(tree / PACKAGE)
+    modules = {p.stem: str(p.with_suffix("")) for p in (tree / TOP_LEVEL_MODULES).glob("*.py")}
+    setuptools.setup(
+        distclass=Distribution,
+        license=manifest.read()["general"]["license"],
+        # An editable install takes "" as relative, so each module is named too.
+        package_dir={"": TOP_LEVEL_MODULES, name: str(tree / PACKAGE), **modules},
+        packages=[name, *(f"{name}.{subpackage}" for subpackage in subpackages)],
+        py_modules=list(modules),
+        package_data={name: ["py.typed", "*.abi3.so"]},
+        options={
+            "egg_info": {"egg_base": "."},
+            "bdist_wheel": {"py_limited_api": native and "cp39"},
+        },
+    )
 
 
-def write_sdist(folder: Path) -> Path:
-    paths = {ROOT / name for backend in BACKENDS for name in manifest.files(backend)}
-    paths |= {path for pattern in SOURCE_PATTERNS for path in ROOT.glob(pattern)}
-    sdist = folder / f"{stem()}.tar.gz"
-    with tarfile.open(sdist, "w:gz") as archive:
-        for path in sorted(paths):
-            archive.add(path, f"{stem()}/{path.relative_to(ROOT).as_posix()}")
-        metadata, entry = core_metadata(), tarfile.TarInfo(f"{stem()}/PKG-INFO")
-        entry.size = len(metadata)
-        archive.addfile(entry, io.BytesIO(metadata))
-    return sdist
+@contextmanager
+def project(built: dict[str, bytes] | None = None, editable: bool = False) -> Iterator[None]:
+    """Enters a copy of the sources with the `built` files added."""
+    files = source_files() | (built or {})
+    native = any(name.endswith(".so") for name in files)
+    files["MANIFEST.in"] = b"graft .\nexclude MANIFEST.in setup.py\n"
+    files["setup.py"] = f"from {__name__} import setup\nsetup({native}, {editable})\n".encode()
+    with tempfile.TemporaryDirectory() as folder:
+        write_files(Path(folder), files)
+        previous = os.getcwd()
+        os.chdir(folder)
+        try:
+            yield
+        finally:
+            os.chdir(previous)

@@ -7,7 +7,7 @@ import sysconfig
 from pathlib import Path
 
 from . import ROOT, BuildError, installed_torch, manifest, ninja, write_if_changed
-from .toolchain import Toolchain, Words
+from .toolchain import Toolchain, Words, debian_hint
 
 BACKEND_DEFINES = {
     "cpu": ("-DCPU_KERNEL",),
@@ -32,7 +32,8 @@ def binding_flags(backend: str) -> Words:
         raise BuildError(f"the installed torch is too old: pip install 'torch>={major}.{minor}'")
     python_headers = sysconfig.get_path("include")
     if not Path(python_headers, "Python.h").exists():
-        raise BuildError(f"no Python.h in {python_headers}: apt install python3-dev")
+        advice = "install Python's headers" + debian_hint("python3-dev")
+        raise BuildError(f"no Python.h in {python_headers}: {advice}")
     return (
         f"-DTORCH_TARGET_VERSION=0x{major:02x}{minor:02x}000000000000",
         "-DPy_LIMITED_API=0x03090000",

@@ -18,9 +18,13 @@ def add_op_namespace_prefix(op_name: str) -> str:
 '''
 
 
-def package_files(namespace: str, libraries: str) -> dict[str, bytes]:
+def ops_module(namespace: str, libraries: str) -> bytes:
     """`libraries` is the statement by which `_ops.py` imports or lists the native libraries."""
+    return OPS_MODULE.format(namespace=namespace, libraries=libraries).encode()
+
+
+def package_files(namespace: str, libraries: str) -> dict[str, bytes]:
+    """What a hub variant holds beside its library."""
     folder = ROOT / "torch-ext" / manifest.package_name()
     files = {p.relative_to(folder).as_posix(): p.read_bytes() for p in sorted(folder.rglob("*.py"))}
-    files["_ops.py"] = OPS_MODULE.format(namespace=namespace, libraries=libraries).encode()
-    return files
+    return files | {"_ops.py": ops_module(namespace, libraries)}

@@ -1,40 +1,66 @@
-"""The hooks by which pip and other installers build the package (PEP 517).
+"""The hooks by which pip, uv and other installers build the package (PEP 517 and PEP 660).
 
-They need only the standard library, so they also work where build isolation is off.
+They compile what build.toml declares, and leave the archives and their metadata to setuptools.
 """
 
 from __future__ import annotations
 
-from pathlib import Path
+import os
+from typing import Any
 
-from . import distribution, exit_on_build_error, installed_torch
+from setuptools import build_meta
+
+from . import exit_on_build_error, installed_torch, manifest
+from .distribution import build_in_place, built_files, check_setuptools, project
 from .wheel_backends import compiles_anything, wheel_toolchains
 
+Settings = dict[str, Any]
 
-def get_requires_for_build_wheel(config_settings: object = None) -> list[str]:
+with exit_on_build_error():
+    check_setuptools()
+
+
+def get_requires_for_build_wheel(config_settings: Settings | None = None) -> list[str]:
     with exit_on_build_error():
         if not compiles_anything():
             return []
-    headers = [] if installed_torch.find() else distribution.project()["dependencies"]
-    return ["ninja", *headers]
+    torch = manifest.read("pyproject.toml")["project"]["dependencies"]
+    return ["ninja"] if installed_torch.find() else ["ninja", *torch]
 
 
 def prepare_metadata_for_build_wheel(
-    metadata_directory: str, config_settings: object = None
+    metadata_directory: str, config_settings: Settings | None = None
 ) -> str:
     """Lets an installer resolve the dependencies without compiling."""
-    info = Path(metadata_directory, f"{distribution.stem()}.dist-info")
-    info.mkdir(parents=True, exist_ok=True)
-    (info / "METADATA").write_bytes(distribution.core_metadata())
-    return info.name
+    target = os.path.abspath(metadata_directory)
+    with project():
+        return build_meta.prepare_metadata_for_build_wheel(target, config_settings)
+
+
+get_requires_for_build_editable = get_requires_for_build_wheel
+prepare_metadata_for_build_editable = prepare_metadata_for_build_wheel
 
 
 def build_wheel(
-    wheel_directory: str, config_settings: object = None, metadata_directory: object = None
+    wheel_directory: str, config_settings: Settings | None = None, metadata_directory: object = None
 ) -> str:
+    target = os.path.abspath(wheel_directory)
+    with exit_on_build_error(), project(built_files(wheel_toolchains())):
+        return build_meta.build_wheel(target, config_settings)
+
+
+def build_editable(
+    wheel_directory: str, config_settings: Settings | None = None, metadata_directory: object = None
+) -> str:
+    """Ignores `editable_mode`, as setuptools' other modes would point into the temporary folder."""
+    target = os.path.abspath(wheel_directory)
     with exit_on_build_error():
-        return distribution.write_wheel(wheel_toolchains(), Path(wheel_directory)).name
+        build_in_place(wheel_toolchains())
+    with project(editable=True):
+        return build_meta.build_editable(target)
 
 
-def build_sdist(sdist_directory: str, config_settings: object = None) -> str:
-    return distribution.write_sdist(Path(sdist_directory)).name
+def build_sdist(sdist_directory: str, config_settings: Settings | None = None) -> str:
+    target = os.path.abspath(sdist_directory)
+    with project():
+        return build_meta.build_sdist(target, config_settings)

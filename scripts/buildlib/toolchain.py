@@ -55,16 +55,24 @@ def listed(given: Sequence[str], *variables: str) -> list[str]:
     return []
 
 
+def debian_hint(package: str) -> str:
+    return f" (on Debian or Ubuntu, apt install {package})" if sys.platform == "linux" else ""
+
+
 def host_compiler() -> Words:
     if chosen := words_in("CXX"):
         if not shutil.which(chosen[0]):
             raise BuildError(f"CXX is {chosen[0]}, which is not a program")
         return chosen
-    if sys.platform != "win32":
-        for name in ("c++", "g++", "clang++"):
-            if found := shutil.which(name):
-                return (found,)
-    raise MissingToolchain("no C++ compiler: install g++ or clang++ (apt install g++), or set CXX")
+    if sys.platform == "win32":
+        raise MissingToolchain("the native libraries don't build on Windows: use WSL to get them")
+    for name in ("c++", "g++", "clang++"):
+        if found := shutil.which(name):
+            return (found,)
+    advice = "install g++ or clang++" + debian_hint("g++")
+    if sys.platform == "darwin":
+        advice = "run xcode-select --install"
+    raise MissingToolchain(f"no C++ compiler: {advice}, or set CXX")
 
 
 def host_toolchain(compiler: Words = (), flags: Words = ()) -> Toolchain:

@@ -9,7 +9,7 @@ import platform
 import shutil
 from pathlib import Path
 
-from . import ROOT, manifest
+from . import ROOT, manifest, write_files
 from .library import build_library, module_name
 from .package import package_files
 from .toolchain import Toolchain
@@ -58,7 +58,5 @@ def build_variant(toolchain: Toolchain, out: Path = ROOT, jobs: int | None = Non
     # Made anew: the loader refuses a stray file, and a running process keeps its old library.
     variant = out.resolve() / "build" / variant_name(toolchain)
     shutil.rmtree(variant, ignore_errors=True)
-    for path, content in files.items():
-        (variant / path).parent.mkdir(parents=True, exist_ok=True)
-        (variant / path).write_bytes(content)
+    write_files(variant, files)
     return variant

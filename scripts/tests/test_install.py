@@ -1,25 +1,37 @@
-"""Each way to pip install gives a package that runs outside the checkout.
+"""Each way to install, with pip and with uv, gives a package that runs outside the checkout.
 
-Two tests build a library, the CPU's, and they compile its kernels once between them.
+Three tests build a library, the CPU's, and they compile its kernels once between them.
 """
 
 import os
 import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
 import tarfile
 import venv
+import zipfile
 
 import pytest
+from uv import find_uv_bin
 
-from buildlib import distribution, installed_torch, pip_hooks, toolchain
+from buildlib import (
+    ROOT,
+    BuildError,
+    distribution,
+    installed_torch,
+    output_of,
+    pip_hooks,
+    toolchain,
+)
 
 USE_THE_PACKAGE = """
 import importlib.metadata, torch, causal_conv1d
 assert causal_conv1d.__version__ == importlib.metadata.version("causal-conv1d")
 out = causal_conv1d.causal_conv1d_fn(torch.tensor([[[1.0, 2, 3]]]), torch.tensor([[10.0, 1]]))
 assert out.tolist() == [[[1, 12, 23]]]
+assert hasattr(torch.ops.causal_conv1d, "conv"), "exported programs name this namespace"
 print(causal_conv1d.backend_for("cpu"))
 """
 
@@ -50,12 +62,13 @@ class Machine:
         self.variables = {k: v for k, v in os.environ.items() if k not in ("CXX", "PYTHONPATH")}
 
     def remove_compilers(self):
-        (self.folder / "venv/bin/git").symlink_to(shutil.which("git"))
+        for program in ("git", "basename", "sed", "uname"):  # `git submodule` needs the others
+            (self.folder / "venv/bin" / program).symlink_to(shutil.which(program))
         self.variables["PATH"] = str(self.folder / "venv/bin")
 
-    def run(self, *arguments, succeeds=True):
+    def run(self, *arguments, program=None, succeeds=True):
         result = subprocess.run(
-            [self.python, *arguments],
+            [program or self.python, *arguments],
             cwd=self.folder,
             env=self.variables,
             capture_output=True,
@@ -66,6 +79,19 @@ class Machine:
 
     def pip(self, command, *arguments, succeeds=True):
         return self.run("-m", "pip", command, "--no-cache-dir", *arguments, succeeds=succeeds)
+
+    def install(self, installer, *arguments):
+        if installer == "pip":
+            return self.pip("install", *arguments)
+        # uv doesn't see the borrowed torch, and would fetch another.
+        options = ("--python", self.python, "--no-cache", "--no-deps")
+        return self.run("pip", "install", *options, *arguments, program=find_uv_bin())
+
+    def wheel_files(self, checkout):
+        self.pip("wheel", "--no-deps", "--no-build-isolation", checkout)
+        (wheel,) = self.folder.glob("*.whl")
+        with zipfile.ZipFile(wheel) as archive:
+            return set(archive.namelist())
 
     def backend(self):
         return self.run("-c", USE_THE_PACKAGE).strip()
@@ -82,14 +108,18 @@ def sdist(tmp_path_factory):
     return folder / pip_hooks.build_sdist(str(folder))
 
 
-@pytest.fixture(scope="module")
-def checkout(sdist):
+def git(folder, *arguments):
+    identity = ("-c", "user.name=test", "-c", "user.email=test@localhost")
+    return output_of("git", "-C", folder, *identity, *arguments)
+
+
+@pytest.fixture
+def checkout(sdist, tmp_path):
     with tarfile.open(sdist) as archive:
-        archive.extractall(sdist.parent, filter="data")
-    folder = sdist.parent / distribution.stem()
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
+        archive.extractall(tmp_path, filter="data")
+    folder = (tmp_path / sdist.name.removesuffix(".tar.gz")).rename(tmp_path / "a checkout")
     for command in (["init"], ["add", "."], ["commit", "--message", "Add the sources"]):
-        subprocess.run([*git, *command], cwd=folder, check=True, capture_output=True)
+        git(folder, *command)
     return folder
 
 
@@ -105,28 +135,106 @@ def caching_compiler(tmp_path_factory):
     return {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}", "CAUSAL_CONV1D_BACKENDS": "cpu"}
 
 
-def test_an_sdist_builds_a_wheel_with_the_native_library(machine, sdist, caching_compiler):
-    machine.variables |= caching_compiler
-    machine.pip("wheel", "--no-deps", sdist)
-    (wheel,) = machine.folder.glob("causal_conv1d-2.*-cp39-abi3-*.whl")
-    machine.pip("install", wheel)
-    assert machine.backend() == "cpu"
+def test_an_sdist_builds_a_wheel_with_the_native_library(tmp_path, sdist, caching_compiler):
+    builder = Machine(tmp_path)
+    builder.variables |= caching_compiler
+    builder.pip("wheel", "--no-deps", sdist)
+    (wheel,) = tmp_path.glob("causal_conv1d-*-cp39-abi3-*.whl")
+    for installer in ("pip", "uv"):
+        machine = Machine(tmp_path / installer)
+        machine.install(installer, wheel)
+        assert machine.backend() == "cpu"
     assert ": cpu backend" in machine.run("-m", "causal_conv1d")
+    # Megatron's pin. With no index, only the installed package can meet it.
+    assert "already satisfied" in machine.pip("install", "--no-index", "causal-conv1d~=1.5")
+
+    (library,) = machine.folder.glob("venv/lib/python*/site-packages/causal_conv1d/*.so")
+    exported = output_of("nm", "--dynamic", "--defined-only", "--demangle", library).splitlines()
+    assert any("PyInit_" in symbol for symbol in exported)
+    assert [symbol for symbol in exported if symbol.split()[2].startswith("causal_conv1d::")] == []
 
 
 def test_the_native_library_installs_without_build_isolation(machine, checkout, caching_compiler):
     machine.variables |= caching_compiler
-    machine.pip("install", "--no-build-isolation", checkout)
+    machine.install("uv", "--no-build-isolation", checkout)
     assert machine.backend() == "cpu"
 
 
+def test_an_editable_install_has_the_library_and_follows_edits(machine, checkout, caching_compiler):
+    package = checkout / "torch-ext/causal_conv1d"
+    (package / "_from_an_earlier_install.abi3.so").touch()
+    machine.variables |= caching_compiler
+    machine.install("pip", "--editable", checkout)
+    assert machine.backend() == "cpu"
+    assert len(list(package.glob("*.so"))) == 1
+    (package / "added.py").write_text("print('added')")
+    assert machine.run("-c", "import causal_conv1d.added") == "added\n"
+
+    machine.variables["CAUSAL_CONV1D_BACKENDS"] = "none"
+    assert not [name for name in machine.wheel_files(checkout) if name.endswith(".so")]
+
+
 @pytest.mark.parametrize("isolation", [[], ["--no-build-isolation"]], ids=["isolated", "direct"])
-@pytest.mark.parametrize("source", ["path", "git", "sdist"])
-def test_it_installs_without_a_compiler(machine, checkout, sdist, source, isolation):
+@pytest.mark.parametrize("source", ["path", "git", "sdist", "editable"])
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_it_installs_without_a_compiler(machine, checkout, sdist, installer, source, isolation):
     machine.remove_compilers()
-    target = {"path": checkout, "git": f"git+{checkout.as_uri()}", "sdist": sdist}[source]
-    machine.pip("install", *isolation, target)
+    targets = {
+        "path": [checkout],
+        "git": [f"git+{checkout.as_uri()}"],
+        "sdist": [sdist],
+        "editable": ["--editable", checkout],
+    }
+    machine.install(installer, *isolation, *targets[source])
     assert machine.backend() == "pytorch"
+
+
+def test_a_wheel_has_the_checkouts_modules_and_leaves_nothing_there(machine, checkout):
+    machine.remove_compilers()
+    wanted = {"causal_conv1d/_ops.py", "causal_conv1d/py.typed"}
+    for folder, root in (("torch-ext/causal_conv1d", "torch-ext"), ("torch-ext/pip",) * 2):
+        wanted |= {p.relative_to(ROOT / root).as_posix() for p in (ROOT / folder).rglob("*.py")}
+
+    def modules():
+        return {name for name in machine.wheel_files(checkout) if ".dist-info/" not in name}
+
+    (checkout / "torch-ext/causal_conv1d/deleted.py").touch()
+    assert modules() == wanted | {"causal_conv1d/deleted.py"}
+    (checkout / "torch-ext/causal_conv1d/deleted.py").unlink()
+    assert modules() == wanted
+    assert git(checkout, "status", "--short", "--", ":!*.pyc") == ""
+
+
+@pytest.mark.parametrize("mode", [[], ["--editable"]], ids=["copied", "editable"])
+def test_top_level_modules_and_entry_points_are_installed(machine, checkout, mode):
+    (checkout / "torch-ext/pip").mkdir(exist_ok=True)
+    (checkout / "torch-ext/pip/plugin.py").write_text("def register(): print('registered')")
+    with open(checkout / "pyproject.toml", "a") as file:
+        file.write('[project.entry-points."engine.plugins"]\nconv = "plugin:register"\n')
+    machine.remove_compilers()
+    machine.install("uv", "--no-build-isolation", *mode, checkout)
+    load = "import importlib.metadata as m; m.entry_points(group='engine.plugins')['conv'].load()()"
+    assert machine.run("-c", load) == "registered\n"
+
+
+@pytest.mark.parametrize("mode", [[], ["--editable"]], ids=["copied", "editable"])
+@pytest.mark.parametrize("tools", ["setuptools==70.1.0", "setuptools==64.0.0 wheel"])
+def test_the_oldest_setuptools_builds_it(machine, checkout, tools, mode):
+    if "64" in tools and sys.version_info >= (3, 12):
+        pytest.skip("setuptools 64 doesn't run on this Python")
+    machine.install("uv", *tools.split(), "packaging")
+    machine.remove_compilers()
+    machine.install("pip", "--no-build-isolation", "--no-deps", *mode, checkout)
+    assert machine.backend() == "pytorch"
+
+
+@pytest.mark.parametrize(("version", "wheel"), [("59.6.0", True), ("70.0.0", False)])
+def test_an_older_setuptools_is_refused(monkeypatch, version, wheel):
+    """Before 61 it would ignore pyproject.toml, and install a package named UNKNOWN."""
+    monkeypatch.setattr(distribution.setuptools, "__version__", version)
+    monkeypatch.setattr(distribution, "find_spec", lambda name: wheel)
+    with pytest.raises(BuildError, match=f"setuptools {version} is too old"):
+        distribution.check_setuptools()
 
 
 @pytest.mark.parametrize("isolation", [[], ["--no-build-isolation"]], ids=["isolated", "direct"])

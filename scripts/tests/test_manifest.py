@@ -26,7 +26,7 @@ def test_it_lists_exactly_the_native_files_on_disk():
         path.relative_to(ROOT).as_posix()
         for folder in ("causal-conv1d", "torch-ext")
         for path in (ROOT / folder).rglob("*")
-        if path.is_file() and path.suffix not in (".py", ".pyc", ".pyi")
+        if path.is_file() and path.suffix not in (".py", ".pyc", ".pyi", ".typed", ".so")
     }
     assert {name for backend in BACKENDS for name in manifest.files(backend)} == on_disk
 

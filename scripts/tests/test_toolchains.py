@@ -1,8 +1,10 @@
 """Which compilers, architectures and backends the build chooses."""
 
+import sys
+
 import pytest
 
-from buildlib import BuildError, MissingToolchain, cuda, installed_torch, ninja, rocm
+from buildlib import BuildError, MissingToolchain, cuda, installed_torch, library, ninja, rocm
 from buildlib.backends import find_toolchain
 from buildlib.wheel_backends import wheel_toolchains
 
@@ -143,6 +145,23 @@ def test_a_missing_toolchain_says_what_to_install(no_nvcc, monkeypatch, backend,
     monkeypatch.setattr(rocm, "installed_rocm", lambda: None)
     with pytest.raises(MissingToolchain, match=cure):
         find_toolchain(backend)
+
+
+@pytest.mark.parametrize(
+    ("platform", "cure"), [("linux", "g++"), ("darwin", "xcode-select"), ("win32", "WSL")]
+)
+def test_the_advice_fits_the_platform(monkeypatch, tmp_path, capsys, platform, cure):
+    monkeypatch.setattr(cuda.shutil, "which", lambda name: None)
+    monkeypatch.setattr(library.sysconfig, "get_config_var", lambda name: None)
+    monkeypatch.setattr(library.sysconfig, "get_path", lambda name: str(tmp_path))
+    monkeypatch.setattr(sys, "platform", platform)
+    assert wheel_toolchains() == []
+    no_compiler = capsys.readouterr().out
+    with pytest.raises(BuildError, match="install Python's headers") as no_headers:
+        library.binding_flags("cpu")
+    assert cure in no_compiler
+    for advice in (no_compiler, str(no_headers.value)):
+        assert ("apt install" in advice) == (platform == "linux")
 
 
 @pytest.mark.parametrize(

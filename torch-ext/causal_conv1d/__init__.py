@@ -6,7 +6,8 @@ from ._sequence_parallel import causal_conv1d_sequence_parallel
 from .causal_conv1d_interface import causal_conv1d_fn, causal_conv1d_prefill, causal_conv1d_update
 from .causal_conv1d_varlen import causal_conv1d_varlen_states
 
-__version__ = "2.0.0"
+# The Dao-AILab release whose interface this is, so that pins on it hold, then our hub version.
+__version__ = "1.7.0+hub.3"
 
 __all__ = [
     "backend_for",
