@@ -77,24 +77,25 @@ print("cpu" if not torch.cuda.is_available() else "rocm" if torch.version.hip el
 }
 
 # Builds the variant for this machine's GPU, or for the CPU where torch can use no GPU.
+# It goes under $variant_root, if the caller sets that.
 build_for_this_machine() {
-  local backend archs
+  local backend archs build=(python scripts/build.py --out "${variant_root:-$root}")
   backend=$(usable_backend)
   case $backend in
     cpu)
       if [[ -e /dev/kfd || -e /dev/nvidiactl ]]; then
         echo "warning: this torch cannot use the GPU; install one that can, and delete .venv" >&2
       fi
-      python scripts/build.py --backend cpu
+      "${build[@]}" --backend cpu
       ;;
     cuda)
       ensure_nvcc
-      python scripts/build.py --backend cuda
+      "${build[@]}" --backend cuda
       ;;
     rocm)
       archs=$(python -c 'from torch.cuda import device_count, get_device_properties as card
 print(*(card(index).gcnArchName for index in range(device_count())))')
-      python scripts/build.py --backend rocm --arch "$archs"
+      "${build[@]}" --backend rocm --arch "$archs"
       ;;
   esac
 }
