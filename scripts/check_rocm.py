@@ -58,7 +58,7 @@ def check_code_objects(kernels: list[Kernel], archs: tuple[str, ...]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--arch", nargs="+", default=[], help="default: all in build.toml")
+    parser.add_argument("--arch", nargs="+", default=[], help="default: as for build.py")
     parser.add_argument("--out", type=Path, default=ROOT / ".build/check", help="where to build")
     parser.add_argument("--jobs", type=int, help="compilers to run at once")
     args = parser.parse_args()

@@ -13,19 +13,24 @@ from pathlib import Path
 from . import BuildError, major_minor
 
 
-@cache
-def find() -> Path | None:
-    spec = importlib.util.find_spec("torch")
+def find_package(name: str) -> Path | None:
+    """The folder of a package in the user's environment, even where pip hides that."""
+    spec = importlib.util.find_spec(name)
     if spec and spec.origin:
         return Path(spec.origin).parent
     # Pip isolates a build by two variables. The torch that they hide is the one that the package
     # will run with, and using its headers saves a download of several gigabytes.
     hiding = ("PYTHONPATH", "PYTHONNOUSERSITE")
-    outside = {name: value for name, value in os.environ.items() if name not in hiding}
-    probe = "from importlib.util import find_spec; print(find_spec('torch').origin)"
+    outside = {key: value for key, value in os.environ.items() if key not in hiding}
+    probe = f"from importlib.util import find_spec; print(find_spec({name!r}).origin)"
     found = subprocess.run([sys.executable, "-c", probe], env=outside, capture_output=True)
     origin = Path(os.fsdecode(found.stdout.strip()))
     return origin.parent if origin.is_file() else None
+
+
+@cache
+def find() -> Path | None:
+    return find_package("torch")
 
 
 def folder() -> Path:

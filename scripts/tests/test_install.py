@@ -4,6 +4,7 @@ Three tests build a library, the CPU's, and they compile its kernels once betwee
 """
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -24,6 +25,7 @@ from buildlib import (
     output_of,
     pip_hooks,
     toolchain,
+    write_files,
 )
 
 USE_THE_PACKAGE = """
@@ -243,6 +245,27 @@ def test_a_failing_compiler_stops_the_install_with_its_error(machine, checkout, 
     errors = machine.pip("install", *isolation, checkout, succeeds=False)
     assert "absent_header.h: No such file" in errors or "'absent_header.h' file not found" in errors
     assert not list(machine.folder.glob("venv/lib/python*/site-packages/causal_conv1d*"))
+
+
+def test_an_isolated_build_uses_a_rocm_from_pip_for_the_card_present(machine, checkout):
+    """The mock's compiler fails on any real file, and pip shows the command."""
+    (site,) = machine.folder.glob("venv/lib/python*/site-packages")
+    files = {
+        "__init__.py": "",
+        "include/hip/hip_version.h": "#define HIP_VERSION_MAJOR 7\n#define HIP_VERSION_MINOR 2\n",
+        "lib/libamdhip64.so.7": "",
+        "bin/rocminfo": "#!/bin/sh\necho '  Name: gfx1151'\n",
+        "lib/llvm/bin/clang++": '#!/bin/sh\ncase "$*" in *.hip*) exit 1 ;; esac\n',
+    }
+    for name, text in files.items():
+        write_files(site / "_rocm_sdk_core", {name: text.encode()})
+        (site / "_rocm_sdk_core" / name).chmod(0o755)
+    unset = ("ROCM_PATH", "ROCM_HOME", "PYTORCH_ROCM_ARCH", "HIP_ARCHITECTURES")
+    machine.variables |= dict.fromkeys(unset, "") | {"CAUSAL_CONV1D_BACKENDS": "rocm"}
+    machine.variables["MAX_JOBS"] = "1"
+    errors = machine.pip("install", checkout, succeeds=False)
+    assert "_rocm_sdk_core/lib/llvm/bin/clang++ -x hip" in errors
+    assert set(re.findall(r"--offload-arch=(\w+)", errors)) == {"gfx1151"}
 
 
 def test_torch_is_fetched_only_where_there_is_none(monkeypatch):

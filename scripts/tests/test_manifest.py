@@ -12,7 +12,8 @@ from buildlib.backends import BACKENDS
 
 BUILDER_ROCM_ARCHS = {
     *("gfx906", "gfx908", "gfx90a", "gfx942", "gfx950"),
-    *("gfx1030", "gfx1100", "gfx1101", "gfx1200", "gfx1201"),
+    *("gfx1030", "gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151"),
+    *("gfx1200", "gfx1201"),
 }
 PACKAGE = ROOT / "torch-ext/causal_conv1d"
 

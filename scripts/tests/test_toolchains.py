@@ -1,5 +1,6 @@
 """Which compilers, architectures and backends the build chooses."""
 
+import os
 import sys
 
 import pytest
@@ -11,6 +12,7 @@ from buildlib.wheel_backends import wheel_toolchains
 NVCC_13 = ["7.5", "8.0", "8.6", "8.9", "9.0", "10.0", "11.0", "12.0", "12.1"]
 VARIABLES = (
     *("CAUSAL_CONV1D_BACKENDS", "CXX", "CUDA_HOME", "CUDA_PATH", "ROCM_PATH", "ROCM_HOME"),
+    "HIPFLAGS",
     *cuda.ARCH_VARIABLES,
     *rocm.ARCH_VARIABLES,
 )
@@ -54,18 +56,29 @@ def no_nvcc(monkeypatch):
     )
 
 
+def mock_rocm(root, version=(7, 2), llvm="llvm"):
+    write(root / llvm / "bin/clang++", "#!/bin/sh\n")
+    write(root / "lib/libamdhip64.so.7")
+    write(root / ".info/version", "{}.{}.1-43\n".format(*version))
+    header = "#define HIP_VERSION_MAJOR {}\n#define HIP_VERSION_MINOR {}\n"
+    write(root / "include/hip/hip_version.h", header.format(*version))
+    plug_in(root)
+    return root
+
+
+def plug_in(root, *cards):
+    """Has the ROCm's rocminfo list a processor and these cards."""
+    listing = "Agent 1\n  Name:    AMD RYZEN AI MAX+ 395\n" + "".join(
+        f"Agent\n  Name:    {card}    \n  ISA 1\n    Name:    amdgcn-amd-amdhsa--gfx11-generic\n"
+        for card in cards
+    )
+    write(root / "bin/rocminfo", f"#!/bin/sh\necho '{listing}'\n")
+
+
 @pytest.fixture
 def real_rocm(tmp_path, monkeypatch):
-    root = tmp_path / "rocm"
-    write(root / "llvm/bin/clang++")
-    write(root / "lib/libamdhip64.so")
-    write(root / ".info/version", "7.2.1-43\n")
-    write(
-        root / "include/hip/hip_version.h",
-        "#define HIP_VERSION_MAJOR 7\n#define HIP_VERSION_MINOR 2\n",
-    )
-    monkeypatch.setenv("ROCM_PATH", str(root))
-    return root
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path / "rocm"))
+    return mock_rocm(tmp_path / "rocm")
 
 
 @pytest.mark.parametrize(
@@ -102,10 +115,76 @@ def test_ptx_is_embedded_only_where_asked(nvcc):
 
 @pytest.mark.parametrize("variable", rocm.ARCH_VARIABLES)
 def test_rocm_architectures(real_rocm, monkeypatch, variable):
-    assert len(find_toolchain("rocm").archs) == 10
+    assert len(find_toolchain("rocm").archs) == 14
     monkeypatch.setenv(variable, "gfx90a:xnack-;gfx90a:xnack+,gfx1151")
     assert find_toolchain("rocm").archs == ("gfx90a", "gfx1151")
     assert find_toolchain("rocm", ["gfx942"]).archs == ("gfx942",)
+
+
+@pytest.mark.parametrize(
+    ("cards", "expected"),
+    [
+        (["gfx1151"], ("gfx1151",)),
+        (["gfx942"] * 8, ("gfx942",)),
+        (["gfx1100", "gfx1036"], ("gfx1100", "gfx1036")),  # build.toml lacks the second
+    ],
+)
+def test_rocm_builds_for_the_cards_present(real_rocm, monkeypatch, cards, expected):
+    plug_in(real_rocm, *cards)
+    assert find_toolchain("rocm").archs == expected
+    monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx90a")
+    assert find_toolchain("rocm").archs == ("gfx90a",)
+
+
+def test_amdgpu_arch_names_the_cards_where_rocminfo_fails(real_rocm, tmp_path, monkeypatch):
+    write(real_rocm / "bin/rocminfo", "#!/bin/sh\nexit 1\n")
+    write(real_rocm / "llvm/bin/amdgpu-arch", "#!/bin/sh\necho gfx90a:sramecc+:xnack-\n")
+    monkeypatch.setenv("PATH", f"{real_rocm}/bin:{os.environ['PATH']}")
+    assert find_toolchain("rocm").archs == ("gfx90a",)
+
+
+def test_an_older_rocm_leaves_out_the_cards_that_it_does_not_know(real_rocm, capsys):
+    write(real_rocm / "llvm/bin/clang++", '#!/bin/sh\ncase "$*" in *gfx12*) exit 1 ;; esac\n')
+    assert set(rocm.declared_archs()) - set(find_toolchain("rocm").archs) == {"gfx1200", "gfx1201"}
+    assert "Leaving out gfx1200 gfx1201" in capsys.readouterr().out
+    plug_in(real_rocm, "gfx1201", "gfx1100")
+    assert find_toolchain("rocm").archs == ("gfx1100",)
+
+
+def test_a_wheel_finds_a_rocm_from_pip(tmp_path, monkeypatch, install_torch):
+    root = mock_rocm(tmp_path / "site/_rocm_sdk_core", llvm="lib/llvm")
+    write(root / "__init__.py")
+    write(root / "lib/llvm/amdgcn/bitcode/ocml.bc")
+    plug_in(root, "gfx1151")
+    monkeypatch.syspath_prepend(root.parent)
+    install_torch(hip="7.2")
+    _, toolchain = wheel_toolchains()
+    assert toolchain.archs == ("gfx1151",)
+    assert toolchain.gpu[0] == str(root / "lib/llvm/bin/clang++")
+    assert f"--rocm-device-lib-path={root}/lib/llvm/amdgcn/bitcode" in toolchain.gpu
+    assert toolchain.libraries[-1] == str(root / "lib/libamdhip64.so.7")
+
+
+def test_rocm_must_be_6_1_or_newer(real_rocm, monkeypatch, capsys):
+    mock_rocm(real_rocm, (6, 1))
+    assert rocm.find_rocm().root == real_rocm
+    mock_rocm(real_rocm, (6, 0))
+    monkeypatch.setattr(rocm, "SYSTEM_ROCM", real_rocm)
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(MissingToolchain, match=r"no ROCm 6\.1 or newer"):
+        rocm.find_rocm()
+    assert f"{real_rocm}: 6.0 is too old" in capsys.readouterr().out
+
+
+def test_rocms_clang_takes_the_host_compilers_cpp_library(real_rocm, tmp_path, monkeypatch):
+    def gcc_flags():
+        return [word for word in find_toolchain("rocm").gpu if word.startswith("--gcc-")]
+
+    write(tmp_path / "g++", f"#!/bin/sh\necho {tmp_path}/bin/../lib/gcc/13/crtbegin.o\n")
+    monkeypatch.setenv("CXX", str(tmp_path / "g++"))
+    assert gcc_flags() == [f"--gcc-install-dir={tmp_path}/lib/gcc/13"]
+    monkeypatch.setenv("HIPFLAGS", "--gcc-toolchain=/opt/gcc")
+    assert gcc_flags() == ["--gcc-toolchain=/opt/gcc"]
 
 
 @pytest.mark.parametrize(
