@@ -9,7 +9,6 @@ from pathlib import Path
 from buildlib import ROOT, BuildError, exit_on_build_error, manifest, ninja
 from buildlib.code_objects import Kernel, kernels_in
 from buildlib.gpu_library import check_registration
-from buildlib.kernel_designs import DESIGNS, faults_of
 from buildlib.library import compile_steps
 from buildlib.rocm import find_rocm, rocm_toolchain
 from buildlib.toolchain import Toolchain
@@ -31,29 +30,22 @@ def check_without_half_operators(toolchain: Toolchain, work: Path, jobs: int | N
 
 
 def summary(arch: str, kernels: list[Kernel]) -> str:
-    tuned = [kernel for kernel in kernels if DESIGNS[kernel.name]]
     return (
-        f"{arch}: {len(tuned)} tuned kernels of {len(kernels)}, with at most "
-        f"{max(kernel.registers for kernel in tuned)} vector registers and "
-        f"{max(kernel.scalar_spills for kernel in tuned)} scalars kept in vector lanes; "
-        f"{sum(k.frame > 0 and not k.touches_scratch for k in tuned)} reserve an unused frame"
+        f"{arch}: {len(kernels)} kernels, with at most "
+        f"{max(kernel.registers for kernel in kernels)} vector registers and "
+        f"{max(kernel.scalar_spills for kernel in kernels)} scalars kept in vector lanes; "
+        f"{sum(k.frame > 0 and not k.touches_scratch for k in kernels)} reserve an unused frame"
     )
 
 
 def check_code_objects(kernels: list[Kernel], archs: tuple[str, ...]) -> None:
     for arch in archs:
-        of_arch = [kernel for kernel in kernels if kernel.arch == arch]
-        if names := {kernel.name for kernel in of_arch} ^ set(DESIGNS):
-            raise BuildError(f"{arch} and kernel_designs.py differ over {', '.join(sorted(names))}")
+        if not (of_arch := [kernel for kernel in kernels if kernel.arch == arch]):
+            raise BuildError(f"the library has no kernel for {arch}")
         print(summary(arch, of_arch))
-    faults = [
-        f"{kernel.arch} {kernel.name}<{', '.join(kernel.parameters)}> {fault}"
-        for kernel in kernels
-        for fault in faults_of(kernel)
-    ]
-    if faults:
-        raise BuildError("\n  ".join(["some kernels were not compiled as designed:", *faults]))
-    print("No tuned kernel spills to memory or uses scratch, and all accesses are as designed")
+    if faults := [f"{k.arch} {k.name} {fault}" for k in kernels for fault in k.faults()]:
+        raise BuildError("\n  ".join(["some kernels don't fit their registers:", *faults]))
+    print("No kernel spills to memory or uses scratch")
 
 
 def main() -> None:

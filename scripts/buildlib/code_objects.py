@@ -12,8 +12,6 @@ from pathlib import Path
 from . import output_of
 from .rocm import Rocm
 
-# The same access is named by dwords up to CDNA and RDNA 2, and by bits from RDNA 3 on.
-ACCESS = re.compile(r"\b(?:global|flat)_(load|store)_(?:dword(?:x(\d))?|b(\d+))\b")
 # Older architectures reach scratch as a buffer, and a generic pointer does through its aperture.
 SCRATCH_ACCESS = re.compile(r"\b(?:scratch|buffer)_(?:load|store)|src_private_base")
 
@@ -22,23 +20,17 @@ SCRATCH_ACCESS = re.compile(r"\b(?:scratch|buffer)_(?:load|store)|src_private_ba
 class Kernel:
     arch: str
     name: str
-    parameters: list[str]  # Of its template.
     registers: int  # Vector registers in each lane.
     spills: int  # Vector registers moved to memory.
     scalar_spills: int  # Scalar registers moved to the lanes of a vector register.
     frame: int  # Bytes of scratch reserved for each lane. LLVM may leave a frame that is unused.
     touches_scratch: bool
-    loads: list[int]  # Bytes in each lane, for each instruction that moves 4 or more.
-    stores: list[int]
 
-
-def access_widths(assembly: str, direction: str) -> list[int]:
-    widths = (
-        int(bits) // 8 if bits else 4 * int(dwords or 1)
-        for found, dwords, bits in ACCESS.findall(assembly)
-        if found == direction
-    )
-    return [width for width in widths if width >= 4]
+    def faults(self) -> Iterator[str]:
+        if self.spills:
+            yield f"spills {self.spills} vector registers"
+        if self.touches_scratch:
+            yield f"uses {self.frame} bytes of scratch"
 
 
 def kernels_in_object(code: Path, rocm: Rocm) -> Iterator[Kernel]:
@@ -51,20 +43,16 @@ def kernels_in_object(code: Path, rocm: Rocm) -> Iterator[Kernel]:
     records = [dict(re.findall(r"^ {0,4}\.(\w+): +(\S+)$", e, re.MULTILINE)) for e in entries]
     if not records:
         return
-    names = output_of(rocm.tool("llvm-cxxfilt"), *(record["name"] for record in records))
-    for record, signature in zip(records, names.splitlines()):
-        name, parameters = re.findall(r"(\w+)(?:<(.*)>)?\(", signature)[0]
+    names = output_of(rocm.tool("llvm-cxxfilt"), "--no-params", *(r["name"] for r in records))
+    for record, name in zip(records, names.splitlines()):
         yield Kernel(
             arch=code.name.rpartition("--")[2],
-            name=name,
-            parameters=re.findall(r"(\w+)(?:,|$)", parameters),
+            name=re.sub(r"(\w+|\(anonymous namespace\))::", "", name),
             registers=int(record["vgpr_count"]),
             spills=int(record["vgpr_spill_count"]),
             scalar_spills=int(record["sgpr_spill_count"]),
             frame=int(record["private_segment_fixed_size"]),
             touches_scratch=bool(SCRATCH_ACCESS.search(assembly[record["name"]])),
-            loads=access_widths(assembly[record["name"]], "load"),
-            stores=access_widths(assembly[record["name"]], "store"),
         )
 
 

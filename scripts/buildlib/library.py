@@ -84,10 +84,10 @@ def build_library(toolchain: Toolchain, work: Path, jobs: int | None = None) -> 
     name = module_name(toolchain, work)
     steps = binding_steps(toolchain, name, work)
     paths = toolchain.prepare(manifest.files(toolchain.kernels), work)
-    for section in manifest.kernel_sections(toolchain.kernels):
+    for section in [] if toolchain.kernel_objects else manifest.kernel_sections(toolchain.kernels):
         steps = compile_steps(toolchain, section, paths) + steps
 
-    library, objects = Path("library.so"), [step.output for step in steps]
+    library, objects = Path("library.so"), [*toolchain.kernel_objects, *(s.output for s in steps)]
     link = (*toolchain.link, *map(str, objects), *toolchain.libraries, "-o", str(library))
     ninja.run([*steps, ninja.Step(f"link {name}", link, objects, library)], work, jobs)
     return name, work / library

@@ -41,6 +41,7 @@ class Toolchain:
     machine: str = platform.machine().replace("arm64", "aarch64")
     # Maps the names in [kernel] sections to the files to compile, given a folder to work in.
     prepare: Callable[[Sequence[str], Path], dict[str, Path]] = sources_in_place
+    kernel_objects: tuple[Path, ...] = ()  # If given, these are linked in place of the kernels.
 
 
 def words_in(variable: str) -> Words:

@@ -4,29 +4,28 @@ import pytest
 
 from buildlib import MissingToolchain, output_of
 from buildlib.code_objects import kernels_in
-from buildlib.kernel_designs import faults_of
 from buildlib.rocm import find_rocm, rocm_toolchain
 
 ARCHS = ["gfx906", "gfx942", "gfx1030", "gfx1201"]
 SOURCE = """
 #include <hip/hip_runtime.h>
-enum { kSound, kNarrow, kScratch };
 
-template <int kFault>
-__global__ void channel_first_forward_kernel(const uint4* x, uint4* out) {
-  uint4 span = x[threadIdx.x];
-  if (kFault == kNarrow) span = make_uint4(span.x, 0, 0, 0);
-  if (kFault == kScratch) {
-    volatile unsigned table[64];
-    table[span.x] = span.y;
-    span.z = table[span.z + span.w];
-  }
-  out[threadIdx.x] = span;
+__global__ void sound(uint4* spans) { spans[threadIdx.x].x += 1; }
+
+__global__ void indexes_an_array(uint4* spans) {
+  uint4& span = spans[threadIdx.x];
+  volatile unsigned table[64];
+  table[span.x] = span.y;
+  span.z = table[span.z + span.w];
 }
 
-template __global__ void channel_first_forward_kernel<kSound>(const uint4*, uint4*);
-template __global__ void channel_first_forward_kernel<kNarrow>(const uint4*, uint4*);
-template __global__ void channel_first_forward_kernel<kScratch>(const uint4*, uint4*);
+__global__ __launch_bounds__(1024) void spills(volatile unsigned* words) {
+  unsigned held[300];
+#pragma unroll
+  for (int i = 0; i < 300; ++i) held[i] = words[threadIdx.x];
+#pragma unroll
+  for (int i = 0; i < 300; ++i) words[threadIdx.x] = held[i];
+}
 """
 
 
@@ -45,7 +44,5 @@ def kernels(tmp_path_factory):
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_planted_faults_are_found(kernels, arch):
-    faults = {k.parameters[0]: list(faults_of(k)) for k in kernels if k.arch == arch}
-    assert faults["0"] == []
-    assert faults["1"] == ["has 0 loads of 16 bytes or more, where its design has 1"]
-    assert [fault.split()[-1] for fault in faults["2"]] == ["scratch"]
+    faults = {k.name: [fault.split()[0] for fault in k.faults()] for k in kernels if k.arch == arch}
+    assert faults == {"sound": [], "indexes_an_array": ["uses"], "spills": ["spills", "uses"]}

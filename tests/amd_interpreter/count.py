@@ -1,0 +1,62 @@
+"""Runs a model's calls at full size, and prints what each cost as JSON. run_amd.py starts it.
+
+Slots and accesses are those of all of a call's launches, for each element of `x`. Waves are those
+that a SIMD holds of the launch with the most slots. Each call is bfloat16, of width 4, with SiLU.
+"""
+
+import json
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+import torch
+from kernels import get_kernel
+
+kernel = get_kernel("kernels-community/causal-conv1d", version=3, backend="cpu")
+log = Path(os.environ["AMD_LAUNCH_LOG"])
+ones = partial(torch.ones, dtype=torch.bfloat16)
+WIDTH = 4
+
+
+def cost(call, elements):
+    log.write_text("")
+    result = call()
+    launches = [json.loads(line) for line in log.read_text().splitlines()]
+    slots, accesses = (sum(each[key] for each in launches) for key in ("slots", "accesses"))
+    main = max(launches, key=lambda launch: launch["slots"])
+    return result, {
+        "slots": round(slots / elements, 2),
+        "waves": main["waves"],
+        "accesses": round(accesses / elements, 2),
+    }
+
+
+def convolution(name, batch, channels, length, channel_last=True, sequence_length=None):
+    x = ones(batch, length, channels).mT if channel_last else ones(batch, channels, length)
+    inputs = [t.requires_grad_() for t in (x, ones(channels, WIDTH), ones(channels))]
+    ids = (torch.arange(length) // sequence_length).int()[None] if sequence_length else None
+    call = partial(kernel.causal_conv1d_fn, *inputs, seq_idx=ids, activation="silu")
+    out, forward = cost(call, x.numel())
+    yield f"{name} forward", forward
+    call = partial(torch.autograd.grad, out, inputs, torch.ones_like(out))
+    yield f"{name} backward", cost(call, x.numel())[1]
+
+
+def decode(name, batch, channels):
+    x, state = ones(batch, channels, 1), ones(batch, channels, WIDTH)
+    filter = ones(channels, WIDTH), ones(channels)
+    yield name, cost(partial(kernel.causal_conv1d_update, x, state, *filter, "silu"), x.numel())[1]
+
+
+WORKLOADS = {
+    "Channel-last": partial(convolution, batch=4, channels=8192, length=4096),
+    "Packed": partial(convolution, batch=1, channels=8192, length=16384, sequence_length=683),
+    "Channel-first": partial(convolution, batch=8, channels=5120, length=2048, channel_last=False),
+    "Decode": partial(decode, batch=1024, channels=8192),
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(WORKLOADS):
+        sys.exit(f"no workload is called {unknown.pop()}: choose from {', '.join(WORKLOADS)}")
+    print(json.dumps(dict(row for n in sys.argv[1:] or WORKLOADS for row in WORKLOADS[n](n))))

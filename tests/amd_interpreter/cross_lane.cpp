@@ -1,0 +1,125 @@
+// Instructions in which a lane reads another lane's register, or depends on its own number.
+#include <utility>
+
+#include "decode.h"
+
+namespace amd {
+namespace {
+
+// A register as seen from lane `source_of(lane)`. A lane that is off, or -1, reads as 0.
+template <typename SourceOf>
+Lanes<u32> gather(const Wave& wave, int index, SourceOf source_of) {
+  const u64 exec = wave.exec();
+  Lanes<u32> values = {};
+  for (int lane = 0; lane < wave.size; ++lane) {
+    const int source = source_of(lane);
+    if (source >= 0 && exec >> source & 1) values[lane] = wave.vectors[index][source];
+  }
+  return values;
+}
+
+// The lane that each lane reads under a DPP modifier, or -1. A row is 16 lanes.
+Lanes<int> dpp_sources(Instruction& instruction) {
+  const int left = instruction.take_number("row_shl");
+  const int broadcast = instruction.take_number("row_bcast");
+  const int shared = instruction.take_number("row_share", -1);
+  const bool wave_left = instruction.take_number("wave_shl");
+  const bool mirror = instruction.take_number("row_mirror");
+  Lanes<int> sources;
+  sources.fill(-1);
+  for (int lane = 0; lane < kMostLanes; ++lane) {
+    if (left && lane % 16 + left < 16) sources[lane] = lane + left;
+    if (wave_left && lane + 1 < kMostLanes) sources[lane] = lane + 1;
+    if (shared >= 0) sources[lane] = lane / 16 * 16 + shared;
+    if (mirror) sources[lane] = lane ^ 15;
+    if (broadcast == 15) sources[lane] = lane / 16 * 16 - 1;
+    if (broadcast == 31 && lane >= 32) sources[lane] = 31;
+  }
+  return sources;
+}
+
+// Any arithmetic, with its first source taken from other lanes. Only the form in which every lane
+// takes part, and reads 0 where it has no source.
+Step decode_dpp(Instruction& instruction) {
+  if (instruction.take_number("row_mask") != 15 || instruction.take_number("bank_mask") != 15 ||
+      !instruction.take_number("bound_ctrl")) {
+    throw Unknown{};
+  }
+  const Lanes<int> sources = dpp_sources(instruction);
+  const int moved = std::exchange(instruction.operands.at(1).index, Wave::kSpareRegister);
+  return [sources, moved, arithmetic = decode_arithmetic(instruction)](Wave& wave) {
+    wave.vectors[Wave::kSpareRegister] =
+        gather(wave, moved, [&](int lane) { return sources[lane]; });
+    arithmetic(wave);
+  };
+}
+
+// A shuffle. Each lane gives the number of another, times 4.
+Step decode_permute(Instruction& instruction) {
+  const auto [target, address, data] = sources_of<3>(instruction, 0);
+  return [=, offset = instruction.take_number("offset")](Wave& wave) {
+    wave.write(target, gather(wave, data.index, [&](int lane) {
+                 return (wave.vectors[address.index][lane] + offset) / 4 % wave.size;
+               }));
+  };
+}
+
+// Each lane reads from the other row of its pair, where its 4 bits of two scalars say.
+Step decode_cross_rows(Instruction& instruction) {
+  constexpr int kOffReadsZero = 2;
+  if (instruction.take_bits("op_sel") != kOffReadsZero) throw Unknown{};
+  const auto [target, data, low, high] = sources_of<4>(instruction, 0);
+  return [=](Wave& wave) {
+    const u64 choices = wave.read_scalar<u32>(low) | u64{wave.read_scalar<u32>(high)} << 32;
+    wave.write(target, gather(wave, data.index, [&](int lane) {
+                 return (lane ^ 16) / 16 * 16 + (choices >> lane % 16 * 4 & 15);
+               }));
+  };
+}
+
+// Adds the bits of one half of a mask that belong to earlier lanes.
+Step decode_mask_count(Instruction& instruction, int first_lane) {
+  const auto [target, mask, addend] = sources_of<3>(instruction, 0);
+  return [=](Wave& wave) {
+    const Lanes<u32> masks = wave.read<u32>(mask);
+    Lanes<u32> counts = wave.read<u32>(addend);
+    for (int lane = 0; lane < kMostLanes; ++lane)
+      counts[lane] += std::popcount(masks[lane] & low_bits(lane) >> first_lane);
+    wave.write(target, counts);
+  };
+}
+
+}  // namespace
+
+Step decode_cross_lane(Instruction& instruction) {
+  std::string& name = instruction.name;
+  if (remove_suffix(name, "_dpp")) return remove_suffix(name, "_e64"), decode_dpp(instruction);
+  if (name == "ds_bpermute_b32") return decode_permute(instruction);
+  if (name == "permlanex16_b32") return decode_cross_rows(instruction);
+  if (name == "mbcnt_lo_u32_b32") return decode_mask_count(instruction, 0);
+  if (name == "mbcnt_hi_u32_b32") return decode_mask_count(instruction, 32);
+  if (name == "readfirstlane_b32") {
+    const auto [target, source] = sources_of<2>(instruction, 0);
+    return [=](Wave& wave) {
+      const int lane = std::max(trailing_zeros(wave.exec()), 0);
+      wave.write_scalar(target, wave.vectors[source.index][lane]);
+    };
+  }
+  if (name == "readlane_b32") {
+    const auto [target, source, lane] = sources_of<3>(instruction, 0);
+    return [=](Wave& wave) {
+      wave.write_scalar(target,
+                        wave.vectors[source.index][wave.read_scalar<u32>(lane) % wave.size]);
+    };
+  }
+  if (name == "writelane_b32") {
+    const auto [target, source, lane] = sources_of<3>(instruction, 0);
+    return [=](Wave& wave) {
+      wave.vectors[target.index][wave.read_scalar<u32>(lane) % wave.size] =
+          wave.read_scalar<u32>(source);
+    };
+  }
+  return {};
+}
+
+}  // namespace amd

@@ -1,0 +1,22 @@
+// What the interpreter throws when a kernel breaks a rule, or needs something that it lacks.
+#pragma once
+
+#include <sstream>
+#include <stdexcept>
+
+namespace amd {
+
+struct Fault : std::runtime_error {
+  template <typename... Parts>
+  explicit Fault(const Parts&... parts) : runtime_error(join(parts...)) {}
+
+ private:
+  template <typename... Parts>
+  static std::string join(const Parts&... parts) {
+    std::ostringstream text;
+    (text << ... << parts);
+    return text.str();
+  }
+};
+
+}  // namespace amd
