@@ -1,7 +1,9 @@
 """Loads the kernel as its users do, and lists the devices and backends to test."""
 
 import os
+import subprocess
 import sys
+import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -99,15 +101,28 @@ def kernel():
 
 @pytest.fixture
 def install(kernel, monkeypatch):
-    """A function that makes the build importable as `causal_conv1d`, as pip would."""
+    """A function that makes the build importable as `causal_conv1d`, as users of the hub do."""
+    yield lambda: monkeypatch.setitem(sys.modules, "causal_conv1d", kernel)
+    for name in [name for name in sys.modules if name.startswith("causal_conv1d.")]:
+        del sys.modules[name]
 
-    def install():
-        for name, module in list(sys.modules.items()):
-            if name.partition(".")[0] == kernel.__name__:
-                alias = "causal_conv1d" + name.removeprefix(kernel.__name__)
-                monkeypatch.setitem(sys.modules, alias, module)
 
-    return install
+@pytest.fixture
+def in_new_process(kernel):
+    """A function that runs a script, in which `load()` imports the build. Returns its stderr."""
+    prelude = f"""
+        import pathlib, sys, torch, kernels
+        def load():
+            return kernels.get_local_kernel(pathlib.Path({kernel.__path__[0]!r}))
+    """
+
+    def run(script):
+        command = [sys.executable, "-c", textwrap.dedent(prelude) + textwrap.dedent(script)]
+        output = subprocess.run(command, capture_output=True, text=True)
+        assert output.returncode == 0, output.stderr
+        return output.stderr
+
+    return run
 
 
 @pytest.fixture(params=[_on(device, device, device) for device in ("cpu", "cuda")])

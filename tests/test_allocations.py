@@ -46,8 +46,86 @@ def test_no_copy_of_x(kernel, native, layout, width, dilation):
         assert x.nbytes <= bytes_allocated(native.device, call) < 2 * x.nbytes, name
 
 
-def test_a_failed_allocation_names_its_possible_causes(kernel, native):
-    x = torch.zeros(1, 8, device=native.device)
-    cu_seqlens = torch.tensor([0, 1], device=native.device)
-    with pytest.raises(torch.OutOfMemoryError, match=r"could not allocate.*out of memory, unless"):
-        kernel.causal_conv1d_varlen_states(x, cu_seqlens, 2**59)
+def asks_for_a_retry(error):
+    """As accelerate and Lightning decide it."""
+    words = ("CUDA out of memory.", "HIP out of memory.", "DefaultCPUAllocator: can't allocate")
+    return len(error.args) == 1 and any(each in error.args[0] for each in words)
+
+
+@pytest.mark.parametrize("name", ["expanded", "training", "update", "prefill", "varlen_states"])
+def test_running_out_of_memory_gives_torchs_own_error(kernel, native, name):
+    weight = torch.zeros(8, 4, device=native.device, requires_grad=name == "training")
+    x = torch.zeros(1, 8, 1, device=native.device).expand(1, 8, 2**55)
+    pool, offsets = x.new_zeros(1, 8, 3), torch.tensor([0, 1], device=native.device)
+    calls = {
+        "update": lambda: kernel.causal_conv1d_update(x, pool, weight),
+        "prefill": lambda: kernel.causal_conv1d_prefill(x, pool, weight, cu_seqlens=offsets),
+        "varlen_states": lambda: kernel.causal_conv1d_varlen_states(pool[0].T, offsets, 2**59),
+    }
+    with pytest.raises(torch.OutOfMemoryError, match=r"[Tt]ried to allocate") as error:
+        calls.get(name, lambda: kernel.causal_conv1d_fn(x, weight))()
+    assert asks_for_a_retry(error.value)
+
+
+@pytest.mark.gpu
+def test_a_contiguous_batch_that_does_not_fit_can_be_retried_smaller(kernel):
+    torch.cuda.empty_cache()
+    x, weight = torch.ones(64, 1024, 1024, device="cuda"), torch.ones(1024, 2, device="cuda")
+    room = torch.cuda.memory_reserved() + x.nbytes // 2
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate") as error:
+            kernel.causal_conv1d_fn(x, weight)
+        assert asks_for_a_retry(error.value)
+        assert kernel.causal_conv1d_fn(x[:8], weight)[-1, -1, -1] == 2
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize(
+    "message",
+    ["holding 0 bytes, could not allocate 64 more on cuda:0", "launch failed: out of memory"],
+    ids=["freed since", "launch"],
+)
+def test_a_shortage_that_torch_does_not_see_again_still_asks_for_a_retry(
+    kernel, monkeypatch, message
+):
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: None)
+    with pytest.raises(torch.OutOfMemoryError) as error:
+        kernel._backends.native._raise_allocation_error(torch.device("cuda", 0), message)
+    assert asks_for_a_retry(error.value)
+
+
+def test_another_cause_of_a_failed_allocation_keeps_its_own_error(kernel, monkeypatch):
+    def stopped_device(size, **_):
+        if size == 64:
+            raise RuntimeError("CUDA error: device-side assert triggered")
+
+    monkeypatch.setattr(torch, "empty", stopped_device)
+    message = "holding 4096 bytes, could not allocate 64 more on cuda:0"
+    with pytest.raises(RuntimeError, match="device-side assert") as error:
+        kernel._backends.native._raise_allocation_error(torch.device("cuda", 0), message)
+    assert error.type is RuntimeError
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+@pytest.mark.skipif(bool(torch.version.hip), reason="ROCm aborts the process at an assert")
+def test_an_earlier_device_side_assert_is_not_called_out_of_memory(in_new_process):
+    in_new_process("""
+        import contextlib, os
+        x, weight = torch.ones(64, 1024, 1024, device="cuda"), torch.ones(1024, 2, device="cuda")
+        kernel = load()
+        kernel.causal_conv1d_fn(x[:1], weight)
+        with contextlib.suppress(RuntimeError):
+            weight[torch.tensor([5000], device="cuda")]
+            torch.cuda.synchronize()
+        for each in (x, x[:1].expand_as(x), x[:1]):  # The last one's memory is in torch's cache.
+            try:
+                kernel.causal_conv1d_fn(each, weight)
+                raise AssertionError("no error")
+            except RuntimeError as error:
+                assert not isinstance(error, torch.OutOfMemoryError), error
+                assert "device-side assert" in str(error), error
+        os._exit(0)  # Torch may fail to free memory on a stopped device.
+    """)

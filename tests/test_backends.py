@@ -16,17 +16,19 @@ NAMES = ("forward", "backward", "update", "prefill", "varlen_states")
 @pytest.fixture
 def install(kernel, monkeypatch):
     """Makes the package look like a pip install, on a machine with one GPU."""
-    ops = {name: getattr(kernel._pytorch, name) for name in NAMES}
+    ops = {name: getattr(kernel._backends.pytorch, name) for name in NAMES}
     triton = types.SimpleNamespace(check_device=lambda device: None, **ops)
 
     def set_up(libraries, architecture="9.0", has_triton=True):
         monkeypatch.setattr(kernel._ops, "LIBRARIES", libraries, raising=False)
-        monkeypatch.setattr(kernel._native, "architecture_of", lambda device: architecture)
+        monkeypatch.setattr(
+            kernel._backends.libraries, "architecture_of", lambda device: architecture
+        )
         monkeypatch.setattr(torch.version, "hip", "7.1" if "gfx" in architecture else None)
-        monkeypatch.setattr(kernel._native, "_bare_ops", lambda namespace: ops)
+        monkeypatch.setattr(kernel._backends.native, "_bare_ops", lambda namespace: ops)
         monkeypatch.setitem(sys.modules, f"{kernel.__name__}._library_file", types.ModuleType("_"))
         monkeypatch.setitem(
-            sys.modules, f"{kernel.__name__}._triton", triton if has_triton else None
+            sys.modules, f"{kernel.__name__}._backends.triton", triton if has_triton else None
         )
 
     monkeypatch.setattr(kernel._warnings, "_given", set())
@@ -118,7 +120,7 @@ def test_float64_on_a_gpu_warns(kernel, monkeypatch):
 
 
 def test_a_good_native_call_runs_no_python_check(kernel, native, monkeypatch):
-    monkeypatch.setattr(kernel._checks, "_check_tensor", lambda *_, **__: pytest.fail("checked"))
+    monkeypatch.setattr(kernel._checks, "check_tensor", lambda *_, **__: pytest.fail("checked"))
     x, state = torch.ones(2, 1, 1, 2, device=native.device)
     assert kernel.causal_conv1d_fn(x, x[0]).tolist() == [[[1, 2]]]
     assert kernel.causal_conv1d_update(x, state, x[0]).tolist() == [[[2, 2]]]

@@ -29,7 +29,7 @@ def test_syntax_and_annotations_suit_python_3_9(path):
 @each_file
 def test_imports_are_relative_or_of_torch_or_the_standard_library(path):
     allowed = {"torch", *sys.stdlib_module_names}
-    if "_triton" in str(path.relative_to(PACKAGE)):  # which is imported on first use
+    if path.parent.name == "triton":  # which is imported on first use
         allowed.add("triton")
     for node in nodes(path):
         if isinstance(node, ast.Import):
@@ -62,7 +62,7 @@ print(*{{name.partition(".")[0] for name in set(sys.modules) - before}})
 x, state = torch.ones(2, 1, 1, 2)
 sys.modules["loaded"].causal_conv1d_fn(x, x[0])
 sys.modules["loaded"].causal_conv1d_update(x, state, x[0])
-assert "loaded._backends" in sys.modules and "loaded._triton" not in sys.modules
+assert "loaded._backends" in sys.modules and "loaded._backends.triton" not in sys.modules
 """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert output.returncode == 0, output.stderr

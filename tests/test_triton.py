@@ -40,7 +40,7 @@ def compiled(request, kernel, monkeypatch):
 
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
-    backend = importlib.import_module("._triton", kernel.__name__)
+    backend = importlib.import_module("._backends.triton", kernel.__name__)
     monkeypatch.setattr(backend, "_warp_size", backend._warp_size.__wrapped__)
     with kernel._backends.forced("triton"):
         yield kernels
@@ -152,7 +152,9 @@ def test_a_declined_call_warns_once_with_reason_and_cure(
     kernel, compiled, monkeypatch, call, reason
 ):
     warn_slow = kernel._warnings.warn_slow
-    monkeypatch.setattr(kernel._triton, "warn_slow", lambda _, *rest: warn_slow(GPU, *rest))
+    monkeypatch.setattr(
+        kernel._backends.triton, "warn_slow", lambda _, *rest: warn_slow(GPU, *rest)
+    )
     monkeypatch.setattr(kernel._warnings, "_given", set())
     words = f"slower pytorch backend on cuda:0.*{reason} .*install it with its native library"
     with warnings.catch_warnings():
@@ -181,12 +183,12 @@ def test_only_an_unfit_triton_is_passed_over_with_reason_and_cure(
     kernel, monkeypatch, version, start, backend, words
 ):
     def no_library(device):
-        raise kernel._native.Unavailable("no library")
+        raise kernel._backends.Unavailable("no library")
 
     driver = types.SimpleNamespace(get_current_target=start)
     monkeypatch.setattr(triton, "__version__", version)
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    monkeypatch.setattr(kernel._native, "load", no_library)
+    monkeypatch.setattr(kernel._backends.native, "load", no_library)
     monkeypatch.setattr(kernel._warnings, "_given", set())
     backends = kernel._backends._Table()
     with warnings.catch_warnings():

@@ -28,19 +28,20 @@ def _call_helper(self, *arguments, **keywords):
 
 def _with_few_tiles(plan, x):
     """The interpreter takes about 0.1 s for a tile of any size, so large inputs get larger ones."""
-    rows, channels, length = x.shape
+    batch_size, channels, length = x.shape
 
     def doubled_until(size, enough):
         return size if size >= enough else doubled_until(2 * size, enough)
 
-    runs = doubled_until(plan.runs, length / plan.run / (3 if rows == 1 else 2))
-    tile = runs * plan.run
+    tiles = 3 if batch_size == 1 else 2
+    thread_tiles = doubled_until(plan.thread_tiles, length / plan.thread_tile / tiles)
+    tile = thread_tiles * plan.thread_tile
     is_long = length > tile
     return replace(
         plan,
         channels=doubled_until(plan.channels, channels / (1 if is_long else 2)),
-        runs=runs,
-        span=tile * (2 if rows == 1 else 1 + channels // 8 % 2),
+        thread_tiles=thread_tiles,
+        chunk_length=tile * (2 if batch_size == 1 else 1 + channels // 8 % 2),
     )
 
 
@@ -49,7 +50,7 @@ def like_a_gpu(kernel):
     import numpy as np
     from triton.runtime import interpreter
 
-    backend = importlib.import_module("._triton", kernel.__name__)
+    backend = importlib.import_module("._backends.triton", kernel.__name__)
     plan = backend._plan
     builder = interpreter.interpreter_builder
     call = interpreter.InterpretedFunction.__call__
@@ -58,8 +59,8 @@ def like_a_gpu(kernel):
         is_ours = self.fn.__module__.startswith(kernel.__name__)
         return (_call_helper if is_ours else call)(self, *arguments, **keywords)
 
-    def coarse_plan(name, inputs, *options):
-        return _with_few_tiles(plan(name, inputs, *options), inputs.x)
+    def coarse_plan(name, conv):
+        return _with_few_tiles(plan(name, conv), conv.x)
 
     with (
         mock.patch.object(backend, "_plan", coarse_plan),

@@ -4,7 +4,9 @@
 #include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/ops.h>
 
+#include <algorithm>
 #include <optional>
+#include <stdexcept>
 #include <vector>
 
 #include "argument.h"
@@ -27,22 +29,29 @@ class TorchContext final : public Context {
 #endif
   }
 
-  Tensor empty(Sizes sizes, Sizes strides, int32_t dtype) const {
+  Tensor empty(Sizes sizes, Sizes strides, int32_t dtype) {
     AtenTensorHandle handle = nullptr;
     if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, device_.type,
-                                 device_.index, &handle) == AOTI_TORCH_SUCCESS) {
-      return Tensor(handle);
+                                 device_.index, &handle) != AOTI_TORCH_SUCCESS) {
+      fail_to_allocate(sizes, dtype);
     }
-    // The C interface drops torch's own error. Callers that retry look for "out of memory".
-    fail("could not allocate a tensor of shape ", Shape{sizes}, " on ", device_,
-         ": out of memory, unless the size overflows or an earlier error has stopped the device");
+    held_bytes_ += bytes_of(sizes, dtype);
+    return Tensor(handle);
   }
 
   // With the strides of torch.empty_like, which is a microsecond slower.
-  Tensor empty_like(const Argument& x) const {
+  Tensor empty_like(const Argument& x) {
     int64_t strides[3];
-    if (!x.dense_strides(strides)) return torch::stable::empty_like(x.tensor());
-    return empty(x.sizes(), Sizes(strides, x.sizes().size()), x.torch_dtype());
+    if (x.dense_strides(strides)) {
+      return empty(x.sizes(), Sizes(strides, x.sizes().size()), x.torch_dtype());
+    }
+    try {
+      Tensor result = torch::stable::empty_like(x.tensor());
+      held_bytes_ += bytes_of(x.sizes(), x.torch_dtype());
+      return result;
+    } catch (const std::runtime_error&) {
+      fail_to_allocate(x.sizes(), x.torch_dtype());
+    }
   }
 
   void* scratch(size_t bytes) override {
@@ -56,7 +65,23 @@ class TorchContext final : public Context {
   }
 
  private:
+  // A double, since the product of an expanded tensor's sizes may overflow an integer.
+  static double bytes_of(Sizes sizes, int32_t dtype) {
+    double bytes = aoti_torch_dtype_element_size(dtype);
+    for (const int64_t size : sizes) bytes *= size;
+    return bytes;
+  }
+
+  // The C interface drops torch's own error. _backends/native.py reads the two sizes from this
+  // message, and allocates them again to get it.
+  [[noreturn]] void fail_to_allocate(Sizes sizes, int32_t dtype) const {
+    const double bytes = std::min(bytes_of(sizes, dtype), 0x1p62);
+    fail("holding ", static_cast<int64_t>(held_bytes_), " bytes, could not allocate ",
+         static_cast<int64_t>(bytes), " more on ", device_);
+  }
+
   Device device_;
+  double held_bytes_ = 0;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   // Torch's allocator hands freed memory only to later work on the same stream.
   std::vector<Tensor> scratch_;

@@ -1,10 +1,19 @@
 """Causal depthwise 1-D convolution for CUDA, ROCm and the CPU."""
 
-from . import cpp_functions, layers
+# A public module imports from this package only as `from . import name`. Users alias a hub kernel
+# as sys.modules["causal_conv1d"], and `from ._name import` would then load a second `_name`.
+from . import causal_conv1d_interface, causal_conv1d_varlen, cpp_functions, layers  # noqa: F401
 from ._backends import backend_for
-from ._sequence_parallel import causal_conv1d_sequence_parallel
-from .causal_conv1d_interface import causal_conv1d_fn, causal_conv1d_prefill, causal_conv1d_update
-from .causal_conv1d_varlen import causal_conv1d_varlen_states
+from ._distributed.sequence_parallel import causal_conv1d_sequence_parallel
+from ._functions import (
+    causal_conv1d_fn,
+    causal_conv1d_prefill,
+    causal_conv1d_update,
+    causal_conv1d_varlen_states,
+)
+from ._torch import ops as _registered_ops
+
+_registered_ops.register()
 
 # The Dao-AILab release whose interface this is, so that pins on it hold, then our hub version.
 __version__ = "1.7.0+hub.3"

@@ -10,9 +10,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from . import __version__, causal_conv1d_fn, causal_conv1d_update
-from ._backends import choose
-from ._native import architecture_of
+from . import __version__, _backends, causal_conv1d_fn, causal_conv1d_update
 
 
 def _triton_version() -> str:
@@ -35,7 +33,8 @@ def _devices() -> list[torch.device]:
 
 def _describe(device: torch.device) -> str:
     if device.type == "cuda":
-        return f"{device} ({torch.cuda.get_device_name(device)}, {architecture_of(device)})"
+        architecture = _backends.libraries.architecture_of(device)
+        return f"{device} ({torch.cuda.get_device_name(device)}, {architecture})"
     return f"cpu ({platform.machine()})" if device.type == "cpu" else str(device)
 
 
@@ -69,7 +68,7 @@ def main() -> int:
     )
     failures = 0
     for device in _devices():
-        backend, reasons = choose(device)
+        backend, reasons = _backends.choose(device)
         print(f"{_describe(device)}: {backend.name} backend")
         for reason in reasons:
             print(f"  because {reason}")

@@ -1,23 +1,25 @@
-"""Argument checks, one function for each op and with that op's arguments.
+"""Argument checks, one function for each op of a backend.
 
-The native ops check for themselves, so for them these run only to explain a refusal.
+The native ops check for themselves, so for them these run only to explain a refusal. While a call
+is traced, a condition on an unbacked size passes: the op checks it again at run time.
 """
 
 from __future__ import annotations
 
-import numbers
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._modes import address_of, is_freed, is_plain
+from ._arguments import IDENTITY, RELU, SILU, Conv, Prefill, Update, VarlenStates
+from ._torch.modes import address_of, is_eager, is_freed, is_known
 
 MAX_WIDTH = 256
 MAX_HISTORY = 1024
+_MAX_INT64 = 2**63 - 1
 
-# The values of the ops' `activation` argument.
-IDENTITY, SILU, RELU = range(3)
 _ACTIVATIONS = {None: IDENTITY, "identity": IDENTITY, "silu": SILU, "swish": SILU, "relu": RELU}
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -38,7 +40,26 @@ def activation_code(activation: str | None) -> int:
         ) from None
 
 
-def _check_tensor(
+def as_integer(name: str, value: Any) -> int:
+    """Takes what Python takes as an index. A NumPy integer would overflow in its own type."""
+    if isinstance(value, (int, torch.SymInt)):
+        return value + 0  # type: ignore[return-value]  # Turns a bool into an int.
+    try:
+        return operator.index(value)
+    except TypeError:
+        kind = getattr(value, "dtype", type(value).__name__)
+        shape = f" of shape {tuple(value.shape)}" if getattr(value, "ndim", 0) else ""
+        raise TypeError(f"{name} must be an integer, got {kind}{shape}") from None
+
+
+def _fits(sizes: Sequence[int], shape: Sequence[int | str]) -> bool:
+    for want, got in zip(shape, sizes):
+        if not isinstance(want, str) and is_known(want != got):
+            return False
+    return len(sizes) == len(shape)
+
+
+def check_tensor(
     name: str,
     tensor: Tensor | None,
     shape: Sequence[int | str],
@@ -55,9 +76,7 @@ def _check_tensor(
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise ArgumentError(f"{name} must be a dense tensor, got a sparse or nested one")
-    if tensor.dim() != len(shape) or any(
-        not isinstance(want, str) and want != got for want, got in zip(shape, tensor.shape)
-    ):
+    if not _fits(tensor.shape, shape):
         wanted = str(tuple(shape)).replace("'", "")
         raise ArgumentError(f"{name} must have shape {wanted}, got {tuple(tensor.shape)}")
     if tensor.device != x.device:
@@ -68,7 +87,7 @@ def _check_tensor(
     if is_freed(tensor):
         raise ArgumentError(f"{name} must have memory for its elements, got a freed storage")
     if written and any(
-        stride == 0 and size > 1 and tensor.numel() > 0
+        is_known(stride == 0) and is_known(size > 1) and is_known(tensor.numel() > 0)
         for size, stride in zip(tensor.shape, tensor.stride())
     ):
         raise ArgumentError(
@@ -76,96 +95,92 @@ def _check_tensor(
         )
 
 
-def _check_integer(name: str, value: int, least: int) -> None:
-    if not isinstance(value, (int, torch.SymInt, numbers.Integral)):
-        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
-    if value < least:
-        raise ArgumentError(f"{name} must be at least {least}, got {value}")
+def _check_weight(x: Tensor, weight: Tensor) -> None:
+    """Explains the two common mistakes."""
+    channels = x.shape[1]
+    if isinstance(weight, Tensor) and not weight.is_nested:
+        sizes, hint = weight.shape, None
+        if len(sizes) == 3 and is_known(sizes[1] == 1):
+            hint = "for an nn.Conv1d, pass weight.squeeze(1)"
+        elif len(sizes) == 2 and is_known(sizes[0] != channels):
+            hint = f"x has shape {tuple(x.shape)}, and its channels are axis 1"
+        if hint:
+            raise ArgumentError(
+                f"weight must have shape ({channels}, width), got {tuple(sizes)}: {hint}"
+            )
+    check_tensor("weight", weight, (channels, "width"), x)
 
 
-def _is_matrix(value: object) -> bool:
-    return isinstance(value, Tensor) and not value.is_nested and value.dim() == 2
-
-
-def _check_filter(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> int:
+def _check_filter(call: Conv | Update | Prefill) -> int:
     """Returns the length of the history."""
-    if _is_matrix(weight) and weight.shape[0] != x.shape[1]:
-        # The fault is as often in x, given as (batch, length, channels).
-        raise ArgumentError(
-            f"weight must have shape ({x.shape[1]}, width), got {tuple(weight.shape)}: "
-            f"x has shape {tuple(x.shape)}, and its channels are axis 1"
-        )
-    _check_tensor("weight", weight, (x.shape[1], "width"), x)
-    _check_tensor("bias", bias, (x.shape[1],), x, optional=True)
-    _check_integer("dilation", dilation, least=1)
-    width = weight.shape[1]
-    if width < 1 or width > MAX_WIDTH:
+    x, dilation = call.x, call.dilation
+    _check_weight(x, call.weight)
+    check_tensor("bias", call.bias, (x.shape[1],), x, optional=True)
+    if is_known(dilation < 1):
+        raise ArgumentError(f"dilation must be at least 1, got {dilation}")
+    width = call.weight.shape[1]
+    if is_known(width < 1) or is_known(width > MAX_WIDTH):
         raise ArgumentError(f"weight must have a width of 1 to {MAX_WIDTH}, got {width}")
     history = (width - 1) * dilation
-    if history > MAX_HISTORY:
+    if is_known(history > MAX_HISTORY):
         raise ArgumentError(
             f"dilation must keep (width - 1) * dilation at most {MAX_HISTORY}, "
             f"got {dilation} with a weight of width {width}"
         )
+    if is_known(dilation > _MAX_INT64):
+        raise ArgumentError(f"dilation must fit in 64 bits, got {dilation}")
     return history
 
 
 def _has_readable_values(indices: Tensor) -> bool:
     """Reading them from a GPU would need a sync."""
-    return is_plain(indices) and indices.is_cpu
+    return is_eager(indices) and indices.is_cpu
 
 
-def _check_offsets(cu_seqlens: Tensor, x: Tensor, rows: int, tokens: int) -> int:
-    """Returns the number of sequences."""
-    _check_tensor("cu_seqlens", cu_seqlens, ("sequences + 1",), x, _INDICES)
-    if cu_seqlens.shape[0] == 0:
-        raise ArgumentError("cu_seqlens must hold at least one offset, got none")
-    if rows != 1:
-        raise ArgumentError(f"x must have a batch size of 1 with cu_seqlens, got {rows}")
-    if _has_readable_values(cu_seqlens):
-        decreases = (cu_seqlens[1:] < cu_seqlens[:-1]).any()
-        if cu_seqlens[0] != 0 or decreases or int(cu_seqlens[-1]) > tokens:
+def check_offsets(offsets: Tensor, x: Tensor, name: str = "cu_seqlens") -> int:
+    """`x` is (1, channels, tokens) or (tokens, channels). Returns the number of sequences."""
+    check_tensor(name, offsets, ("sequences + 1",), x, _INDICES)
+    if is_known(offsets.shape[0] == 0):
+        raise ArgumentError(f"{name} must hold at least one offset, got none")
+    batch_size, tokens = (x.shape[0], x.shape[2]) if x.dim() == 3 else (1, x.shape[0])
+    if is_known(batch_size != 1):
+        raise ArgumentError(f"x must have a batch size of 1 with {name}, got {batch_size}")
+    if _has_readable_values(offsets):
+        decreases = (offsets[1:] < offsets[:-1]).any()
+        if offsets[0] != 0 or decreases or int(offsets[-1]) > tokens:
             raise ArgumentError(
-                f"cu_seqlens must start at 0, never decrease and end at {tokens} or before, "
-                f"got {cu_seqlens}"
+                f"{name} must start at 0, never decrease and end at {tokens} or before, "
+                f"got {offsets}"
             )
-    return cu_seqlens.shape[0] - 1
+    return offsets.shape[0] - 1
 
 
-def _check_conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    seq_idx: Tensor | None,
-    cu_seqlens: Tensor | None,
-    initial_states: Tensor | None,
-    dilation: int,
-) -> tuple[int, int, int]:
-    """Checks what forward and backward share. Returns the shape of the states."""
-    _check_tensor("x", x, ("batch", "channels", "length"), x)
+def _check_conv(conv: Conv) -> tuple[int, int, int]:
+    """Returns the shape of the states."""
+    x = conv.x
+    check_tensor("x", x, ("batch", "channels", "length"), x)
     sequences, channels, length = x.shape
-    history = _check_filter(x, weight, bias, dilation)
-    _check_tensor("seq_idx", seq_idx, (sequences, length), x, _INDICES, optional=True)
-    if cu_seqlens is not None and seq_idx is None:
-        sequences = _check_offsets(cu_seqlens, x, x.shape[0], length)
+    history = _check_filter(conv)
+    check_tensor("seq_idx", conv.seq_idx, (sequences, length), x, _INDICES, optional=True)
+    if conv.cu_seqlens is not None and conv.seq_idx is None:
+        sequences = check_offsets(conv.cu_seqlens, x)
     shape = (sequences, channels, history)
-    _check_tensor("initial_states", initial_states, shape, x, optional=True)
+    check_tensor("initial_states", conv.initial_states, shape, x, optional=True)
     return shape
 
 
-def _check_pool(
-    x: Tensor, conv_state: Tensor, slots: Tensor | None, sequences: int, history: int
-) -> None:
-    _check_tensor("conv_state", conv_state, ("slots", x.shape[1], "columns"), x, written=True)
-    _check_tensor("conv_state_indices", slots, (sequences,), x, _INDICES, optional=True)
-    pool_size, _, columns = conv_state.shape
-    if columns < history:
+def _check_pool(call: Update | Prefill, sequences: int, history: int) -> None:
+    x, slots = call.x, call.conv_state_indices
+    check_tensor("conv_state", call.conv_state, ("slots", x.shape[1], "columns"), x, written=True)
+    check_tensor("conv_state_indices", slots, (sequences,), x, _INDICES, optional=True)
+    pool_size, _, columns = call.conv_state.shape
+    if is_known(columns < history):
         raise ArgumentError(
             f"conv_state must have at least (width - 1) * dilation = {history} columns, "
             f"got {columns}"
         )
     if slots is None:
-        if pool_size < sequences:
+        if is_known(pool_size < sequences):
             raise ArgumentError(
                 f"conv_state must have a slot for each of the {sequences} sequences, "
                 f"got {pool_size}"
@@ -177,89 +192,49 @@ def _check_pool(
         )
 
 
-def forward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    seq_idx: Tensor | None,
-    cu_seqlens: Tensor | None,
-    initial_states: Tensor | None,
-    final_states_out: Tensor | None,
-    activation: int,
-    dilation: int,
-) -> None:
-    shape = _check_conv(x, weight, bias, seq_idx, cu_seqlens, initial_states, dilation)
-    _check_tensor("final_states_out", final_states_out, shape, x, optional=True, written=True)
+def forward(conv: Conv, final_states_out: Tensor | None = None) -> None:
+    shape = _check_conv(conv)
+    check_tensor("final_states_out", final_states_out, shape, conv.x, optional=True, written=True)
 
 
 def backward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    seq_idx: Tensor | None,
-    cu_seqlens: Tensor | None,
-    initial_states: Tensor | None,
-    dout: Tensor,
-    dfinal_states: Tensor | None,
-    dx: Tensor | None,
-    dweight: Tensor | None,
-    dbias: Tensor | None,
-    dinitial_states: Tensor | None,
-    activation: int,
-    dilation: int,
+    conv: Conv, dout: Tensor, dfinal_states: Tensor | None, dx: Tensor | None, *_: object
 ) -> None:
     """Of the four results, only `dx` can come from the caller."""
-    shape = _check_conv(x, weight, bias, seq_idx, cu_seqlens, initial_states, dilation)
-    _check_tensor("dout", dout, x.shape, x, (x.dtype,))
-    _check_tensor("dfinal_states", dfinal_states, shape, x, optional=True)
-    _check_tensor("dx", dx, x.shape, x, (x.dtype,), optional=True, written=True)
+    x, shape = conv.x, _check_conv(conv)
+    check_tensor("dout", dout, x.shape, x, (x.dtype,))
+    check_tensor("dfinal_states", dfinal_states, shape, x, optional=True)
+    check_tensor("dx", dx, x.shape, x, (x.dtype,), optional=True, written=True)
     # Only the start is compared, as slices of one buffer may interleave and share no element.
     address = 0 if dx is None else address_of(dx)
     if address:
-        read = {"x": x, "weight": weight, "bias": bias, "initial_states": initial_states}
-        for name, tensor in {**read, "dout": dout, "dfinal_states": dfinal_states}.items():
+        read = (*zip(Conv._fields, conv.tensors), ("dout", dout), ("dfinal_states", dfinal_states))
+        for name, tensor in read:
             if tensor is not None and address_of(tensor) == address:
                 raise ArgumentError(
                     f"dx is written, so it must not overlap an input, got the memory of {name}"
                 )
 
 
-def update(
-    x: Tensor,
-    conv_state: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    cache_seqlens: Tensor | None,
-    conv_state_indices: Tensor | None,
-    activation: int,
-    dilation: int,
-) -> None:
-    axes = ("batch", "channels", "length")
-    _check_tensor("x", x, axes[:2] if isinstance(x, Tensor) and x.dim() < 3 else axes, x)
-    history = _check_filter(x, weight, bias, dilation)
-    _check_pool(x, conv_state, conv_state_indices, x.shape[0], history)
-    _check_tensor("cache_seqlens", cache_seqlens, (x.shape[0],), x, _INDICES, optional=True)
+def update(call: Update) -> None:
+    x, axes = call.x, ("batch", "channels", "length")
+    check_tensor("x", x, axes[:2] if isinstance(x, Tensor) and x.dim() < 3 else axes, x)
+    _check_pool(call, x.shape[0], _check_filter(call))
+    check_tensor("cache_seqlens", call.cache_seqlens, (x.shape[0],), x, _INDICES, optional=True)
 
 
-def prefill(
-    x: Tensor,
-    conv_state: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    cu_seqlens: Tensor,
-    conv_state_indices: Tensor | None,
-    has_initial_state: Tensor | None,
-    activation: int,
-    dilation: int,
-) -> None:
-    _check_tensor("x", x, ("batch", "channels", "tokens"), x)
-    history = _check_filter(x, weight, bias, dilation)
-    sequences = _check_offsets(cu_seqlens, x, x.shape[0], x.shape[2])
-    _check_pool(x, conv_state, conv_state_indices, sequences, history)
-    _check_tensor("has_initial_state", has_initial_state, (sequences,), x, _FLAGS, optional=True)
+def prefill(call: Prefill) -> None:
+    x = call.x
+    check_tensor("x", x, ("batch", "channels", "tokens"), x)
+    history = _check_filter(call)
+    sequences = check_offsets(call.cu_seqlens, x)
+    _check_pool(call, sequences, history)
+    flags = call.has_initial_state
+    check_tensor("has_initial_state", flags, (sequences,), x, _FLAGS, optional=True)
 
 
-def varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -> None:
-    _check_tensor("x", x, ("tokens", "channels"), x)
-    _check_offsets(cu_seqlens, x, 1, x.shape[0])
-    _check_integer("state_len", state_len, least=0)
+def varlen_states(call: VarlenStates) -> None:
+    check_tensor("x", call.x, ("tokens", "channels"), call.x)
+    check_offsets(call.cu_seqlens, call.x)
+    if is_known(call.state_len < 0):
+        raise ArgumentError(f"state_len must be at least 0, got {call.state_len}")

@@ -21,6 +21,10 @@ def warn_slow(device: torch.device, backend: str, reason: str) -> None:
     )
 
 
+def warn_float64(device: torch.device) -> None:
+    warn_slow(device, "pytorch", "an argument is float64 (use float32, float16 or bfloat16)")
+
+
 def warn_transformed(device: torch.device) -> None:
     reason = "torch.func or forward-mode AD is active (use a batch axis and plain autograd)"
     warn_slow(device, "pytorch", reason)

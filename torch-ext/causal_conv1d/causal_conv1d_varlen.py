@@ -1,35 +1,16 @@
-"""The states that a ragged batch leaves behind."""
+"""The Dao-AILab package's module of this name."""
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
-from . import _checks, _formulas
-from ._backends import BACKENDS
-from ._modes import is_plain, is_transformed
-from ._ops import ops
+from . import _arguments, _backends, _checks, _functions
 
-
-def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -> Tensor:
-    """Returns each sequence's last `state_len` rows, zero-filled on the left.
-
-    Args:
-        x: (T, D).
-        cu_seqlens: (N + 1,) offsets that cut `x` into N sequences.
-
-    Returns:
-        (N, D, state_len), with channel stride 1.
-    """
-    if is_transformed() or (torch.is_grad_enabled() and getattr(x, "requires_grad", False)):
-        return causal_conv1d_varlen_states_ref(x, cu_seqlens, state_len)
-    if is_plain(x):
-        return BACKENDS[x.device].varlen_states(x, cu_seqlens, state_len)
-    _checks.varlen_states(x, cu_seqlens, state_len)
-    return ops.conv_varlen_states.default(x, cu_seqlens, state_len)
+causal_conv1d_varlen_states = _functions.causal_conv1d_varlen_states
 
 
 def causal_conv1d_varlen_states_ref(x: Tensor, cu_seqlens: Tensor, state_len: int) -> Tensor:
     """`causal_conv1d_varlen_states` in plain PyTorch."""
-    _checks.varlen_states(x, cu_seqlens, state_len)
-    return _formulas.varlen_states(x, cu_seqlens, state_len)
+    call = _arguments.VarlenStates(x, cu_seqlens, _checks.as_integer("state_len", state_len))
+    _checks.varlen_states(call)
+    return _backends.formulas.varlen_states(call)

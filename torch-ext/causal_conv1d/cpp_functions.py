@@ -5,11 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from . import _checks
-from ._autograd import gradients
-from ._modes import is_plain, mark_changed
-from ._tensors import Inputs
-from .causal_conv1d_interface import causal_conv1d_fn, causal_conv1d_update
+from . import _arguments, _checks, _functions, _torch
 
 
 def causal_conv1d_fwd_function(
@@ -23,11 +19,13 @@ def causal_conv1d_fwd_function(
 ) -> Tensor:
     """Returns the output, and fills `final_states_out` if it is given."""
     activation = "silu" if silu_activation else None
-    with_final = final_states_out is not None
-    results = causal_conv1d_fn(
-        x, weight, bias, seq_idx, initial_states, with_final, final_states_out, activation
-    )
-    return results[0] if with_final else results
+    if final_states_out is None:
+        return _functions.causal_conv1d_fn(
+            x, weight, bias, seq_idx, initial_states, False, None, activation
+        )
+    return _functions.causal_conv1d_fn(
+        x, weight, bias, seq_idx, initial_states, True, final_states_out, activation
+    )[0]
 
 
 @torch.no_grad()
@@ -44,14 +42,13 @@ def causal_conv1d_bwd_function(
     silu_activation: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """Returns `(dx, dweight, dbias, dinitial_states)`. A given `dx` is written in place."""
-    activation = _checks.SILU if silu_activation else _checks.IDENTITY
-    inputs = Inputs(x, weight, bias, seq_idx, None, initial_states)
+    activation = _arguments.SILU if silu_activation else _arguments.IDENTITY
+    conv = _arguments.Conv(x, weight, bias, seq_idx, None, initial_states, activation, 1)
     # Ahead of the backend's checks, since the results are allocated from these arguments.
-    _checks.backward(*inputs, dout, dfinal_states, dx, None, None, None, activation, 1)
-    with_dinitial = bool(return_dinitial_states)
-    results = gradients(inputs, dout, dfinal_states, with_dinitial, activation, 1, dx)
-    if dx is not None and is_plain(dx):
-        mark_changed((dx,))
+    _checks.backward(conv, dout, dfinal_states, dx)
+    results = _torch.autograd.gradients(conv, dout, dfinal_states, bool(return_dinitial_states), dx)
+    if dx is not None and _torch.modes.is_eager(dx):
+        _torch.modes.mark_changed((dx,))
     return results
 
 
@@ -66,6 +63,6 @@ def causal_conv1d_update_function(
 ) -> Tensor:
     """Returns the output, and changes `conv_state` in place."""
     activation = "silu" if silu_activation else None
-    return causal_conv1d_update(
+    return _functions.causal_conv1d_update(
         x, conv_state, weight, bias, activation, cache_seqlens, conv_state_indices
     )

@@ -1,8 +1,9 @@
 """Moves tiles between memory and registers, in either layout.
 
-Triton cannot shift a tensor. So a tile is a tuple of columns, one for each step of a run, and a
-shift is another index into the tuple. A column has a lane for each run and channel, with the axis
-that is contiguous in memory last. The rest of a kernel need not know the layout.
+Triton cannot shift a tensor. So a tile is a tuple of columns, one for each step of a thread tile,
+and a shift is another index into the tuple. A column has an element for each thread tile and
+channel, with the axis that is contiguous in memory last. The rest of a kernel need not know the
+layout.
 """
 
 # Triton builds a tuple by appending, and takes no annotation on one.
@@ -18,14 +19,14 @@ import triton.language as tl
 ALIGNMENT = tl.constexpr(8)
 
 
-class Lanes(NamedTuple):
+class Block(NamedTuple):
     """The part of the problem that a program owns."""
 
-    row: tl.tensor
-    strip: tl.tensor  # counted through all rows
+    batch: tl.tensor
+    chunk: tl.tensor  # counted through the whole batch
     first_tile: tl.tensor
     end_tile: tl.tensor
-    runs: tl.tensor  # each run's offset in a tile
+    offsets: tl.tensor  # each thread tile's offset in a tile
     channel: tl.tensor
     is_channel: tl.tensor
     channels: tl.tensor
@@ -39,34 +40,40 @@ def _rounded(size: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def own_lanes(
+def own_block(
     channels: tl.tensor, length: tl.tensor, PLAN: tl.constexpr, ALIGNED: tl.constexpr
-) -> Lanes:
-    TILE: tl.constexpr = PLAN.runs * PLAN.run
-    blocks = (channels + PLAN.channels - 1) // PLAN.channels
-    strips = (length + PLAN.span - 1) // PLAN.span
-    strip = tl.program_id(0) // blocks
-    first = strip % strips * (PLAN.span // TILE)
-    end = tl.minimum(first + PLAN.span // TILE, (length + TILE - 1) // TILE)
-    channel = (tl.program_id(0) % blocks).to(tl.int64) * PLAN.channels + tl.arange(0, PLAN.channels)
-    runs = tl.arange(0, PLAN.runs) * PLAN.run
+) -> Block:
+    TILE: tl.constexpr = PLAN.thread_tiles * PLAN.thread_tile
+    channel_blocks = (channels + PLAN.channels - 1) // PLAN.channels
+    chunks = (length + PLAN.chunk_length - 1) // PLAN.chunk_length
+    chunk = tl.program_id(0) // channel_blocks
+    first = chunk % chunks * (PLAN.chunk_length // TILE)
+    end = tl.minimum(first + PLAN.chunk_length // TILE, (length + TILE - 1) // TILE)
+    channel = (tl.program_id(0) % channel_blocks).to(tl.int64) * PLAN.channels + tl.arange(
+        0, PLAN.channels
+    )
+    offsets = tl.arange(0, PLAN.thread_tiles) * PLAN.thread_tile
     if PLAN.channel_last:
-        channel, runs = channel[None, :], runs[:, None]
+        channel, offsets = channel[None, :], offsets[:, None]
         is_channel = channel < _rounded(channels, ALIGNED)
     else:
-        channel, runs = channel[:, None], runs[None, :]
+        channel, offsets = channel[:, None], offsets[None, :]
         is_channel = channel < channels
-    row = (strip // strips).to(tl.int64)
-    return Lanes(row, strip, first, end, runs, channel, is_channel, channels.to(tl.int64), length)
+    batch = (chunk // chunks).to(tl.int64)
+    return Block(
+        batch, chunk, first, end, offsets, channel, is_channel, channels.to(tl.int64), length
+    )
 
 
 @triton.jit
-def lines_of(tensor: tl.tuple, lanes: Lanes, PLAN: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tuple:
-    """Takes (address, row stride, pitch). Returns where each channel starts, and the pitch."""
-    address, row_stride, pitch = tensor
+def channel_pointers(
+    tensor: tl.tuple, block: Block, PLAN: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tuple:
+    """Takes (address, batch stride, pitch). Returns where each channel starts, and the pitch."""
+    address, batch_stride, pitch = tensor
     pitch = _rounded(pitch.to(tl.int64), ALIGNED)
-    address += lanes.row * _rounded(row_stride, ALIGNED)
-    return address + (lanes.channel if PLAN.channel_last else lanes.channel * pitch), pitch
+    address += block.batch * _rounded(batch_stride, ALIGNED)
+    return address + (block.channel if PLAN.channel_last else block.channel * pitch), pitch
 
 
 @triton.jit
@@ -99,39 +106,39 @@ def _join(tile: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, GAP: tl.cons
 
 @triton.jit
 def _vectors_at(
-    start: tl.tensor, time: tl.tensor, lanes: Lanes, SIZE: tl.constexpr, ALIGNED: tl.constexpr
+    start: tl.tensor, time: tl.tensor, block: Block, SIZE: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tuple:
     """Channel-first: the addresses of `SIZE` steps from `time`, and which of them exist."""
     steps = time[:, :, None] + tl.arange(0, SIZE)
     tested = time[:, :, None] if ALIGNED else steps
-    exists = lanes.is_channel[:, :, None] & (tested >= 0) & (tested < lanes.length)
+    exists = block.is_channel[:, :, None] & (tested >= 0) & (tested < block.length)
     return start[:, :, None] + steps, exists
 
 
 @triton.jit
 def load_tile(
-    lines: tl.tuple,
+    pointers: tl.tuple,
     time: tl.tensor,
-    lanes: Lanes,
+    block: Block,
     BEFORE: tl.constexpr,
     END: tl.constexpr,
     PLAN: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> tl.tuple:
     """The steps from `time - BEFORE` up to `time + END` in float32, with 0 outside the tensor."""
-    start, pitch = lines
+    start, pitch = pointers
     tile = ()
     if PLAN.channel_last:
         start += time * pitch
         for step in tl.static_range(-BEFORE, END):
-            exists = lanes.is_channel & (time < lanes.length - step)
+            exists = block.is_channel & (time < block.length - step)
             if step < 0:
                 exists &= time >= -step
             tile += (tl.load(start + step * pitch, exists, 0.0).to(tl.float32),)
     else:
         SIZE: tl.constexpr = 128 // start.dtype.element_ty.primitive_bitwidth
         for first in tl.static_range(-((BEFORE + SIZE - 1) // SIZE * SIZE), END, SIZE):
-            addresses, exists = _vectors_at(start, time + first, lanes, SIZE, ALIGNED)
+            addresses, exists = _vectors_at(start, time + first, block, SIZE, ALIGNED)
             columns = _split(tl.load(addresses, exists, 0.0).to(tl.float32))
             for i in tl.static_range(SIZE):
                 if first + i >= -BEFORE and first + i < END:
@@ -141,21 +148,21 @@ def load_tile(
 
 @triton.jit
 def store_tile(
-    lines: tl.tuple,
+    pointers: tl.tuple,
     time: tl.tensor,
-    lanes: Lanes,
+    block: Block,
     tile: tl.tuple,
     PLAN: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    start, pitch = lines
+    start, pitch = pointers
     if PLAN.channel_last:
         start += time * pitch
         for step in tl.static_range(len(tile)):
-            exists = lanes.is_channel & (time < lanes.length - step)
+            exists = block.is_channel & (time < block.length - step)
             tl.store(start + step * pitch, tile[step], exists)
     else:
         SIZE: tl.constexpr = 128 // start.dtype.element_ty.primitive_bitwidth
         for first in tl.static_range(0, len(tile), SIZE):
-            addresses, exists = _vectors_at(start, time + first, lanes, SIZE, ALIGNED)
+            addresses, exists = _vectors_at(start, time + first, block, SIZE, ALIGNED)
             tl.store(addresses, _join(tile, first, SIZE, 1), exists)

@@ -8,9 +8,23 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .._arguments import Conv
+from .._torch.modes import is_known
+
 
 def select(mask: Tensor | None, values: Tensor) -> Tensor:
     return values if mask is None else torch.where(mask, values, 0.0)
+
+
+def concatenate(*parts: Tensor, like: Tensor) -> Tensor:
+    """Joins along time, in the layout of `like`: a transposing copy is several times slower."""
+    if is_known(like.stride(1) == 1):
+        return torch.cat([part.transpose(1, 2) for part in parts], 1).transpose(1, 2)
+    return torch.cat(parts, 2)
+
+
+def zero_columns(like: Tensor, columns: int) -> Tensor:
+    return like.new_zeros(like.shape[0], like.shape[1], columns)
 
 
 def safe_offsets(cu_seqlens: Tensor, tokens: int) -> Tensor:
@@ -26,28 +40,28 @@ def sequence_of_tokens(offsets: Tensor, tokens: int) -> Tensor:
 
 
 def ids_of_tokens(cu_seqlens: Tensor, tokens: int) -> Tensor:
-    """The `seq_idx` that cuts a row as `cu_seqlens` does."""
+    """The `seq_idx` that cuts the tokens as `cu_seqlens` does."""
     ids = sequence_of_tokens(safe_offsets(cu_seqlens, tokens), tokens)
     return torch.where(ids < cu_seqlens.shape[0] - 1, ids, -1).unsqueeze(0)
 
 
-class Rows:
-    """A line for each row: `columns` of state, then the tokens.
+class Batched:
+    """One timeline for each batch entry: `columns` of state, then the tokens.
 
-    A line has an output at each position but the first `columns`.
+    Its `inputs` have an output at each position but the first `columns`.
     """
 
     def __init__(self, columns: int, seq_idx: Tensor | None = None) -> None:
         self.columns = columns
         self.ids = None
-        if seq_idx is not None and seq_idx.shape[1] > 0:
+        if seq_idx is not None and not is_known(seq_idx.shape[1] == 0):
             self.ids = torch.cat([seq_idx[:, :1].expand(-1, columns), seq_idx], 1).unsqueeze(1)
 
-    def shifted(self, line: Tensor, lag: int) -> Tensor:
+    def shifted(self, inputs: Tensor, lag: int) -> Tensor:
         """The value `lag` positions before each output."""
-        return line.narrow(2, self.columns - lag, line.shape[2] - self.columns)
+        return inputs.narrow(2, self.columns - lag, inputs.shape[2] - self.columns)
 
-    def counts(self, lag: int) -> Tensor | None:
+    def mask(self, lag: int) -> Tensor | None:
         """Where that value counts, or None for everywhere. With no lag: which outputs are real."""
         if self.ids is None:
             return None
@@ -55,23 +69,27 @@ class Rows:
         return (self.shifted(self.ids, lag) == ids) & (ids >= 0)
 
     def join(self, states: Tensor | None, tokens: Tensor) -> Tensor:
-        if states is None:
-            return torch.nn.functional.pad(tokens, (self.columns, 0))
-        return torch.cat([states, tokens], 2)
+        before = zero_columns(tokens, self.columns) if states is None else states
+        return concatenate(before, tokens, like=tokens)
 
     def tokens(self, outputs: Tensor) -> Tensor:
+        """The outputs that belong to tokens."""
         return outputs
 
-    def first_states(self, line: Tensor) -> Tensor:
-        return line[..., : self.columns]
+    def outputs(self, tokens: Tensor) -> Tensor:
+        """The transpose of `tokens`."""
+        return tokens
 
-    def last_states(self, line: Tensor) -> Tensor:
-        return self.kept(line[..., line.shape[2] - self.columns :])
+    def first_states(self, inputs: Tensor) -> Tensor:
+        return inputs[..., : self.columns]
 
-    def add_last_states(self, line: Tensor, states: Tensor) -> Tensor:
+    def last_states(self, inputs: Tensor) -> Tensor:
+        return self.kept(inputs[..., inputs.shape[2] - self.columns :])
+
+    def add_last_states(self, inputs: Tensor, states: Tensor) -> Tensor:
         """Adds the transpose of `last_states`."""
-        before = line.shape[2] - self.columns
-        return line + torch.nn.functional.pad(self.kept(states), (before, 0))
+        before, last = inputs.split([inputs.shape[2] - self.columns, self.columns], 2)
+        return concatenate(before, last + self.kept(states), like=inputs)
 
     def kept(self, states: Tensor) -> Tensor:
         """Zeroes the columns of last states that don't belong to the last sequence."""
@@ -81,8 +99,8 @@ class Rows:
         return select((ids == self.ids[..., -1:]) & (ids >= 0), states)
 
 
-class Ragged(Rows):
-    """One line: state, tokens, state, tokens, and at the end a state of zeros and the padding.
+class Varlen(Batched):
+    """One timeline: state, tokens, state, tokens, and at the end a state of zeros and padding.
 
     No position is gathered or written twice, which keeps the gradients deterministic.
     """
@@ -100,40 +118,41 @@ class Ragged(Rows):
         is_real = torch.zeros(tokens + self.sequences * columns, dtype=torch.bool, device=device)
         self._is_real = is_real.scatter(0, self._outputs, self.sequence_of < self.sequences)
 
-    def counts(self, lag: int) -> Tensor:
+    def mask(self, lag: int) -> Tensor:
         return self._is_real
 
     def join(self, states: Tensor | None, tokens: Tensor) -> Tensor:
-        line = tokens.new_zeros(1, tokens.shape[1], self.columns + self._is_real.shape[0])
-        line = line.index_copy(2, self._outputs + self.columns, tokens)
-        return line if states is None else line.index_copy(2, self._first, self._flat(states))
+        inputs = tokens.new_zeros(1, tokens.shape[1], self.columns + self._is_real.shape[0])
+        inputs = inputs.index_copy(2, self._outputs + self.columns, tokens)
+        return inputs if states is None else inputs.index_copy(2, self._first, self._flat(states))
 
     def tokens(self, outputs: Tensor) -> Tensor:
         return outputs.index_select(2, self._outputs)
 
-    def first_states(self, line: Tensor) -> Tensor:
-        return self._states_at(line, self._first)
+    def outputs(self, tokens: Tensor) -> Tensor:
+        return self.shifted(self.join(None, tokens), 0)
 
-    def last_states(self, line: Tensor) -> Tensor:
-        return self._states_at(line, self._last)
+    def first_states(self, inputs: Tensor) -> Tensor:
+        return self._states_at(inputs, self._first)
 
-    def add_last_states(self, line: Tensor, states: Tensor) -> Tensor:
-        return line.index_add(2, self._last, self._flat(states))
+    def last_states(self, inputs: Tensor) -> Tensor:
+        return self._states_at(inputs, self._last)
 
-    def _states_at(self, line: Tensor, positions: Tensor) -> Tensor:
-        states = line[0].index_select(1, positions)
-        return states.view(line.shape[1], self.sequences, self.columns).transpose(0, 1)
+    def add_last_states(self, inputs: Tensor, states: Tensor) -> Tensor:
+        return inputs.index_add(2, self._last, self._flat(states))
+
+    def _states_at(self, inputs: Tensor, positions: Tensor) -> Tensor:
+        states = inputs[0].index_select(1, positions)
+        return states.view(inputs.shape[1], self.sequences, self.columns).transpose(0, 1)
 
     def _flat(self, states: Tensor) -> Tensor:
         return states.transpose(0, 1).reshape(1, states.shape[1], self.sequences * self.columns)
 
 
-def timeline_for(
-    columns: int, tokens: int, seq_idx: Tensor | None, cu_seqlens: Tensor | None, has_states: bool
-) -> Rows:
-    if cu_seqlens is None or seq_idx is not None:
-        return Rows(columns, seq_idx)
+def timeline_for(conv: Conv, has_states: bool) -> Batched:
+    if conv.cu_seqlens is None or conv.seq_idx is not None:
+        return Batched(conv.history, conv.seq_idx)
     if has_states:
-        return Ragged(columns, cu_seqlens, tokens)
+        return Varlen(conv.history, conv.cu_seqlens, conv.x.shape[2])
     # Ids keep the sequences apart without a gap for each.
-    return Rows(columns, ids_of_tokens(cu_seqlens, tokens))
+    return Batched(conv.history, ids_of_tokens(conv.cu_seqlens, conv.x.shape[2]))

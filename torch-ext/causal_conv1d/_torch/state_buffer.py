@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ._checks import ArgumentError
-from ._modes import address_of, is_in_backward, is_plain, is_sealed_view
+from .._checks import ArgumentError
+from .modes import address_of, is_eager, is_in_backward, is_sealed_view
 
 # The version that a buffer had when a forward pass last overwrote its own initial states in it.
 _overwritten: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
@@ -52,7 +52,7 @@ def fill(buffer: Tensor, final_states: Tensor, is_carried: bool) -> Tensor:
             "final_states_out must be a view that autograd can write to, got one from unbind, "
             "chunk, split or no_grad of a tensor with a gradient. Index that tensor instead."
         )
-    if buffer.requires_grad and is_plain(buffer) and _is_whole(buffer):
+    if buffer.requires_grad and is_eager(buffer) and _is_whole(buffer):
         # A buffer that is used again must not lead into the freed graph of an earlier step.
         base = _base_of(buffer).detach_()
         if base is not buffer:  # A view keeps its old history until a write through another one.
@@ -84,7 +84,7 @@ def _stays_out(buffer: Tensor, is_carried: bool) -> bool:
 
 
 def _fill_outside_graph(buffer: Tensor, final_states: Tensor) -> Tensor:
-    if is_plain(buffer):
+    if is_eager(buffer):
         return buffer.detach().copy_(final_states)
     # A compiler would rebuild such an alias from the buffer, without its gradient.
     with torch.no_grad():

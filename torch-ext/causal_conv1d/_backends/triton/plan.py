@@ -12,9 +12,10 @@ MAX_HISTORY = 12
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A program owns `channels` channels of one row, and walks `span` steps of them.
+    """A program owns `channels` channels of one batch entry, for `chunk_length` steps.
 
-    It takes a tile of `runs` runs at a time. A run is `run` consecutive steps in one thread.
+    It loops over tiles. A tile is `thread_tiles` pieces, each of `thread_tile` consecutive steps
+    that one thread holds.
     """
 
     width: int
@@ -23,16 +24,16 @@ class Plan:
     activation: int
     channel_last: bool
     channels: int
-    runs: int
-    run: int
-    span: int
+    thread_tiles: int
+    thread_tile: int
+    chunk_length: int
     threads: int
 
 
 # The channels and threads of a program of the update kernel. Tuned on an H100.
 UPDATE_TILE = (128, 128)
 
-# (channels, runs, run, span, threads) by kernel and by whether x is channel-last. Tuned on an H200.
+# The last five fields of a Plan, by kernel and by whether x is channel-last. Tuned on an H200.
 _TILES = {
     ("forward", True): (256, 2, 8, 32, 128),
     ("backward", True): (128, 2, 8, 256, 128),

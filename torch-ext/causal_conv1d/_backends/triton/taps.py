@@ -7,10 +7,10 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from .. import _checks
+from ... import _arguments
 
-SILU = tl.constexpr(_checks.SILU)
-RELU = tl.constexpr(_checks.RELU)
+SILU = tl.constexpr(_arguments.SILU)
+RELU = tl.constexpr(_arguments.RELU)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """The forward and backward kernels.
 
-Each run reads the steps around it again, from the cache, so a tensor leaves memory once. States
-are contiguous (row, column, channel), and `seq_idx` is contiguous (row, step).
+Each thread tile reads its halo again, from the cache, so a tensor leaves memory once. States are
+contiguous (batch, column, channel), and `seq_idx` is contiguous (batch, step).
 """
 
 # Triton builds a tuple by appending, and takes no annotation on one.
@@ -12,25 +12,25 @@ import triton
 import triton.language as tl
 
 from .taps import activate, activation_gradient, load_filter
-from .tile import Lanes, lines_of, load_tile, own_lanes, store_tile
+from .tile import Block, channel_pointers, load_tile, own_block, store_tile
 
 # Whatever can change with the length is left unspecialised, so that a new one compiles nothing.
 # In channel-first that includes alignment: `ALIGNED` is then None, and the kernel has two bodies.
-_VARYING = ["channels", "length", "is_aligned", "seq_idx", "x_row", "x_pitch"]
+_VARYING = ["channels", "length", "is_aligned", "seq_idx", "x_batch", "x_pitch"]
 
 
 @triton.jit
-def _state_at(states: tl.tensor, column: tl.tensor, lanes: Lanes, PLAN: tl.constexpr) -> tl.tuple:
-    """The address of a column of the row's state, and whether there is such a column."""
-    address = states + (lanes.row * PLAN.history + column) * lanes.channels + lanes.channel
-    return address, lanes.is_channel & (column >= 0) & (column < PLAN.history)
+def _state_at(states: tl.tensor, column: tl.tensor, block: Block, PLAN: tl.constexpr) -> tl.tuple:
+    """The address of a column of the sequence's state, and whether there is such a column."""
+    address = states + (block.batch * PLAN.history + column) * block.channels + block.channel
+    return address, block.is_channel & (column >= 0) & (column < PLAN.history)
 
 
 @triton.jit
 def _load_state(
-    states: tl.tensor, column: tl.tensor, lanes: Lanes, PLAN: tl.constexpr
+    states: tl.tensor, column: tl.tensor, block: Block, PLAN: tl.constexpr
 ) -> tl.tensor:
-    address, exists = _state_at(states, column, lanes, PLAN)
+    address, exists = _state_at(states, column, block, PLAN)
     return tl.load(address, exists, 0.0).to(tl.float32)
 
 
@@ -40,24 +40,24 @@ def _load_inputs(
     seq_idx: tl.tensor,
     initial: tl.tensor,
     time: tl.tensor,
-    lanes: Lanes,
+    block: Block,
     END: tl.constexpr,
     PLAN: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> tl.tuple:
     """Returns the values and the ids, if any, of the steps from the history up to `time + END`."""
     HISTORY: tl.constexpr = PLAN.history
-    columns = load_tile(x, time, lanes, HISTORY, END, PLAN, ALIGNED)
+    columns = load_tile(x, time, block, HISTORY, END, PLAN, ALIGNED)
     values, ids = (), ()
     for i in tl.static_range(HISTORY + END):
         value, step = columns[i], time + (i - HISTORY)
         if initial is not None and i < HISTORY:
-            value = tl.where(step < 0, _load_state(initial, time + i, lanes, PLAN), value)
+            value = tl.where(step < 0, _load_state(initial, time + i, block, PLAN), value)
         values += (value,)
         if seq_idx is not None:
             # The initial state carries the first id, and steps past the end are padding.
-            address = seq_idx + lanes.row * lanes.length + tl.maximum(step, 0)
-            ids += (tl.load(address, step < lanes.length, -1),)
+            address = seq_idx + block.batch * block.length + tl.maximum(step, 0)
+            ids += (tl.load(address, step < block.length, -1),)
     return values, ids
 
 
@@ -92,22 +92,27 @@ def _forward(
     PLAN: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    RUN: tl.constexpr = PLAN.run
-    lanes = own_lanes(channels, length, PLAN, ALIGNED)
-    x_lines, out_lines = lines_of(x, lanes, PLAN, ALIGNED), lines_of(out, lanes, PLAN, ALIGNED)
-    taps, offset = load_filter(weight, bias, lanes.channel, lanes.is_channel, PLAN.width)
-    tile = lanes.first_tile
-    while tile < lanes.end_tile:
-        time = tile * (PLAN.runs * RUN) + lanes.runs
+    THREAD_TILE: tl.constexpr = PLAN.thread_tile
+    block = own_block(channels, length, PLAN, ALIGNED)
+    x_pointers, out_pointers = (
+        channel_pointers(x, block, PLAN, ALIGNED),
+        channel_pointers(out, block, PLAN, ALIGNED),
+    )
+    taps, offset = load_filter(weight, bias, block.channel, block.is_channel, PLAN.width)
+    tile = block.first_tile
+    while tile < block.end_tile:
+        time = tile * (PLAN.thread_tiles * THREAD_TILE) + block.offsets
         tile += 1
-        values, ids = _load_inputs(x_lines, seq_idx, initial, time, lanes, RUN, PLAN, ALIGNED)
+        values, ids = _load_inputs(
+            x_pointers, seq_idx, initial, time, block, THREAD_TILE, PLAN, ALIGNED
+        )
         results = ()
-        for step in tl.static_range(RUN):
+        for step in tl.static_range(THREAD_TILE):
             result = activate(_sum_at(values, ids, taps, offset, step, PLAN), PLAN.activation)
             if seq_idx is not None:
                 result = tl.where(ids[step + PLAN.history] >= 0, result, 0.0)
             results += (result,)
-        store_tile(out_lines, time, lanes, results, PLAN, ALIGNED)
+        store_tile(out_pointers, time, block, results, PLAN, ALIGNED)
 
 
 @triton.jit
@@ -143,24 +148,27 @@ def _backward(
     PLAN: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """Writes its share of dweight and dbias to `partials`, (strip, width + 1, channel)."""
-    RUN: tl.constexpr = PLAN.run
+    """Writes its share of dweight and dbias to `partials`, (chunk, width + 1, channel)."""
+    THREAD_TILE: tl.constexpr = PLAN.thread_tile
     WIDTH: tl.constexpr = PLAN.width
     HISTORY: tl.constexpr = PLAN.history
-    # A run's inputs reach this many outputs.
-    REACH: tl.constexpr = RUN + HISTORY
-    lanes = own_lanes(channels, length, PLAN, ALIGNED)
-    x_lines, dx_lines = lines_of(x, lanes, PLAN, ALIGNED), lines_of(dx, lanes, PLAN, ALIGNED)
-    dout_lines = lines_of(dout, lanes, PLAN, ALIGNED)
-    taps, offset = load_filter(weight, bias, lanes.channel, lanes.is_channel, WIDTH)
-    shares = (tl.full((lanes.runs + lanes.channel).shape, 0.0, tl.float32),) * (WIDTH + 1)
+    # A thread tile's inputs reach this many outputs.
+    REACH: tl.constexpr = THREAD_TILE + HISTORY
+    block = own_block(channels, length, PLAN, ALIGNED)
+    x_pointers, dx_pointers = (
+        channel_pointers(x, block, PLAN, ALIGNED),
+        channel_pointers(dx, block, PLAN, ALIGNED),
+    )
+    dout_pointers = channel_pointers(dout, block, PLAN, ALIGNED)
+    taps, offset = load_filter(weight, bias, block.channel, block.is_channel, WIDTH)
+    shares = (tl.full((block.offsets + block.channel).shape, 0.0, tl.float32),) * (WIDTH + 1)
 
-    tile = lanes.first_tile
-    while tile < lanes.end_tile:
-        time = tile * (PLAN.runs * RUN) + lanes.runs
+    tile = block.first_tile
+    while tile < block.end_tile:
+        time = tile * (PLAN.thread_tiles * THREAD_TILE) + block.offsets
         tile += 1
-        values, ids = _load_inputs(x_lines, seq_idx, initial, time, lanes, REACH, PLAN, ALIGNED)
-        douts = load_tile(dout_lines, time, lanes, 0, REACH, PLAN, ALIGNED)
+        values, ids = _load_inputs(x_pointers, seq_idx, initial, time, block, REACH, PLAN, ALIGNED)
+        douts = load_tile(dout_pointers, time, block, 0, REACH, PLAN, ALIGNED)
         dsums, is_real = (), ()
         for step in tl.static_range(REACH):
             is_real += (time < length - step if seq_idx is None else ids[step + HISTORY] >= 0,)
@@ -171,7 +179,7 @@ def _backward(
         grown = ()
         for k in tl.static_range(WIDTH + 1):
             share = shares[k]
-            for step in tl.static_range(RUN):
+            for step in tl.static_range(THREAD_TILE):
                 if k == WIDTH:
                     share += dsums[step]
                 else:
@@ -184,30 +192,30 @@ def _backward(
         shares = grown
 
         results = ()
-        for step in tl.static_range(0 if dinitial is None else -HISTORY, RUN):
+        for step in tl.static_range(0 if dinitial is None else -HISTORY, THREAD_TILE):
             result = _input_gradient(dsums, ids, taps, step, PLAN)
             if dfinal is not None:
-                result += _load_state(dfinal, time + (step + HISTORY) - length, lanes, PLAN)
+                result += _load_state(dfinal, time + (step + HISTORY) - length, block, PLAN)
             if step >= 0:
                 results += (result,)
             else:
-                address, exists = _state_at(dinitial, time + (step + HISTORY), lanes, PLAN)
+                address, exists = _state_at(dinitial, time + (step + HISTORY), block, PLAN)
                 tl.store(address, result, exists & (time == 0))
-        store_tile(dx_lines, time, lanes, results, PLAN, ALIGNED)
+        store_tile(dx_pointers, time, block, results, PLAN, ALIGNED)
 
     for k in tl.static_range(WIDTH + 1):
-        address = partials + (lanes.strip.to(tl.int64) * (WIDTH + 1) + k) * channels + lanes.channel
+        address = partials + (block.chunk.to(tl.int64) * (WIDTH + 1) + k) * channels + block.channel
         share = tl.sum(shares[k], 0 if PLAN.channel_last else 1, keep_dims=True)
-        tl.store(address, share, lanes.is_channel)
+        tl.store(address, share, block.is_channel)
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "out_row", "out_pitch"])
+@triton.jit(do_not_specialize=[*_VARYING, "out_batch", "out_pitch"])
 def forward_kernel(
     x: tl.tensor,
-    x_row: tl.int64,
+    x_batch: tl.int64,
     x_pitch: tl.int64,
     out: tl.tensor,
-    out_row: tl.int64,
+    out_batch: tl.int64,
     out_pitch: tl.int64,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -222,8 +230,8 @@ def forward_kernel(
     for aligned in tl.static_range(2):
         if (is_aligned if ALIGNED is None else ALIGNED) == aligned:
             _forward(
-                (x, x_row, x_pitch),
-                (out, out_row, out_pitch),
+                (x, x_batch, x_pitch),
+                (out, out_batch, out_pitch),
                 weight,
                 bias,
                 seq_idx,
@@ -235,16 +243,16 @@ def forward_kernel(
             )
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "dout_row", "dout_pitch", "dx_row", "dx_pitch"])
+@triton.jit(do_not_specialize=[*_VARYING, "dout_batch", "dout_pitch", "dx_batch", "dx_pitch"])
 def backward_kernel(
     x: tl.tensor,
-    x_row: tl.int64,
+    x_batch: tl.int64,
     x_pitch: tl.int64,
     dout: tl.tensor,
-    dout_row: tl.int64,
+    dout_batch: tl.int64,
     dout_pitch: tl.int64,
     dx: tl.tensor,
-    dx_row: tl.int64,
+    dx_batch: tl.int64,
     dx_pitch: tl.int64,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -262,9 +270,9 @@ def backward_kernel(
     for aligned in tl.static_range(2):
         if (is_aligned if ALIGNED is None else ALIGNED) == aligned:
             _backward(
-                (x, x_row, x_pitch),
-                (dout, dout_row, dout_pitch),
-                (dx, dx_row, dx_pitch),
+                (x, x_batch, x_pitch),
+                (dout, dout_batch, dout_pitch),
+                (dx, dx_batch, dx_pitch),
                 weight,
                 bias,
                 seq_idx,

@@ -1,4 +1,4 @@
-"""The update kernel. A program owns some channels of one row, and so of one slot."""
+"""The update kernel. A program owns some channels of one batch entry, and so of one slot."""
 
 from __future__ import annotations
 
@@ -33,17 +33,17 @@ def _input_at(
 
 @triton.jit(
     do_not_specialize=[
-        *("x", "x_row", "x_channel", "x_step", "out_row", "out_channel", "out_step"),
+        *("x", "x_batch", "x_channel", "x_step", "out_batch", "out_channel", "out_step"),
         *("cache_seqlens", "slot_of", "slots", "length"),
     ]
 )
 def update_kernel(
     x: tl.tensor,
-    x_row: tl.int64,
+    x_batch: tl.int64,
     x_channel: tl.int64,
     x_step: tl.int64,
     out: tl.tensor,
-    out_row: tl.int64,
+    out_batch: tl.int64,
     out_channel: tl.int64,
     out_step: tl.int64,
     pool: tl.tensor,
@@ -64,16 +64,16 @@ def update_kernel(
     DILATION: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    blocks = (channels + CHANNELS - 1) // CHANNELS
-    row = (tl.program_id(0) // blocks).to(tl.int64)
-    channel = (tl.program_id(0) % blocks).to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)
+    channel_blocks = (channels + CHANNELS - 1) // CHANNELS
+    batch = (tl.program_id(0) // channel_blocks).to(tl.int64)
+    channel = (tl.program_id(0) % channel_blocks).to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)
     is_channel = channel < channels
-    slot = row if slot_of is None else tl.load(slot_of + row).to(tl.int64)
+    slot = batch if slot_of is None else tl.load(slot_of + batch).to(tl.int64)
     is_live = (slot >= 0) & (slot < slots)
-    oldest = 0 if cache_seqlens is None else _floor_modulo(tl.load(cache_seqlens + row), COLUMNS)
+    oldest = 0 if cache_seqlens is None else _floor_modulo(tl.load(cache_seqlens + batch), COLUMNS)
 
-    x += row * x_row + channel * x_channel
-    out += row * out_row + channel * out_channel
+    x += batch * x_batch + channel * x_channel
+    out += batch * out_batch + channel * out_channel
     state = pool + tl.where(is_live, slot, 0) * pool_slot + channel * POOL_CHANNEL
     exists = is_channel & is_live
 

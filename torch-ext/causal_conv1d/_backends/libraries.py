@@ -6,24 +6,16 @@ and imports none, since it may meet any torch and any GPU.
 
 from __future__ import annotations
 
-import functools
 import importlib
+import json
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
-from . import _fakes, _ops
-
-OPS = ("forward", "backward", "update", "prefill", "varlen_states")
-
-# Torch undoes a library's registrations when it is collected.
-_registrations: list[torch.library.Library] = []
-
-
-class Unavailable(Exception):
-    """A backend cannot serve a device. The message gives the reason, and the cure if any."""
+from .. import _ops
+from .interface import Unavailable
 
 
 def name_for(device: torch.device) -> str:
@@ -51,13 +43,40 @@ def runs_on(built: str, present: str) -> bool:
     return device >= oldest and (is_portable or device[0] == oldest[0])
 
 
+def _check_architecture(device: torch.device, architectures: Sequence[str], cure: str) -> None:
+    if device.type == "cpu" or not architectures:
+        return
+    present = architecture_of(device)
+    if not any(runs_on(built, present) for built in architectures):
+        variable = "PYTORCH_ROCM_ARCH" if torch.version.hip else "TORCH_CUDA_ARCH_LIST"
+        raise Unavailable(
+            f"its {name_for(device)} library was built for {', '.join(architectures)} "
+            f"({cure} with {variable}={present})"
+        )
+
+
+def _hub_architectures() -> Sequence[str]:
+    """A variant's metadata lies beside the package's files, or beside their folder or archive."""
+    package = Path(_ops.__file__).parent
+    for path in (package / "metadata.json", package.parent / "metadata.json"):
+        if path.is_file():
+            return json.loads(path.read_bytes()).get("backend", {}).get("archs") or ()
+    return ()
+
+
+def _has_hub_kernels(device: torch.device) -> bool:
+    key = torch.DispatchKey.CPU if device.type == "cpu" else torch.DispatchKey.CUDA
+    return hasattr(_ops.ops, "forward") and _ops.ops.forward.default.has_kernel_for_dispatch_key(
+        key
+    )
+
+
 def _hub_namespace(device: torch.device) -> str:
-    op = _ops.add_op_namespace_prefix("forward")
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    if not (hasattr(_ops.ops, "forward") and has_kernel(op, device.type.upper())):
+    if not _has_hub_kernels(device):
         name = name_for(device)
         raise Unavailable(f"the loaded variant has no {name} library (load the {name} variant)")
-    return op.partition("::")[0]
+    _check_architecture(device, _hub_architectures(), cure="build it")
+    return _ops.ops.forward.default.namespace
 
 
 def _pip_namespace(device: torch.device, libraries: dict[str, tuple[str, Sequence[str]]]) -> str:
@@ -66,16 +85,9 @@ def _pip_namespace(device: torch.device, libraries: dict[str, tuple[str, Sequenc
         compiler = {"cpu": "a C++ compiler", "cuda": "nvcc", "rocm": "hipcc"}[name]
         raise Unavailable(f"it was installed with no {name} library (reinstall it with {compiler})")
     module, architectures = libraries[name]
-    if name != "cpu":
-        present = architecture_of(device)
-        if not any(runs_on(built, present) for built in architectures):
-            variable = "PYTORCH_ROCM_ARCH" if name == "rocm" else "TORCH_CUDA_ARCH_LIST"
-            raise Unavailable(
-                f"its {name} library was built for {', '.join(architectures)} "
-                f"(reinstall it with {variable}={present})"
-            )
+    _check_architecture(device, architectures, cure="reinstall it")
     try:
-        importlib.import_module(f".{module}", __package__)
+        importlib.import_module(f"..{module}", __package__)
     except ImportError as error:
         raise Unavailable(
             f"its {name} library does not load: {error} (reinstall it beside this torch)"
@@ -83,23 +95,9 @@ def _pip_namespace(device: torch.device, libraries: dict[str, tuple[str, Sequenc
     return module
 
 
-@functools.cache
-def _bare_ops(namespace: str) -> dict[str, Callable[..., Any]]:
-    library = torch.library.Library(namespace, "IMPL")
-    _registrations.append(library)
-    for op in OPS:
-        # Skips torch's stand-in for a missing autograd kernel, which costs time on every call.
-        library.impl(op, torch.library.fallthrough_kernel, "Autograd")
-        library.impl(op, getattr(_fakes, op), "Meta")
-    # `_op` is the C++ entry point under two layers of Python.
-    return {op: getattr(getattr(torch.ops, namespace), op).default._op for op in OPS}
-
-
-def load(device: torch.device) -> dict[str, Callable[..., Any]]:
-    """Returns the five ops by name, or raises Unavailable."""
+def namespace_for(device: torch.device) -> str:
+    """Loads the library for `device` and returns its ops' namespace, or raises Unavailable."""
     if device.type not in ("cpu", "cuda"):
         raise Unavailable(f"it has no kernels for {device.type} devices")
     libraries = getattr(_ops, "LIBRARIES", None)
-    return _bare_ops(
-        _hub_namespace(device) if libraries is None else _pip_namespace(device, libraries)
-    )
+    return _hub_namespace(device) if libraries is None else _pip_namespace(device, libraries)

@@ -1,4 +1,4 @@
-"""Runs a convolution on each rank's shard of a DTensor. Rows and channels need no exchange."""
+"""Runs a convolution on each rank's shard of a DTensor. No input crosses between ranks."""
 
 from __future__ import annotations
 
@@ -8,11 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._tensors import Inputs, strides_like
+from .._arguments import Conv
+from .._results import strides_like
 
-# Where an argument has each axis of `x` that it shares: rows are 0, and channels 1.
+# Where an argument has each axis of `x` that it shares: the batch is 0, and channels are 1.
 _LIKE_X = {0: 0, 1: 1}
-_AXES: tuple[dict[int, int], ...] = (_LIKE_X, {1: 0}, {1: 0}, {0: 0}, {}, _LIKE_X)  # as in Inputs
+_LIKE_FILTER = {1: 0}
+_AXES: dict[str, dict[int, int]] = {
+    "x": _LIKE_X,
+    "weight": _LIKE_FILTER,
+    "bias": _LIKE_FILTER,
+    "seq_idx": {0: 0},
+    "cu_seqlens": {},
+    "initial_states": _LIKE_X,
+}
 
 
 def is_dtensor(x: object) -> bool:
@@ -21,18 +30,14 @@ def is_dtensor(x: object) -> bool:
 
 
 def on_shards(
-    route: Callable[..., Any],
-    inputs: Inputs,
-    final_dtype: torch.dtype | None,
-    activation: int,
-    dilation: int,
+    route: Callable[..., Any], conv: Conv, final_dtype: torch.dtype | None
 ) -> tuple[Tensor, Tensor | None]:
     """The other arguments are moved to suit `x`. A plain tensor counts as replicated."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-    x: Any = inputs.x
+    x: Any = conv.x
     mesh = x.device_mesh
-    cuts = [_cut_axis(placement, inputs) for placement in x.placements]
+    cuts = [_cut_axis(placement, conv) for placement in x.placements]
 
     def placements(axes: dict[int, int], without_the_axis: Any) -> list[Any]:
         return [
@@ -43,35 +48,37 @@ def on_shards(
     def local(tensor: Any, axes: dict[int, int]) -> Any:
         if tensor is None:
             return None
+        if axes == _LIKE_FILTER and 0 in cuts:
+            # Each rank has only a part of the gradient, which must not be rounded before the sum.
+            tensor = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
         if not is_dtensor(tensor):
             tensor = DTensor.from_local(tensor, mesh, [Replicate()] * len(cuts))
         tensor = tensor.redistribute(mesh, placements(axes, Replicate()))
-        # Where ranks share a filter, each has only its own rows' part of the gradient.
         return tensor.to_local(grad_placements=placements(axes, Partial()))
 
     def joined(shard: Tensor, shape: Any, strides: tuple[int, ...]) -> Tensor:
         layout = placements(_LIKE_X, None)
         return DTensor.from_local(shard, mesh, layout, shape=torch.Size(shape), stride=strides)
 
-    shards = Inputs(*[local(tensor, axes) for tensor, axes in zip(inputs, _AXES)])
-    out, final_states = route(shards, final_dtype, activation, dilation)
+    shards = {name: local(getattr(conv, name), axes) for name, axes in _AXES.items()}
+    out, final_states = route(conv.replace(**shards), final_dtype)
     out = joined(out, x.shape, strides_like(x))
     if final_dtype is None:
         return out, None
-    sequences = x.shape[0] if inputs.cu_seqlens is None else final_states.shape[0]
+    sequences = x.shape[0] if conv.cu_seqlens is None else final_states.shape[0]
     channels, columns = x.shape[1], final_states.shape[2]
     return out, joined(
         final_states, (sequences, channels, columns), (columns * channels, 1, channels)
     )
 
 
-def _cut_axis(placement: Any, inputs: Inputs) -> int | None:
+def _cut_axis(placement: Any, conv: Conv) -> int | None:
     """The axis of `x` that one dimension of the mesh cuts. A partial sum is completed first."""
     if placement.is_replicate() or placement.is_partial():
         return None
     if placement.is_shard(1):
         return 1
-    if placement.is_shard(0) and inputs.cu_seqlens is None:
+    if placement.is_shard(0) and conv.cu_seqlens is None:
         return 0
     raise ValueError(
         "x must be sharded over its channels or, without cu_seqlens, its batch, "

@@ -1,0 +1,93 @@
+"""A call's arguments as named tuples, in the order of the ops' schemas."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+# The values of `activation`.
+IDENTITY, SILU, RELU = range(3)
+
+
+class Conv(NamedTuple):
+    """What a convolution and its backward share.
+
+    An op takes the `tensors`, then arguments of its own, then the `options`.
+    """
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    seq_idx: Tensor | None
+    cu_seqlens: Tensor | None
+    initial_states: Tensor | None
+    activation: int
+    dilation: int
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        return self[:_TENSORS]
+
+    @property
+    def options(self) -> tuple[Any, ...]:
+        return self[_TENSORS:]
+
+    @property
+    def history(self) -> int:
+        return (self.weight.shape[1] - 1) * self.dilation
+
+    def replace(self, **changes: Any) -> Conv:
+        """As `_replace`, which Dynamo cannot trace in torch 2.10."""
+        fields: dict[str, Any] = dict(zip(Conv._fields, self))
+        return Conv(**{**fields, **changes})
+
+
+_TENSORS = Conv._fields.index("activation")
+OPTION_COUNT = len(Conv._fields) - _TENSORS
+
+
+class Update(NamedTuple):
+    x: Tensor
+    conv_state: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    cache_seqlens: Tensor | None
+    conv_state_indices: Tensor | None
+    activation: int
+    dilation: int
+
+
+class Prefill(NamedTuple):
+    x: Tensor
+    conv_state: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    cu_seqlens: Tensor
+    conv_state_indices: Tensor | None
+    has_initial_state: Tensor | None
+    activation: int
+    dilation: int
+
+
+class VarlenStates(NamedTuple):
+    x: Tensor
+    cu_seqlens: Tensor
+    state_len: int
+
+
+def split_conv(*arguments: Any) -> tuple[Any, ...]:
+    """Turns the arguments of a convolution's op into a `Conv`, followed by the op's own."""
+    own = arguments[_TENSORS:-OPTION_COUNT]
+    return Conv(*arguments[:_TENSORS], *arguments[-OPTION_COUNT:]), *own
+
+
+# A backend's ops. Each entry groups the flat arguments of the op's schema, for its check and for
+# the backends that are written in Python.
+OPS: dict[str, Any] = {
+    "forward": split_conv,
+    "backward": split_conv,
+    "update": lambda *arguments: (Update(*arguments),),
+    "prefill": lambda *arguments: (Prefill(*arguments),),
+    "varlen_states": lambda *arguments: (VarlenStates(*arguments),),
+}

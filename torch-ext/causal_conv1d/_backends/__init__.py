@@ -1,0 +1,82 @@
+"""The table of which backend serves which device."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import threading
+from collections.abc import Iterator
+
+import torch
+
+from .._warnings import warn_slow
+from . import fake, native, pytorch
+from .interface import Backend, Unavailable, python_backend
+
+FAKE = python_backend("fake", fake)
+_PYTORCH = python_backend("pytorch", pytorch)
+
+_forced: list[str] = []
+# Loading a backend registers kernels and may warn, which threads must not do twice.
+_loading = threading.RLock()
+
+
+def _load_triton(device: torch.device) -> Backend:
+    try:
+        module = importlib.import_module(".triton", __package__)
+    except Exception as error:  # A Triton that doesn't suit this torch can raise anything.
+        raise Unavailable(f"Triton does not load: {error} (pip install triton)") from error
+    module.check_device(device)
+    return python_backend("triton", module)
+
+
+def choose(device: torch.device) -> tuple[Backend, list[str]]:
+    """Returns the fastest backend that runs on `device`, and why each faster one does not."""
+    with _loading:
+        if _forced:
+            if _forced[-1] == "pytorch":
+                return _PYTORCH, []
+            return (_load_triton if _forced[-1] == "triton" else native.load)(device), []
+        reasons: list[str] = []
+        for load in (native.load, _load_triton) if device.type == "cuda" else (native.load,):
+            try:
+                return load(device), reasons
+            except Unavailable as reason:
+                reasons.append(str(reason))
+        return _PYTORCH, reasons
+
+
+class _Table(dict[torch.device, Backend]):
+    """Filled on a device's first call, so that importing touches no GPU."""
+
+    def __missing__(self, device: torch.device) -> Backend:
+        with _loading:
+            self[device], reasons = choose(device)
+            if reasons:
+                warn_slow(device, self[device].name, ", and ".join(reasons))
+            return self[device]
+
+
+BACKENDS = _Table()
+
+
+def backend_for(device: torch.device | str | int, dtype: torch.dtype = torch.float32) -> str:
+    """Tells which backend serves tensors on `device`.
+
+    Returns "cuda", "rocm" or "cpu" for a native library, else "triton" or "pytorch".
+    """
+    return "pytorch" if dtype == torch.float64 else choose(torch.device(device))[0].name
+
+
+@contextlib.contextmanager
+def forced(name: str) -> Iterator[None]:
+    """For tests: every device uses the backend `name`, in every thread."""
+    if name not in ("cpu", "cuda", "rocm", "triton", "pytorch"):
+        raise ValueError(f"name must be that of a backend, got {name!r}")
+    _forced.append(name)
+    BACKENDS.clear()
+    try:
+        yield
+    finally:
+        _forced.pop()
+        BACKENDS.clear()

@@ -1,0 +1,24 @@
+"""The backend for tensors that hold no values. It only allocates."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .._arguments import Conv, Prefill, Update, VarlenStates
+from .._results import new_states
+
+
+def forward(call: Conv | Update | Prefill, final_states_out: Tensor | None = None) -> Tensor:
+    return torch.empty_like(call.x)
+
+
+update = prefill = forward
+
+
+def backward(*_: object) -> None:
+    """Its caller allocates the results."""
+
+
+def varlen_states(call: VarlenStates) -> Tensor:
+    return new_states(call.x, call.cu_seqlens.shape[0] - 1, call.state_len, call.x.dtype)

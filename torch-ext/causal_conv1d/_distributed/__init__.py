@@ -1,0 +1,1 @@
+"""Convolutions whose inputs are spread over ranks."""

@@ -1,0 +1,206 @@
+"""The convolution of whole sequences, and of new tokens after a cached state.
+
+Eager decoding is bound by host time, so each function tries the shortest way first: straight to
+the backend, which checks the arguments.
+"""
+
+from __future__ import annotations
+
+from typing import Literal, SupportsIndex, overload
+
+from torch import Tensor, is_grad_enabled
+
+from . import _checks
+from ._arguments import Conv, VarlenStates
+from ._backends import BACKENDS, formulas
+from ._checks import activation_code, as_integer
+from ._ops import ops
+from ._torch import routes
+from ._torch.modes import (
+    any_requires_grad,
+    is_eager,
+    is_exporting_onnx,
+    is_transformed,
+    mark_changed,
+)
+from ._torch.no_gradient import run_without_gradient
+
+
+# fmt: off
+@overload
+def causal_conv1d_fn(
+    x: Tensor, weight: Tensor, bias: Tensor | None = ..., seq_idx: Tensor | None = ...,
+    initial_states: Tensor | None = ..., return_final_states: Literal[False] = ...,
+    final_states_out: Tensor | None = ..., activation: str | None = ...,
+    *, cu_seqlens: Tensor | None = ..., dilation: SupportsIndex = ...,
+) -> Tensor: ...
+@overload
+def causal_conv1d_fn(
+    x: Tensor, weight: Tensor, bias: Tensor | None = ..., seq_idx: Tensor | None = ...,
+    initial_states: Tensor | None = ..., return_final_states: Literal[True] = ...,
+    final_states_out: Tensor | None = ..., activation: str | None = ...,
+    *, cu_seqlens: Tensor | None = ..., dilation: SupportsIndex = ...,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def causal_conv1d_fn(
+    x: Tensor, weight: Tensor, bias: Tensor | None = ..., seq_idx: Tensor | None = ...,
+    initial_states: Tensor | None = ..., return_final_states: bool = ...,
+    final_states_out: Tensor | None = ..., activation: str | None = ...,
+    *, cu_seqlens: Tensor | None = ..., dilation: SupportsIndex = ...,
+) -> Tensor | tuple[Tensor, Tensor]: ...
+# fmt: on
+def causal_conv1d_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    return_final_states: bool = False,
+    final_states_out: Tensor | None = None,
+    activation: str | None = None,
+    *,
+    cu_seqlens: Tensor | None = None,
+    dilation: SupportsIndex = 1,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Convolves each channel with its own filter, looking only backwards in time.
+
+    With history length H = (W - 1) * dilation:
+
+        out[b, d, t] = activation(bias[d] + sum_k weight[d, k] * x[b, d, t - H + k * dilation])
+
+    Args:
+        x: (B, D, L), with any strides.
+        weight: (D, W), oldest tap first.
+        bias: (D,).
+        seq_idx: (B, L) ids. A tap counts where its id is the output's. A negative id is padding.
+        initial_states: (B, D, H), the inputs before `x`, oldest first. Zeros by default.
+        return_final_states: whether to return the last H inputs too.
+        final_states_out: where to put them. It may be `initial_states`.
+        activation: None, "identity", "silu", "swish" or "relu".
+        cu_seqlens: (N + 1,) offsets that cut `x`, with B = 1, into N sequences, each with its
+            own states. Ignored if `seq_idx` is given.
+        dilation: the distance between taps.
+
+    Returns:
+        The output, with the shape and dtype of `x`, or `(out, final_states)`.
+    """
+    code = activation_code(activation)
+    if type(dilation) is not int:
+        dilation = as_integer("dilation", dilation)
+    if seq_idx is not None:
+        cu_seqlens = None
+    if not return_final_states:
+        final_states_out = None
+
+    if not is_eager(x):
+        route = routes.for_tracer()
+    elif is_grad_enabled() and any_requires_grad(x, weight, bias, initial_states, final_states_out):
+        route = routes.with_autograd
+    elif return_final_states and final_states_out is None:
+        conv = Conv(x, weight, bias, seq_idx, cu_seqlens, initial_states, code, dilation)
+        return BACKENDS[x.device].conv(conv, x.dtype)  # type: ignore[return-value]
+    else:
+        out = BACKENDS[x.device].forward(
+            x, weight, bias, seq_idx, cu_seqlens, initial_states, final_states_out, code, dilation
+        )
+        if final_states_out is None:
+            return out
+        mark_changed((final_states_out,))
+        return out, final_states_out
+
+    conv = Conv(x, weight, bias, seq_idx, cu_seqlens, initial_states, code, dilation)
+    return routes.run(route, conv, return_final_states, final_states_out)
+
+
+def causal_conv1d_update(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    cache_seqlens: Tensor | None = None,
+    conv_state_indices: Tensor | None = None,
+    *,
+    dilation: SupportsIndex = 1,
+) -> Tensor:
+    """Convolves new tokens after the inputs in `conv_state`, and moves them into it.
+
+    It has no gradient. `weight`, `bias`, `activation` and `dilation` are as in `causal_conv1d_fn`.
+
+    Args:
+        x: (B, D) or (B, D, L).
+        conv_state: (slots, D, S) with S >= H, changed in place. The latest inputs, newest last.
+        cache_seqlens: (B,). Makes each slot a ring: token j goes to column
+            `(cache_seqlens[b] + j) % S`.
+        conv_state_indices: (B,), each sequence's slot. A negative slot is padding, with output 0.
+
+    Returns:
+        The output, with the shape and dtype of `x`.
+    """
+    code = activation_code(activation)
+    if type(dilation) is not int:
+        dilation = as_integer("dilation", dilation)
+    arguments = (x, conv_state, weight, bias, cache_seqlens, conv_state_indices, code, dilation)
+    if not is_eager(x) or (is_grad_enabled() and any_requires_grad(x, conv_state, weight, bias)):
+        return run_without_gradient("update", *arguments)
+    out = BACKENDS[x.device].update(*arguments)
+    mark_changed((conv_state,))
+    return out
+
+
+def causal_conv1d_prefill(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    *,
+    cu_seqlens: Tensor,
+    conv_state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    dilation: SupportsIndex = 1,
+) -> Tensor:
+    """`causal_conv1d_update` for a varlen batch, at the speed of `causal_conv1d_fn`.
+
+    Args:
+        x: (1, D, T).
+        cu_seqlens: (N + 1,) offsets that cut `x` into N sequences. An empty one leaves its slot
+            alone, and columns past the last offset are padding.
+        conv_state_indices: (N,), the slot of each sequence.
+        has_initial_state: (N,). Where false, the slot counts as zeros.
+
+    Returns:
+        The output, with the shape and dtype of `x`.
+    """
+    code = activation_code(activation)
+    if type(dilation) is not int:
+        dilation = as_integer("dilation", dilation)
+    indices = (cu_seqlens, conv_state_indices, has_initial_state)
+    arguments = (x, conv_state, weight, bias, *indices, code, dilation)
+    if not is_eager(x) or (is_grad_enabled() and any_requires_grad(x, conv_state, weight, bias)):
+        return run_without_gradient("prefill", *arguments)
+    out = BACKENDS[x.device].prefill(*arguments)
+    mark_changed((conv_state,))
+    return out
+
+
+def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: SupportsIndex) -> Tensor:
+    """Returns each sequence's last `state_len` tokens, zero-filled on the left.
+
+    Args:
+        x: (T, D).
+        cu_seqlens: (N + 1,) offsets that cut `x` into N sequences.
+
+    Returns:
+        (N, D, state_len), with channel stride 1.
+    """
+    if type(state_len) is not int:
+        state_len = as_integer("state_len", state_len)
+    needs_gradient = is_grad_enabled() and getattr(x, "requires_grad", False)
+    if is_eager(x) and not needs_gradient:
+        return BACKENDS[x.device].varlen_states(x, cu_seqlens, state_len)
+    call = VarlenStates(x, cu_seqlens, state_len)
+    _checks.varlen_states(call)
+    if needs_gradient or is_transformed() or is_exporting_onnx():
+        return formulas.varlen_states(call)
+    return ops.conv_varlen_states.default(*call)

@@ -1,0 +1,58 @@
+"""Allocates results, with the same strides on every backend, real or fake."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._arguments import Conv
+
+
+class Gradients(NamedTuple):
+    dx: Tensor
+    dweight: Tensor
+    dbias: Tensor | None
+    dinitial_states: Tensor | None
+
+
+def strides_like(x: Tensor) -> tuple[int, ...]:
+    """Those of `torch.empty_like(x)`, with no allocation and no gap for an axis that vmap hides."""
+    return torch.empty_like(torch.empty_strided(x.shape, x.stride(), device="meta")).stride()
+
+
+def as_output(values: Tensor, x: Tensor) -> Tensor:
+    """`values` with an output's dtype and strides. Under vmap they may be batched, and `x` not."""
+    strides = strides_like(x)
+    order: list[int] = []  # of the axes from the outermost. Dynamo cannot sort symbolic strides.
+    for axis, stride in enumerate(strides):
+        order.insert(sum(1 for other in order if strides[other] >= stride), axis)
+    contiguous = values.to(x.dtype).permute(order).contiguous()
+    return contiguous.movedim(list(range(x.dim())), order)
+
+
+def new_states(x: Tensor, sequences: int, columns: int, dtype: torch.dtype) -> Tensor:
+    """With channel stride 1. Not a view, as autograd would forbid changing one in place."""
+    channels = x.shape[1]
+    # The builtin is faster, but would guard on a symbolic size.
+    larger = max if type(channels) is type(columns) is int else torch.sym_max
+    pitch = larger(channels, 1)
+    strides = (larger(columns, 1) * pitch, 1, pitch)
+    return x.new_empty_strided((sequences, channels, columns), strides, dtype=dtype)
+
+
+def new_conv_states(conv: Conv, dtype: torch.dtype) -> Tensor:
+    x, cu_seqlens = conv.x, conv.cu_seqlens if conv.seq_idx is None else None
+    sequences = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    return new_states(x, sequences, conv.history, dtype)
+
+
+def new_gradients(conv: Conv, with_dinitial: bool, dx: Tensor | None = None) -> Gradients:
+    states = conv.x if conv.initial_states is None else conv.initial_states
+    return Gradients(
+        torch.empty_like(conv.x) if dx is None else dx,
+        torch.empty_like(conv.weight),
+        None if conv.bias is None else torch.empty_like(conv.bias),
+        new_conv_states(conv, states.dtype) if with_dinitial else None,
+    )

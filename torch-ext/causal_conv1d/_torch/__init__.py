@@ -1,0 +1,1 @@
+"""Fits the backends into PyTorch: registered ops, autograd, compilers and transforms."""

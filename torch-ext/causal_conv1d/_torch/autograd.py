@@ -1,0 +1,86 @@
+"""The convolution's gradient, shared by eager calls and by the registered op."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arguments import IDENTITY, OPTION_COUNT, Conv, split_conv
+from .._backends import BACKENDS, formulas
+from .._ops import ops
+from .._results import Gradients
+from . import flops
+from .modes import EAGER_TYPES, is_batched_gradient, is_eager, is_transformed
+
+_INITIAL_STATES = Conv._fields.index("initial_states")
+_NO_GRADIENTS = (None,) * (OPTION_COUNT + 1)  # The one is for `final_dtype`.
+
+
+def gradients(
+    conv: Conv,
+    dout: Tensor,
+    dfinal_states: Tensor | None = None,
+    with_dinitial: bool = False,
+    dx: Tensor | None = None,
+) -> Gradients:
+    """Not differentiable. A given `dx` is filled."""
+    if is_eager(dout) and type(conv.x) in EAGER_TYPES:
+        return BACKENDS[conv.x.device].conv_backward(conv, dout, dfinal_states, with_dinitial, dx)
+    flops.register()
+    own = (dout, dfinal_states, with_dinitial)
+    results = Gradients(*ops.conv_backward.default(*conv.tensors, *own, *conv.options))
+    return Gradients(
+        results.dx if dx is None else dx.copy_(results.dx),
+        results.dweight,
+        None if conv.bias is None else results.dbias,
+        results.dinitial_states if with_dinitial else None,
+    )
+
+
+def _save(ctx: Any, tensors: Sequence[Any], conv: Conv, final_dtype: torch.dtype | None) -> None:
+    """Saves no output, so the caller may change them in place."""
+    ctx.save_for_backward(*tensors)
+    ctx.options = final_dtype, conv.options
+    ctx.set_materialize_grads(False)
+
+
+def setup_context(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    conv, final_dtype = split_conv(*inputs)
+    _save(ctx, conv.tensors, conv, final_dtype)
+
+
+def backward(ctx: Any, dout: Tensor | None, dfinal: Tensor | None = None) -> tuple[Any, ...]:
+    final_dtype, options = ctx.options
+    conv = Conv(*ctx.saved_tensors, *options)
+    if final_dtype is None:
+        dfinal = None
+    is_out_unused = dout is None
+    if dout is None:
+        # The final state is a copy of inputs, so a NaN among them must not reach a gradient.
+        dout, conv = conv.x.new_zeros(()).expand_as(conv.x), conv.replace(activation=IDENTITY)
+    with_dinitial = ctx.needs_input_grad[_INITIAL_STATES]
+    if torch.is_grad_enabled() or is_transformed() or is_batched_gradient(dout, dfinal):
+        # These can be differentiated again, or batched. Autograd rounds them.
+        dx, dweight, dbias, dinitial = formulas.gradients(conv, dout, dfinal, with_dinitial)
+    else:
+        dx, dweight, dbias, dinitial = gradients(conv, dout, dfinal, with_dinitial)
+    if is_out_unused:
+        dweight = torch.zeros_like(dweight)
+    return dx, dweight, dbias, None, None, dinitial, *_NO_GRADIENTS
+
+
+class CausalConv1d(torch.autograd.Function):
+    """The op `conv` for eager calls, without its two trips through the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+        """Takes a `Conv`'s tensors, for autograd to see, then the `Conv` and `final_dtype`."""
+        *tensors, conv, final_dtype = arguments
+        results = BACKENDS[conv.x.device].conv(conv, final_dtype)
+        _save(ctx, tensors, conv, final_dtype)
+        return results
+
+    backward = staticmethod(backward)  # type: ignore[assignment]

@@ -1,0 +1,128 @@
+"""Tells an eager call from one that PyTorch traces or transforms.
+
+Torch has no public way to ask most of this, or only a slower one, so its private functions are
+gathered here. Each has a fallback, in case a release of torch drops it.
+"""
+
+from __future__ import annotations
+
+import operator
+import types
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+
+def _private(path: str, fallback: Any) -> Any:
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        return fallback
+
+
+# Without one of these, every call counts as traced and goes through the registered ops.
+_may_be_in_functorch = _private("_C._are_functorch_transforms_active", lambda: True)
+_may_be_in_jit_trace = _private("_C._is_tracing", lambda: True)
+_may_have_dispatch_mode = _private("_C._len_torch_dispatch_stack", lambda: True)
+
+_is_in_functorch = _private("_C._are_functorch_transforms_active", lambda: False)
+_is_legacy_batched = _private("_C._functorch.is_legacy_batchedtensor", lambda tensor: False)
+_is_zero_tensor = _private("Tensor._is_zerotensor", lambda tensor: False)
+_graph_task_id = _private("_C._current_graph_task_id", lambda: -1)
+_creation_meta = _private("_C._autograd._get_creation_meta", None)
+# The registered ops would drop a tangent, so without the level, forward-mode AD counts as active.
+_forward_ad: Any = (
+    forward_ad if hasattr(forward_ad, "_current_level") else types.SimpleNamespace(_current_level=0)
+)
+
+any_requires_grad = _private(
+    "_C._any_requires_grad",
+    lambda *values: any(getattr(value, "requires_grad", False) for value in values),
+)
+# Takes a tuple of tensors. Kernels write through pointers, which autograd cannot see.
+mark_changed = _private("_C._increment_version", torch.autograd.graph.increment_version)
+dispatch_modes = _private("utils._python_dispatch._get_current_dispatch_mode_stack", list)
+
+EAGER_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def is_eager(x: object) -> bool:
+    """Whether `x` holds real values and nothing traces the call, so it needs no registered op."""
+    return not (
+        is_dynamo_compiling()
+        or type(x) not in EAGER_TYPES
+        or _may_have_dispatch_mode()
+        or _may_be_in_functorch()
+        or _forward_ad._current_level >= 0
+        or _may_be_in_jit_trace()
+    )
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode AD is active. They see only through PyTorch's own ops."""
+    return _is_in_functorch() or _forward_ad._current_level >= 0
+
+
+def is_exporting_onnx() -> bool:
+    """The cheap tests come first, as the first use of `torch.onnx` imports it."""
+    if is_dynamo_compiling() or not (torch.compiler.is_exporting() or _may_be_in_jit_trace()):
+        return False
+    return torch.onnx.is_in_onnx_export()
+
+
+def is_batched_gradient(dout: Tensor, dfinal: Tensor | None) -> bool:
+    """Whether a backward runs under `is_grads_batched`, which uses an older kind of vmap."""
+    return not is_dynamo_compiling() and (
+        _is_legacy_batched(dout) or (dfinal is not None and _is_legacy_batched(dfinal))
+    )
+
+
+def is_in_backward() -> bool:
+    return _graph_task_id() != -1
+
+
+def is_known(condition: Any) -> bool:
+    """Whether a condition on sizes holds. False if they are unbacked: known only at run time."""
+    if condition is False or condition is True:
+        return condition
+    if isinstance(condition, Tensor):  # Sizes are tensors under torch.jit.trace.
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # It imports SymPy.
+
+    return guard_or_false(condition)
+
+
+def address_of(tensor: Tensor) -> int:
+    """Where a tensor's first element lies, or 0 if it is empty, traced or has no memory."""
+    if is_dynamo_compiling() or type(tensor) not in EAGER_TYPES or is_transformed():
+        return 0
+    try:
+        return tensor.data_ptr()
+    except RuntimeError:  # It has no storage.
+        return 0
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """Whether a tensor has elements and an empty storage, as sharded parameters do between uses."""
+    if is_dynamo_compiling() or type(tensor) not in EAGER_TYPES:
+        return False
+    try:
+        is_empty = (tensor.is_cuda or tensor.is_cpu) and tensor.untyped_storage().nbytes() == 0
+    except NotImplementedError:  # A transform's wrapper has no storage of its own.
+        return False
+    return is_empty and tensor.numel() > 0 and not _is_zero_tensor(tensor)
+
+
+def is_sealed_view(tensor: Tensor) -> bool:
+    """Whether autograd refuses a write through a view, as it does after unbind or no_grad."""
+    if is_dynamo_compiling() or tensor._base is None or _creation_meta is None:
+        return False
+    return _creation_meta(tensor).name != "DEFAULT"
+
+
+def entry_point(op: Any) -> Any:
+    """The C++ function that lies under an op's two layers of Python."""
+    return getattr(op, "_op", op)
