@@ -6,7 +6,7 @@ source "$(dirname "$0")/environment.sh"
 
 enter_venv build
 pip_install uv
-uv=$(command -v uv)
+uv=$(python -c 'import uv; print(uv.find_uv_bin())')
 venvs=${VENVS:-$root/.build}
 
 # test_under NAME REQUIREMENT PYTEST_ARGUMENT...
