@@ -1,8 +1,8 @@
 // The kernels for x86-64 with AVX2.
 #if defined(__x86_64__)
-#include "level.h"
+#include "isa.h"
 
-#define CONV_LEVEL avx2
+#define CONV_ISA avx2
 #define CONV_LANES 8
 CONV_BEGIN_TARGET("avx2,fma,f16c")
 #include "backward.h"
@@ -10,6 +10,6 @@ CONV_BEGIN_TARGET("avx2,fma,f16c")
 CONV_END_TARGET
 
 namespace causal_conv1d::cpu {
-const Level kAvx2 = {avx2::forward, avx2::backward};
+const Kernels kAvx2 = {avx2::forward, avx2::backward};
 }
 #endif

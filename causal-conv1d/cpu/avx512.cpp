@@ -1,8 +1,8 @@
 // The kernels for x86-64 with AVX-512.
 #if defined(__x86_64__)
-#include "level.h"
+#include "isa.h"
 
-#define CONV_LEVEL avx512
+#define CONV_ISA avx512
 #define CONV_LANES 16
 CONV_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,fma")
 #include "backward.h"
@@ -10,6 +10,6 @@ CONV_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,fma")
 CONV_END_TARGET
 
 namespace causal_conv1d::cpu {
-const Level kAvx512 = {avx512::forward, avx512::backward};
+const Kernels kAvx512 = {avx512::forward, avx512::backward};
 }
 #endif

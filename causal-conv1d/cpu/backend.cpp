@@ -1,18 +1,18 @@
-// The CPU backend: checks the index values, then runs the kernels of the best level.
+// The CPU backend: checks the index values, then runs the kernels of the best instruction set.
 #include <cstdlib>
 #include <stdexcept>
 #include <string>
 #include <unordered_map>
 
-#include "level.h"
+#include "isa.h"
 
 namespace causal_conv1d {
 namespace {
 
 using std::to_string;
 
-// ATEN_CPU_CAPABILITY lowers the level, as it does for torch's own kernels.
-const cpu::Level& choose_level() {
+// ATEN_CPU_CAPABILITY caps the instruction set, as it does for torch's own kernels.
+const cpu::Kernels& choose_kernels() {
 #if defined(__x86_64__)
   const char* setting = std::getenv("ATEN_CPU_CAPABILITY");
   const std::string limit = setting ? setting : "";
@@ -27,8 +27,8 @@ const cpu::Level& choose_level() {
   return cpu::kBaseline;
 }
 
-const cpu::Level& level() {
-  static const cpu::Level& chosen = choose_level();
+const cpu::Kernels& kernels() {
+  static const cpu::Kernels& chosen = choose_kernels();
   return chosen;
 }
 
@@ -59,19 +59,20 @@ void check_indices(const Conv& conv) {
   }
 }
 
-// The kernels compare ids a vector at a time, so others than contiguous int32 are renumbered.
-Conv with_plain_ids(Conv conv, Context& context) {
+// The kernels compare `seq_idx` a vector at a time, so they need it as contiguous int32. Other ids
+// are renumbered, since a cast could make two different 64-bit ids equal.
+Conv with_int32_ids(Conv conv, Context& context) {
   const IndexView given = conv.seq_idx;
   if (!given || (given.type == IndexType::kInt32 && given.time_stride == 1)) return conv;
   auto* ids =
       static_cast<int32_t*>(context.scratch(conv.batch_size * conv.length * sizeof(int32_t)));
   conv.seq_idx = {ids, conv.length, 1, IndexType::kInt32};
-  for (int64_t row = 0; row < conv.batch_size; ++row) {
+  for (int64_t batch = 0; batch < conv.batch_size; ++batch) {
     std::unordered_map<int64_t, int32_t> numbers;
     int32_t number = 0;
-    for (int64_t time = 0; time < conv.length; ++time) {
-      const int64_t id = given(row, time);
-      if (time == 0 || id != given(row, time - 1)) {
+    for (int64_t token = 0; token < conv.length; ++token) {
+      const int64_t id = given(batch, token);
+      if (token == 0 || id != given(batch, token - 1)) {
         number = id < 0 ? -1 : numbers.try_emplace(id, numbers.size()).first->second;
       }
       *ids++ = number;
@@ -80,10 +81,11 @@ Conv with_plain_ids(Conv conv, Context& context) {
   return conv;
 }
 
-void run_forward(const Conv& conv, const View& out, const cpu::Destination& destination,
+void run_forward(const Conv& conv, const View& out, const cpu::StateOutput& state_output,
                  Context& context) {
   check_indices(conv);
-  if (conv.channels > 0) level().forward(with_plain_ids(conv, context), out, destination, context);
+  if (conv.channels > 0)
+    kernels().forward(with_int32_ids(conv, context), out, state_output, context);
 }
 
 }  // namespace
@@ -102,7 +104,7 @@ void last_inputs(const Conv& conv, const View& final_states, Context& context) {
 
 void backward(const Conv& conv, const Gradients& gradients, Context& context) {
   check_indices(conv);
-  if (conv.channels > 0) level().backward(with_plain_ids(conv, context), gradients, context);
+  if (conv.channels > 0) kernels().backward(with_int32_ids(conv, context), gradients, context);
 }
 
 }  // namespace causal_conv1d

@@ -1,43 +1,45 @@
-// Backward. A tile recomputes the sums of its own positions and of the history's length after them,
-// which is all that its part of `dx` depends on.
+// Backward. A task owns `dx` for one block of channels over one split of the tokens, and that
+// split's partial sums of `dweight` and `dbias`. A second pass adds the splits in order, so no
+// atomics are needed and the result is deterministic.
 //
-// Each task sums the filter's gradient over its part, and a second pass adds the parts in order.
+// A "sum" is an output before its activation, and `dsums` are the gradients of the sums. A token's
+// `dx` depends on the dsums of the `history` tokens after it, so a tile recomputes those as well.
 #pragma once
 
 #include "worker.h"
 
-namespace causal_conv1d::cpu::CONV_LEVEL {
+namespace causal_conv1d::cpu::CONV_ISA {
 
 class BackwardWorker : Worker {
  public:
-  // `partials` is (part, channel, tap), with the bias as one more tap.
+  // `partials` is (split, channel, tap), with the bias as one more tap.
   BackwardWorker(const Conv& conv, const Plan& plan, const Gradients& gradients,
                  const View& partials)
       : Worker(conv, plan),
         gradients_(gradients),
         partials_(partials),
         dsum_buffer_(tile_floats()),
-        track_buffer_((plan.span + plan.halo) * plan.group + filter_pitch()),
+        group_buffer_((plan.tile_tokens + plan.halo) * plan.group_channels + filter_pitch()),
         dfilter_(filter_floats()) {}
 
   void run(int64_t task) {
-    const int64_t block = task % plan_.blocks, part = task / plan_.blocks;
+    const int64_t block = task % plan_.blocks, split = task / plan_.blocks;
     begin_block(block);
     dsums_ = tile_in(dsum_buffer_, block);
     std::fill(dfilter_.begin(), dfilter_.end(), 0.0);
-    for_each_span(conv_, plan_, task, [&](const Span& span, const Span& next) {
-      aim_prefetchers(span, next);
-      write_gradients(span);
+    for_each_tile(conv_, plan_, task, [&](const Tile& tile, const Tile& next) {
+      aim_prefetchers(tile, next);
+      write_gradients(tile);
     });
-    store(summed_dfilter(), partials_, part, 0, conv_.filter.width + 1);
+    store(summed_dfilter(), partials_, split, 0, conv_.filter.width + 1);
   }
 
-  void add_parts(int64_t block) {
+  void add_splits(int64_t block) {
     const int width = conv_.filter.width;
     begin_block(block);
     std::fill(dfilter_.begin(), dfilter_.end(), 0.0);
-    for (int64_t part = 0; part < plan_.parts; ++part) {
-      load(filter_, partials_, part, 0, width + 1);
+    for (int64_t split = 0; split < plan_.splits; ++split) {
+      load(filter_, partials_, split, 0, width + 1);
       for (size_t at = 0; at < dfilter_.size(); ++at) dfilter_[at] += filter_.data[at];
     }
     std::copy(dfilter_.begin(), dfilter_.end(), filter_.data);
@@ -46,105 +48,109 @@ class BackwardWorker : Worker {
   }
 
  private:
-  static constexpr int kPiece = 16 * kLanes;  // floats between two steps of the prefetchers
+  static constexpr int kChunk = 16 * kLanes;  // floats between two steps of the prefetchers
 
-  void aim_prefetchers(const Span& span, const Span& next) {
-    const int steps = inputs_.tracks() * (span.length * plan_.group / kPiece) + 1;
+  void aim_prefetchers(const Tile& tile, const Tile& next) {
+    const int steps = inputs_.groups() * (tile.length * plan_.group_channels / kChunk) + 1;
     Prefetcher* prefetcher = prefetchers_;
     for (const View* view : {&conv_.x, &gradients_.dout, &gradients_.dx}) {
-      prefetcher++->aim(*view, next.sequence.batch, next.block * plan_.block, next.column(),
-                        channels_in(next.block), next.length, steps);
+      prefetcher++->aim(*view, next.sequence.batch, next.block * plan_.block_channels,
+                        next.begin_in_x(), channels_in(next.block), next.length, steps);
     }
   }
 
-  // The inputs' gradients take the place of the inputs in the tile.
-  void write_gradients(const Span& span) {
-    const Sequence& sequence = span.sequence;
+  // `dx` overwrites the inputs in `inputs_`, and is stored from there.
+  void write_gradients(const Tile& tile) {
+    const Sequence& sequence = tile.sequence;
     if (sequence.status == Status::kLive) {
-      const bool with_state = gradients_.dinitial && span.begin == 0;
+      const bool with_state = gradients_.dinitial && tile.begin == 0;
       const int reach =
-          static_cast<int>(std::min<int64_t>(span.length + history_, sequence.length - span.begin));
-      load_inputs(inputs_.from(-history_), sequence, span.begin - history_, history_ + reach);
+          static_cast<int>(std::min<int64_t>(tile.length + history_, sequence.length - tile.begin));
+      load_inputs(inputs_.from(-history_), sequence, tile.begin - history_, history_ + reach);
       if (with_state) clear(dsums_.from(-plan_.halo), plan_.halo);
-      load(dsums_, gradients_.dout, sequence.batch, span.column(), reach);
-      const int32_t* ids = load_ids(span, reach);
-      for (int track = 0; track < inputs_.tracks(); ++track) {
-        find_dsums(track, ids, reach, span.length + history_);
-        add_dfilter(track, ids, span.length * plan_.group);
-        find_dinputs(track, ids, with_state ? -plan_.halo : 0, span.length);
+      load(dsums_, gradients_.dout, sequence.batch, tile.begin_in_x(), reach);
+      const int32_t* ids = load_ids(tile, reach);
+      for (int group = 0; group < inputs_.groups(); ++group) {
+        find_dsums(group, ids, reach, tile.length + history_);
+        add_dfilter(group, ids, tile.length * plan_.group_channels);
+        find_dinputs(group, ids, with_state ? -plan_.halo : 0, tile.length);
       }
-      if (gradients_.dfinal) add_dfinal(span, with_state ? -history_ : 0);
-      if (with_state) store(inputs_.from(-history_), gradients_.dinitial, span.index, 0, history_);
+      if (gradients_.dfinal) add_dfinal(tile, with_state ? -history_ : 0);
+      if (with_state) store(inputs_.from(-history_), gradients_.dinitial, tile.index, 0, history_);
     } else {
-      clear(inputs_, span.length);
+      clear(inputs_, tile.length);
     }
-    store(inputs_, gradients_.dx, sequence.batch, span.column(), span.length);
+    store(inputs_, gradients_.dx, sequence.batch, tile.begin_in_x(), tile.length);
   }
 
-  // Turns `reach` positions of `dout` into the gradients of the sums, with zeros on to `end`.
-  void find_dsums(int track, const int32_t* ids, int reach, int end) {
-    float* dsums = dsums_.track(track);
-    const int count = reach * plan_.group;
-    float* sums = track_buffer_.data() + filter_pitch();
-    for (int at = 0; at < count; at += kPiece) {
+  // Turns `reach` tokens of `dout` into dsums, and fills the tokens from there to `end` with zeros.
+  void find_dsums(int group, const int32_t* ids, int reach, int end) {
+    float* dsums = dsums_.group(group);
+    const int count = reach * plan_.group_channels;
+    float* sums = group_buffer_.data() + filter_pitch();
+    for (int at = 0; at < count; at += kChunk) {
       for (Prefetcher& prefetcher : prefetchers_) prefetcher.step();
       if (conv_.filter.activation == Activation::kIdentity) continue;
-      const int piece = std::min(kPiece, count - at);
-      convolve(taps_of(track, ids), bias_of(track), inputs_.track(track), sums, at, at + piece);
-      deactivate_all(conv_.filter.activation, sums + at, dsums + at, piece);
+      const int chunk = std::min(kChunk, count - at);
+      convolve(taps_of(group, ids), bias_of(group), inputs_.group(group), sums, at, at + chunk);
+      activation_backward(conv_.filter.activation, sums + at, dsums + at, chunk);
     }
     clear_padding(ids, dsums, count);
-    for (int at = count; at <= end * plan_.group; at += kLanes) write(dsums + at, Vector{});
+    for (int at = count; at <= end * plan_.group_channels; at += kLanes)
+      write(dsums + at, Vector{});
   }
 
-  // A tile's sums are float32. Their total is double, or a long sequence would lose digits.
-  void add_dfilter(int track, const int32_t* ids, int count) {
-    const Taps taps = taps_of(track, ids);
-    const float *dsums = dsums_.track(track), *inputs = inputs_.track(track);
-    float* sums = track_buffer_.data();
+  // Accumulates in float32 within a tile and in double across tiles, or a long sequence would lose
+  // digits.
+  void add_dfilter(int group, const int32_t* ids, int count) {
+    const Taps taps = taps_of(group, ids);
+    const float *dsums = dsums_.group(group), *inputs = inputs_.group(group);
+    float* sums = group_buffer_.data();
     for (int tap = 0, offset = taps.first; tap < taps.width; ++tap, offset += taps.step) {
       write(sums + tap * kLanes, ids ? correlate<true>(taps, dsums, inputs, offset, count)
                                      : correlate<false>(taps, dsums, inputs, offset, count));
     }
     write(sums + taps.width * kLanes, total(dsums, count));
-    double* totals = dfilter_.data() + track * filter_pitch();
+    double* totals = dfilter_.data() + group * filter_pitch();
     for (int at = 0; at < filter_pitch(); ++at) totals[at] += sums[at];
   }
 
-  // The same filter, run backward in time.
-  void find_dinputs(int track, const int32_t* ids, int begin, int end) {
-    Taps taps = taps_of(track, ids);
+  // `dx` is the dsums convolved with the same filter, reversed in time.
+  void find_dinputs(int group, const int32_t* ids, int begin, int end) {
+    Taps taps = taps_of(group, ids);
     taps.first = -taps.first;
     taps.step = -taps.step;
-    convolve(taps, Vector{}, dsums_.track(track), inputs_.track(track), begin * plan_.group,
-             end * plan_.group);
+    convolve(taps, Vector{}, dsums_.group(group), inputs_.group(group),
+             begin * plan_.group_channels, end * plan_.group_channels);
   }
 
-  // The final state is a copy of the last inputs. `first` is the first position of the tile to get
-  // it.
-  void add_dfinal(const Span& span, int first) {
-    const int64_t state_begin = span.sequence.length - history_;
-    const int64_t begin = std::max(span.begin + first, state_begin);
-    if (begin >= span.begin + span.length) return;
-    const int count = static_cast<int>(span.begin + span.length - begin);
-    load(dsums_, gradients_.dfinal, span.index, begin - state_begin, count);
-    clear_other_ids(dsums_, span.sequence, begin, count);
-    for (int track = 0; track < inputs_.tracks(); ++track) {
-      float* dinputs = inputs_.from(begin - span.begin).track(track);
-      for (int at = 0; at < count * plan_.group; ++at) dinputs[at] += dsums_.track(track)[at];
+  // The final state is a copy of the last inputs, so its gradient adds to theirs. `first` is
+  // negative where the tile also owns `dinitial`, which a short sequence's final state reaches.
+  void add_dfinal(const Tile& tile, int first) {
+    const int64_t state_begin = tile.sequence.length - history_;
+    const int64_t begin = std::max(tile.begin + first, state_begin);
+    if (begin >= tile.begin + tile.length) return;
+    const int count = static_cast<int>(tile.begin + tile.length - begin);
+    load(dsums_, gradients_.dfinal, tile.index, begin - state_begin, count);
+    clear_other_ids(dsums_, tile.sequence, begin, count);
+    for (int group = 0; group < inputs_.groups(); ++group) {
+      float* dinputs = inputs_.from(begin - tile.begin).group(group);
+      for (int at = 0; at < count * plan_.group_channels; ++at)
+        dinputs[at] += dsums_.group(group)[at];
     }
   }
 
-  // Overwrites the filter. Along time, a channel's gradient is spread over the lanes.
-  Tile summed_dfilter() {
-    if (plan_.group > 1) {
+  // Returns `dfilter_` as float32, in the filter's buffer. Where vectors run along time, it first
+  // adds up each channel's lanes.
+  FloatTile summed_dfilter() {
+    if (plan_.group_channels > 1) {
       std::copy(dfilter_.begin(), dfilter_.end(), filter_.data);
       return filter_;
     }
     const double* lanes = dfilter_.data();
-    for (int track = 0; track < filter_.channels; ++track) {
+    for (int group = 0; group < filter_.channels; ++group) {
       for (int tap = 0; tap <= conv_.filter.width; ++tap, lanes += kLanes) {
-        filter_.track(track)[tap] = static_cast<float>(std::accumulate(lanes, lanes + kLanes, 0.0));
+        filter_.group(group)[tap] = static_cast<float>(std::accumulate(lanes, lanes + kLanes, 0.0));
       }
     }
     return filter_;
@@ -152,32 +158,32 @@ class BackwardWorker : Worker {
 
   const Gradients& gradients_;
   const View& partials_;
-  Tile dsums_ = {};
+  FloatTile dsums_ = {};
   Prefetcher prefetchers_[3];
-  Buffer dsum_buffer_;
-  Buffer track_buffer_;
+  AlignedFloats dsum_buffer_;
+  AlignedFloats group_buffer_;
   std::vector<double> dfilter_;  // laid out as `filter_`
 };
 
 inline void backward(const Conv& conv, const Gradients& gradients, Context& context) {
   constexpr int kWidestBlock = 256;
-  constexpr int kTokensForEachPartial =
-      64;  // keeps the partial sums near 3% of a 16-bit `x`, or less
+  // Keeps the partial sums near 3% of a 16-bit `x`, or less.
+  constexpr int kTokensForEachPartial = 64;
   const int columns = conv.filter.width + 1;
   // Vectors across channels suit either layout; those along time suit only one.
   const View& layout = gradients.dout.channel_stride == 1 ? gradients.dout : conv.x;
   const Plan plan = make_plan(conv, layout, kLanes, kWidestBlock, kTokensForEachPartial * columns);
-  const int64_t part_floats = conv.channels * columns;
-  const View partials = {context.scratch(plan.parts * part_floats * sizeof(float)), part_floats, 1,
-                         conv.channels, DType::kFloat32};
+  const int64_t split_floats = conv.channels * columns;
+  const View partials = {context.scratch(plan.splits * split_floats * sizeof(float)), split_floats,
+                         1, conv.channels, DType::kFloat32};
   context.parallel_for(plan.tasks(), plan.grain, [&](int64_t begin, int64_t end) {
     BackwardWorker worker(conv, plan, gradients, partials);
     for (int64_t task = begin; task < end; ++task) worker.run(task);
   });
   context.parallel_for(plan.blocks, plan.grain, [&](int64_t begin, int64_t end) {
     BackwardWorker worker(conv, plan, gradients, partials);
-    for (int64_t block = begin; block < end; ++block) worker.add_parts(block);
+    for (int64_t block = begin; block < end; ++block) worker.add_splits(block);
   });
 }
 
-}  // namespace causal_conv1d::cpu::CONV_LEVEL
+}  // namespace causal_conv1d::cpu::CONV_ISA

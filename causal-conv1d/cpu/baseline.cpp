@@ -1,11 +1,11 @@
 // The kernels for any processor: SSE2 on x86-64, NEON on aarch64.
-#include "level.h"
+#include "isa.h"
 
-#define CONV_LEVEL baseline
+#define CONV_ISA baseline
 #define CONV_LANES 4
 #include "backward.h"
 #include "forward.h"
 
 namespace causal_conv1d::cpu {
-const Level kBaseline = {baseline::forward, baseline::backward};
+const Kernels kBaseline = {baseline::forward, baseline::backward};
 }

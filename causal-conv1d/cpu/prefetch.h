@@ -1,5 +1,5 @@
-// Fetches the next tile's memory a little at a time, during the arithmetic on this one. A tile is
-// moved in one burst, and the processor's own prefetcher would leave it waiting.
+// Prefetches the next tile a little at a time, during the arithmetic on this one. A tile is loaded
+// in one burst, which the hardware prefetcher would not see coming.
 #pragma once
 
 #include "plan.h"
@@ -16,14 +16,14 @@ constexpr int kCacheLineBytes = 64;
 
 class Prefetcher {
  public:
-  // Aims at `count` positions of `channels` channels, to be fetched in `steps` steps.
-  void aim(const View& view, int64_t row, int64_t first_channel, int64_t time, int channels,
+  // Aims at `count` tokens of `channels` channels, to be fetched over `steps` calls of `step`.
+  void aim(const View& view, int64_t batch, int64_t first_channel, int64_t token, int channels,
            int count, int steps) {
     const bool along_time = view.time_stride == 1;
     runs_ = 0;
     if (!view || count == 0 || (!along_time && view.channel_stride != 1)) return;
     const int size = size_of(view.dtype);
-    run_ = reinterpret_cast<uintptr_t>(view.data) + view.offset(row, first_channel, time) * size;
+    run_ = reinterpret_cast<uintptr_t>(view.data) + view.offset(batch, first_channel, token) * size;
     runs_ = along_time ? channels : count;
     run_bytes_ = (along_time ? count : channels) * size;
     pitch_ = (along_time ? view.channel_stride : view.time_stride) * size;
@@ -50,7 +50,7 @@ class Prefetcher {
   }
 
  private:
-  uintptr_t run_ = 0;  // a contiguous stretch of the tile
+  uintptr_t run_ = 0;  // the contiguous run of bytes being fetched
   int64_t pitch_ = 0;
   int runs_ = 0;
   int run_bytes_ = 0;

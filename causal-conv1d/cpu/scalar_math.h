@@ -1,4 +1,4 @@
-// The mathematics of activation.h, free of branches and calls so that loops over it vectorise.
+// The sigmoid that activation.h needs, free of branches and calls so that loops over it vectorise.
 #pragma once
 
 #include <cstdint>

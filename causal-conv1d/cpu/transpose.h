@@ -4,18 +4,18 @@
 
 #include "vector.h"
 
-namespace causal_conv1d::cpu::CONV_LEVEL {
+namespace causal_conv1d::cpu::CONV_ISA {
 
 constexpr std::make_integer_sequence<int, kLanes> kEachLane;
 
-inline bool is_dense(const View& view, int64_t columns) {
+inline bool is_contiguous_matrix(const View& view, int64_t columns) {
   return view.time_stride == 1 && view.channel_stride == columns;
 }
 
 // Calls `body` with `columns` as a constant. False if that many are not transposed in registers.
 template <int kCandidate = 2, typename Body>
 inline bool with_few_columns(int64_t columns, Body&& body) {
-  if constexpr (kCandidate > kMaxDenseColumns) {
+  if constexpr (kCandidate > kMaxTransposedColumns) {
     return false;
   } else {
     if (columns != kCandidate) return with_few_columns<kCandidate + 1>(columns, body);
@@ -45,8 +45,8 @@ inline Vector interleave(Vector a, Vector b, std::integer_sequence<int, kLane...
   return shuffle<(kLane / 4 * 4 + kFirst + kLane % 4 / 2 + kLane % 2 * kLanes)...>(a, b);
 }
 
-// Four columns are the common case. Shuffles within four lanes do most of it, as AVX2 is slow at
-// the others.
+// Four columns are the common case. Shuffles within 128 bits do most of the work, as AVX2 is slow
+// at shuffles across them.
 inline void transpose_four_columns(const Vector* matrix, Vector* columns) {
   const Vector pairs[] = {interleave<0>(matrix[0], matrix[2], kEachLane),
                           interleave<0>(matrix[1], matrix[3], kEachLane),
@@ -54,15 +54,15 @@ inline void transpose_four_columns(const Vector* matrix, Vector* columns) {
                           interleave<2>(matrix[1], matrix[3], kEachLane)};
   for (int column = 0; column < 4; ++column) {
     const Vector a = pairs[column / 2 * 2], b = pairs[column / 2 * 2 + 1];
-    const Vector mixed[kMaxDenseColumns] = {column % 2 ? interleave<2>(a, b, kEachLane)
-                                                       : interleave<0>(a, b, kEachLane)};
+    const Vector mixed[kMaxTransposedColumns] = {column % 2 ? interleave<2>(a, b, kEachLane)
+                                                            : interleave<0>(a, b, kEachLane)};
     columns[column] = transposed<kLanes / 4, 4, 0>(mixed, kEachLane);
   }
 }
 
 template <int kColumns, typename T>
 inline void widen_columns(const T* elements, Vector* columns) {
-  Vector matrix[kMaxDenseColumns] = {};
+  Vector matrix[kMaxTransposedColumns] = {};
   for (int at = 0; at < kColumns; ++at) matrix[at] = widen(elements + at * kLanes);
   if constexpr (kColumns == 4) return transpose_four_columns(matrix, columns);
   transpose<kLanes, kColumns>(matrix, columns, std::make_integer_sequence<int, kColumns>());
@@ -70,10 +70,10 @@ inline void widen_columns(const T* elements, Vector* columns) {
 
 template <int kColumns, typename T>
 inline void narrow_columns(T* elements, const Vector* columns) {
-  Vector matrix[kMaxDenseColumns] = {}, rows[kColumns];
+  Vector matrix[kMaxTransposedColumns] = {}, rows[kColumns];
   for (int at = 0; at < kColumns; ++at) matrix[at] = columns[at];
   transpose<kColumns, kLanes>(matrix, rows, std::make_integer_sequence<int, kColumns>());
   for (int at = 0; at < kColumns; ++at) narrow(elements + at * kLanes, rows[at]);
 }
 
-}  // namespace causal_conv1d::cpu::CONV_LEVEL
+}  // namespace causal_conv1d::cpu::CONV_ISA

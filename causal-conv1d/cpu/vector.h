@@ -1,9 +1,9 @@
-// A vector of float32 for the level being compiled, and all that differs between processors.
+// A vector of float32 for the instruction set being compiled, and all that differs between them.
 #pragma once
 
-#include "level.h"
+#include "isa.h"
 
-namespace causal_conv1d::cpu::CONV_LEVEL {
+namespace causal_conv1d::cpu::CONV_ISA {
 
 constexpr int kLanes = CONV_LANES;
 using Vector = float __attribute__((vector_size(4 * kLanes)));
@@ -130,4 +130,4 @@ inline void narrow(Float16* target, Vector values) {
 }
 #endif
 
-}  // namespace causal_conv1d::cpu::CONV_LEVEL
+}  // namespace causal_conv1d::cpu::CONV_ISA

@@ -1,10 +1,10 @@
-// What one thread holds in either pass: a block's filter, and a tile of its inputs and their ids.
+// What a thread holds in both passes: one block's filter, and one tile's inputs and `seq_idx`.
 #pragma once
 
+#include "arithmetic.h"
 #include "tile.h"
-#include "track.h"
 
-namespace causal_conv1d::cpu::CONV_LEVEL {
+namespace causal_conv1d::cpu::CONV_ISA {
 
 class Worker {
  protected:
@@ -12,30 +12,31 @@ class Worker {
       : conv_(conv),
         plan_(plan),
         history_(conv.filter.history()),
-        // An odd number of vectors spreads the tracks over the cache's sets.
-        pitch_(((plan.span + 2 * plan.halo) * plan.group + kLanes) | kLanes),
+        // An odd number of vectors keeps the groups from mapping to the same cache sets.
+        pitch_(((plan.tile_tokens + 2 * plan.halo) * plan.group_channels + kLanes) | kLanes),
         input_buffer_(tile_floats()),
         filter_buffer_(filter_floats()),
         id_buffer_(conv.seq_idx ? pitch_ : 0) {}
 
-  int tile_floats() const { return plan_.block / plan_.group * pitch_; }
-  int filter_floats() const { return plan_.block / plan_.group * filter_pitch(); }
+  int tile_floats() const { return plan_.block_channels / plan_.group_channels * pitch_; }
+  int filter_floats() const { return plan_.block_channels / plan_.group_channels * filter_pitch(); }
   int filter_pitch() const { return (conv_.filter.width + 1) * kLanes; }
 
-  Tile tile_in(Buffer& buffer, int64_t block) const {
-    return {buffer.data() + plan_.halo * plan_.group, pitch_, plan_.group, block * plan_.block,
-            channels_in(block)};
+  FloatTile tile_in(AlignedFloats& buffer, int64_t block) const {
+    return {buffer.data() + plan_.halo * plan_.group_channels, pitch_, plan_.group_channels,
+            block * plan_.block_channels, channels_in(block)};
   }
 
   int channels_in(int64_t block) const {
-    return static_cast<int>(std::min<int64_t>(plan_.block, conv_.channels - block * plan_.block));
+    return static_cast<int>(
+        std::min<int64_t>(plan_.block_channels, conv_.channels - block * plan_.block_channels));
   }
 
-  // Each track of `filter_` gets a vector for each tap, then one for the bias.
+  // Loads the block's filter. Each group gets a vector for each tap, then one for the bias.
   void begin_block(int64_t block) {
     const Filter& filter = conv_.filter;
     inputs_ = tile_in(input_buffer_, block);
-    filter_ = {filter_buffer_.data(), filter_pitch(), plan_.group, inputs_.first_channel,
+    filter_ = {filter_buffer_.data(), filter_pitch(), plan_.group_channels, inputs_.first_channel,
                inputs_.channels};
     if (!filter.weight) return;
     load(filter_, filter.weight, 0, 0, filter.width);
@@ -44,29 +45,30 @@ class Worker {
     } else {
       clear(filter_.from(filter.width), 1);
     }
-    for (int track = 0; plan_.group == 1 && track < filter_.channels; ++track) {
-      float* values = filter_.track(track);
+    for (int group = 0; plan_.group_channels == 1 && group < filter_.channels; ++group) {
+      float* values = filter_.group(group);
       for (int tap = filter.width; tap >= 0; --tap)
         write(values + tap * kLanes, splat(values[tap]));
     }
   }
 
-  Taps taps_of(int track, const int32_t* ids) const {
-    return {filter_.track(track), conv_.filter.width, -history_ * plan_.group,
-            conv_.filter.dilation * plan_.group, ids};
+  Taps taps_of(int group, const int32_t* ids) const {
+    return {filter_.group(group), conv_.filter.width, -history_ * plan_.group_channels,
+            conv_.filter.dilation * plan_.group_channels, ids};
   }
 
-  Vector bias_of(int track) const {
-    return read(filter_.track(track) + conv_.filter.width * kLanes);
+  Vector bias_of(int group) const {
+    return read(filter_.group(group) + conv_.filter.width * kLanes);
   }
 
-  // Fills `tile` with `count` inputs from position `begin`, which is negative in the state.
-  void load_inputs(const Tile& tile, const Sequence& sequence, int64_t begin, int count) const {
+  // Fills `tile` with `count` inputs from token `begin`. Negative tokens come from the state.
+  void load_inputs(const FloatTile& tile, const Sequence& sequence, int64_t begin,
+                   int count) const {
     const int old = static_cast<int>(std::clamp<int64_t>(-begin, 0, count));
     const States& states = conv_.states;
     if (old == 0 || !sequence.has_state) {
       clear(tile, old);
-    } else if (states.columns <= kMaxDenseColumns && sequence.oldest_column == 0) {
+    } else if (states.columns <= kMaxTransposedColumns && sequence.oldest_column == 0) {
       // A short state is quicker to load whole. The extra columns land in the halo.
       load(tile.from(-begin - states.columns), states.values, sequence.slot, 0,
            static_cast<int>(states.columns));
@@ -79,33 +81,36 @@ class Worker {
     load(tile.from(old), conv_.x, sequence.batch, sequence.begin + begin + old, count - old);
   }
 
-  // The ids of a span's history and of `count` positions, laid out as a track. Null where they are
-  // all one sequence's.
-  const int32_t* load_ids(const Span& span, int count) {
+  // The `seq_idx` of a tile's history and of `count` tokens, laid out like one group of the inputs.
+  // Null where no tap needs a mask: the ids are all equal, and not padding.
+  const int32_t* load_ids(const Tile& tile, int count) {
     if (!conv_.seq_idx) return nullptr;
-    const int32_t* row = static_cast<const int32_t*>(conv_.seq_idx.data) +
-                         span.sequence.batch * conv_.seq_idx.batch_stride + span.begin;
-    const int first = -static_cast<int>(std::min<int64_t>(history_, span.begin));
+    const int32_t* given = static_cast<const int32_t*>(conv_.seq_idx.data) +
+                           tile.sequence.batch * conv_.seq_idx.batch_stride + tile.begin;
+    const int first = -static_cast<int>(std::min<int64_t>(history_, tile.begin));
     int32_t differences = 0;
-    for (int position = first; position < count; ++position) differences |= row[position] ^ row[0];
-    if (differences == 0 && row[0] >= 0) return nullptr;
+    for (int token = first; token < count; ++token) differences |= given[token] ^ given[0];
+    if (differences == 0 && given[0] >= 0) return nullptr;
 
-    int32_t* ids = id_buffer_.data() + plan_.halo * plan_.group;
-    std::fill(ids - history_ * plan_.group, ids + first * plan_.group, row[first]);
-    if (plan_.group == 1) {
-      std::copy(row + first, row + count, ids + first);
+    int32_t* ids = id_buffer_.data() + plan_.halo * plan_.group_channels;
+    std::fill(ids - history_ * plan_.group_channels, ids + first * plan_.group_channels,
+              given[first]);
+    if (plan_.group_channels == 1) {
+      std::copy(given + first, given + count, ids + first);
     } else {
-      for (int at = first; at < count; ++at) write(ids + at * kLanes, Ints{} + row[at]);
+      for (int at = first; at < count; ++at) write(ids + at * kLanes, Ints{} + given[at]);
     }
     return ids;
   }
 
-  // Zeroes what a final state leaves out, in a tile of `count` positions from `begin`.
-  void clear_other_ids(const Tile& tile, const Sequence& sequence, int64_t begin, int count) const {
-    for (int position = 0; conv_.seq_idx && position < count; ++position) {
-      if (same_id(conv_, sequence.batch, begin + position, sequence.length - 1)) continue;
-      for (int track = 0; track < tile.tracks(); ++track) {
-        std::fill_n(tile.from(position).track(track), tile.group, 0.0f);
+  // A final state keeps only the tokens with the last token's id. Zeroes the others, among `count`
+  // tokens from `begin`.
+  void clear_other_ids(const FloatTile& tile, const Sequence& sequence, int64_t begin,
+                       int count) const {
+    for (int token = 0; conv_.seq_idx && token < count; ++token) {
+      if (same_id(conv_, sequence.batch, begin + token, sequence.length - 1)) continue;
+      for (int group = 0; group < tile.groups(); ++group) {
+        std::fill_n(tile.from(token).group(group), tile.group_channels, 0.0f);
       }
     }
   }
@@ -113,14 +118,14 @@ class Worker {
   const Conv& conv_;
   const Plan& plan_;
   const int history_;
-  Tile inputs_ = {};
-  Tile filter_ = {};
+  FloatTile inputs_ = {};
+  FloatTile filter_ = {};
 
  private:
   const int pitch_;
-  Buffer input_buffer_;
-  Buffer filter_buffer_;
+  AlignedFloats input_buffer_;
+  AlignedFloats filter_buffer_;
   std::vector<int32_t> id_buffer_;
 };
 
-}  // namespace causal_conv1d::cpu::CONV_LEVEL
+}  // namespace causal_conv1d::cpu::CONV_ISA

@@ -18,9 +18,9 @@ class Problem final : public Context {
 
   void run() {
     Conv conv;
-    const bool ragged = pick({0, 0, 1});
-    conv.batch_size = ragged ? 1 : pick({1, 3});
-    conv.sequences = conv.states.slots = ragged ? 3 : conv.batch_size;
+    const bool varlen = pick({0, 0, 1});
+    conv.batch_size = varlen ? 1 : pick({1, 3});
+    conv.sequences = conv.states.slots = varlen ? 3 : conv.batch_size;
     const int64_t channels = conv.channels = pick({5, 16, 64});
     const int64_t length = conv.length = pick({1, 7, 70, 700});
     const int width = pick({1, 2, 3, 4, 7});
@@ -33,8 +33,8 @@ class Problem final : public Context {
     const int64_t offsets[] = {0, length / 3, length / 3, length - length / 8};
     std::vector<int32_t> ids(length);
     for (int64_t time = 0; time < length; ++time) ids[time] = (time / 45 + 1) % 4 - 1;
-    if (ragged) conv.cu_seqlens = {offsets, 1, 0, IndexType::kInt64};
-    if (!ragged && pick({0, 1})) conv.seq_idx = {ids.data(), 0, 1, IndexType::kInt32};
+    if (varlen) conv.cu_seqlens = {offsets, 1, 0, IndexType::kInt64};
+    if (!varlen && pick({0, 1})) conv.seq_idx = {ids.data(), 0, 1, IndexType::kInt32};
 
     const View out = tensor(conv.batch_size, channels, length, &conv.x);
     forward(conv, out, tensor(conv.sequences, channels, history), *this);
@@ -65,8 +65,8 @@ class Problem final : public Context {
   }
 
   // Values of either sign and of size 1/4 to 1, in any dtype and layout, or in those of `like`.
-  View tensor(int64_t rows, int64_t channels, int64_t length, const View* like = nullptr) {
-    const int64_t count = rows * channels * length;
+  View tensor(int64_t batch_size, int64_t channels, int64_t length, const View* like = nullptr) {
+    const int64_t count = batch_size * channels * length;
     if (count == 0) return {};
     const DType dtype = like ? like->dtype : static_cast<DType>(pick({0, 1, 2}));
     const bool channel_last = like ? like->channel_stride == 1 : pick({0, 1});

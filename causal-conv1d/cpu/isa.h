@@ -1,8 +1,8 @@
-// A level is the kernels compiled for one instruction set.
+// What the builds of the kernels share. There is one for each instruction set (ISA).
 //
-// Its source file includes this header, switches the instruction set on, and includes the kernels.
-// Whatever the levels share must be included here, ahead of the switch: the linker keeps one copy
-// of an inline function, and that copy has to run on any processor.
+// An ISA's source file includes this header, enables its instructions, and then includes the
+// kernels into the namespace CONV_ISA. Shared code must be included here, before that: the linker
+// keeps one copy of an inline function, and that copy has to run on any processor.
 #pragma once
 
 #include <algorithm>
@@ -36,24 +36,24 @@
 namespace causal_conv1d::cpu {
 
 // Where a forward pass leaves each sequence's last inputs.
-struct Destination {
+struct StateOutput {
   View states;  // optional
   bool is_pool;
 };
 
-// The kernels take valid index values, at least one channel, and `seq_idx` as int32 with unit
-// stride.
-struct Level {
-  void (*forward)(const Conv&, const View& out, const Destination&, Context&);
+// One ISA's entry points. They expect valid index values, at least one channel, and `seq_idx` as
+// contiguous int32.
+struct Kernels {
+  void (*forward)(const Conv&, const View& out, const StateOutput&, Context&);
   void (*backward)(const Conv&, const Gradients&, Context&);
 };
 
-extern const Level kBaseline, kAvx2, kAvx512;
+extern const Kernels kBaseline, kAvx2, kAvx512;
 
 // Zeroed floats that start on a cache line.
-class Buffer {
+class AlignedFloats {
  public:
-  explicit Buffer(int floats) : lines_(divide_up(floats, kLineFloats)) {}
+  explicit AlignedFloats(int floats) : lines_(divide_up(floats, kLineFloats)) {}
   float* data() { return reinterpret_cast<float*>(lines_.data()); }
 
  private:

@@ -1,10 +1,10 @@
-// The arithmetic on one track of a tile. Counts and offsets are in floats, and each loop runs on to
-// the end of its last vector.
+// The arithmetic on one channel group of a staged tile. Counts and offsets are in floats, and each
+// loop runs on to the end of its last vector.
 #pragma once
 
 #include "tile.h"
 
-namespace causal_conv1d::cpu::CONV_LEVEL {
+namespace causal_conv1d::cpu::CONV_ISA {
 
 // Independent sums in flight, to cover the latency of a multiply-add.
 constexpr int kUnroll = 4;
@@ -15,7 +15,7 @@ struct Taps {
   int width;
   int first;
   int step;
-  const int32_t* ids;  // laid out as the track; null where every tap counts
+  const int32_t* ids;  // `seq_idx`, laid out like the inputs; null where no tap is masked
 };
 
 template <bool kMasked>
@@ -50,7 +50,8 @@ inline void convolve_range(Taps taps, Vector bias, const float* inputs, float* s
   for (; at < end; at += kLanes) convolve_vectors<kMasked, 1>(taps, bias, inputs, sums, at);
 }
 
-// The bias, then the taps in order. `sums` may lie over inputs that no later output reads.
+// Adds the bias first and then the taps in order. `sums` may overlap inputs that no later output
+// reads.
 inline void convolve(const Taps& taps, Vector bias, const float* inputs, float* sums, int begin,
                      int end) {
   if (taps.ids) return convolve_range<true>(taps, bias, inputs, sums, begin, end);
@@ -111,8 +112,9 @@ inline void activate_all(Activation activation, float* sums, int count) {
   });
 }
 
-// Turns the gradients of the outputs into those of their sums.
-inline void deactivate_all(Activation activation, const float* sums, float* gradients, int count) {
+// Turns the gradients of the outputs into those of `sums`, their values before the activation.
+inline void activation_backward(Activation activation, const float* sums, float* gradients,
+                                int count) {
   with_activation(activation, [=](auto constant) {
     for (int at = 0; at < whole_vectors(count); ++at) {
       gradients[at] = activation_gradient<Math>(constant, sums[at], gradients[at]);
@@ -120,4 +122,4 @@ inline void deactivate_all(Activation activation, const float* sums, float* grad
   });
 }
 
-}  // namespace causal_conv1d::cpu::CONV_LEVEL
+}  // namespace causal_conv1d::cpu::CONV_ISA
