@@ -1,6 +1,8 @@
 """What is particular to the CPU backend: its threads, its conversions and its sigmoid."""
 
-import time
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain, permutations, product
 
@@ -32,6 +34,10 @@ def many_tasks(layout):
     yield Prefill((1, 32, TOKENS), layout, lengths=LENGTHS, spare_columns=1)
     yield Update((2, 32, 2100), layout, spare_columns=70, ring=(5, -1))
     yield VarlenStates((TOKENS, 32), layout, lengths=LENGTHS)
+    # Splits that begin just before a sequence, inside its history, and just after that.
+    for first in (4070, 4100, 4112, 4114, 4120):
+        lengths = (first, 0, 8226 - first)
+        yield Conv((1, 9, 8226), layout, dilation=9, lengths=lengths, final="aliased")
     yield Conv((2, 50, 333), layout, dout_layout="cf" if layout == "cl" else "cl")
     yield Conv((9, 50, 37), layout, width=7, initial=True, final="new", state_layout="cf")
     for columns in (2, 3, 4, 7):
@@ -69,11 +75,12 @@ def test_steps_shorter_than_the_state_match_the_oracle(kernel, case):
 
 
 @pytest.mark.parametrize("layout", ["cf", "cl"])
-def test_results_have_the_same_bits_for_any_thread_count(kernel, layout):
+@pytest.mark.parametrize("shape", [(3, 300, 1500), (1, 21, 9001), (40, 530, 7)], ids=str)
+def test_results_have_the_same_bits_for_any_thread_count(kernel, shape, layout):
     memory = Memory("cpu")
-    shapes = [(3, 300, 1500), (300, 4), (300,)]
+    shapes = [shape, (shape[1], 4), (shape[1],)]
     leaves = [memory.randn(shape, torch.float32, layout).requires_grad_() for shape in shapes]
-    dout = memory.randn(shapes[0], torch.float32, layout)
+    dout = memory.randn(shape, torch.float32, layout)
 
     def results(threads):
         torch.set_num_threads(threads)
@@ -81,21 +88,28 @@ def test_results_have_the_same_bits_for_any_thread_count(kernel, layout):
         return out, *torch.autograd.grad(out, leaves, dout)
 
     wanted = results(1)
-    for threads in (2, 3, 7):
+    for threads in (2, 3, 7, 64):
         assert all(map(torch.equal, results(threads), wanted))
 
 
-@pytest.mark.large  # a sanitizer's own work would count
-@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.skipif(
+    sys.platform != "linux" or "backend: OpenMP" not in torch.__config__.parallel_info(),
+    reason="counts OpenMP's threads in /proc",
+)
+@pytest.mark.parametrize("threads", [1, 2, 5])
 def test_obeys_set_num_threads(kernel, threads):
-    x, weight = torch.ones(1, 256, 4096), torch.ones(256, 200)
-    torch.set_num_threads(threads)
-    kernel.causal_conv1d_fn(x, weight)  # outlasts the spinning of threads that were just in use
-    own, everyone = time.thread_time(), time.process_time()
-    for _ in range(8):
+    x, weight = torch.ones(1, 256, 4096), torch.ones(256, 4)
+    kernel.causal_conv1d_fn(x, weight)
+
+    def helpers_started():
+        torch.set_num_threads(threads)
+        before = set(os.listdir("/proc/self/task"))
         kernel.causal_conv1d_fn(x, weight)
-    share = (time.thread_time() - own) / (time.process_time() - everyone)
-    assert (share > 0.8) == (threads == 1)
+        return len(set(os.listdir("/proc/self/task")) - before)
+
+    # A new thread gets an OpenMP team of its own, which starts at its first parallel loop.
+    with ThreadPoolExecutor(1) as caller:
+        assert caller.submit(helpers_started).result() == threads - 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -1,6 +1,6 @@
-// Backward. A task owns `dx` for one block of channels over one split of the tokens, and that
-// split's partial sums of `dweight` and `dbias`. A second pass adds the splits in order, so no
-// atomics are needed and the result is deterministic.
+// Backward. A task owns `dx` for one group of channels over one split of the tokens (see plan.h),
+// and that split's partial sums of `dweight` and `dbias`. A second pass adds the splits in order,
+// so no atomics are needed and the result is deterministic.
 //
 // A "sum" is an output before its activation, and `dsums` are the gradients of the sums. A token's
 // `dx` depends on the dsums of the `history` tokens after it, so a tile recomputes those as well.
@@ -22,19 +22,18 @@ class BackwardWorker : Worker {
         group_buffer_((plan.tile_tokens + plan.halo) * plan.group_channels + filter_pitch()),
         dfilter_(filter_floats()) {}
 
-  void run(int64_t task) {
-    const int64_t block = task % plan_.blocks, split = task / plan_.blocks;
+  void run(const Block& block) {
     begin_block(block);
     dsums_ = tile_in(dsum_buffer_, block);
     std::fill(dfilter_.begin(), dfilter_.end(), 0.0);
-    for_each_tile(conv_, plan_, task, [&](const Tile& tile, const Tile& next) {
+    for_each_tile(conv_, plan_, block, [&](const Tile& tile, const Tile& next) {
       aim_prefetchers(tile, next);
       write_gradients(tile);
     });
-    store(summed_dfilter(), partials_, split, 0, conv_.filter.width + 1);
+    store(summed_dfilter(), partials_, block.split, 0, conv_.filter.width + 1);
   }
 
-  void add_splits(int64_t block) {
+  void add_splits(const Block& block) {
     const int width = conv_.filter.width;
     begin_block(block);
     std::fill(dfilter_.begin(), dfilter_.end(), 0.0);
@@ -54,8 +53,8 @@ class BackwardWorker : Worker {
     const int steps = inputs_.groups() * (tile.length * plan_.group_channels / kChunk) + 1;
     Prefetcher* prefetcher = prefetchers_;
     for (const View* view : {&conv_.x, &gradients_.dout, &gradients_.dx}) {
-      prefetcher++->aim(*view, next.sequence.batch, next.block * plan_.block_channels,
-                        next.begin_in_x(), channels_in(next.block), next.length, steps);
+      prefetcher++->aim(*view, next.sequence.batch, next.block.first_channel, next.begin_in_x(),
+                        next.block.channels, next.length, steps);
     }
   }
 
@@ -166,23 +165,19 @@ class BackwardWorker : Worker {
 };
 
 inline void backward(const Conv& conv, const Gradients& gradients, Context& context) {
-  constexpr int kWidestBlock = 256;
-  // Keeps the partial sums near 3% of a 16-bit `x`, or less.
-  constexpr int kTokensForEachPartial = 64;
+  const Plan plan = backward_plan(conv, gradients.dout, kLanes);
   const int columns = conv.filter.width + 1;
-  // Vectors across channels suit either layout; those along time suit only one.
-  const View& layout = gradients.dout.channel_stride == 1 ? gradients.dout : conv.x;
-  const Plan plan = make_plan(conv, layout, kLanes, kWidestBlock, kTokensForEachPartial * columns);
   const int64_t split_floats = conv.channels * columns;
   const View partials = {context.scratch(plan.splits * split_floats * sizeof(float)), split_floats,
                          1, conv.channels, DType::kFloat32};
   context.parallel_for(plan.tasks(), plan.grain, [&](int64_t begin, int64_t end) {
     BackwardWorker worker(conv, plan, gradients, partials);
-    for (int64_t task = begin; task < end; ++task) worker.run(task);
+    for_each_block(conv, plan, begin, end, [&](const Block& block) { worker.run(block); });
   });
-  context.parallel_for(plan.blocks, plan.grain, [&](int64_t begin, int64_t end) {
+  const int64_t grain = divide_up(kElementsWorthAThread, plan.splits * columns * kLanes);
+  context.parallel_for(plan.groups, grain, [&](int64_t begin, int64_t end) {
     BackwardWorker worker(conv, plan, gradients, partials);
-    for (int64_t block = begin; block < end; ++block) worker.add_splits(block);
+    for_each_block(conv, plan, begin, end, [&](const Block& block) { worker.add_splits(block); });
   });
 }
 

@@ -1,5 +1,5 @@
-// Forward, decode and prefill. A task owns the outputs of one block of channels over one split of
-// the tokens, and reads each input about once.
+// Forward, decode and prefill. A task owns the outputs of one group of channels over one split of
+// the tokens (see plan.h), and reads each input about once.
 //
 // Contiguous, unmasked tokens take the fast path, straight from `x` to the output. The rest (the
 // start of a sequence, changing `seq_idx`, other strides) is staged: loaded as float32 along with
@@ -21,9 +21,9 @@ class ForwardWorker : Worker {
                 const StateOutput& state_output)
       : Worker(conv, plan), out_(out), state_output_(state_output) {}
 
-  void run(int64_t task) {
-    begin_block(task % plan_.blocks);
-    for_each_tile(conv_, plan_, task, [&](const Tile& tile, const Tile& next) {
+  void run(const Block& block) {
+    begin_block(block);
+    for_each_tile(conv_, plan_, block, [&](const Tile& tile, const Tile& next) {
       if (out_ && tile.length > 0) write_outputs(tile, next);
       if (state_output_.states && tile.begin == 0) write_state(tile.sequence);
     });
@@ -109,7 +109,7 @@ class ForwardWorker : Worker {
     const int64_t channel = inputs_.first_channel;
     const int64_t next_slot = next.sequence.has_state ? next.sequence.slot : sequence.slot;
     const int64_t bytes_ahead =
-        states.offset(next_slot - sequence.slot, next.block * plan_.block_channels - channel, 0) *
+        states.offset(next_slot - sequence.slot, next.block.first_channel - channel, 0) *
         size_of(states.dtype);
     const FloatTile values = {inputs_.data, kLanes, kLanes, channel, inputs_.channels};
     load(values, conv_.x, sequence.batch, sequence.begin, 1);
@@ -155,12 +155,10 @@ class ForwardWorker : Worker {
 
 inline void forward(const Conv& conv, const View& out, const StateOutput& state_output,
                     Context& context) {
-  constexpr int kWidestBlock = 512;
-  constexpr int kShortestSplit = 64;  // tokens, enough to repay loading the filter
-  const Plan plan = make_plan(conv, conv.x, kLanes, kWidestBlock, kShortestSplit);
+  const Plan plan = forward_plan(conv, kLanes);
   context.parallel_for(plan.tasks(), plan.grain, [&](int64_t begin, int64_t end) {
     ForwardWorker worker(conv, plan, out, state_output);
-    for (int64_t task = begin; task < end; ++task) worker.run(task);
+    for_each_block(conv, plan, begin, end, [&](const Block& block) { worker.run(block); });
   });
 }
 

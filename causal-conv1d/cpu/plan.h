@@ -1,8 +1,11 @@
-// How a call is cut into tasks, and a task into tiles.
+// How a call is shared among threads, and cut into tiles.
 //
-// A task owns one block of channels over one split of the tokens. It computes them a tile at a
-// time: consecutive tokens of one sequence, few enough to stay in cache as float32. The cuts depend
-// on the shapes alone, so sums have the same order for any number of threads.
+// A task is one group of channels over one split of the tokens. The splits are equally long, so a
+// thread's load is its number of tasks. A thread gets a range of them, merges neighbouring groups
+// into blocks, and computes each block a tile at a time: consecutive tokens of one sequence, few
+// enough to stay in cache as float32.
+//
+// Only the blocks depend on the number of threads. Channels never mix, so the results don't.
 #pragma once
 
 #include <algorithm>
@@ -21,17 +24,21 @@ inline int round_up(int value, int multiple) {
 // States and filters with up to this many columns are transposed in registers.
 constexpr int kMaxTransposedColumns = 4;
 
+// Waking a thread costs about as much as computing this many elements.
+constexpr int kElementsWorthAThread = 16384;
+
 struct Plan {
   int group_channels = 1;  // 1 where vectors run along time, else a vector's lanes
-  int block_channels = 1;  // a multiple of `group_channels`
-  int tile_tokens = 1;     // at least the history, so only a sequence's first tile reads its state
-  int halo = 0;  // tokens of room on each side of a tile for the history, in whole vectors
-  int64_t blocks = 0;
+  int vector_tokens = 1;   // a vector's lanes where they run along time, else 1
+  int block_groups = 1;    // the most groups in a block
+  int tile_tokens = 1;     // the most tokens in a tile, and at least `halo`
+  int halo = 0;            // room on each side of a tile for the history, in whole vectors
+  int64_t groups = 0;
   int64_t splits = 0;
-  int64_t split_size = 0;  // in the units of `start_of`
-  int64_t grain = 1;       // the fewest tasks that are worth a thread
+  int64_t tokens = 0;  // in all splits, as `start_of` counts them
+  int64_t grain = 1;   // the fewest tasks that are worth a thread
 
-  int64_t tasks() const { return blocks * splits; }
+  int64_t tasks() const { return groups * splits; }
 };
 
 // Where a sequence starts if all are laid end to end. Each counts one token more than it has, so
@@ -47,8 +54,7 @@ inline Plan make_plan(const Conv& conv, const View& layout, int lanes, int wides
   constexpr int kFloatsAlongTime = 4096, kFloatsAcrossChannels = 16384;  // in a tile
   constexpr int kTokensAlongTime = 2048;
   constexpr int kTokensAcrossChannels = 32;
-  constexpr int kEnoughTasks = 256;
-  constexpr int kElementsWorthAThread = 16384;
+  constexpr int kEnoughBlocks = 256;  // over all splits: four for each of 64 threads
 
   // Shorter sequences are quicker with vectors across channels, even if that takes a transpose. The
   // figure for AVX2 was measured on Zen 2.
@@ -60,44 +66,91 @@ inline Plan make_plan(const Conv& conv, const View& layout, int lanes, int wides
                                     : int64_t{kTokensAcrossChannels};
   Plan plan;
   plan.group_channels = along_time ? 1 : lanes;
-  const int tokens_in_vector = lanes / plan.group_channels;
-  plan.halo = round_up(std::max(conv.filter.history(), kMaxTransposedColumns), tokens_in_vector);
+  plan.vector_tokens = lanes / plan.group_channels;
+  plan.halo = round_up(std::max(conv.filter.history(), kMaxTransposedColumns), plan.vector_tokens);
   plan.tile_tokens = std::max(plan.halo, static_cast<int>(std::min(tokens, conv.length)));
-  plan.tile_tokens = round_up(plan.tile_tokens, tokens_in_vector);
-  const int tile_floats = along_time ? kFloatsAlongTime : kFloatsAcrossChannels;
-  const int most_channels =
-      round_up(std::clamp(tile_floats / plan.tile_tokens, 1, widest_block), plan.group_channels);
-  plan.blocks = divide_up(conv.channels, most_channels);
-  plan.block_channels =
-      round_up(static_cast<int>(divide_up(conv.channels, plan.blocks)), plan.group_channels);
+  plan.tile_tokens = round_up(plan.tile_tokens, plan.vector_tokens);
 
-  const int64_t total = start_of(conv, sequences_with_padding(conv));
-  plan.splits =
-      std::clamp<int64_t>(total / shortest_split, 1, divide_up(kEnoughTasks, plan.blocks));
-  plan.split_size = divide_up(total, plan.splits);
-  plan.grain = divide_up(kElementsWorthAThread, plan.block_channels * plan.split_size + 1);
+  const int tile_floats = along_time ? kFloatsAlongTime : kFloatsAcrossChannels;
+  const int64_t block_channels =
+      std::min<int64_t>(std::clamp(tile_floats / plan.tile_tokens, 1, widest_block), conv.channels);
+  plan.block_groups = static_cast<int>(divide_up(block_channels, plan.group_channels));
+  plan.groups = divide_up(conv.channels, plan.group_channels);
+
+  // Each split should keep memory accesses long. Along time that takes many tokens. Across channels
+  // it takes whole blocks, so there the threads share out the tokens before the channels.
+  const int64_t blocks = along_time ? plan.groups : divide_up(plan.groups, plan.block_groups);
+  // `cut` may move a boundary by a halo, which must be a small share of a split.
+  const int shortest = std::max({shortest_split, 4 * plan.halo, along_time ? kTokensAlongTime : 0});
+  plan.tokens = start_of(conv, sequences_with_padding(conv));
+  plan.splits = std::clamp<int64_t>(plan.tokens / shortest, 1, divide_up(kEnoughBlocks, blocks));
+  const int64_t task_elements = plan.group_channels * (plan.tokens / plan.splits);
+  plan.grain = std::max<int64_t>(kElementsWorthAThread / std::max<int64_t>(task_elements, 1), 1);
   return plan;
 }
 
-// `length` tokens of sequence `index`, from its token `begin`, in one block of channels.
+inline Plan forward_plan(const Conv& conv, int lanes) {
+  constexpr int kWidestBlock = 512;
+  constexpr int kShortestSplit = 64;  // tokens, enough to repay loading the filter
+  return make_plan(conv, conv.x, lanes, kWidestBlock, kShortestSplit);
+}
+
+inline Plan backward_plan(const Conv& conv, const View& dout, int lanes) {
+  constexpr int kWidestBlock = 256;
+  // Keeps the partial sums near 3% of a 16-bit `x`, or less.
+  constexpr int kTokensForEachPartial = 64;
+  // Vectors across channels suit either layout; those along time suit only one.
+  const View& layout = dout.channel_stride == 1 ? dout : conv.x;
+  return make_plan(conv, layout, lanes, kWidestBlock,
+                   kTokensForEachPartial * (conv.filter.width + 1));
+}
+
+// Neighbouring channels that one thread computes together, over one split.
+struct Block {
+  int64_t split = 0;
+  int64_t first_channel = 0;
+  int channels = 0;
+};
+
+// Merges the tasks [begin, end) into as few blocks as fit a tile, of even widths.
+template <typename Visit>
+void for_each_block(const Conv& conv, const Plan& plan, int64_t begin, int64_t end, Visit&& visit) {
+  while (begin < end) {
+    const int64_t group = begin % plan.groups, channel = group * plan.group_channels;
+    const int64_t groups_left = std::min(end - begin, plan.groups - group);
+    const int64_t groups = divide_up(groups_left, divide_up(groups_left, plan.block_groups));
+    const int64_t channels = std::min(groups * plan.group_channels, conv.channels - channel);
+    visit(Block{begin / plan.groups, channel, static_cast<int>(channels)});
+    begin += groups;
+  }
+}
+
+// `length` tokens of sequence `index`, from its token `begin`, in one block.
 struct Tile {
   Sequence sequence;
   int64_t index = 0;
-  int64_t block = 0;
+  Block block;
   int64_t begin = 0;
   int length = 0;
 
   int64_t begin_in_x() const { return sequence.begin + begin; }
 };
 
-// Calls `visit(tile, next)` for each tile that begins in a task's split. `next` is the tile to
-// prefetch. An empty sequence has one tile, of no tokens.
+// Where to cut a sequence for a split that starts at its `token`: on a whole vector, and past the
+// history, so that only the sequence's first tile reads its state.
+inline int64_t cut(const Plan& plan, int64_t token) {
+  if (token <= 0) return 0;
+  return std::max<int64_t>(divide_up(token, plan.vector_tokens) * plan.vector_tokens, plan.halo);
+}
+
+// Calls `visit(tile, next)` for each tile of a block, where `next` is the tile to prefetch. An
+// empty sequence has one tile, of no tokens.
 template <typename Visit>
-void for_each_tile(const Conv& conv, const Plan& plan, int64_t task, Visit&& visit) {
-  const int64_t block = task % plan.blocks, split = task / plan.blocks;
-  const int64_t from = split * plan.split_size, to = from + plan.split_size;
+void for_each_tile(const Conv& conv, const Plan& plan, const Block& block, Visit&& visit) {
+  const int64_t from = plan.tokens * block.split / plan.splits;
+  const int64_t to = plan.tokens * (block.split + 1) / plan.splits;
   const int64_t count = sequences_with_padding(conv);
-  int64_t index = 0;
+  int64_t index = 0;  // the sequence that holds `from`, by binary search
   for (int64_t past = count; past - index > 1;) {
     const int64_t middle = index + (past - index) / 2;
     (start_of(conv, middle) <= from ? index : past) = middle;
@@ -106,11 +159,10 @@ void for_each_tile(const Conv& conv, const Plan& plan, int64_t task, Visit&& vis
   for (; index < count && start_of(conv, index) < to; ++index) {
     const Sequence sequence = sequence_at(conv, index);
     const int64_t start = start_of(conv, index);
-    const int64_t end = std::min(std::max<int64_t>(sequence.length, 1), to - start);
-    int64_t begin = start < from ? divide_up(from - start, plan.tile_tokens) * plan.tile_tokens : 0;
-    for (; begin < end; begin += plan.tile_tokens) {
-      const int length =
-          static_cast<int>(std::min<int64_t>(plan.tile_tokens, sequence.length - begin));
+    const int64_t end = std::min(cut(plan, to - start), sequence.length);
+    for (int64_t begin = cut(plan, from - start); begin < std::max<int64_t>(end, 1);
+         begin += plan.tile_tokens) {
+      const int length = static_cast<int>(std::min<int64_t>(plan.tile_tokens, end - begin));
       const Tile tile = {sequence, index, block, begin, length};
       if (pending) visit(*pending, tile);
       if (!first) first = tile;
@@ -118,7 +170,9 @@ void for_each_tile(const Conv& conv, const Plan& plan, int64_t task, Visit&& vis
     }
   }
   if (!first) return;
-  first->block = std::min(block + 1, plan.blocks - 1);
+  // The thread will likely go on to the same tokens of the following channels.
+  first->block.first_channel =
+      std::min(block.first_channel + block.channels, conv.channels - block.channels);
   visit(*pending, *first);
 }
 

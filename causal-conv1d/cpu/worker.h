@@ -18,22 +18,17 @@ class Worker {
         filter_buffer_(filter_floats()),
         id_buffer_(conv.seq_idx ? pitch_ : 0) {}
 
-  int tile_floats() const { return plan_.block_channels / plan_.group_channels * pitch_; }
-  int filter_floats() const { return plan_.block_channels / plan_.group_channels * filter_pitch(); }
+  int tile_floats() const { return plan_.block_groups * pitch_; }
+  int filter_floats() const { return plan_.block_groups * filter_pitch(); }
   int filter_pitch() const { return (conv_.filter.width + 1) * kLanes; }
 
-  FloatTile tile_in(AlignedFloats& buffer, int64_t block) const {
+  FloatTile tile_in(AlignedFloats& buffer, const Block& block) const {
     return {buffer.data() + plan_.halo * plan_.group_channels, pitch_, plan_.group_channels,
-            block * plan_.block_channels, channels_in(block)};
-  }
-
-  int channels_in(int64_t block) const {
-    return static_cast<int>(
-        std::min<int64_t>(plan_.block_channels, conv_.channels - block * plan_.block_channels));
+            block.first_channel, block.channels};
   }
 
   // Loads the block's filter. Each group gets a vector for each tap, then one for the bias.
-  void begin_block(int64_t block) {
+  void begin_block(const Block& block) {
     const Filter& filter = conv_.filter;
     inputs_ = tile_in(input_buffer_, block);
     filter_ = {filter_buffer_.data(), filter_pitch(), plan_.group_channels, inputs_.first_channel,
