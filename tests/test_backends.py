@@ -63,6 +63,14 @@ def test_a_library_serves_only_the_gpus_that_it_runs_on(
     assert kernel.backend_for(GPU) == wanted
 
 
+def test_the_cures_fit_windows(kernel, install, monkeypatch):
+    install({}, has_triton=False)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        _, (no_library, no_triton) = kernel._backends.choose(GPU)
+    assert "WSL" in no_library and "pip install triton-windows" in no_triton
+
+
 @pytest.mark.parametrize(
     ("setting", "backend", "words"),
     [

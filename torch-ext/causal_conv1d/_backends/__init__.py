@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import sys
 import threading
 from collections.abc import Iterator
 
@@ -25,7 +26,8 @@ def _load_triton(device: torch.device) -> Backend:
     try:
         module = importlib.import_module(".triton", __package__)
     except Exception as error:  # A Triton that doesn't suit this torch can raise anything.
-        raise Unavailable(f"Triton does not load: {error} (pip install triton)") from error
+        package = "triton-windows" if sys.platform == "win32" else "triton"
+        raise Unavailable(f"Triton does not load: {error} (pip install {package})") from error
     module.check_device(device)
     return python_backend("triton", module)
 

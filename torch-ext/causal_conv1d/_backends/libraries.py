@@ -9,6 +9,7 @@ from __future__ import annotations
 import importlib
 import json
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -83,7 +84,8 @@ def _pip_namespace(device: torch.device, libraries: dict[str, tuple[str, Sequenc
     name = name_for(device)
     if name not in libraries:
         compiler = {"cpu": "a C++ compiler", "cuda": "nvcc", "rocm": "hipcc"}[name]
-        raise Unavailable(f"it was installed with no {name} library (reinstall it with {compiler})")
+        cure = "use WSL for one" if sys.platform == "win32" else f"reinstall it with {compiler}"
+        raise Unavailable(f"it was installed with no {name} library ({cure})")
     module, architectures = libraries[name]
     _check_architecture(device, architectures, cure="reinstall it")
     try:
