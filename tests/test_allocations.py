@@ -46,6 +46,18 @@ def test_no_copy_of_x(kernel, native, layout, width, dilation):
         assert x.nbytes <= bytes_allocated(native.device, call) < 2 * x.nbytes, name
 
 
+@pytest.mark.parametrize("layout", ["cf", "cl"])
+def test_the_pytorch_backend_accumulates_in_place(kernel, device, layout):
+    """It needs `x` and the sums in float32, and the output, however many taps there are."""
+    memory = Memory(device)
+    x, weight = memory.randn(SHAPE, layout=layout), memory.randn((SHAPE[1], 4))
+    with kernel._backends.forced("pytorch"):
+        allocated = bytes_allocated(
+            device, lambda: kernel.causal_conv1d_fn(x, weight, activation="silu")
+        )
+    assert allocated < 6 * x.nbytes
+
+
 def asks_for_a_retry(error):
     """As accelerate and Lightning decide it."""
     words = ("CUDA out of memory.", "HIP out of memory.", "DefaultCPUAllocator: can't allocate")

@@ -1,6 +1,7 @@
 """Which backend serves a device, and what the user is told. The GPUs here are make-believe."""
 
 import importlib
+import json
 import runpy
 import sys
 import types
@@ -10,13 +11,12 @@ import pytest
 import torch
 
 GPU = torch.device("cuda", 0)
-NAMES = ("forward", "backward", "update", "prefill", "varlen_states")
 
 
 @pytest.fixture
 def install(kernel, monkeypatch):
     """Makes the package look like a pip install, on a machine with one GPU."""
-    ops = {name: getattr(kernel._backends.pytorch, name) for name in NAMES}
+    ops = {name: getattr(kernel._backends.pytorch, name) for name in kernel._arguments.OPS}
     triton = types.SimpleNamespace(check_device=lambda device: None, **ops)
 
     def set_up(libraries, architecture="9.0", has_triton=True):
@@ -89,6 +89,30 @@ def test_a_slower_backend_warns_once_with_reason_and_cure(kernel, install, setti
         with pytest.warns(RuntimeWarning, match=f"slower {backend} backend on cuda:0.*{words}"):
             assert kernel._backends.BACKENDS[GPU].name == backend
         assert kernel._backends.BACKENDS[torch.device("cuda", 1)].name == backend
+
+
+@pytest.mark.parametrize("folder", [".", "causal_conv1d", "variant.zip"])
+@pytest.mark.parametrize(
+    ("built", "present", "wanted"),
+    [
+        (["8.0", "9.0"], "9.0", "cuda"),
+        (None, "9.0", "cuda"),
+        (["8.0", "9.0"], "12.0", "triton"),
+        (["gfx942"], "gfx942", "rocm"),
+        (["gfx942"], "gfx1201", "triton"),
+    ],
+)
+def test_a_hub_variant_serves_only_the_gpus_that_it_runs_on(
+    kernel, install, monkeypatch, tmp_path, folder, built, present, wanted
+):
+    install(None, present)
+    (tmp_path / "metadata.json").write_text(json.dumps({"backend": {"archs": built}}))
+    monkeypatch.setattr(kernel._ops, "__file__", str(tmp_path / folder / "_ops.py"))
+    monkeypatch.setattr(kernel._backends.libraries, "_has_hub_kernels", lambda device: True)
+    assert kernel.backend_for(GPU) == wanted
+    if wanted == "triton":
+        with pytest.warns(RuntimeWarning, match=f"slower triton.*for {built[0]}.*={present}"):
+            kernel._backends.BACKENDS[GPU]
 
 
 @pytest.mark.parametrize("op", ["causal_conv1d_fn", "causal_conv1d_update"])

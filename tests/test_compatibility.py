@@ -131,3 +131,13 @@ def test_update_function(kernel, target, activation):
         (3, 8, 2), activation=activation, spare_columns=3, ring=(0, 5, 9), slots=(4, -1, 1)
     )
     case.check(SimpleNamespace(causal_conv1d_update=update), target.device)
+
+
+def test_the_autograd_function_takes_the_eight_positional_arguments(kernel, device):
+    def through_apply(cu_seqlens, dilation, **given):
+        names = "x weight bias seq_idx initial_states return_final_states final_states_out"
+        arguments = [given.get(name) for name in (*names.split(), "activation")]
+        return kernel.causal_conv1d_interface.CausalConv1dFn.apply(*arguments)
+
+    case = Conv((2, 8, 20), "cl", initial=True, final="given", ids="padded")
+    case.check(SimpleNamespace(causal_conv1d_fn=through_apply), device)

@@ -38,6 +38,12 @@ def test_imports_are_relative_or_of_torch_or_the_standard_library(path):
             assert node.module.partition(".")[0] in allowed
 
 
+@pytest.mark.parametrize("path", sorted(PACKAGE.glob("[!_]*.py")), ids=lambda path: path.name)
+def test_a_public_module_takes_the_private_ones_from_the_package(path):
+    """Under an alias in sys.modules, any other relative import would load them again."""
+    assert not [n for n in nodes(path) if isinstance(n, ast.ImportFrom) and n.level and n.module]
+
+
 def test_registrations_name_their_op_through_the_prefix():
     names = [
         ast.unparse(node.args[0])

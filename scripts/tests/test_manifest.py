@@ -1,6 +1,5 @@
 """build.toml says what kernel-builder accepts, and what is on disk."""
 
-import ast
 import json
 import re
 
@@ -15,7 +14,6 @@ BUILDER_ROCM_ARCHS = {
     *("gfx1030", "gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151"),
     *("gfx1200", "gfx1201"),
 }
-PACKAGE = ROOT / "torch-ext/causal_conv1d"
 
 
 def test_the_builders_parser_accepts_it():
@@ -77,12 +75,3 @@ def test_the_lock_pins_the_flakes_input():
     pinned = json.loads((ROOT / "flake.lock").read_text())["nodes"]["kernel-builder"]["original"]
     url = "{type}:{owner}/{repo}".format(**pinned)
     assert f'inputs.kernel-builder.url = "{url}";' in (ROOT / "flake.nix").read_text()
-
-
-def test_the_package_is_python_3_9_with_relative_imports_as_the_hub_asks():
-    for path in PACKAGE.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 9))):
-            if isinstance(node, ast.ImportFrom) and node.level == 0:
-                assert node.module.partition(".")[0] != PACKAGE.name, path
-            if isinstance(node, ast.Import):
-                assert all(a.name.partition(".")[0] != PACKAGE.name for a in node.names), path

@@ -167,6 +167,31 @@ def split_sequences(kernel, ranks):
             check(**problem()[0], group=last_two)
 
 
+def rounded_once(kernel, ranks):
+    """Terms from different ranks nearly cancel, so a term that is rounded alone spoils the sum."""
+    rank, ones = dist.get_rank(), torch.ones(1, 1, 2, dtype=torch.bfloat16)
+    for ids, taps in product([None, torch.zeros(1, 2).long()], [[-1, 1.001], [-2, 1.001, 1.001]]):
+        weight, x = torch.tensor([taps]), ones.clone().requires_grad_()
+        whole = ones.repeat(1, 1, ranks).requires_grad_()
+        kernel.causal_conv1d_fn(whole, weight).sum().backward()
+        kernel.causal_conv1d_sequence_parallel(x, weight, None, ids).sum().backward()
+        torch.testing.assert_close(x.grad, whole.grad.split(2, 2)[rank], rtol=2**-7, atol=0)
+
+    # With ids, the first output of a piece is computed apart from the others.
+    x, ids = ones.repeat(1, 1, 2), torch.zeros(1, 4).long()
+    weight, bias = (torch.ones(size).bfloat16().requires_grad_() for size in ((1, 2), (1,)))
+    dout = torch.tensor([[[-256, 256, 1, 0]]]).bfloat16()
+    kernel.causal_conv1d_sequence_parallel(x, weight, bias, ids).backward(dout)
+    assert weight.grad[0, 1] == bias.grad == 1
+
+    mesh = init_device_mesh("cpu", (ranks,))
+    weight = torch.ones(1, 1).bfloat16().requires_grad_()
+    x = DTensor.from_local(ones, mesh, [Shard(0)])
+    dout = torch.tensor([[[[256, 1], [-256, 0], [0, 0]][rank]]]).bfloat16()
+    kernel.causal_conv1d_fn(x, weight).backward(DTensor.from_local(dout, mesh, [Shard(0)]))
+    assert weight.grad == 1
+
+
 def run_rank(rank, ranks, store):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
@@ -174,7 +199,7 @@ def run_rank(rank, ranks, store):
     dist.init_process_group("gloo", f"file://{store}", patience, ranks, rank)
     backend = None if torch.cuda.is_available() else "cpu"
     kernel = get_kernel("kernels-community/causal-conv1d", version=3, backend=backend)
-    for check in (split_sequences, dtensors, compiled_dtensors):
+    for check in (split_sequences, rounded_once, dtensors, compiled_dtensors):
         check(kernel, ranks)
     dist.barrier()
     dist.destroy_process_group()

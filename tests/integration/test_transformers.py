@@ -156,8 +156,11 @@ def test_compiles_whole_as_an_installed_package_or_a_layer(device, route, load, 
     assert calls == {"forward": 1, "backward": 1}
 
 
+@pytest.mark.parametrize("keyword", ["seq_idx", "cu_seqlens", "cu_seq_lens_q"])
 @pytest.mark.parametrize("name", ["lfm2", "lfm3"])
-def test_packed_sequences_equal_separate_ones(name, device, load, calls):
+def test_packed_sequences_equal_separate_ones(name, keyword, device, route, load, calls):
+    if route == "installed" and keyword == "cu_seq_lens_q":
+        pytest.skip("transformers drops this keyword before it calls an installed package")
     lengths = [9, 1, 2, 12]
     ids = tokens(device, sum(lengths), rows=1)
     stock = tiny_model(name, device).train()
@@ -166,7 +169,9 @@ def test_packed_sequences_equal_separate_ones(name, device, load, calls):
 
     positions = torch.cat([torch.arange(length) for length in lengths])[None].to(device)
     seq_idx = ((positions == 0).cumsum(1) - 1).int()
-    assert_match(train(load(name), ids, position_ids=positions, seq_idx=seq_idx), want)
+    offsets = torch.tensor([0, *lengths], device=device).cumsum(0).int()
+    boundaries = {keyword: seq_idx if keyword == "seq_idx" else offsets}
+    assert_match(train(load(name), ids, position_ids=positions, **boundaries), want)
     assert calls == {"forward": 1, "backward": 1}
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import IDENTITY, RELU, SILU, Conv, Prefill, Update, VarlenStates
-from ._torch.modes import address_of, is_eager, is_freed, is_known
+from ._torch.modes import address_of, is_eager, is_freed, is_known, specialized
 
 MAX_WIDTH = 256
 MAX_HISTORY = 1024
@@ -45,7 +45,7 @@ def as_integer(name: str, value: Any) -> int:
     if isinstance(value, (int, torch.SymInt)):
         return value + 0  # type: ignore[return-value]  # Turns a bool into an int.
     try:
-        return operator.index(value)
+        return specialized(operator.index(value))
     except TypeError:
         kind = getattr(value, "dtype", type(value).__name__)
         shape = f" of shape {tuple(value.shape)}" if getattr(value, "ndim", 0) else ""
@@ -155,7 +155,7 @@ def check_offsets(offsets: Tensor, x: Tensor, name: str = "cu_seqlens") -> int:
     return offsets.shape[0] - 1
 
 
-def _check_conv(conv: Conv) -> tuple[int, int, int]:
+def check_conv(conv: Conv) -> tuple[int, int, int]:
     """Returns the shape of the states."""
     x = conv.x
     check_tensor("x", x, ("batch", "channels", "length"), x)
@@ -193,7 +193,7 @@ def _check_pool(call: Update | Prefill, sequences: int, history: int) -> None:
 
 
 def forward(conv: Conv, final_states_out: Tensor | None = None) -> None:
-    shape = _check_conv(conv)
+    shape = check_conv(conv)
     check_tensor("final_states_out", final_states_out, shape, conv.x, optional=True, written=True)
 
 
@@ -201,7 +201,7 @@ def backward(
     conv: Conv, dout: Tensor, dfinal_states: Tensor | None, dx: Tensor | None, *_: object
 ) -> None:
     """Of the four results, only `dx` can come from the caller."""
-    x, shape = conv.x, _check_conv(conv)
+    x, shape = conv.x, check_conv(conv)
     check_tensor("dout", dout, x.shape, x, (x.dtype,))
     check_tensor("dfinal_states", dfinal_states, shape, x, optional=True)
     check_tensor("dx", dx, x.shape, x, (x.dtype,), optional=True, written=True)

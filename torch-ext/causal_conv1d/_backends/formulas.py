@@ -14,7 +14,7 @@ from .._torch.modes import is_known
 from .timeline import Batched, Varlen, concatenate, safe_offsets, select, timeline_for, zero_columns
 
 
-def _precision(*tensors: Tensor | None) -> torch.dtype:
+def precision(*tensors: Tensor | None) -> torch.dtype:
     is_double = any(tensor is not None and tensor.dtype == torch.float64 for tensor in tensors)
     return torch.float64 if is_double else torch.float32
 
@@ -23,39 +23,52 @@ def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return None if tensor is None else tensor.to(dtype)
 
 
-def _taps(call: Conv | Update | Prefill, dtype: torch.dtype) -> list[tuple[int, Tensor]]:
+def taps(call: Conv | Update | Prefill, dtype: torch.dtype) -> list[tuple[int, Tensor]]:
     """Each tap's lag and its contiguous (channels, 1) weights, oldest first."""
     width = call.weight.shape[1]
-    taps = call.weight.t().to(dtype).contiguous().unsqueeze(2)
-    return [((width - 1 - k) * call.dilation, taps[k]) for k in range(width)]
+    columns = call.weight.t().to(dtype).contiguous().unsqueeze(2)
+    return [((width - 1 - k) * call.dilation, columns[k]) for k in range(width)]
 
 
 def _sums(call: Conv | Update | Prefill, timeline: Batched, inputs: Tensor) -> Tensor:
     sums = inputs.new_zeros(()) if call.bias is None else call.bias.to(inputs.dtype).unsqueeze(1)
-    for lag, tap in _taps(call, inputs.dtype):
+    for lag, tap in taps(call, inputs.dtype):
         sums = torch.addcmul(sums, tap, select(timeline.mask(lag), timeline.shifted(inputs, lag)))
     return select(timeline.mask(0), sums)
 
 
-def _activate(sums: Tensor, activation: int) -> Tensor:
+def activate(sums: Tensor, activation: int, in_place: bool = False) -> Tensor:
     """Every activation keeps the 0 of padding."""
     if activation == SILU:
-        return torch.nn.functional.silu(sums)
-    return sums.relu() if activation == RELU else sums
+        return torch.nn.functional.silu(sums, in_place)
+    return torch.nn.functional.relu(sums, in_place) if activation == RELU else sums
+
+
+def ending(call: Conv) -> tuple[Batched, Tensor]:
+    """The timeline and tokens of the last steps, on which a batch's final states depend."""
+    begin = max(call.x.shape[2] - call.history, 0)
+    seq_idx = None if call.seq_idx is None else call.seq_idx[:, begin:]
+    return Batched(call.history, seq_idx), call.x[..., begin:]
+
+
+def final_states(call: Conv) -> Tensor:
+    """Alone, for a call without `cu_seqlens`."""
+    dtype, (timeline, tokens) = precision(call.x, call.initial_states), ending(call)
+    return timeline.last_states(timeline.join(_cast(call.initial_states, dtype), tokens.to(dtype)))
 
 
 def conv(call: Conv, with_final: bool) -> tuple[Tensor, Tensor | None]:
     """Returns the output and the final states."""
-    dtype = _precision(call.x, call.weight, call.bias, call.initial_states)
+    dtype = precision(call.x, call.weight, call.bias, call.initial_states)
     timeline = timeline_for(call, has_states=with_final or call.initial_states is not None)
     inputs = timeline.join(_cast(call.initial_states, dtype), call.x.to(dtype))
-    out = _activate(timeline.tokens(_sums(call, timeline, inputs)), call.activation)
+    out = activate(timeline.tokens(_sums(call, timeline, inputs)), call.activation)
     return out, timeline.last_states(inputs) if with_final else None
 
 
 def gradients(call: Conv, dout: Tensor, dfinal: Tensor | None, with_dinitial: bool) -> Gradients:
     """Written out, as autograd is off inside an op and would keep a copy of `x` for each tap."""
-    dtype = _precision(call.x, call.weight, call.bias, call.initial_states, dfinal)
+    dtype = precision(call.x, call.weight, call.bias, call.initial_states, dfinal)
     has_states = with_dinitial or call.initial_states is not None or dfinal is not None
     timeline = timeline_for(call, has_states)
     inputs = timeline.join(_cast(call.initial_states, dtype), call.x.to(dtype))
@@ -72,7 +85,7 @@ def gradients(call: Conv, dout: Tensor, dfinal: Tensor | None, with_dinitial: bo
     margin = zero_columns(dsums, call.history)
     readers = concatenate(margin, dsums, margin, like=inputs)
     dinputs, dtaps = inputs.new_zeros(()), []
-    for lag, tap in _taps(call, dtype):
+    for lag, tap in taps(call, dtype):
         mask = timeline.mask(lag)
         products = select(mask, dsums) * select(mask, timeline.shifted(inputs, lag))
         dtaps.append(products.sum((0, 2)))
@@ -120,7 +133,7 @@ def _rotate(states: Tensor, first: Tensor) -> Tensor:
 
 def update(call: Update) -> Tensor:
     x, pool, counts = call.x, call.conv_state, call.cache_seqlens
-    dtype = _precision(x, pool, call.weight, call.bias)
+    dtype = precision(x, pool, call.weight, call.bias)
     tokens = x.to(dtype) if x.dim() == 3 else x.to(dtype).unsqueeze(2)
     slots = _Slots(pool, call.conv_state_indices, x.shape[0], dtype)
     timeline = Batched(pool.shape[2])
@@ -133,14 +146,14 @@ def update(call: Update) -> Tensor:
         latest = _rotate(latest, -oldest - tokens.shape[2])
     slots.write(latest, slots.is_live)
 
-    out = _activate(_sums(call, timeline, inputs), call.activation)
+    out = activate(_sums(call, timeline, inputs), call.activation)
     out = torch.where(slots.is_live[:, None, None], out, slots.filler[:, None, None])
     return out if x.dim() == 3 else out.squeeze(2)
 
 
 def prefill(call: Prefill) -> Tensor:
     x, pool, flags = call.x, call.conv_state, call.has_initial_state
-    dtype = _precision(x, pool, call.weight, call.bias)
+    dtype = precision(x, pool, call.weight, call.bias)
     timeline = Varlen(pool.shape[2], call.cu_seqlens, x.shape[2])
     slots = _Slots(pool, call.conv_state_indices, timeline.sequences, dtype)
     is_read = None if flags is None else flags.bool()[:, None, None]
@@ -151,7 +164,7 @@ def prefill(call: Prefill) -> Tensor:
         """Padding counts as one more sequence, with a value of 0."""
         return torch.nn.functional.pad(values, (0, 1))[timeline.sequence_of]
 
-    out = _activate(timeline.tokens(_sums(call, timeline, inputs)), call.activation)
+    out = activate(timeline.tokens(_sums(call, timeline, inputs)), call.activation)
     return torch.where(of_tokens(slots.is_live), out, of_tokens(slots.filler))
 
 

@@ -10,11 +10,34 @@ from .._results import Gradients
 from . import fake, formulas
 
 
+def _convolve_in_place(conv: Conv) -> Tensor:
+    """For a batch with no boundaries. Time goes by passes over memory, and this makes the fewest.
+
+    A 16-bit F.conv1d would round before the activation, and a float32 one may use TF32.
+    """
+    dtype = formulas.precision(conv.x, conv.weight, conv.bias, conv.initial_states)
+    x, length, history = conv.x.to(dtype), conv.x.shape[2], conv.history
+    bias = x.new_zeros(()) if conv.bias is None else conv.bias.to(dtype).unsqueeze(1)
+    *older, (_, newest) = formulas.taps(conv, dtype)
+    sums = torch.addcmul(bias, x, newest, out=torch.empty_like(conv.x, dtype=dtype))
+    for lag, tap in older:
+        sums[..., lag:].addcmul_(x[..., : max(length - lag, 0)], tap)
+        if conv.initial_states is not None:
+            sums[..., :lag].addcmul_(conv.initial_states[..., history - lag :][..., :length], tap)
+    return formulas.activate(sums, conv.activation, in_place=True).to(conv.x.dtype)
+
+
 def forward(conv: Conv, final_states_out: Tensor | None) -> Tensor:
-    out, final_states = formulas.conv(conv, final_states_out is not None)
+    with_final = final_states_out is not None
+    if conv.seq_idx is None and conv.cu_seqlens is None:
+        out = _convolve_in_place(conv)
+        final_states = formulas.final_states(conv) if with_final else None
+    else:
+        values, final_states = formulas.conv(conv, with_final)
+        out = torch.empty_like(conv.x).copy_(values)
     if final_states_out is not None and final_states is not None:
         final_states_out.copy_(final_states)
-    return torch.empty_like(conv.x).copy_(out)
+    return out
 
 
 def backward(conv: Conv, dout: Tensor, dfinal_states: Tensor | None, *results: Tensor) -> None:

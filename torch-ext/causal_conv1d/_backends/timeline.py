@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import Conv
-from .._torch.modes import is_known
+from .._torch.modes import is_exporting_onnx, is_known
 
 
 def select(mask: Tensor | None, values: Tensor) -> Tensor:
@@ -29,13 +29,17 @@ def zero_columns(like: Tensor, columns: int) -> Tensor:
 
 def safe_offsets(cu_seqlens: Tensor, tokens: int) -> Tensor:
     """Makes wrong offsets harmless, since on a GPU nothing has checked them."""
-    ends = cu_seqlens[1:].long().clamp(0, tokens).cummax(0).values
+    ends = cu_seqlens[1:].long().clamp(0, tokens)
+    if not is_exporting_onnx():  # ONNX has no cummax, and its runtimes check indices.
+        ends = ends.cummax(0).values
     return torch.nn.functional.pad(ends, (1, 0))
 
 
 def sequence_of_tokens(offsets: Tensor, tokens: int) -> Tensor:
     """Tokens past the last offset get the number of sequences."""
     positions = torch.arange(tokens, device=offsets.device)
+    if is_exporting_onnx():  # ONNX has no searchsorted.
+        return (offsets[1:, None] <= positions).sum(0)
     return torch.searchsorted(offsets[1:], positions, right=True)
 
 

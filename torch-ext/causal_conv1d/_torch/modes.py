@@ -95,6 +95,15 @@ def is_known(condition: Any) -> bool:
     return guard_or_false(condition)
 
 
+def specialized(value: int) -> int:
+    """Dynamo traces a NumPy integer as a symbol, where an op's `int` must be a constant."""
+    if is_dynamo_compiling():
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        return guard_scalar(value)  # type: ignore[return-value]
+    return value
+
+
 def address_of(tensor: Tensor) -> int:
     """Where a tensor's first element lies, or 0 if it is empty, traced or has no memory."""
     if is_dynamo_compiling() or type(tensor) not in EAGER_TYPES or is_transformed():

@@ -16,9 +16,9 @@ from ..._arguments import Conv, Prefill, Update
 from ..._results import Gradients
 from ..._torch.modes import EAGER_TYPES
 from ..._warnings import warn_float64, warn_slow
-from .. import pytorch
+from .. import formulas, pytorch
 from ..interface import Unavailable
-from ..timeline import Batched, ids_of_tokens
+from ..timeline import ids_of_tokens
 from .conv import backward_kernel, forward_kernel
 from .decode import update_kernel
 from .plan import MAX_HISTORY, MAX_WIDTH, UPDATE_TILE, Plan, plan_for
@@ -142,13 +142,6 @@ def _launch(kernel: Any, plan: Plan, large: tuple[Tensor, ...], *small: Tensor |
         )
 
 
-def _ending(conv: Conv) -> tuple[Batched, Tensor]:
-    """The timeline and tokens of the last steps, on which the final states depend."""
-    begin = max(conv.x.shape[2] - conv.history, 0)
-    seq_idx = None if conv.seq_idx is None else conv.seq_idx[:, begin:]
-    return Batched(conv.history, seq_idx), conv.x[..., begin:]
-
-
 def forward(conv: Conv, final_states_out: Tensor | None) -> Tensor:
     if _is_unsupported(conv, final_states_out) or _has_varlen_states(conv, final_states_out):
         return pytorch.forward(conv, final_states_out)
@@ -157,9 +150,7 @@ def forward(conv: Conv, final_states_out: Tensor | None) -> Tensor:
     large = _in_layout(conv.x, plan, is_read=True), _in_layout(out, plan, is_read=False)
     _launch(forward_kernel, plan, large, *_small_inputs(conv))
     if final_states_out is not None:
-        timeline, tokens = _ending(conv)
-        initial = None if conv.initial_states is None else conv.initial_states.float()
-        final_states_out.copy_(timeline.last_states(timeline.join(initial, tokens.float())))
+        final_states_out.copy_(formulas.final_states(conv))
     return out if large[1] is out else out.copy_(large[1])
 
 
@@ -171,7 +162,7 @@ def backward(conv: Conv, dout: Tensor, dfinal: Tensor | None, *results: Tensor) 
     plan = _plan("backward", conv)
     if dfinal is not None and conv.seq_idx is not None:
         # Keeps the columns that the final state holds.
-        dfinal = _ending(conv)[0].kept(dfinal)
+        dfinal = formulas.ending(conv)[0].kept(dfinal)
     large = (
         _in_layout(x, plan, is_read=True),
         _in_layout(dout, plan, is_read=True),

@@ -1,0 +1,93 @@
+"""`torch.onnx.export` gives standard ops, which onnxruntime runs at other sizes too."""
+
+import pytest
+import torch
+
+from oracle import assert_close
+
+onnx = pytest.importorskip("onnx")
+onnxruntime = pytest.importorskip("onnxruntime")
+pytest.importorskip("onnxscript")
+
+CHANNELS, WIDTH, DILATION, HISTORY = 4, 3, 2, 4
+
+
+class Model(torch.nn.Module):
+    def __init__(self, kernel, call):
+        super().__init__()
+        self.conv = torch.nn.Conv1d(CHANNELS, CHANNELS, WIDTH, groups=CHANNELS)
+        self.kernel, self.call = kernel, call
+
+    def forward(self, x, other):
+        conv = {"weight": self.conv.weight.squeeze(1), "bias": self.conv.bias, "dilation": DILATION}
+        return self.call(self.kernel, x.transpose(1, 2), other, conv)
+
+
+def with_states(kernel, x, states, conv):
+    options = {"initial_states": states, "return_final_states": True, "activation": "silu"}
+    return kernel.causal_conv1d_fn(x, **conv, **options)
+
+
+def in_a_buffer(kernel, x, states, conv):
+    buffer = states.clone()
+    options = {"initial_states": buffer, "return_final_states": True, "final_states_out": buffer}
+    return kernel.causal_conv1d_fn(x, **conv, **options)[0], buffer
+
+
+def with_ids(kernel, x, seq_idx, conv):
+    return kernel.causal_conv1d_fn(x, **conv, seq_idx=seq_idx, return_final_states=True)
+
+
+def with_offsets(kernel, x, cu_seqlens, conv):
+    return (kernel.causal_conv1d_fn(x, **conv, cu_seqlens=cu_seqlens, activation="relu"),)
+
+
+def varlen_with_states(kernel, x, cu_seqlens, conv):
+    results = kernel.causal_conv1d_fn(x, **conv, cu_seqlens=cu_seqlens, return_final_states=True)
+    return *results, kernel.causal_conv1d_varlen_states(x[0].t(), cu_seqlens, 3)
+
+
+def update(kernel, x, states, conv):
+    pool = states.clone()
+    return kernel.causal_conv1d_update(x, pool, **conv, activation="silu"), pool
+
+
+def prefill(kernel, x, cu_seqlens, conv):
+    pool = x.new_ones(3, CHANNELS, HISTORY)
+    return kernel.causal_conv1d_prefill(x, pool, **conv, cu_seqlens=cu_seqlens), pool
+
+
+VARLEN = [with_offsets, varlen_with_states, prefill]
+
+
+def inputs_for(call, batch_size, length):
+    if call in VARLEN:
+        return torch.randn(1, length, CHANNELS), torch.tensor([0, length // 3, length])
+    x, states = (
+        torch.randn(batch_size, length, CHANNELS),
+        torch.randn(batch_size, CHANNELS, HISTORY),
+    )
+    return x, torch.randint(-1, 2, x.shape[:2]) if call is with_ids else states
+
+
+@pytest.mark.parametrize(
+    ("call", "dynamo"),
+    [
+        *((call, True) for call in [with_states, in_a_buffer, with_ids, update, *VARLEN]),
+        *((call, False) for call in [with_states, with_ids]),
+    ],
+)
+def test_export(kernel, tmp_path, call, dynamo):
+    model, path = Model(kernel, call).eval(), tmp_path / "model.onnx"
+    batch, length = ({} if call in VARLEN else {0: "batch"}), {1: "length"}
+    axes = {"x": batch | length, "other": batch | (length if call is with_ids else {})}
+    options = {"dynamic_shapes" if dynamo else "dynamic_axes": axes, "input_names": list(axes)}
+    torch.onnx.export(model, inputs_for(call, 2, 9), path, dynamo=dynamo, **options)
+    assert {node.domain for node in onnx.load(path).graph.node} == {""}
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    for sizes in [(2, 9), (1, 1), (3, 2), (2, 40)]:
+        inputs = inputs_for(call, *sizes)
+        results = session.run(None, {name: each.numpy() for name, each in zip(axes, inputs)})
+        for got, want in zip(results, model(*inputs), strict=True):
+            assert_close(torch.from_numpy(got), want)

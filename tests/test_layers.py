@@ -1,0 +1,61 @@
+"""The layers keep packed sequences apart, however transformers marks them."""
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.kernels_ci
+
+BOUNDARIES = {"seq_idx": [[0, 0, 1, 1, 1]], "cu_seqlens": [0, 2, 5], "cu_seq_lens_q": [0, 2, 5]}
+
+
+@pytest.fixture(params=["causal_conv1d_fn", "causal_conv1d_fn_undilated"])
+def convolve(request, kernel, device):
+    layer = getattr(kernel.layers, request.param)()
+
+    def convolve(x, wrap=lambda layer: layer, **keywords):
+        for name, value in keywords.items():
+            if isinstance(value, list):
+                keywords[name] = torch.tensor(value, device=device)
+        x, weight = (torch.tensor(each, device=device).float() for each in (x, [[100, 10, 1]]))
+        return wrap(layer)(x.view(-1, 1, x.shape[-1]), weight, **keywords).flatten().tolist()
+
+    return convolve
+
+
+@pytest.mark.parametrize("name", BOUNDARIES)
+def test_boundaries(convolve, name):
+    keywords = dict.fromkeys(BOUNDARIES) | {name: BOUNDARIES[name], "use_cache": False}
+    assert convolve([1, 2, 3, 4, 5], **keywords) == [1, 12, 3, 34, 345]
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("name", BOUNDARIES)
+def test_inputs_from_a_cache_join_the_first_sequence(convolve, name, compiled):
+    def wrap(layer):
+        torch.compiler.reset()
+        return torch.compile(layer, fullgraph=True, backend="eager") if compiled else layer
+
+    out = convolve([7, 8, 9, 1, 2, 3, 4, 5], wrap, **{name: BOUNDARIES[name]})
+    assert out[3:] == [891, 912, 3, 34, 345]
+
+
+def test_no_boundaries_and_a_dilation(convolve):
+    keywords = dict.fromkeys([*BOUNDARIES, "initial_states"])
+    assert convolve([1, 2, 3, 4, 5], dilation=2, **keywords) == [1, 2, 13, 24, 135]
+
+
+@pytest.mark.parametrize("name", ["cu_seqlens", "cu_seq_lens_q"])
+def test_boundaries_that_cannot_be_honoured_raise(convolve, device, name):
+    with pytest.raises(ValueError, match=f"batch size of 1 with {name}, got 2"):
+        convolve([[1, 2, 3]] * 2, **{name: [0, 2, 6]})
+    with pytest.raises(TypeError, match=f"{name} must be a tensor"):
+        convolve([1, 2, 3], **{name: (0, 3)})
+    for offsets in ([0, 2, 4], [1, 3], [0, 3, 2]) if device == "cpu" else ():
+        with pytest.raises(ValueError, match=f"{name} must start at 0"):
+            convolve([1, 2, 3], **{name: offsets})
+
+
+@pytest.mark.parametrize("keywords", [{"initial_states": [[[1, 2]]]}, {"return_final_states": 1}])
+def test_states_raise(convolve, keywords):
+    with pytest.raises(TypeError, match=next(iter(keywords))):
+        convolve([1, 2, 3], **keywords)
