@@ -13,7 +13,8 @@ IDENTITY, SILU, RELU = range(3)
 class Conv(NamedTuple):
     """What a convolution and its backward share.
 
-    An op takes the `tensors`, then arguments of its own, then the `options`.
+    An op takes the `tensors`, then arguments of its own, then the `options`. These are
+    methods, as Dynamo cannot trace a named tuple's properties in torch 2.10.
     """
 
     x: Tensor
@@ -25,15 +26,12 @@ class Conv(NamedTuple):
     activation: int
     dilation: int
 
-    @property
     def tensors(self) -> tuple[Any, ...]:
         return self[:_TENSORS]
 
-    @property
     def options(self) -> tuple[Any, ...]:
         return self[_TENSORS:]
 
-    @property
     def history(self) -> int:
         return (self.weight.shape[1] - 1) * self.dilation
 

@@ -6,7 +6,6 @@ is traced, a condition on an unbacked size passes: the op checks it again at run
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import IDENTITY, RELU, SILU, Conv, Prefill, Update, VarlenStates
-from ._torch.modes import address_of, is_eager, is_freed, is_known, specialized
+from ._torch.modes import address_of, as_index, is_eager, is_freed, is_known
 
 MAX_WIDTH = 256
 MAX_HISTORY = 1024
@@ -45,7 +44,7 @@ def as_integer(name: str, value: Any) -> int:
     if isinstance(value, (int, torch.SymInt)):
         return value + 0  # type: ignore[return-value]  # Turns a bool into an int.
     try:
-        return specialized(operator.index(value))
+        return as_index(value)
     except TypeError:
         kind = getattr(value, "dtype", type(value).__name__)
         shape = f" of shape {tuple(value.shape)}" if getattr(value, "ndim", 0) else ""
@@ -208,7 +207,11 @@ def backward(
     # Only the start is compared, as slices of one buffer may interleave and share no element.
     address = 0 if dx is None else address_of(dx)
     if address:
-        read = (*zip(Conv._fields, conv.tensors), ("dout", dout), ("dfinal_states", dfinal_states))
+        read = (
+            *zip(Conv._fields, conv.tensors()),
+            ("dout", dout),
+            ("dfinal_states", dfinal_states),
+        )
         for name, tensor in read:
             if tensor is not None and address_of(tensor) == address:
                 raise ArgumentError(

@@ -45,7 +45,7 @@ def new_states(x: Tensor, sequences: int, columns: int, dtype: torch.dtype) -> T
 def new_conv_states(conv: Conv, dtype: torch.dtype) -> Tensor:
     x, cu_seqlens = conv.x, conv.cu_seqlens if conv.seq_idx is None else None
     sequences = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    return new_states(x, sequences, conv.history, dtype)
+    return new_states(x, sequences, conv.history(), dtype)
 
 
 def new_gradients(conv: Conv, with_dinitial: bool, dx: Tensor | None = None) -> Gradients:

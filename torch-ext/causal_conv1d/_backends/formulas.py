@@ -46,9 +46,9 @@ def activate(sums: Tensor, activation: int, in_place: bool = False) -> Tensor:
 
 def ending(call: Conv) -> tuple[Batched, Tensor]:
     """The timeline and tokens of the last steps, on which a batch's final states depend."""
-    begin = max(call.x.shape[2] - call.history, 0)
+    begin = max(call.x.shape[2] - call.history(), 0)
     seq_idx = None if call.seq_idx is None else call.seq_idx[:, begin:]
-    return Batched(call.history, seq_idx), call.x[..., begin:]
+    return Batched(call.history(), seq_idx), call.x[..., begin:]
 
 
 def final_states(call: Conv) -> Tensor:
@@ -82,7 +82,7 @@ def gradients(call: Conv, dout: Tensor, dfinal: Tensor | None, with_dinitial: bo
         dsums = torch.where(_sums(call, timeline, inputs) <= 0, 0.0, dsums)
 
     # Each input gathers from the outputs that read it, which lie `lag` positions later.
-    margin = zero_columns(dsums, call.history)
+    margin = zero_columns(dsums, call.history())
     readers = concatenate(margin, dsums, margin, like=inputs)
     dinputs, dtaps = inputs.new_zeros(()), []
     for lag, tap in taps(call, dtype):
@@ -90,7 +90,7 @@ def gradients(call: Conv, dout: Tensor, dfinal: Tensor | None, with_dinitial: bo
         products = select(mask, dsums) * select(mask, timeline.shifted(inputs, lag))
         dtaps.append(products.sum((0, 2)))
         if mask is not None:
-            mask = torch.nn.functional.pad(mask, (call.history - lag, lag))
+            mask = torch.nn.functional.pad(mask, (call.history() - lag, lag))
         dinputs = torch.addcmul(dinputs, tap, select(mask, readers.narrow(2, lag, inputs.shape[2])))
     if dfinal is not None:
         dinputs = timeline.add_last_states(dinputs, dfinal.to(dtype))

@@ -42,7 +42,7 @@ class Backend:
             finally:
                 if final_states is None:  # The arguments are unchecked, and likely the cause.
                     _checks.forward(conv)
-        return self.forward(*conv.tensors, final_states, *conv.options), final_states
+        return self.forward(*conv.tensors(), final_states, *conv.options()), final_states
 
     def conv_backward(
         self,
@@ -53,7 +53,7 @@ class Backend:
         dx: Tensor | None = None,
     ) -> Gradients:
         results = new_gradients(conv, with_dinitial, dx)
-        self.backward(*conv.tensors, dout, dfinal_states, *results, *conv.options)
+        self.backward(*conv.tensors(), dout, dfinal_states, *results, *conv.options())
         return results
 
 

@@ -16,7 +16,7 @@ def _convolve_in_place(conv: Conv) -> Tensor:
     A 16-bit F.conv1d would round before the activation, and a float32 one may use TF32.
     """
     dtype = formulas.precision(conv.x, conv.weight, conv.bias, conv.initial_states)
-    x, length, history = conv.x.to(dtype), conv.x.shape[2], conv.history
+    x, length, history = conv.x.to(dtype), conv.x.shape[2], conv.history()
     bias = x.new_zeros(()) if conv.bias is None else conv.bias.to(dtype).unsqueeze(1)
     *older, (_, newest) = formulas.taps(conv, dtype)
     sums = torch.addcmul(bias, x, newest, out=torch.empty_like(conv.x, dtype=dtype))

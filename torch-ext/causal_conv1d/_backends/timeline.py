@@ -155,8 +155,8 @@ class Varlen(Batched):
 
 def timeline_for(conv: Conv, has_states: bool) -> Batched:
     if conv.cu_seqlens is None or conv.seq_idx is not None:
-        return Batched(conv.history, conv.seq_idx)
+        return Batched(conv.history(), conv.seq_idx)
     if has_states:
-        return Varlen(conv.history, conv.cu_seqlens, conv.x.shape[2])
+        return Varlen(conv.history(), conv.cu_seqlens, conv.x.shape[2])
     # Ids keep the sequences apart without a gap for each.
-    return Batched(conv.history, ids_of_tokens(conv.cu_seqlens, conv.x.shape[2]))
+    return Batched(conv.history(), ids_of_tokens(conv.cu_seqlens, conv.x.shape[2]))

@@ -117,7 +117,7 @@ class _Halo(NamedTuple):
     def gradients(self, conv: Conv, dout: Tensor, begin: int, end: int) -> Gradients:
         """What the outputs `begin:end` add to the gradients of their window, not yet rounded."""
         window = self.window(conv, begin, end)
-        dout = F.pad(_widened(dout[..., begin:end]), (conv.history, 0))
+        dout = F.pad(_widened(dout[..., begin:end]), (conv.history(), 0))
         return gradients(window.replace(x=_widened(window.x)), dout)
 
 
@@ -131,13 +131,13 @@ class _SplitConv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, group: Any, *fields: Any) -> Tensor:
         conv = Conv(*fields)
-        history, ids, backend = conv.history, conv.seq_idx, BACKENDS[conv.x.device]
+        history, ids, backend = conv.history(), conv.seq_idx, BACKENDS[conv.x.device]
         halo = _Halo(
             _columns_before(conv.x, history, 0, group),
             None if ids is None else _columns_before(ids, history, -1, group),
         )
-        ctx.save_for_backward(*halo, *conv.tensors)
-        ctx.options, ctx.group = conv.options, group
+        ctx.save_for_backward(*halo, *conv.tensors())
+        ctx.options, ctx.group = conv.options(), group
         if ids is None:
             return backend.conv(conv.replace(initial_states=halo.x), None)[0]
         out, _ = backend.conv(conv, None)
@@ -149,7 +149,7 @@ class _SplitConv(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         halo_x, halo_ids, *tensors = ctx.saved_tensors
         halo, conv = _Halo(halo_x, halo_ids), Conv(*tensors, *ctx.options)
-        history, length = conv.history, conv.x.shape[2]
+        history, length = conv.history(), conv.x.shape[2]
         if conv.seq_idx is None:
             head = halo.gradients(conv, dout, 0, history)
             dx, dweight, dbias, _ = gradients(conv.replace(initial_states=halo.x), dout)

@@ -13,7 +13,7 @@ from .._backends import BACKENDS, formulas
 from .._ops import ops
 from .._results import Gradients
 from . import flops
-from .modes import EAGER_TYPES, is_batched_gradient, is_eager, is_transformed
+from .modes import EAGER_TYPES, is_batched_gradient, is_eager, is_transformed, require_same_shape
 
 _INITIAL_STATES = Conv._fields.index("initial_states")
 _NO_GRADIENTS = (None,) * (OPTION_COUNT + 1)  # The one is for `final_dtype`.
@@ -31,7 +31,9 @@ def gradients(
         return BACKENDS[conv.x.device].conv_backward(conv, dout, dfinal_states, with_dinitial, dx)
     flops.register()
     own = (dout, dfinal_states, with_dinitial)
-    results = Gradients(*ops.conv_backward.default(*conv.tensors, *own, *conv.options))
+    results = Gradients(*ops.conv_backward.default(*conv.tensors(), *own, *conv.options()))
+    if dx is not None:
+        require_same_shape(dx, results.dx)
     return Gradients(
         results.dx if dx is None else dx.copy_(results.dx),
         results.dweight,
@@ -43,13 +45,13 @@ def gradients(
 def _save(ctx: Any, tensors: Sequence[Any], conv: Conv, final_dtype: torch.dtype | None) -> None:
     """Saves no output, so the caller may change them in place."""
     ctx.save_for_backward(*tensors)
-    ctx.options = final_dtype, conv.options
+    ctx.options = final_dtype, conv.options()
     ctx.set_materialize_grads(False)
 
 
 def setup_context(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     conv, final_dtype = split_conv(*inputs)
-    _save(ctx, conv.tensors, conv, final_dtype)
+    _save(ctx, conv.tensors(), conv, final_dtype)
 
 
 def backward(ctx: Any, dout: Tensor | None, dfinal: Tensor | None = None) -> tuple[Any, ...]:

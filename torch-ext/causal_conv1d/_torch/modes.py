@@ -95,13 +95,22 @@ def is_known(condition: Any) -> bool:
     return guard_or_false(condition)
 
 
-def specialized(value: int) -> int:
-    """Dynamo traces a NumPy integer as a symbol, where an op's `int` must be a constant."""
-    if is_dynamo_compiling():
+def require_same_shape(buffer: Tensor, result: Tensor) -> None:
+    """Checks unbacked sizes at run time, for a buffer that no op sees. `copy_` would broadcast."""
+    if torch.compiler.is_compiling():
+        for size, wanted in zip(buffer.shape, result.shape):
+            torch._check(size == wanted)
+
+
+def as_index(value: Any) -> int:
+    """`operator.index`. Dynamo traces a NumPy integer as a tensor, and an op needs a constant."""
+    if is_dynamo_compiling() and not isinstance(value, (float, str, type(None))):
         from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-        return guard_scalar(value)  # type: ignore[return-value]
-    return value
+        value = torch.as_tensor(value)
+        if value.numel() == 1 and not value.is_floating_point():
+            return guard_scalar(value.item())  # type: ignore[return-value]
+    return operator.index(value)
 
 
 def address_of(tensor: Tensor) -> int:

@@ -25,7 +25,7 @@ from .modes import is_exporting_onnx, is_transformed
 
 
 def with_autograd(conv: Conv, final_dtype: torch.dtype | None) -> Any:
-    return CausalConv1d.apply(*conv.tensors, conv, final_dtype)
+    return CausalConv1d.apply(*conv.tensors(), conv, final_dtype)
 
 
 def as_op(conv: Conv, final_dtype: torch.dtype | None) -> Any:
@@ -34,13 +34,13 @@ def as_op(conv: Conv, final_dtype: torch.dtype | None) -> Any:
     flops.register()
     if is_dtensor(conv.x):
         return on_shards(_on_shard, conv, final_dtype)
-    return ops.conv.default(*conv.tensors, final_dtype, *conv.options)
+    return ops.conv.default(*conv.tensors(), final_dtype, *conv.options())
 
 
 def _on_shard(conv: Conv, final_dtype: torch.dtype | None) -> Any:
     if conv.initial_states is not None:  # See `run`, whose snapshot takes no DTensor.
         conv = conv.replace(initial_states=ops.snapshot.default(conv.initial_states))
-    return ops.conv.default(*conv.tensors, final_dtype, *conv.options)
+    return ops.conv.default(*conv.tensors(), final_dtype, *conv.options())
 
 
 def by_formula(conv: Conv, final_dtype: torch.dtype | None) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .._checks import ArgumentError
-from .modes import address_of, is_eager, is_in_backward, is_sealed_view
+from .modes import address_of, is_eager, is_in_backward, is_sealed_view, require_same_shape
 
 # The version that a buffer had when a forward pass last overwrote its own initial states in it.
 _overwritten: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
@@ -43,6 +43,7 @@ def refuse_recomputation(buffer: Tensor) -> None:
 
 def fill(buffer: Tensor, final_states: Tensor, is_carried: bool) -> Tensor:
     """Returns `buffer`, or a stand-in where it is not to carry the gradient of `final_states`."""
+    require_same_shape(buffer, final_states)
     if not (torch.is_grad_enabled() and (buffer.requires_grad or final_states.requires_grad)):
         return buffer.copy_(final_states)
     if _stays_out(buffer, is_carried):
