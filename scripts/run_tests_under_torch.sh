@@ -11,6 +11,7 @@ venvs=${VENVS:-$root/.build}
 
 # test_under NAME REQUIREMENT PYTEST_ARGUMENT...
 test_under() (
+  set -e
   local venv=$venvs/torch-$1 variant_root=$root/.build/under-torch-$1
   [[ -e $venv/bin/activate ]] || "$uv" venv --quiet --seed --python python "$venv"
   # shellcheck source=/dev/null
@@ -21,5 +22,8 @@ test_under() (
   LOCAL_KERNELS="kernels-community/causal-conv1d=$variant_root" run_tests "${@:3}"
 )
 
+set +e # A failure under one torch doesn't hide those under the other.
 test_under oldest 'torch==2.10.*' "$@"
+oldest=$?
 test_under newest torch "$@"
+exit $((oldest || $?))
