@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
+from importlib.machinery import ExtensionFileLoader
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -29,15 +30,17 @@ def load_kernel() -> ModuleType:
     return get_kernel(REPO_ID, version=3)
 
 
-def through_autograd(function: Callable[..., Any], which: str, **tensors: Any) -> Call:
+def through_autograd(
+    function: Callable[..., Any], workload: Workload, which: str, **tensors: Any
+) -> Call:
     """The forward of `function`, or all that its backward launches."""
     tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     if which == "forward":
         return partial(function, **tensors)
     leaves = {name: tensor.detach().requires_grad_() for name, tensor in tensors.items()}
     outputs = function(**leaves)
-    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    douts = [torch.randn_like(output) for output in outputs]
+    out, *states = outputs if isinstance(outputs, tuple) else (outputs,)
+    douts = [workload.draw_dout(out), *map(torch.randn_like, states)]
     return partial(torch.autograd.grad, outputs, list(leaves.values()), douts, retain_graph=True)
 
 
@@ -54,7 +57,8 @@ def through_interface(
         options[workload.packing] = getattr(inputs, workload.packing)
     options.update(return_final_states=workload.states, activation=workload.activation)
     function = partial(module.causal_conv1d_fn, **options)
-    return through_autograd(function, which, x=x, weight=weight, bias=bias, initial_states=state)
+    tensors = {"x": x, "weight": weight, "bias": bias, "initial_states": state}
+    return through_autograd(function, workload, which, **tensors)
 
 
 def ours(workload: Workload, inputs: Inputs, which: str) -> Call:
@@ -106,7 +110,8 @@ def fla(workload: Workload, inputs: Inputs, which: str) -> Call | None:
         shared.update(cu_seqlens=inputs.cu_seqlens, chunk_indices=chunks)
     if which == "forward":
         return partial(ops.causal_conv1d_fwd, x=x, residual=None, **shared)
-    return partial(ops.causal_conv1d_bwd, x=x, dy=torch.randn_like(x), dht=None, **shared)
+    dout = workload.draw_dout(inputs.x).mT
+    return partial(ops.causal_conv1d_bwd, x=x, dy=dout, dht=None, **shared)
 
 
 def shifted_products(
@@ -142,11 +147,15 @@ def conv1d(workload: Workload, inputs: Inputs, which: str) -> Call | None:
         out = out[..., : workload.length]
         return F.silu(out) if workload.activation else out
 
-    return through_autograd(function, which, x=inputs.x, weight=inputs.weight, bias=inputs.bias)
+    tensors = {"x": inputs.x, "weight": inputs.weight, "bias": inputs.bias}
+    return through_autograd(function, workload, which, **tensors)
 
 
 def installed_peers() -> dict[str, Contender]:
-    # This project installs a `causal_conv1d` too, but not that extension module.
-    optional = {"Dao-AILab": ("causal_conv1d_cuda", dao), "fla": ("fla", fla)}
-    found = {name: peer for name, (module, peer) in optional.items() if find_spec(module)}
+    found: dict[str, Contender] = {}
+    # This project installs a module of that name too, but one in Python.
+    if (spec := find_spec("causal_conv1d_cuda")) and isinstance(spec.loader, ExtensionFileLoader):
+        found["Dao-AILab"] = dao
+    if find_spec("fla"):
+        found["fla"] = fla
     return {**found, "torch.compile": compiled, "F.conv1d": conv1d}

@@ -34,17 +34,22 @@ class Workload:
     dilation: int = 1
     activation: str | None = "silu"
     dtype: torch.dtype = torch.bfloat16
-    sequences: int = 0  # packed into the one row
+    weight_dtype: torch.dtype | None = None  # where it differs
+    transposed_dout: bool = False  # the backward's `dout` has the other layout than `x`
+    sequences: int = 0  # packed into one batch entry
     last_sequence: int = 0  # tokens that no other sequence starts in
     packing: Literal["seq_idx", "cu_seqlens"] = "seq_idx"
     states: bool = False  # initial and final
     state_columns: int = 0  # makes it an update
     pool: int = 0  # slots that an update picks from at random
+    pool_channel_last: bool = False  # as vLLM's is
     ring: bool = False  # the update's state is a ring
 
     @property
     def passes(self) -> tuple[str, ...]:
-        return ("update",) if self.state_columns else ("forward", "backward")
+        if self.state_columns:
+            return ("update",)
+        return ("backward",) if self.transposed_dout else ("forward", "backward")
 
     @property
     def history(self) -> int:
@@ -52,9 +57,9 @@ class Workload:
 
     @property
     def state_shape(self) -> tuple[int, int, int]:
-        is_ragged = self.sequences and self.packing == "cu_seqlens"
+        is_varlen = self.sequences and self.packing == "cu_seqlens"
         columns = self.state_columns or (self.history if self.states else 0)
-        return (self.sequences if is_ragged else self.batch, self.channels, columns)
+        return (self.sequences if is_varlen else self.batch, self.channels, columns)
 
     def bytes_moved(self, which: str) -> int:
         tensors = 3 if which == "backward" else 2
@@ -74,12 +79,13 @@ class Workload:
         else:
             wide = normal(self.batch, pitch, self.length)
         x = wide.narrow(1, (pitch - self.channels) // 16 * 8, self.channels)
-        inputs = Inputs(x, normal(self.channels, self.width), normal(self.channels))
+        weight, bias = normal(self.channels, self.width), normal(self.channels)
+        inputs = Inputs(x, *(each.to(self.weight_dtype or self.dtype) for each in (weight, bias)))
 
         count, channels, columns = self.state_shape
-        if self.states:
-            inputs = replace(inputs, state=normal(count, columns, channels).mT)
-        if self.state_columns:
+        if self.states or self.pool_channel_last:
+            inputs = replace(inputs, state=normal(self.pool or count, columns, channels).mT)
+        elif self.state_columns:
             inputs = replace(inputs, state=normal(self.pool or count, channels, columns))
         if self.pool:
             inputs = replace(inputs, slots=torch.randperm(self.pool)[:count].int().cuda())
@@ -94,11 +100,19 @@ class Workload:
             inputs = replace(inputs, cu_seqlens=offsets.int().cuda(), seq_idx=ids.int().cuda())
         return inputs
 
+    def draw_dout(self, out: torch.Tensor) -> torch.Tensor:
+        dout = torch.randn_like(out)
+        if not self.transposed_dout:
+            return dout
+        return dout.contiguous() if self.channel_last else dout.mT.contiguous().mT
+
 
 MODELS = [
     Workload("mamba2-2.7b", 8, 5376, 2048, pitch=10576),
     Workload("qwen3-next", 4, 8192, 4096),
     Workload("packed-16k", 1, 8192, 16384, sequences=24),
+    Workload("packed-shard", 1, 1024, 8192, sequences=5),
+    Workload("transposed-dout", 2, 8192, 4096, transposed_dout=True),
     Workload("prefill-512", 1, 8192, 512),
     Workload("lfm2", 8, 2048, 4096, width=3, activation=None),
     Workload("odd-pitch", 8, 5376, 2048, pitch=10578),
@@ -112,6 +126,7 @@ MODELS = [
     Workload("decode-256", 256, 8192, 1, state_columns=4),
     Workload("decode-1024", 1024, 8192, 1, state_columns=4),
     Workload("decode-256-pool", 256, 8192, 1, state_columns=3, pool=512),
+    Workload("decode-256-vllm", 256, 8192, 1, state_columns=3, pool=512, pool_channel_last=True),
     Workload("draft-128x4", 128, 8192, 4, state_columns=4),
 ]
 
