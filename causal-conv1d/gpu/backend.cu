@@ -7,22 +7,20 @@
 namespace causal_conv1d {
 namespace {
 
-enum class Path { kPatches, kChannelLast, kChannelFirst, kPiecewise, kStaged, kTiled };
+enum class Path { kChannelLast, kChannelFirst, kStaged, kTiled };
 
 // Below this length, whole rows share a cache sector and it is better to walk across channels.
 constexpr int kShortestChannelFirst = 4;
 
-// Walks also beat the piecewise kernels on ragged sequences up to these average lengths (H200).
+// Walks also beat the tiled kernels on ragged sequences up to these average lengths (H200).
 constexpr int kBriefRaggedForward = 4, kBriefRaggedBackward = 12;
 
 // From this length, a staged forward is the fastest for a sparse filter (H100, H200).
 constexpr int kLongStagedRow = 2048;
 
-Path choose_path(const Conv& conv, const View& result, const Gradients& gradients,
-                 const Context& context) {
+Path choose_path(const Conv& conv, const View& result, const Gradients& gradients) {
   const View& dout = gradients.dout;
   const auto views = {conv.x, result, dout};
-  if (gpu::suits_patches(conv, result, gradients, context)) return Path::kPatches;
   if (result.time_stride != 1 || conv.length < kShortestChannelFirst) {
     return gpu::suits_channel_last(conv, views) ? Path::kChannelLast : Path::kTiled;
   }
@@ -30,13 +28,12 @@ Path choose_path(const Conv& conv, const View& result, const Gradients& gradient
   const bool can_stage = gpu::suits_staged(conv, views);
   const bool is_sparse = can_stage && conv.filter.history() >= gpu::kMaxWindow;
   if (is_sparse && !dout && conv.length >= kLongStagedRow) return Path::kStaged;
-  const bool needs_pieces = dout && gpu::has_ragged_states(conv);
-  if (!needs_pieces && gpu::suits_channel_first(conv, views)) return Path::kChannelFirst;
+  if (!gpu::has_ragged_states(conv) && gpu::suits_channel_first(conv, views))
+    return Path::kChannelFirst;
   const int brief = dout ? kBriefRaggedBackward : kBriefRaggedForward;
   if (conv.cu_seqlens && conv.length <= brief * conv.sequences &&
       gpu::suits_channel_last(conv, views))
     return Path::kChannelLast;
-  if (!is_sparse && !conv.seq_idx && conv.filter.history() < gpu::kMaxLags) return Path::kPiecewise;
   return can_stage ? Path::kStaged : Path::kTiled;
 }
 
@@ -97,27 +94,14 @@ void forward(const Conv& conv, const View& out, const View& final_states, Contex
     return gpu::overlaps_states(conv, final_states) ? View{} : std::exchange(unsaved, {});
   };
   if (out) {
-    switch (choose_path(conv, out, {}, context)) {
-      case Path::kPatches:
-        gpu::patch_forward(conv, out, hand_over(), context);
-        break;
+    switch (choose_path(conv, out, {})) {
       case Path::kChannelLast:
         if (!gpu::suits_dense_forward(conv, final_states, context))
           return gpu::channel_last_forward(conv, out, final_states, context);
         gpu::dense_forward(conv, out, hand_over(), context);
         break;
       case Path::kChannelFirst:
-        if (gpu::has_ragged_states(conv)) {
-          gpu::channel_first_forward(conv, out, {}, context);
-          if (gpu::is_the_states(conv, final_states))
-            return gpu::state_outputs(conv, out, final_states, context);
-          gpu::state_outputs(conv, out, hand_over(), context);
-        } else {
-          gpu::channel_first_forward(conv, out, hand_over(), context);
-        }
-        break;
-      case Path::kPiecewise:
-        gpu::piecewise_forward(conv, out, context);
+        gpu::channel_first_forward(conv, out, context);
         break;
       case Path::kStaged:
         gpu::staged_forward(conv, out, context);
@@ -134,18 +118,13 @@ void forward(const Conv& conv, const View& out, const View& final_states, Contex
 void backward(const Conv& conv, const Gradients& gradients, Context& context) {
   if (conv.channels == 0) return;
   if (!gradients.dx) return empty_backward(conv, gradients, context);
-  switch (choose_path(conv, gradients.dx, gradients, context)) {
-    case Path::kPatches:
-      return gpu::patch_backward(conv, gradients, context);
+  switch (choose_path(conv, gradients.dx, gradients)) {
     case Path::kChannelLast:
       return (gpu::suits_dense_backward(conv, gradients, context)
                   ? gpu::dense_backward
                   : gpu::channel_last_backward)(conv, gradients, context);
     case Path::kChannelFirst:
       return gpu::channel_first_backward(conv, gradients, context);
-    case Path::kPiecewise:
-      gpu::piecewise_backward(conv, gradients, context);
-      break;
     case Path::kStaged:
       gpu::staged_backward(conv, gradients, context);
       break;

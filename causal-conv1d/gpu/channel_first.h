@@ -2,17 +2,16 @@
 #pragma once
 
 #include "dispatch.h"
-#include "row_states.h"
+#include "kernels.h"
 #include "span.h"
 
 namespace causal_conv1d::gpu {
 
 // Instructions limit these kernels, so a call pays only for the options that it has.
 enum class Form {
-  kPlain,      // every tap, and no states
-  kRowStates,  // a short filter, and all the work on its states
-  kUnmasked,   // any filter and states
-  kMasked,     // packed sequences too, with no dilation
+  kPlain,     // every tap, and no states
+  kUnmasked,  // any filter and states
+  kMasked,    // packed sequences too, with no dilation
 };
 
 // How many spans a filter's history can reach into.
@@ -59,12 +58,12 @@ struct SpanWithHistory {
 };
 
 // The inputs of the span at position `first`. Where it `is_early`, some lie before the row, and are
-// the state or 0. Form::kRowStates puts its state there itself.
+// the state or 0.
 template <Form kForm, typename T, int kTaps>
 CONV_DEVICE auto inputs_of(const SpanWithHistory<T, kTaps>& loaded, const Conv& conv, int64_t row,
                            int64_t channel, int first, bool is_early) {
   SpanInputs<T, kTaps, kSpan<T>> inputs(loaded);
-  if (!is_early || kForm == Form::kRowStates) return inputs;
+  if (!is_early) return inputs;
   if (kForm != Form::kPlain && conv.states.values) {
     inputs.insert_state(conv, sequence_at(conv, row), channel, -first);
   } else if (first % kSpan<T> != 0) {
@@ -82,14 +81,12 @@ CONV_DEVICE void load_filter(Filter& filter, const Conv& conv, const TapLayout& 
 
 // Calls `body(type, taps, form)`.
 template <typename Body>
-void with_span_shape(const Conv& conv, bool has_row_states, Body body) {
+void with_span_shape(const Conv& conv, Body body) {
   with_type(conv.x.dtype, [&](auto type) {
     const int lags = conv.filter.history() + 1;
     if (is_packed(conv)) {
       with_at_least<4, kMaxWindow>(lags,
                                    [&](auto taps) { body(type, taps, Constant<Form::kMasked>{}); });
-    } else if (has_row_states) {
-      body(type, Constant<kRowStateColumns + 1>{}, Constant<Form::kRowStates>{});
     } else if (lags == 4 && conv.filter.width == 4 && !conv.states.values) {
       body(type, Constant<4>{}, Constant<Form::kPlain>{});
     } else {

@@ -17,7 +17,6 @@ struct Args {
   View dout;
   View dx;
   FilterGradient filter_gradient;
-  RowStates initial, dfinal, dinitial;
 };
 
 // The plain form gets as many blocks as shared memory holds (H200). 0 leaves it to the compiler.
@@ -41,26 +40,16 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kForm == Form::kPlain ? 8 : 0)
   load_filter<kForm>(gradients, plan.conv, plan.layout, channel);
   float dsums[SpanGradients<T, kTaps>::kReach];
   SpanMasks<kForm == Form::kMasked> masks;
-  RowState<T> dfinal;
-  constexpr bool kRowStates = kForm == Form::kRowStates;
-  const auto is_late = [&](SpanPlace place) {
-    return ring.bounds(place).end < kSpan<T> + kTaps - 1;
-  };
   const auto run = [&](Activation activation) {
     gradients.activation = activation;
     ring.run(
         [&](int index, SpanPlace place) {
           masks = {plan.masks, place.row, place.first};
-          if (kRowStates && is_late(place)) dfinal = args.dfinal.load<T>(place.row, channel);
           SpanWithHistory<T, kTaps> x = {};
           x.load(-place.first, [&](int back) { return ring.at(0, index - back); });
           const auto dout = Packed<T, kSpan<T>>::load(ring.at(1, index));
           const bool is_early = place.first < kTaps - 1;
           auto inputs = inputs_of<kForm>(x, plan.conv, place.row, channel, place.first, is_early);
-          if (kRowStates && is_early) {
-            args.initial.load<T>(place.row, channel)
-                .place_before(kTaps - 1 + ring.bounds(place).begin, inputs.values);
-          }
           gradients.gather(
               inputs, [&](int i) { return dout[i]; }, masks, ring.bounds(place), ring.owns(index),
               dsums);
@@ -80,15 +69,8 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kForm == Form::kPlain ? 8 : 0)
 #pragma unroll
           for (int i = 0; i < kTaps - 1; ++i) dsums[kSpan<T> + i] = later[i / kShared][i % kShared];
           float dinputs[kSpan<T>] = {};
-          if (kRowStates && is_late(place))
-            dfinal.place_before(kAligned ? kSpan<T> : bounds.end, dinputs);
           gradients.add_to_inputs(dsums, masks, dinputs);
           store_span(dx[place], bounds, dinputs);
-          if (kRowStates && place.first <= 0) {
-            args.dinitial.store<T>(place.row, channel, [&](int age) {
-              return gradients.state_gradient(dsums, bounds.begin, age);
-            });
-          }
         });
   };
   // Only the plain form is worth a copy of the loop for each activation.
@@ -103,25 +85,18 @@ void launch_backward(const Conv& conv, const Gradients& gradients, Context& cont
   const RingPlan plan(conv, kSideSpans<T, kTaps>, kMostRounds<kTaps>,
                       resident_blocks<kKernel>(context), context);
   const FilterGradient filter_gradient(conv, gradients, plan.parts(), context);
-  const Args args = {plan,
-                     gradients.dout,
-                     gradients.dx,
-                     filter_gradient,
-                     {conv, conv.states.values},
-                     {conv, gradients.dfinal},
-                     {conv, gradients.dinitial}};
+  const Args args = {plan, gradients.dout, gradients.dx, filter_gradient};
   launch<kKernel>(plan.blocks.across.value * plan.parts(), args, context);
   filter_gradient.finish(context);
-  if (kForm != Form::kRowStates) state_gradients(conv, gradients, context);
+  state_gradients(conv, gradients, context);
 }
 
 }  // namespace
 
 void channel_first_backward(const Conv& conv, const Gradients& gradients, Context& context) {
-  const bool has_row_states = suits_row_states(conv, {gradients.dfinal, gradients.dinitial});
-  with_span_shape(conv, has_row_states, [&](auto type, auto taps, auto form) {
+  with_span_shape(conv, [&](auto type, auto taps, auto form) {
     using T = typename decltype(type)::Type;
-    if constexpr (form == Form::kPlain || form == Form::kRowStates) {
+    if constexpr (form == Form::kPlain) {
       if (packs_time(conv.x, kSpan<T>) && conv.length % kSpan<T> == 0)
         return launch_backward<T, taps, form, true>(conv, gradients, context);
     }

@@ -11,8 +11,7 @@ constexpr int kBatch = 4;  // spans in flight
 
 // The wider the filter, the more spans it takes to pay for loading it (H100).
 template <typename T, int kTaps, Form kForm>
-constexpr int kMostSpans =
-    kForm == Form::kPlain || (kForm == Form::kRowStates && sizeof(T) == 2) ? 3 : kTaps;
+constexpr int kMostSpans = kForm == Form::kPlain ? 3 : kTaps;
 
 struct Args {
   Conv conv;
@@ -24,7 +23,6 @@ struct Args {
   bool channels_are_inner;
   Divisor inner_lines;
   uint32_t threads;
-  RowStates initial, final;
 };
 
 template <typename T, int kTaps, Form kForm>
@@ -53,15 +51,8 @@ __global__ void __launch_bounds__(kThreads) channel_first_forward_kernel(const A
     }
   };
   load_batch(start);
-  RowState<T> initial;
-  if (kForm == Form::kRowStates && start < kTaps - 1) initial = args.initial.load<T>(row, channel);
   SpanFilter<T, kTaps> filter;
   load_filter<kForm>(filter, conv, args.layout, channel);
-  if constexpr (kForm == Form::kRowStates) {
-#pragma unroll 1
-    for (int age = lane; age < args.final.columns; age += args.lanes.value)
-      Packed<T, 1>::load(x + length - 1 - age).store(args.final.by_age.at<T>(row, channel, age));
-  }
 #pragma unroll 1
   for (int base = start;; load_batch(base += kBatch * step)) {
 #pragma unroll
@@ -72,8 +63,6 @@ __global__ void __launch_bounds__(kThreads) channel_first_forward_kernel(const A
       const bool is_early = n <= kSideSpans<T, kTaps> && first < kTaps - 1;
       spans[n].clear_unreached();
       auto inputs = inputs_of<kForm>(spans[n], conv, row, channel, first, is_early);
-      if (kForm == Form::kRowStates && is_early)
-        initial.place_before(kTaps - 1 - first, inputs.values);
       const SpanMasks<kForm == Form::kMasked> masks(args.masks, row, first);
       filter.forward(inputs, masks, {-first, length - first}, out + first);
     }
@@ -101,13 +90,8 @@ bool suits_channel_first(const Conv& conv, std::initializer_list<View> views) {
   });
 }
 
-void channel_first_forward(const Conv& conv, const View& out, const View& final_states,
-                           Context& context) {
-  const bool has_row_states = suits_row_states(conv, {final_states});
-  // Masks begin each ragged sequence afresh, and a later launch brings in the states.
-  Conv spanned = conv;
-  if (conv.cu_seqlens) spanned.states = {};
-  with_span_shape(conv, has_row_states, [&](auto type, auto taps, auto form) {
+void channel_first_forward(const Conv& conv, const View& out, Context& context) {
+  with_span_shape(conv, [&](auto type, auto taps, auto form) {
     using T = typename decltype(type)::Type;
     const int64_t lines = conv.batch_size * conv.channels, spans = spans_per_row(conv);
     // A small input gives each thread fewer spans, so that it still fills the card.
@@ -119,20 +103,17 @@ void channel_first_forward(const Conv& conv, const View& out, const View& final_
     const int64_t lanes =
         std::max<int64_t>(ceil_div(spans, each), std::min<int64_t>(ceil_div(spans, 2), 4));
     const bool channels_are_inner = conv.x.channel_stride <= conv.x.batch_stride;
-    const Args args = {spanned,
+    const Args args = {conv,
                        out,
                        {conv.filter, conv.filter.dilation},
                        make_tap_masks(conv, 1, context),
                        Divisor(lanes),
                        channels_are_inner,
                        Divisor(channels_are_inner ? conv.channels : conv.batch_size),
-                       static_cast<uint32_t>(lines * lanes),
-                       {conv, conv.states.values},
-                       {conv, final_states}};
+                       static_cast<uint32_t>(lines * lanes)};
     launch<channel_first_forward_kernel<T, taps, form>>(ceil_div(lines * lanes, kThreads), args,
                                                         context);
   });
-  if (!has_row_states) save_states(conv, final_states, context);
 }
 
 }  // namespace causal_conv1d::gpu

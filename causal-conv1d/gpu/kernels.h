@@ -53,29 +53,15 @@ bool suits_dense_backward(const Conv& conv, const Gradients& gradients, const Co
 void dense_backward(const Conv& conv, const Gradients& gradients, Context& context);
 
 bool suits_channel_first(const Conv& conv, std::initializer_list<View> views);
-// With has_ragged_states, the forward leaves them to state_outputs and the backward doesn't serve.
-// Otherwise it includes the gradients of the states.
-void channel_first_forward(const Conv& conv, const View& out, const View& final_states,
-                           Context& context);
+// Neither serves has_ragged_states. The backward includes the gradients of the states.
+void channel_first_forward(const Conv& conv, const View& out, Context& context);
 void channel_first_backward(const Conv& conv, const Gradients& gradients, Context& context);
-
-// Rows of a few tokens, with a short filter. The backward includes the gradients of the states.
-bool suits_patches(const Conv& conv, const View& result, const Gradients& gradients,
-                   const Context& context);
-void patch_forward(const Conv& conv, const View& out, const View& final_states, Context& context);
-void patch_backward(const Conv& conv, const Gradients& gradients, Context& context);
-
-// For a result with a time stride of 1, a history below kMaxLags and no `seq_idx`.
-void piecewise_forward(const Conv& conv, const View& out, Context& context);
-void piecewise_backward(const Conv& conv, const Gradients& gradients, Context& context);
 
 // Channel-first with a few taps, at any dilation and alignment.
 bool suits_staged(const Conv& conv, std::initializer_list<View> views);
 void staged_forward(const Conv& conv, const View& out, Context& context);
 void staged_backward(const Conv& conv, const Gradients& gradients, Context& context);
 
-// Completes an undilated forward that left the states out. `final_states` may be the initial ones.
-void state_outputs(const Conv& conv, const View& out, const View& final_states, Context& context);
 // Completes a backward: fills `dinitial`, and adds `dfinal` to `dx`.
 void state_gradients(const Conv& conv, const Gradients& gradients, Context& context);
 

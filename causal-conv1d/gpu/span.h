@@ -45,15 +45,6 @@ CONV_DEVICE void store_span(T* target, SpanBounds bounds, const float (&values)[
   }
 }
 
-// `values[index]`, for an array that must stay in registers.
-template <int kCount>
-CONV_DEVICE float pick(const float* values, int index) {
-  uint32_t picked = 0;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) picked |= __float_as_uint(values[i]) & (i == index ? ~0u : 0u);
-  return __uint_as_float(picked);
-}
-
 // Tells whether the output `i` places into a span reads its input at `lag`, as far as the
 // bounds of packed sequences go.
 template <bool kMasked>
@@ -73,8 +64,6 @@ struct SpanMasks {
     return !kMasked || counts(EightMasks{masks[i / 8].bytes >> lag}[i % 8], 0);
   }
 };
-
-using NoMasks = SpanMasks<false>;
 
 // The inputs of kOutputs outputs from the start of a span.
 template <typename T, int kTaps, int kOutputs>
@@ -204,19 +193,6 @@ struct SpanGradients : SpanFilter<T, kTaps> {
           dinputs[i] = fmaf(this->weights[lag][0], dsums[i + lag], dinputs[i]);
       }
     }
-  }
-
-  // The gradient of the input `age` places before the last of the state, in the span where the
-  // sequence begins.
-  CONV_DEVICE float state_gradient(const float (&dsums)[kReach], int begin, int age) const {
-    float gradient = 0.0f;
-#pragma unroll
-    for (int lag = age + 1; lag < kTaps; ++lag) {
-      if (counts(this->taps, lag))
-        gradient =
-            fmaf(this->weights[lag][0], pick<kSpan<T>>(dsums + lag - age - 1, begin), gradient);
-    }
-    return gradient;
   }
 
  private:
