@@ -1,7 +1,7 @@
 // The GPU backend: which kernel serves which call.
 #include <utility>
 
-#include "filter_gradient.h"
+#include "auxiliary/filter_gradient.h"
 #include "kernels.h"
 
 namespace causal_conv1d {
@@ -28,7 +28,7 @@ Path choose_path(const Conv& conv, const View& result, const Gradients& gradient
   const bool can_stage = gpu::suits_staged(conv, views);
   const bool is_sparse = can_stage && conv.filter.history() >= gpu::kMaxWindow;
   if (is_sparse && !dout && conv.length >= kLongStagedRow) return Path::kStaged;
-  if (!gpu::has_ragged_states(conv) && gpu::suits_channel_first(conv, views))
+  if (!gpu::has_varlen_states(conv) && gpu::suits_channel_first(conv, views))
     return Path::kChannelFirst;
   const int brief = dout ? kBriefRaggedBackward : kBriefRaggedForward;
   if (conv.cu_seqlens && conv.length <= brief * conv.sequences &&

@@ -13,9 +13,9 @@ constexpr int kMaxLags = 12;   // inputs that one channel-first output spans
 // The longest channel-first output that a strided update stores in whole cache lines.
 constexpr int kMostGatheredTokens = 24;
 
-inline bool is_packed(const Conv& conv) { return conv.seq_idx || conv.cu_seqlens; }
+inline bool is_varlen(const Conv& conv) { return conv.seq_idx || conv.cu_seqlens; }
 
-inline bool has_ragged_states(const Conv& conv) {
+inline bool has_varlen_states(const Conv& conv) {
   return conv.cu_seqlens && (conv.states.values || conv.states.slot_of);
 }
 
@@ -53,7 +53,7 @@ bool suits_dense_backward(const Conv& conv, const Gradients& gradients, const Co
 void dense_backward(const Conv& conv, const Gradients& gradients, Context& context);
 
 bool suits_channel_first(const Conv& conv, std::initializer_list<View> views);
-// Neither serves has_ragged_states. The backward includes the gradients of the states.
+// Neither serves has_varlen_states. The backward includes the gradients of the states.
 void channel_first_forward(const Conv& conv, const View& out, Context& context);
 void channel_first_backward(const Conv& conv, const Gradients& gradients, Context& context);
 

@@ -1,0 +1,84 @@
+// The gradients that involve states. A thread owns one channel and one phase of the dilation at one
+// end of a sequence, and slides a window over the few outputs there. At the start that gives
+// `dinitial`. At the end it works `dx` out again, so that adding `dfinal` costs no second rounding.
+#include "../common/dispatch.h"
+#include "../common/element.h"
+#include "../common/launch.h"
+#include "../common/window.h"
+#include "../kernels.h"
+
+namespace causal_conv1d::gpu {
+namespace {
+
+struct Args {
+  Conv conv;
+  Gradients gradients;
+  FilterLayout layout;
+  ItemGrid grid;
+};
+
+template <int kTaps>
+__global__ void __launch_bounds__(kThreads) state_gradients_kernel(const Args args) {
+  pdl_wait();
+  constexpr int kOutputs = kTaps - 1;
+  const Conv& conv = args.conv;
+  const Gradients& gradients = args.gradients;
+  const int dilation = conv.filter.dilation, history = conv.filter.history();
+  const ItemPlace place = args.grid.place(blockIdx.x);
+  const int64_t channel = place.channel, item = place.item;
+  const bool at_end = item % 2;
+  const int64_t index = dilation == 1 ? item / 2 : item / 2 / dilation;
+  if (index >= conv.sequences || !(at_end ? gradients.dfinal : gradients.dinitial)) return;
+  const Sequence sequence = sequence_at(conv, index);
+  const int64_t first =
+      item / 2 - index * dilation + (at_end ? sequence.length - kOutputs * dilation : 0);
+
+  float inputs[2 * kOutputs], douts[kOutputs];
+#pragma unroll
+  for (int i = -kOutputs; i < kOutputs; ++i) {
+    const int64_t position = first + i * dilation;
+    inputs[kOutputs + i] = input_at(conv, sequence, channel, position,
+                                    position >= -history && position < sequence.length);
+    if (i >= 0)
+      douts[i] = load(gradients.dout, sequence.batch, channel, sequence.begin + position,
+                      position >= 0 && position < sequence.length);
+  }
+  GradientWindow<kTaps, 1> window = {};
+  window.filter.load_strided(conv.filter, args.layout.taps, channel);
+
+  float results[kOutputs];
+#pragma unroll
+  for (int i = -kOutputs; i < kOutputs; ++i) {
+    window.push(&inputs[kOutputs + i]);
+    if (i < 0) continue;
+    const int64_t position = first + i * dilation;
+    TapMask taps = position >= 0 && position < sequence.length ? args.layout.taps : 0;
+#pragma unroll 1
+    for (int lag = 0; conv.seq_idx && taps >> lag != 0; ++lag) {
+      if (!same_id(conv, sequence.batch, position - lag * dilation, position)) taps &= ~(1 << lag);
+    }
+    window.step(conv.filter.activation, taps, &douts[i], false);
+    results[i] = window.finished_dinput()[0];
+  }
+#pragma unroll
+  for (int i = 0; i < kOutputs; ++i) {
+    const int64_t position = first + (at_end ? i : i - kOutputs) * dilation;
+    if (at_end ? position >= 0 && position >= sequence.length - history : position >= -history) {
+      store_input_gradient(conv, gradients, sequence, channel, position,
+                           at_end ? window.dinputs[kOutputs - 1 - i][0] : results[i]);
+    }
+  }
+}
+
+}  // namespace
+
+void state_gradients(const Conv& conv, const Gradients& gradients, Context& context) {
+  if (!gradients.dinitial && !gradients.dfinal) return;
+  const Args args = {conv, gradients, {conv.filter, 1}, ItemGrid(conv.channels, kThreads)};
+  const int64_t blocks = args.grid.blocks(2 * conv.sequences * conv.filter.dilation);
+  with_at_least<4, kMaxLags>(conv.filter.width, [&](auto taps) {
+    launch<state_gradients_kernel<taps>>(blocks, args, context);
+  });
+}
+
+}  // namespace causal_conv1d::gpu

@@ -1,0 +1,132 @@
+// The operator one element at a time, for any strides, dtypes and options. The kernels use it for
+// the few elements at the ends of a sequence.
+#pragma once
+
+#include "../../sequence.h"
+#include "vec.h"
+
+namespace causal_conv1d::gpu {
+
+// The output of a sequence that isn't live.
+CONV_DEVICE float skipped_output(Status status) {
+  return status == Status::kBadSlot ? __uint_as_float(0x7fc00000u) : 0.0f;
+}
+
+// Calls `put(values)` with a few channels of it, for each of `length` tokens.
+template <int kChannels, typename Put>
+CONV_DEVICE void put_skipped_outputs(Status status, int length, Put put) {
+  float fillers[kChannels];
+#pragma unroll
+  for (int c = 0; c < kChannels; ++c) fillers[c] = skipped_output(status);
+#pragma unroll 1
+  for (int i = 0; i < length; ++i) put(fillers);
+}
+
+// One channel of a sequence that has a state.
+class StateReader {
+ public:
+  CONV_DEVICE StateReader(const Conv& conv, const Sequence& sequence, int64_t channel)
+      : states_(conv.states),
+        sequence_(sequence),
+        offset_(states_.values.offset(sequence.slot, channel, 0)) {}
+
+  // `position` is from -columns to -1.
+  CONV_DEVICE DynamicElement load(int64_t position) const {
+    return DynamicElement::load(
+        states_.values,
+        offset_ + sequence_.state_column(position, states_.columns) * states_.values.time_stride);
+  }
+
+ private:
+  const States& states_;
+  const Sequence& sequence_;
+  int64_t offset_;
+};
+
+// From `x` or from the state, and 0 where it isn't `wanted`.
+CONV_DEVICE float input_at(const Conv& conv, const Sequence& sequence, int64_t channel,
+                           int64_t position, bool wanted = true) {
+  const States& states = conv.states;
+  const bool in_x = position >= 0;
+  const int64_t offset =
+      in_x ? conv.x.offset(sequence.batch, channel, sequence.begin + position)
+           : states.values.offset(sequence.slot, channel,
+                                  sequence.state_column(position, states.columns));
+  const DType dtype = in_x ? conv.x.dtype : states.values.dtype;
+  return DynamicElement::load(in_x ? conv.x.data : states.values.data, dtype, offset,
+                              wanted && (in_x || sequence.has_state))
+      .value(dtype);
+}
+
+// The value before the activation. Every kernel adds in this order, the bias and then the taps from
+// the oldest, which is why whole, chunked and token-by-token runs agree bit for bit.
+CONV_DEVICE float sum_at(const Conv& conv, const Sequence& sequence, int64_t channel,
+                         int64_t position) {
+  const Filter& filter = conv.filter;
+  float sum = filter.bias ? load(filter.bias, 0, channel, 0) : 0.0f;
+#pragma unroll 1
+  for (int tap = 0; tap < filter.width; ++tap) {
+    const int64_t source = position - filter.history() + tap * filter.dilation;
+    if (!same_id(conv, sequence.batch, source, position)) continue;
+    sum =
+        fmaf(load(filter.weight, 0, channel, tap), input_at(conv, sequence, channel, source), sum);
+  }
+  return sum;
+}
+
+// Whether the input at `position`, one of the sequence's last, shows in its final state.
+CONV_DEVICE bool reaches_final_state(const Conv& conv, const Sequence& sequence, int64_t position) {
+  return same_id(conv, sequence.batch, position, sequence.length - 1);
+}
+
+// Goes from the oldest column up, so a state that shifts in place is read before it is overwritten.
+CONV_DEVICE void save_state(const Conv& conv, const View& target, const Sequence& sequence,
+                            int64_t channel) {
+  constexpr int kBatch = 4;  // loads in flight
+  const int64_t columns = conv.states.columns, oldest = sequence.length - columns;
+  // A ring keeps the columns that no new input replaces.
+  const bool is_ring = static_cast<bool>(conv.states.ring_position);
+  const int64_t first = is_ring && oldest < 0 ? 0 : oldest;
+  int64_t column = is_ring ? (sequence.oldest_column + first) % columns : 0;
+  for (int64_t position = first; position < sequence.length; position += kBatch) {
+    float values[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const bool shows =
+          position + i < sequence.length && reaches_final_state(conv, sequence, position + i);
+      values[i] = input_at(conv, sequence, channel, position + i, shows);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (position + i < sequence.length) store(target, sequence.slot, channel, column, values[i]);
+      column = column + 1 == columns ? 0 : column + 1;
+    }
+  }
+}
+
+// The same where `target` is optional, and may be the states themselves. An empty sequence leaves
+// those alone.
+CONV_DEVICE void finish_state(const Conv& conv, const View& target, const Sequence& sequence,
+                              int64_t channel) {
+  if (target && (sequence.length > 0 || target.data != conv.states.values.data))
+    save_state(conv, target, sequence, channel);
+}
+
+// Stores the gradient of the input at `position`, in `x` or in the initial state, given the part
+// that comes through the outputs.
+CONV_DEVICE void store_input_gradient(const Conv& conv, const Gradients& gradients,
+                                      const Sequence& sequence, int64_t channel, int64_t position,
+                                      float gradient) {
+  const int history = conv.filter.history();
+  const int64_t column = position - sequence.length + history;
+  if (gradients.dfinal && column >= 0 && reaches_final_state(conv, sequence, position)) {
+    gradient += load(gradients.dfinal, sequence.slot, channel, column);
+  }
+  if (position >= 0) {
+    store(gradients.dx, sequence.batch, channel, sequence.begin + position, gradient);
+  } else {
+    store(gradients.dinitial, sequence.slot, channel, position + history, gradient);
+  }
+}
+
+}  // namespace causal_conv1d::gpu

@@ -1,0 +1,182 @@
+// Neighbouring elements that move as one access. Every reinterpreting cast of tensor data is here.
+#pragma once
+
+#include "../../problem.h"
+#include "vendor.h"
+
+namespace causal_conv1d::gpu {
+
+constexpr int kWidestAccess = 16;  // bytes
+
+// The widest access that divides `bytes`.
+CONV_INLINE constexpr int access_bytes(int bytes) {
+  return bytes % kWidestAccess ? bytes & -bytes : kWidestAccess;
+}
+
+template <typename T>
+constexpr DType kDTypeOf = std::is_same_v<T, float>  ? DType::kFloat32
+                           : std::is_same_v<T, Half> ? DType::kFloat16
+                                                     : DType::kBFloat16;
+
+CONV_INLINE bool is_aligned(const void* pointer, int bytes) {
+  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
+}
+
+// Whether every group of `count` elements that starts at a multiple of `count` is one aligned
+// access, when the groups run along the axis of stride `along` and `across` is the other stride.
+inline bool packs(const View& view, int count, int64_t along, int64_t across) {
+  return count == 1 || (along == 1 && across % count == 0 && view.batch_stride % count == 0 &&
+                        is_aligned(view.data, count * size_of(view.dtype)));
+}
+
+inline bool vectorizes_channels(const View& view, int count) {
+  return packs(view, count, view.channel_stride, view.time_stride);
+}
+
+inline bool vectorizes_time(const View& view, int count) {
+  return packs(view, count, view.time_stride, view.channel_stride);
+}
+
+// Whether one channel's `columns` follow right after another's.
+inline bool has_contiguous_channels(const View& view, int64_t columns) {
+  return view.channel_stride == columns && (columns == 1 || view.time_stride == 1);
+}
+
+// How many elements a view with the shape of `x` reaches over.
+inline int64_t extent_of(const View& view, const Conv& conv) {
+  return view.offset(conv.batch_size - 1, conv.channels - 1, conv.length - 1) + 1;
+}
+
+// Elements stay in whole words until they are used: unpacking one would wait for its load.
+template <typename T, int kCount>
+struct Vec {
+  static constexpr int kBytes = kCount * sizeof(T);
+  static constexpr int kAlignment = access_bytes(kBytes);
+  static constexpr bool kPairs = sizeof(T) == 2;
+  static_assert(kCount == 1 || kBytes % 4 == 0);
+
+  uint32_t words[(kBytes + 3) / 4];
+
+  // `source` and `target` are multiples of kAlignment.
+  static CONV_DEVICE Vec load(const void* source) {
+    Vec packed;
+#pragma unroll
+    for (int i = 0; i < kBytes / kAlignment; ++i) {
+      const Access access = static_cast<const Access*>(source)[i];
+      if constexpr (kAlignment <= 4) packed.words[i] = access;
+      if constexpr (kAlignment > 4) memcpy(&packed.words[i * kAlignment / 4], &access, kAlignment);
+    }
+    return packed;
+  }
+
+  CONV_DEVICE void store(void* target) const {
+#pragma unroll
+    for (int i = 0; i < kBytes / kAlignment; ++i) {
+      Access access;
+      if constexpr (kAlignment <= 4) access = static_cast<Access>(words[i]);
+      if constexpr (kAlignment > 4) memcpy(&access, &words[i * kAlignment / 4], kAlignment);
+      static_cast<Access*>(target)[i] = access;
+    }
+  }
+
+  // To global memory.
+  CONV_DEVICE void store_whole(void* target) const {
+    store_unsplit(static_cast<FourWords*>(target), bit_cast<FourWords>(words));
+  }
+
+  static CONV_DEVICE Vec round(const float (&values)[kCount]) {
+    Vec packed;
+#pragma unroll
+    for (int i = 0; i < kCount; i += kPairs ? 2 : 1) {
+      if constexpr (kPairs)
+        packed.words[i / 2] = round_pair<T>(values[i], values[(i + 1) % kCount]);
+      if constexpr (!kPairs) packed.words[i] = __float_as_uint(values[i]);
+    }
+    return packed;
+  }
+
+  CONV_DEVICE float operator[](int i) const {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+    } else if constexpr (std::is_same_v<T, Half>) {
+      return __half2float(bit_cast<Half>(static_cast<uint16_t>(element(i).words[0])));
+    } else {
+      return __uint_as_float(words[i]);
+    }
+  }
+
+  // One element as another type, with its bits untouched where that is the same.
+  template <typename Other>
+  CONV_DEVICE Vec<Other, 1> as() const {
+    static_assert(kCount == 1);
+    if constexpr (std::is_same_v<Other, T>)
+      return *this;
+    else
+      return Vec<Other, 1>::round({(*this)[0]});
+  }
+
+  // These two move bits, with no conversion.
+  CONV_DEVICE Vec<T, 1> element(int i) const {
+    return {{kPairs ? words[i / 2] >> (i % 2 * 16) : words[i]}};
+  }
+
+  static CONV_DEVICE Vec join(const Vec<T, 1>* elements) {
+    Vec packed;
+#pragma unroll
+    for (int i = 0; i < kCount; i += kPairs ? 2 : 1) {
+      const uint32_t bits = elements[i].words[0];
+      if constexpr (kPairs) packed.words[i / 2] = (bits & 0xffffu) | elements[i + 1].words[0] << 16;
+      if constexpr (!kPairs) packed.words[i] = bits;
+    }
+    return packed;
+  }
+
+ private:
+  using Access = std::conditional_t<
+      kAlignment == 16, FourWords,
+      std::conditional_t<kAlignment == 8, TwoWords,
+                         std::conditional_t<kAlignment == 4, uint32_t, uint16_t>>>;
+};
+
+// One element of a view whose dtype is known only at run time. It has no branch, so that several
+// loads can be in flight before the first value is needed.
+struct DynamicElement {
+  uint32_t bits = 0;
+
+  static CONV_DEVICE DynamicElement load(const void* data, DType dtype, int64_t offset,
+                                         bool wanted = true) {
+    const char* source = static_cast<const char*>(data) + offset * size_of(dtype);
+    uint32_t wide = 0, narrow = 0;
+    if (wanted && dtype == DType::kFloat32) wide = Vec<float, 1>::load(source).words[0];
+    if (wanted && dtype != DType::kFloat32) narrow = Vec<Half, 1>::load(source).words[0];
+    return {dtype == DType::kFloat32 ? wide : narrow};
+  }
+
+  static CONV_DEVICE DynamicElement load(const View& view, int64_t offset) {
+    return load(view.data, view.dtype, offset);
+  }
+
+  CONV_DEVICE float value(DType dtype) const {
+    const float half = Vec<Half, 1>{{bits}}[0];
+    return dtype == DType::kFloat16
+               ? half
+               : __uint_as_float(dtype == DType::kBFloat16 ? bits << 16 : bits);
+  }
+};
+
+// 0 where it isn't `wanted`.
+CONV_DEVICE float load(const View& view, int64_t row, int64_t channel, int64_t time,
+                       bool wanted = true) {
+  return DynamicElement::load(view.data, view.dtype, view.offset(row, channel, time), wanted)
+      .value(view.dtype);
+}
+
+CONV_DEVICE void store(const View& view, int64_t row, int64_t channel, int64_t time, float value) {
+  char* target =
+      static_cast<char*>(view.data) + view.offset(row, channel, time) * size_of(view.dtype);
+  if (view.dtype == DType::kFloat32) Vec<float, 1>::round({value}).store(target);
+  if (view.dtype == DType::kFloat16) Vec<Half, 1>::round({value}).store(target);
+  if (view.dtype == DType::kBFloat16) Vec<BFloat16, 1>::round({value}).store(target);
+}
+
+}  // namespace causal_conv1d::gpu
