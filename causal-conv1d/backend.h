@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <string>
 
 #include "problem.h"
 
@@ -15,6 +16,10 @@ class Context {
  public:
   int device = 0;
   void* stream = nullptr;
+
+  // For `causal_conv1d.routes`, and otherwise empty. Only the GPU backend has routes.
+  std::string forced_route;
+  void (*record_route)(const std::string& launches) = nullptr;
 
   // Uninitialised memory on the device, aligned to 16 bytes, that lasts until the call's work ends.
   virtual void* scratch(size_t bytes) = 0;

@@ -26,6 +26,7 @@ MARKERS = [
     "kernels_ci: the subset that the hub's CI runs, in under a minute",
     "gpu: skipped without a GPU",
     "large: too slow for the emulator and the memory checkers",
+    "own_plans: runs with the plans that its inputs' sizes would get",
 ]
 
 settings.register_profile("quick", max_examples=100, derandomize=True)
@@ -134,16 +135,25 @@ def device(request):
 @pytest.fixture(params=_targets("native", "triton", "pytorch"))
 def target(request, kernel):
     """Each device with each backend."""
-    yield from _select(request.param, kernel)
+    yield from _select(request, kernel)
 
 
 @pytest.fixture(params=_targets("native"))
 def native(request, kernel):
     """Each device that the loaded build serves natively."""
-    yield from _select(request.param, kernel)
+    yield from _select(request, kernel)
 
 
-def _select(target, kernel):
+def _stands_in_for_large_inputs(test):
+    """A GPU plans small inputs apart, so most tests ask for the plans of large ones."""
+    if test.get_closest_marker("large") or test.get_closest_marker("own_plans"):
+        return False
+    case = test.callspec.params.get("case")
+    return not hasattr(case, "shape") or case.shape[1] < 64
+
+
+def _select(request, kernel):
+    target = request.param
     if target == Target("cpu", "triton"):
         with kernel._backends.forced("triton"), triton_interpreter.like_a_gpu(kernel):
             yield target
@@ -152,5 +162,8 @@ def _select(target, kernel):
             yield target
     elif kernel.backend_for(target.device) in ("triton", "pytorch"):
         pytest.skip(f"this build has no native library for {target.device}")
+    elif _stands_in_for_large_inputs(request.node):
+        with kernel.routes.forced(target.device, fill_threads=0):
+            yield target
     else:
         yield target

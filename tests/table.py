@@ -132,6 +132,22 @@ def dense_walks(draw):
         yield Conv((1, channels, sum(lengths) + 11), "cl", dtype, lengths=lengths)
 
 
+def transposed_dout(draw):
+    """The fast backward reads it in place, at any alignment. Others copy it, in square tiles."""
+    stateless = {"initial": False, "final": None, "ids": None}
+    for length, dtype in product((16, 17, 23, 30, 64, 129, 131, 150, 173, 264), DTYPES[:2]):
+        shape, width = (draw.choice([1, 3]), draw.choice([8, 40]), length), draw.choice([3, 4])
+        layouts = {"dout_layout": draw.choice(["cf", "cf_mamba"]), "width": width}
+        yield draw.conv(shape, draw.choice(["cl", "cl_slice"]), dtype=dtype, **layouts, **stateless)
+    for dtype in DTYPES[:2]:
+        yield Conv((2, 40, 141), "cl", dtype, dout_layout="cf", ids="padded")
+        yield Conv((1, 40, 141), "cl", dtype, dout_layout="cf", lengths=(3, 0, 70, 60))
+    for (layout, other), dtype in product([("cl", "cf"), ("cf", "cl"), ("cf_mamba", "cl")], DTYPES):
+        for dout_layout in (other, draw.choice(["constant", "stepped", f"{other}_odd"])):
+            shape = draw.choice([1, 2]), draw.choice([32, 65, 72]), draw.choice([33, 64, 130])
+            yield draw.conv(shape, layout, dtype=dtype, dout_layout=dout_layout)
+
+
 def packed_and_dilated(draw):
     for (width, dilation), layout in product([(2, 2), (4, 3), (2, 11), (6, 2)], MAIN_LAYOUTS):
         shape, taps = (2, 8, draw.choice([40, 77])), {"width": width, "dilation": dilation}
@@ -434,6 +450,7 @@ GROUPS = {
         tile_edges,
         threads_with_many_rows,
         dense_walks,
+        transposed_dout,
         packed_and_dilated,
         few_taps_far_apart,
         misaligned_ids,

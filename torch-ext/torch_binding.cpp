@@ -3,6 +3,7 @@
 
 #include "ops.h"
 #include "registration.h"
+#include "routes.h"
 
 STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, library) {
   library.def(
@@ -22,6 +23,14 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, library) {
       "Tensor? conv_state_indices, Tensor? has_initial_state, int activation, int dilation) "
       "-> Tensor");
   library.def("varlen_states(Tensor x, Tensor cu_seqlens, int state_len) -> Tensor");
+  library.def("force_route(str settings) -> str");
+  library.def("record_routes(bool begins) -> str");
+}
+
+// These take no tensor to dispatch on.
+STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CompositeExplicitAutograd, library) {
+  library.impl("force_route", TORCH_BOX(&causal_conv1d::ops::Routes::force));
+  library.impl("record_routes", TORCH_BOX(&causal_conv1d::ops::Routes::record));
 }
 
 // ROCm tensors dispatch on the CUDA key.

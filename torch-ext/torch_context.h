@@ -11,6 +11,7 @@
 
 #include "argument.h"
 #include "backend.h"
+#include "routes.h"
 
 #if defined(CUDA_KERNEL) || defined(ROCM_KERNEL)
 // Torch's header declares this only under USE_CUDA, but its ROCm build exports it too.
@@ -22,6 +23,7 @@ namespace causal_conv1d::ops {
 class TorchContext final : public Context {
  public:
   explicit TorchContext(const Argument& x) : device_(x.device()) {
+    Routes::apply_to(*this);
 #if defined(CUDA_KERNEL) || defined(ROCM_KERNEL)
     device = device_.index;
     guard_.emplace(device);

@@ -11,13 +11,14 @@ from buildlib import MissingToolchain
 # What must be printed on at least one card.
 FAULTS = {
     "none": "right",
-    "a wave size of 32": "wrong",
     "no barrier": "wrong",
+    "no wait for an asynchronous copy": "wrong",
     "unset shared memory": "wrong",
     "a read past shared memory": "global-buffer-overflow",
     "a read past the end": "heap-buffer-overflow",
     "a read before the start": "heap-buffer-overflow",
     "a misaligned vector": "misaligned address",
+    "a misaligned asynchronous copy": "misaligned address",
 }
 CALL = """
 import ctypes, sys

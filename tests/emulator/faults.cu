@@ -4,7 +4,17 @@
 #include <vector>
 
 // In the order of FAULTS in scripts/tests/test_emulate.py.
-enum Fault { kNone, kWaveSize, kNoBarrier, kUnsetShared, kPastShared, kPast, kBefore, kMisaligned };
+enum Fault {
+  kNone,
+  kNoBarrier,
+  kNoWait,
+  kUnsetShared,
+  kPastShared,
+  kPast,
+  kBefore,
+  kMisaligned,
+  kMisalignedCopy
+};
 
 struct Args {
   const float* values;
@@ -14,22 +24,23 @@ struct Args {
 
 template <int kThreads>
 __global__ void sum(const Args args) {
-  __shared__ float sums[kThreads / 32];
+  using emulator::AsyncCopy;
+  alignas(8) __shared__ float values[kThreads];
   const Fault fault = args.fault;
   const int thread = threadIdx.x;
-  float value = args.values[thread + (fault == kPast) - (fault == kBefore)];
+  const float* source = args.values + thread + (fault == kPast) - (fault == kBefore);
   if (fault == kMisaligned) {
     const uint2 pair = *reinterpret_cast<const uint2*>(args.values + 1);
-    value = __uint_as_float(pair.x);
+    values[thread] = __uint_as_float(pair.x);
   }
-  for (int step = 1; step < 32; step *= 2) {
-    value += __shfl_sync(~0u, value, thread % 32 ^ step, fault == kWaveSize ? warpSize : 32);
-  }
-  if (thread % 32 == 0 && (fault != kUnsetShared || blockIdx.x == 0)) sums[thread / 32] = value;
+  if (fault == kMisalignedCopy) AsyncCopy::start<8>(values, args.values + 1);
+  if (fault != kUnsetShared || blockIdx.x == 0) AsyncCopy::start<4>(&values[thread], source);
+  AsyncCopy::commit_group();
+  if (fault != kNoWait) AsyncCopy::wait<0>();
   if (fault != kNoBarrier) __syncthreads();
   if (thread != 0) return;
-  const float* volatile first = sums;
-  for (int i = 0; i < kThreads / 32 + (fault == kPastShared); ++i) *args.total += first[i];
+  const float* volatile first = values;
+  for (int i = 0; i < kThreads + (fault == kPastShared); ++i) *args.total += first[i];
 }
 
 extern "C" __attribute__((visibility("default"))) bool sums_right(Fault fault) {

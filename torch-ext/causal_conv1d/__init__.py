@@ -2,7 +2,13 @@
 
 # A public module imports from this package only as `from . import name`. Users alias a hub kernel
 # as sys.modules["causal_conv1d"], and `from ._name import` would then load a second `_name`.
-from . import causal_conv1d_interface, causal_conv1d_varlen, cpp_functions, layers  # noqa: F401
+from . import (
+    causal_conv1d_interface,  # noqa: F401
+    causal_conv1d_varlen,  # noqa: F401
+    cpp_functions,
+    layers,
+    routes,
+)
 from ._backends import backend_for
 from ._distributed.sequence_parallel import causal_conv1d_sequence_parallel
 from ._functions import (
@@ -27,4 +33,5 @@ __all__ = [
     "causal_conv1d_varlen_states",
     "cpp_functions",
     "layers",
+    "routes",
 ]

@@ -1,12 +1,9 @@
-// A block owns a few neighbouring (term, channel) columns of the partial sums. Its threads share
-// the splits among them.
-#include "filter_gradient.h"
+// Adds up the splits' partial sums. A block owns a few neighbouring (term, channel) columns, and
+// its threads share the splits. It reads little and from L2, so latency is all that it costs.
+#include "../common/filter_gradient.h"
 
 namespace causal_conv1d::gpu {
 namespace {
-
-// Loads that a thread has in flight. The kernel is short, so latency is all that it costs.
-constexpr int kBatch = 16;
 
 struct Args {
   FilterGradient gradient;
@@ -18,54 +15,36 @@ __global__ void __launch_bounds__(kThreads) filter_gradient_kernel(const Args ar
   const int64_t columns = (gradient.width + 1) * gradient.channels;
   const int64_t column =
       int64_t{blockIdx.x} << args.column_bits | (threadIdx.x & ((1 << args.column_bits) - 1));
-  const int sharer = threadIdx.x >> args.column_bits, sharers = kThreads >> args.column_bits;
-  const float* source = gradient.partial_sums + sharer * columns + column;
-  int left = column < columns ? static_cast<int>(gradient.splits) - sharer : 0;
+  const int rank = threadIdx.x >> args.column_bits, ranks = kThreads >> args.column_bits;
+  const float* source = gradient.partial_sums + rank * columns + column;
+  int left = column < columns ? static_cast<int>(gradient.splits) - rank : 0;
   const int term = static_cast<int>(column / gradient.channels);
   const int64_t channel = column - term * gradient.channels;
   pdl_wait();
+  pdl_launch_dependents();
 
   float sum[1][1] = {};
 #pragma unroll 1
-  for (; left > 0; left -= kBatch * sharers) {
-    float values[kBatch] = {};
+  for (; left > 0; left -= kPartialSumsInFlight * ranks) {
+    float values[kPartialSumsInFlight] = {};
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i, source += sharers * columns) {
-      if (i * sharers < left) values[i] = *source;
+    for (int i = 0; i < kPartialSumsInFlight; ++i, source += ranks * columns) {
+      if (i * ranks < left) values[i] = *source;
     }
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) sum[0][0] += values[i];
+    for (int i = 0; i < kPartialSumsInFlight; ++i) sum[0][0] += values[i];
   }
   block_reduce({args.column_bits, kThreadBits}, sum, [&](int, const float (&total)[1]) {
-    if (column < columns) gradient.put_total(channel, term, total[0]);
+    if (column < columns) gradient.store_total(channel, term, total[0]);
   });
 }
 
 }  // namespace
 
-FilterGradient::FilterGradient(const Conv& conv, const Gradients& gradients, int64_t splits,
-                               Context& context)
-    : dweight(gradients.dweight),
-      dbias(gradients.dbias),
-      channels(conv.channels),
-      width(conv.filter.width),
-      splits(splits) {
-  if (splits > 1) {
-    partial_sums =
-        static_cast<float*>(context.scratch(splits * (width + 1) * channels * sizeof(float)));
-  }
-}
-
-void FilterGradient::finish(const Context& context) const {
-  if (splits == 1) return;
-  const int64_t columns = (width + 1) * channels;
-  // Threads share a column until they fill the device, or each has one batch.
-  const int64_t sharers = std::min<int64_t>(
-      ceil_div(splits, kBatch),
-      int64_t{resident_blocks<filter_gradient_kernel>(context)} * kThreads / (2 * columns));
-  const int column_bits = kThreadBits - ceil_log2(sharers, kThreads / 2);
-  launch<filter_gradient_kernel>(ceil_div(columns, 1 << column_bits), Args{*this, column_bits},
-                                 context);
+template <>
+void launch(const ReduceFilterGradient& plan, const Call& call, const Workspace& workspace) {
+  const Args args = {{call, plan.splits, workspace}, plan.column_bits};
+  launch_instance(plan, args, workspace, [](auto) { return filter_gradient_kernel; });
 }
 
 }  // namespace causal_conv1d::gpu

@@ -1,11 +1,10 @@
 // The gradients that involve states. A thread owns one channel and one phase of the dilation at one
 // end of a sequence, and slides a window over the few outputs there. At the start that gives
 // `dinitial`. At the end it works `dx` out again, so that adding `dfinal` costs no second rounding.
-#include "../common/dispatch.h"
 #include "../common/element.h"
+#include "../common/indexing.h"
 #include "../common/launch.h"
 #include "../common/window.h"
-#include "../kernels.h"
 
 namespace causal_conv1d::gpu {
 namespace {
@@ -24,8 +23,8 @@ __global__ void __launch_bounds__(kThreads) state_gradients_kernel(const Args ar
   const Conv& conv = args.conv;
   const Gradients& gradients = args.gradients;
   const int dilation = conv.filter.dilation, history = conv.filter.history();
-  const ItemPlace place = args.grid.place(blockIdx.x);
-  const int64_t channel = place.channel, item = place.item;
+  const ItemCell cell = cell_in(args.grid, blockIdx.x);
+  const int64_t channel = cell.group, item = cell.item;
   const bool at_end = item % 2;
   const int64_t index = dilation == 1 ? item / 2 : item / 2 / dilation;
   if (index >= conv.sequences || !(at_end ? gradients.dfinal : gradients.dinitial)) return;
@@ -72,13 +71,12 @@ __global__ void __launch_bounds__(kThreads) state_gradients_kernel(const Args ar
 
 }  // namespace
 
-void state_gradients(const Conv& conv, const Gradients& gradients, Context& context) {
-  if (!gradients.dinitial && !gradients.dfinal) return;
-  const Args args = {conv, gradients, {conv.filter, 1}, ItemGrid(conv.channels, kThreads)};
-  const int64_t blocks = args.grid.blocks(2 * conv.sequences * conv.filter.dilation);
-  with_at_least<4, kMaxLags>(conv.filter.width, [&](auto taps) {
-    launch<state_gradients_kernel<taps>>(blocks, args, context);
-  });
+template <>
+void launch(const StateGradients& plan, const Call& call, const Workspace& workspace) {
+  Args args = {call.conv, call.gradients, {plan.filter, 1}, plan.grid};
+  args.conv.filter = plan.filter;
+  launch_instance(plan, args, workspace,
+                  [](auto, auto taps) { return state_gradients_kernel<taps>; });
 }
 
 }  // namespace causal_conv1d::gpu

@@ -1,107 +1,96 @@
-// Channel-first, where rows start at the same place in a span in every tensor. Each tensor moves
-// once. span_ring.h says which thread owns what.
-#include "../auxiliary/filter_gradient.h"
-#include "../kernels.h"
+// A block owns one split of a few channels, and goes through it from its end to its start. In each
+// round a thread takes one vector, which ring.h has prefetched into shared memory. Reads `x` and
+// `dout` once and writes `dx` once.
+//
+// A round has two phases. First a thread works out its vector's dsums, the gradients before the
+// activation, and shares the first few. After a barrier it turns its own and those of the next
+// vector into `dx`. Going backward means that the next vector's are always there by then.
+#include "../common/filter_gradient.h"
 #include "ring.h"
 
 namespace causal_conv1d::gpu {
 namespace {
 
-// A long part spreads the cost of beginning it, and a short one keeps the last wave brief (H100,
-// H200).
-template <int kTaps>
-constexpr int kMostRounds = kTaps <= 8 ? 16 : 32;
-
 struct Args {
-  RingPlan plan;
+  Conv conv;
+  FilterLayout layout;
+  TapMasks masks;
+  ChannelFirstBackward::Tiling tiling;
   View dout;
   View dx;
   FilterGradient filter_gradient;
 };
 
-// The plain form gets as many blocks as shared memory holds (H200). 0 leaves it to the compiler.
-template <typename T, int kTaps, Form kForm, bool kAligned>
-__global__ void CONV_LAUNCH_BOUNDS(kThreads, kForm == Form::kPlain ? 8 : 0)
+// A bound of 0 leaves the registers to the compiler.
+template <typename T, int kTaps, Path kPath, bool kAligned>
+__global__ void CONV_LAUNCH_BOUNDS(kThreads,
+                                   kPath == Path::kFast ? kChannelFirstBackwardMinBlocks : 0)
     channel_first_backward_kernel(const Args args) {
-  constexpr int kHalo = kHaloVecs<T, kTaps>, kShared = kTaps < kVecSize<T> ? kTaps : kVecSize<T>;
-  using Shared = Vec<float, kShared>;
-  // The first of each span's dsums, for the threads whose inputs reach those outputs.
-  alignas(kWidestAccess) __shared__ Shared all_dsums[kRingSlots];
-  const RingPlan& plan = args.plan;
-  const int64_t channel = plan.blocks.channel();
-  const ChannelPointer<T> sources[] = {{plan.conv.x, channel}, {args.dout, channel}},
-                          dx(args.dx, channel);
+  constexpr int kSize = kVecSize<T>, kHalo = kHaloVecs<T, kTaps>;
+  constexpr int kShared = kTaps < kSize ? kTaps : kSize;
+  using SharedDsums = Vec<float, kShared>;
+  alignas(kMaxVecBytes) __shared__ SharedDsums all_dsums[kRingSlots];
+  const Conv& conv = args.conv;
+  const int64_t channel = channel_in(args.tiling.grid);
+  const ChannelPointer<T> sources[] = {{conv.x, channel}, {args.dout, channel}};
+  const ChannelPointer<T> dx(args.dx, channel);
   pdl_wait();
   pdl_launch_dependents();
 
-  VecRing<T, kHalo, kAligned> ring(plan, sources);
-  Shared* shared_dsums = ring.part_of(all_dsums);
+  VecRing<T, kHalo, kAligned> ring(conv, args.tiling, sources);
+  SharedDsums* shared_dsums = ring.own_part_of(all_dsums);
   VecGradients<T, kTaps> gradients;
-  load_filter<kForm>(gradients, plan.conv, plan.layout, channel);
+  load_filter<kPath>(gradients, conv, args.layout, channel);
   float dsums[VecGradients<T, kTaps>::kReach];
-  VecMasks<kForm == Form::kMasked> masks;
+  VecMasks<kPath == Path::kMasked> masks;
+
+  const auto find_dsums = [&](int index, VecPlace place) {
+    masks = {args.masks, place.batch, place.first};
+    VecWithHistory<T, kTaps> x = {};
+    x.load(-place.first, [&](int back) { return ring.at(0, index - back); });
+    const auto dout = Vec<T, kSize>::load(ring.at(1, index));
+    const bool is_early = place.first < kTaps - 1;
+    const auto inputs = inputs_of<kPath>(x, conv, place.batch, channel, place.first, is_early);
+    gradients.find_dsums(inputs, dout, masks, ring.bounds(place), ring.owns(index), dsums);
+    SharedDsums shared;
+    memcpy(&shared, dsums, sizeof(shared));
+    shared.store(&shared_dsums[ring.slot(index)]);
+  };
+  const auto store_dx = [&](int index, VecPlace place) {
+    if (!ring.owns(index)) return;
+    const VecBounds bounds = ring.bounds(place);
+    SharedDsums later[kHalo] = {};
+#pragma unroll
+    for (int n = 0; n < kHalo; ++n) {
+      if (bounds.end > (n + 1) * kSize)
+        later[n] = SharedDsums::load(&shared_dsums[ring.slot(index + n + 1)]);
+    }
+#pragma unroll
+    for (int i = 0; i < kTaps - 1; ++i) dsums[kSize + i] = later[i / kShared][i % kShared];
+    float dinputs[kSize] = {};
+    gradients.add_to_inputs(dsums, masks, dinputs);
+    store_vec(dx[place], bounds, dinputs);
+  };
   const auto run = [&](Activation activation) {
     gradients.activation = activation;
-    ring.run(
-        [&](int index, VecPlace place) {
-          masks = {plan.masks, place.row, place.first};
-          VecWithHistory<T, kTaps> x = {};
-          x.load(-place.first, [&](int back) { return ring.at(0, index - back); });
-          const auto dout = Vec<T, kVecSize<T>>::load(ring.at(1, index));
-          const bool is_early = place.first < kTaps - 1;
-          auto inputs = inputs_of<kForm>(x, plan.conv, place.row, channel, place.first, is_early);
-          gradients.gather(
-              inputs, [&](int i) { return dout[i]; }, masks, ring.bounds(place), ring.owns(index),
-              dsums);
-          Shared shared;
-          memcpy(&shared, dsums, sizeof(shared));
-          shared.store(&shared_dsums[ring.slot(index)]);
-        },
-        [&](int index, VecPlace place) {
-          if (!ring.owns(index)) return;
-          const VecBounds bounds = ring.bounds(place);
-          Shared later[kHalo] = {};
-#pragma unroll
-          for (int n = 0; n < kHalo; ++n) {
-            if (bounds.end > (n + 1) * kVecSize<T>)
-              later[n] = Shared::load(&shared_dsums[ring.slot(index + n + 1)]);
-          }
-#pragma unroll
-          for (int i = 0; i < kTaps - 1; ++i)
-            dsums[kVecSize<T> + i] = later[i / kShared][i % kShared];
-          float dinputs[kVecSize<T>] = {};
-          gradients.add_to_inputs(dsums, masks, dinputs);
-          store_vec(dx[place], bounds, dinputs);
-        });
+    ring.run(find_dsums, store_dx);
   };
-  // Only the plain form is worth a copy of the loop for each activation.
-  if constexpr (kForm == Form::kPlain) with_activation(plan.conv.filter.activation, run);
-  if constexpr (kForm != Form::kPlain) run(plan.conv.filter.activation);
-  args.filter_gradient.put_channel(plan.blocks, plan.layout.taps, gradients.dfilter);
-}
-
-template <typename T, int kTaps, Form kForm, bool kAligned>
-void launch_backward(const Conv& conv, const Gradients& gradients, Context& context) {
-  constexpr auto kKernel = channel_first_backward_kernel<T, kTaps, kForm, kAligned>;
-  const RingPlan plan(conv, kHaloVecs<T, kTaps>, kMostRounds<kTaps>,
-                      resident_blocks<kKernel>(context), context);
-  const FilterGradient filter_gradient(conv, gradients, plan.splits(), context);
-  const Args args = {plan, gradients.dout, gradients.dx, filter_gradient};
-  launch<kKernel>(plan.blocks.across.value * plan.splits(), args, context);
-  filter_gradient.finish(context);
-  state_gradients(conv, gradients, context);
+  // Only the fast path is worth a copy of the loop for each activation.
+  if constexpr (kPath == Path::kFast) with_activation(conv.filter.activation, run);
+  if constexpr (kPath != Path::kFast) run(conv.filter.activation);
+  args.filter_gradient.reduce_and_store(args.tiling.grid, args.layout.taps, gradients.dfilter);
 }
 
 }  // namespace
 
-void channel_first_backward(const Conv& conv, const Gradients& gradients, Context& context) {
-  with_span_shape(conv, [&](auto type, auto taps, auto form) {
-    using T = typename decltype(type)::Type;
-    if constexpr (form == Form::kPlain) {
-      if (vectorizes_time(conv.x, kVecSize<T>) && conv.length % kVecSize<T> == 0)
-        return launch_backward<T, taps, form, true>(conv, gradients, context);
-    }
-    launch_backward<T, taps, form, false>(conv, gradients, context);
+template <>
+void launch(const ChannelFirstBackward& plan, const Call& call, const Workspace& workspace) {
+  const Filter& filter = call.conv.filter;
+  const Args args = {
+      call.conv,           {filter, filter.dilation}, workspace.tap_masks,           plan.tiling,
+      call.gradients.dout, call.gradients.dx,         {call, plan.splits, workspace}};
+  launch_instance(plan, args, workspace, [](auto type, auto... keys) {
+    return channel_first_backward_kernel<TypeOf<decltype(type)>, keys...>;
   });
 }
 

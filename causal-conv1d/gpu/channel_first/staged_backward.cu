@@ -1,18 +1,14 @@
-// A tile of `dout` becomes the gradients of the sums in place, and those give `dx`. The outputs
-// after a tile are worked out again, since they depend on its last inputs. staged.h says which
-// thread owns what.
-#include "../auxiliary/filter_gradient.h"
+// Threads own tokens as in staged_forward.cu. A staged tile of `dout` becomes the dsums, the
+// gradients before the activation, in place, and those give `dx`. Each tensor moves once, except
+// that the halo after a tile is worked out again, since its outputs read the tile's last inputs.
+#include "../common/filter_gradient.h"
 #include "staged_thread.h"
 
 namespace causal_conv1d::gpu {
 namespace {
 
-// Of a block (H100, H200).
-template <bool kMasked>
-constexpr int kMostTiles = kMasked ? 2 : 16;
-
 struct Args {
-  StagedPlan plan;
+  StagedArgs staged;
   TapMasks reach;
   View dout;
   View dx;
@@ -53,24 +49,23 @@ CONV_DEVICE float dinput_of(const Window<kTaps, 1>& dsums, TapMask reach) {
 template <typename T, int kTaps, bool kMasked>
 __global__ void __launch_bounds__(kThreads) staged_backward_kernel(const Args args) {
   __shared__ StagedTile x_tile, dout_tile;
-  const StagedPlan& plan = args.plan;
-  const Conv& conv = plan.conv;
+  const Conv& conv = args.staged.conv;
   const int history = conv.filter.history();
   pdl_wait();
-  const StagedThread<T, kTaps, kMasked> thread(plan);
+  const StagedThread<T, kTaps, kMasked> thread(args.staged);
   float dfilter[kTaps + 1][1] = {};
 
-  plan.for_each_tile([&](const Sequence& sequence, int64_t first, int count) {
+  thread.for_each_own_tile([&](const Sequence& sequence, int64_t first, int count) {
     T* dx = thread.template at<T>(args.dx, sequence, first);
     if (sequence.status != Status::kLive) return thread.fill(dx, count, 0.0f);
     StagedLoad<T> x(thread, conv.x, sequence, first - history, count + 2 * history);
     StagedLoad<T> dout(thread, args.dout, sequence, first, count + history);
     __syncthreads();  // the last tile has been read
-    float *inputs = x.land(x_tile), *dsums = dout.land(dout_tile);
+    float *inputs = x.store_to(x_tile), *dsums = dout.store_to(dout_tile);
     thread.stage_state(inputs, sequence, first - history);
     __syncthreads();
 
-    const auto masks = thread.masks_from(plan.masks, sequence, first);
+    const auto masks = thread.masks_from(args.staged.masks, sequence, first);
     const auto window_at = [&](int i) { return thread.window_at(inputs + history + i, -1); };
     with_activation(conv.filter.activation, [&](Activation activation) {
       thread.generate(dsums, count, [&](int i) {
@@ -91,21 +86,20 @@ __global__ void __launch_bounds__(kThreads) staged_backward_kernel(const Args ar
     thread.generate(dx, count,
                     [&](int i) { return dinput_of(thread.window_at(dsums + i, 1), reach(i)); });
   });
-  args.filter_gradient.put_channel(plan.blocks, plan.layout.taps, dfilter);
+  args.filter_gradient.reduce_and_store(args.staged.tiling.grid, args.staged.layout.taps, dfilter);
 }
 
 }  // namespace
 
-void staged_backward(const Conv& conv, const Gradients& gradients, Context& context) {
-  with_staged_shape(conv, [&](auto type, auto taps, auto masked) {
-    constexpr auto kKernel = staged_backward_kernel<typename decltype(type)::Type, taps, masked>;
-    const StagedPlan plan(conv, 2 * conv.filter.history(), kMostTiles<masked>,
-                          resident_blocks<kKernel>(context), context);
-    const TapMasks reach = masked ? make_reach_masks(conv, context) : TapMasks{};
-    const FilterGradient filter_gradient(conv, gradients, plan.splits(), context);
-    launch<kKernel>(plan.blocks.across.value * plan.splits(),
-                    Args{plan, reach, gradients.dout, gradients.dx, filter_gradient}, context);
-    filter_gradient.finish(context);
+template <>
+void launch(const StagedBackward& plan, const Call& call, const Workspace& workspace) {
+  const Args args = {{plan, call, workspace},
+                     workspace.reach_masks,
+                     call.gradients.dout,
+                     call.gradients.dx,
+                     {call, plan.splits, workspace}};
+  launch_instance(plan, args, workspace, [](auto type, auto... keys) {
+    return staged_backward_kernel<TypeOf<decltype(type)>, keys...>;
   });
 }
 

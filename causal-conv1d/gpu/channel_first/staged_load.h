@@ -1,24 +1,17 @@
 // Moves one channel of a channel-first tensor into a float32 tile, in aligned accesses.
 //
-// A quad is four elements. Those of neighbouring threads land in shared memory with no bank
-// conflict, which wider pieces would not.
+// It loads quads of four elements. Those of neighbouring threads store_to in shared memory with no
+// bank conflict, which wider pieces would not.
 #pragma once
 
 #include "../common/element.h"
-#include "../common/grid.h"
+#include "../common/indexing.h"
+#include "plan.h"
 
 namespace causal_conv1d::gpu {
 
-// A channel has whole teams of threads. Since a thread's accesses are a team apart, their offsets
-// are constants. A team need not be a wave.
-constexpr int kLaneGroup = 32;
-
-constexpr int kQuad = 4;
-constexpr int kLaneQuads = 8;  // of each tensor, in flight
-constexpr int kLaneElements = kLaneQuads * kQuad;
-
 // A channel has kLaneElements slots for each of its lanes.
-struct alignas(kWidestAccess) StagedTile {
+struct alignas(kMaxVecBytes) StagedTile {
   float slots[kLaneElements * kThreads];
 };
 
@@ -28,13 +21,13 @@ struct StagedLane {
   bool has_channel;
   int lane, lanes;
 
-  CONV_DEVICE StagedLane(const Conv& conv, const ChannelBlocks& blocks)
-      : channel(blocks.channel()),
+  CONV_DEVICE StagedLane(const Conv& conv, const ChannelGrid& grid)
+      : channel(channel_in(grid)),
         has_channel(channel < conv.channels),
-        lane(blocks.lane()),
-        lanes(1 << blocks.lane_bits) {}
+        lane(lane_in(grid)),
+        lanes(1 << grid.lane_bits) {}
 
-  // This thread's first item, where each thread of a team takes `each` of them.
+  // This thread's first item, where each thread of a lane group takes `each` of them.
   CONV_DEVICE int first_of(int each) const {
     return (lane & -kLaneGroup) * each + lane % kLaneGroup;
   }
@@ -45,8 +38,8 @@ struct StagedLane {
   }
 };
 
-// Those of `count` positions from `first` that lie in the sequence, held in registers until they
-// land. Slots count from the aligned address at or before `first`.
+// Those of `count` tokens from `first` that lie in the sequence, held in registers until they are
+// stored to the tile. Slots count from the aligned address at or before `first`.
 template <typename T>
 class StagedLoad {
  public:
@@ -54,18 +47,20 @@ class StagedLoad {
                          int64_t first, int count)
       : lane_(thread.lane), first_quad_(thread.first_of(kLaneQuads) * kQuad) {
     const T* source = thread.at<T>(view, sequence, first);
-    back_ = reinterpret_cast<uintptr_t>(source) / sizeof(T) % kQuad;
+    misalignment_ = reinterpret_cast<uintptr_t>(source) / sizeof(T) % kQuad;
     const int64_t rest = sequence.length - first;
-    begin_ = back_ + (first < 0 ? static_cast<int>(-first) : 0);
-    end_ = thread.has_channel ? back_ + (rest < count ? static_cast<int>(rest) : count) : begin_;
-    for_each_access(source - back_, [](auto& held, const T* from) { held = held.load(from); });
+    begin_ = misalignment_ + (first < 0 ? static_cast<int>(-first) : 0);
+    end_ = thread.has_channel ? misalignment_ + (rest < count ? static_cast<int>(rest) : count)
+                              : begin_;
+    for_each_access(source - misalignment_,
+                    [](auto& held, const T* from) { held = held.load(from); });
   }
 
   // Returns where `first` is in the tile.
-  CONV_DEVICE float* land(StagedTile& tile) {
+  CONV_DEVICE float* store_to(StagedTile& tile) {
     float* slots = tile.slots + (threadIdx.x - lane_) * kLaneElements;
     for_each_access(slots, [](const auto& held, float* to) { widened(held).store(to); });
-    return slots + back_;
+    return slots + misalignment_;
   }
 
  private:
@@ -94,7 +89,7 @@ class StagedLoad {
   }
 
   const int lane_, first_quad_;
-  int back_, begin_, end_;  // the slots of `first`, and of the part that is held
+  int misalignment_, begin_, end_;  // the slots of `first`, and of the part that is held
   Vec<T, kQuad> quads_[kLaneQuads] = {};
   Vec<T, 1> leading_ = {}, trailing_ = {};
 };

@@ -1,60 +1,42 @@
-// The arithmetic of the channel-first kernels.
-//
-// A span is 16 bytes of one channel, placed so that storing it is one aligned access. The first and
-// last spans of a sequence may therefore stick out of it.
+// The arithmetic of the channel-first kernels, on one 16-byte vector of a channel's tokens.
 #pragma once
 
-#include "../auxiliary/tap_masks.h"
 #include "../common/element.h"
+#include "../common/tap_masks.h"
 
 namespace causal_conv1d::gpu {
 
-template <typename T>
-constexpr int kVecSize = kWidestAccess / sizeof(T);
-
-// Whether each row of one tensor starts at the same place in a span as the other's does.
-inline bool lines_up(const View& one, const View& other) {
-  const int span = kWidestAccess / size_of(one.dtype);
-  const auto place = [](const View& view) {
-    return reinterpret_cast<uintptr_t>(view.data) % kWidestAccess;
-  };
-  return place(one) == place(other) && (one.batch_stride - other.batch_stride) % span == 0 &&
-         (one.channel_stride - other.channel_stride) % span == 0;
-}
-
-// Where the sequence begins and ends, counted from a span's first element.
+// Where the sequence begins and ends, counted from a vector's first element.
 struct VecBounds {
   int begin, end;
 
   CONV_DEVICE bool covers(int count) const { return begin <= 0 && end >= count; }
 
-  // Bit i tells whether element `first + i` lies in the sequence.
-  CONV_DEVICE uint32_t inside(int first = 0) const {
-    return ~0u >> max(32 - end + first, 0) & ~0u << max(begin - first, 0);
-  }
+  // Bit i tells whether element i lies in the sequence.
+  CONV_DEVICE uint32_t inside() const { return ~0u >> max(32 - end, 0) & ~0u << max(begin, 0); }
 };
 
 template <typename T>
 CONV_DEVICE void store_vec(T* target, VecBounds bounds, const float (&values)[kVecSize<T>]) {
-  const auto packed = Vec<T, kVecSize<T>>::round(values);
-  if (bounds.covers(kVecSize<T>)) return packed.store_whole(target);
+  const auto vec = Vec<T, kVecSize<T>>::round(values);
+  if (bounds.covers(kVecSize<T>)) return vec.store_whole(target);
   const uint32_t inside = bounds.inside();
 #pragma unroll
   for (int i = 0; i < kVecSize<T>; ++i) {
-    if (inside >> i & 1) packed.element(i).store(target + i);
+    if (inside >> i & 1) vec.element(i).store(target + i);
   }
 }
 
-// Tells whether the output `i` places into a span reads its input at `lag`, as far as the
-// bounds of packed sequences go.
+// Tells whether the output `i` tokens from a vector's start reads its input at `lag`, as far as the
+// boundaries of packed sequences go.
 template <bool kMasked>
 struct VecMasks {
   EightMasks masks[2];
 
   VecMasks() = default;
-  CONV_DEVICE VecMasks(const TapMasks& tap_masks, int64_t row, int64_t position) {
+  CONV_DEVICE VecMasks(const TapMasks& tap_masks, int64_t batch, int64_t first) {
     if constexpr (kMasked) {
-      TapMaskReader reader(tap_masks, 0, row, position);
+      TapMaskReader reader(tap_masks, 0, batch, first);
       masks[0] = reader.next();
       masks[1] = reader.next();
     }
@@ -65,18 +47,18 @@ struct VecMasks {
   }
 };
 
-// The inputs of kOutputs outputs from the start of a span.
-template <typename T, int kTaps, int kOutputs>
+// A vector and its history as floats. Index 0 is the vector's first element.
+template <typename T, int kTaps>
 struct VecInputs {
   static constexpr int kHistory = kTaps - 1;
   static constexpr int kEarly = kHistory + kVecSize<T> - 1;  // values that can precede the sequence
 
-  float values[kHistory + kOutputs];
+  float values[kHistory + kVecSize<T>];
 
   template <typename Input>
   CONV_DEVICE explicit VecInputs(const Input& input) {
 #pragma unroll
-    for (int i = -kHistory; i < kOutputs; ++i) values[kHistory + i] = input(i);
+    for (int i = -kHistory; i < kVecSize<T>; ++i) values[kHistory + i] = input(i);
   }
 
   CONV_DEVICE float operator[](int i) const { return values[kHistory + i]; }
@@ -86,6 +68,8 @@ struct VecInputs {
     for (int i = 0; i < kEarly; ++i) values[i] = i - kHistory < begin ? 0.0f : values[i];
   }
 
+  // Puts the initial state before index `begin`. It tries each place, as an index known only at run
+  // time would move the values out of registers.
   CONV_DEVICE void insert_state(const Conv& conv, const Sequence& sequence, int64_t channel,
                                 int begin) {
     if (begin <= -kHistory) return;
@@ -108,6 +92,8 @@ struct VecInputs {
 
 template <typename T, int kTaps>
 struct VecFilter : FilterRegisters<kTaps, 1> {
+  static constexpr int kSize = kVecSize<T>;
+
   TapMask taps;
   Activation activation;
 
@@ -117,30 +103,30 @@ struct VecFilter : FilterRegisters<kTaps, 1> {
     activation = filter.activation;
   }
 
-  // In the order of sum_at.
-  template <int kOutputs, typename Masks>
-  CONV_DEVICE void sum(const VecInputs<T, kTaps, kOutputs>& inputs, const Masks& masks,
-                       float (&sums)[kOutputs]) const {
+  // In the order of Window::sum.
+  template <typename Masks>
+  CONV_DEVICE void sum(const VecInputs<T, kTaps>& inputs, const Masks& masks,
+                       float (&sums)[kSize]) const {
 #pragma unroll
-    for (int i = 0; i < kOutputs; ++i) sums[i] = this->biases[0];
+    for (int i = 0; i < kSize; ++i) sums[i] = this->biases[0];
 #pragma unroll
     for (int lag = kTaps - 1; lag >= 0; --lag) {
       if (lag > 0 && !counts(taps, lag)) continue;
 #pragma unroll
-      for (int i = 0; i < kOutputs; ++i) {
+      for (int i = 0; i < kSize; ++i) {
         if (masks(i, lag)) sums[i] = fmaf(this->weights[lag][0], inputs[i - lag], sums[i]);
       }
     }
   }
 
   template <typename Masks>
-  CONV_DEVICE void forward(const VecInputs<T, kTaps, kVecSize<T>>& inputs, const Masks& masks,
-                           VecBounds bounds, T* out) const {
-    float outputs[kVecSize<T>];
+  CONV_DEVICE void forward(const VecInputs<T, kTaps>& inputs, const Masks& masks, VecBounds bounds,
+                           T* out) const {
+    float outputs[kSize];
     sum(inputs, masks, outputs);
     with_activation(activation, [&](Activation constant) {
 #pragma unroll
-      for (int i = 0; i < kVecSize<T>; ++i) {
+      for (int i = 0; i < kSize; ++i) {
         const float output = activate<Math>(constant, outputs[i]);
         outputs[i] = masks(i, 0) ? output : 0.0f;
       }
@@ -151,30 +137,31 @@ struct VecFilter : FilterRegisters<kTaps, 1> {
 
 template <typename T, int kTaps>
 struct VecGradients : VecFilter<T, kTaps> {
-  // The outputs that depend on a span's inputs.
-  static constexpr int kReach = kVecSize<T> + kTaps - 1;
+  static constexpr int kSize = kVecSize<T>;
+  static constexpr int kReach = kSize + kTaps - 1;  // the outputs that read a vector's inputs
 
   float dfilter[kTaps + 1][1] = {};  // the weights by lag, then the bias
 
-  // Fills the first kOutputs of `dsums`, the gradients of the sums. Where this thread `owns` the
-  // span, it adds the span's outputs to the filter's gradient.
-  template <int kOutputs, typename Dout, typename Masks>
-  CONV_DEVICE void gather(const VecInputs<T, kTaps, kOutputs>& inputs, const Dout& dout,
-                          const Masks& masks, VecBounds bounds, bool owns, float (&dsums)[kReach]) {
+  // Fills the first kSize of `dsums`, the gradients before the activation, with 0 outside the
+  // sequence. Where this thread `owns` the vector, it also adds them to the filter's gradient.
+  template <typename Masks>
+  CONV_DEVICE void find_dsums(const VecInputs<T, kTaps>& inputs, const Vec<T, kSize>& dout,
+                              const Masks& masks, VecBounds bounds, bool owns,
+                              float (&dsums)[kReach]) {
     with_activation(this->activation, [&](Activation constant) {
-      float sums[kOutputs];
+      float sums[kSize];
       this->sum(inputs, masks, sums);
 #pragma unroll
-      for (int i = 0; i < kOutputs; ++i) {
-        const float dsum = activation_gradient<Math>(constant, sums[i], dout(i));
-        dsums[i] = masks(i, 0) && (i < kVecSize<T> || i < bounds.end) ? dsum : 0.0f;
+      for (int i = 0; i < kSize; ++i) {
+        const float dsum = activation_gradient<Math>(constant, sums[i], dout[i]);
+        dsums[i] = masks(i, 0) ? dsum : 0.0f;
       }
     });
-    if (owns && bounds.covers(kVecSize<T>)) return add_to_filter(inputs, dsums, masks);
-    if (bounds.covers(kVecSize<T>)) return;
+    if (owns && bounds.covers(kSize)) return add_to_filter(inputs, dsums, masks);
+    if (bounds.covers(kSize)) return;
     const uint32_t inside = bounds.inside();
 #pragma unroll
-    for (int i = 0; i < kVecSize<T>; ++i) dsums[i] = inside >> i & 1 ? dsums[i] : 0.0f;
+    for (int i = 0; i < kSize; ++i) dsums[i] = inside >> i & 1 ? dsums[i] : 0.0f;
     if (owns)
       add_to_filter(inputs, dsums,
                     [&](int i, int lag) { return (inside >> i & 1) && masks(i, lag); });
@@ -182,12 +169,12 @@ struct VecGradients : VecFilter<T, kTaps> {
 
   template <typename Masks>
   CONV_DEVICE void add_to_inputs(const float (&dsums)[kReach], const Masks& masks,
-                                 float (&dinputs)[kVecSize<T>]) const {
+                                 float (&dinputs)[kSize]) const {
 #pragma unroll
     for (int lag = 0; lag < kTaps; ++lag) {
       if (lag > 0 && !counts(this->taps, lag)) continue;
 #pragma unroll
-      for (int i = 0; i < kVecSize<T>; ++i) {
+      for (int i = 0; i < kSize; ++i) {
         if (masks(i + lag, lag))
           dinputs[i] = fmaf(this->weights[lag][0], dsums[i + lag], dinputs[i]);
       }
@@ -196,11 +183,11 @@ struct VecGradients : VecFilter<T, kTaps> {
 
  private:
   // The sums of taps that the filter lacks are never read, so they need no mask.
-  template <typename Inputs, typename Masks>
-  CONV_DEVICE void add_to_filter(const Inputs& inputs, const float (&dsums)[kReach],
+  template <typename Masks>
+  CONV_DEVICE void add_to_filter(const VecInputs<T, kTaps>& inputs, const float (&dsums)[kReach],
                                  const Masks& masks) {
 #pragma unroll
-    for (int i = 0; i < kVecSize<T>; ++i) {
+    for (int i = 0; i < kSize; ++i) {
       dfilter[kTaps][0] += dsums[i];
 #pragma unroll
       for (int lag = 0; lag < kTaps; ++lag) {

@@ -1,20 +1,15 @@
-// Which taps count in a few neighbouring rows of a packed batch, with no launch that makes masks.
+// Which taps count in a run of kTokens tokens of a varlen batch. The fast kernels work that out
+// for themselves, which saves the launch that makes tap masks.
 //
-// Each way of packing has a class with the same members. Its constructor and `turn_to` only ask for
-// memory, so call them early. The whole block then calls `share` once, before the first
-// `none_in_reach`.
+// Each kind of Varlen has a class with the same members. Its constructor and `load` only issue
+// loads, so call them early. The whole block then calls `share` once, before anything else.
 #pragma once
 
 #include "../common/filter.h"
-#include "../common/scheduler.h"
+#include "../common/indexing.h"
+#include "plan.h"
 
 namespace causal_conv1d::gpu {
-
-// The narrower window, and the only one that takes packed sequences.
-constexpr int kFewTaps = 4;
-constexpr int kMostSharedOffsets = 4 * kThreads;
-
-enum class Varlen { kNone, kSeqIdx, kCuSeqlens };
 
 struct VarlenIndex {
   IndexView seq_idx, cu_seqlens;
@@ -26,39 +21,41 @@ struct VarlenIndex {
         sequences(static_cast<int>(conv.sequences)) {}
 };
 
+// Only the narrow window takes varlen batches.
 struct TokenMasks {
-  uint32_t tokens_by_lag[kFewTaps] = {};
+  uint32_t tokens_by_lag[kNarrowWindow] = {};  // bit t: the tap at this lag counts at token t
 
-  CONV_DEVICE TapMask operator[](int row) const {
+  CONV_DEVICE TapMask operator[](int token) const {
     TapMask taps = 0;
 #pragma unroll
-    for (int lag = 0; lag < kFewTaps; ++lag) taps |= (tokens_by_lag[lag] >> row & 1) << lag;
+    for (int lag = 0; lag < kNarrowWindow; ++lag) taps |= (tokens_by_lag[lag] >> token & 1) << lag;
     return taps;
   }
 };
 
-template <Varlen kVarlen, int kRows>
+template <Varlen kVarlen, int kTokens>
 struct Boundaries {
   CONV_DEVICE explicit Boundaries(const VarlenIndex&) {}
-  CONV_DEVICE void turn_to(uint32_t /*row*/, int /*first*/) {}
+  // Moves to the run that starts at token `first`.
+  CONV_DEVICE void load(uint32_t /*batch*/, int /*first*/) {}
   CONV_DEVICE void share() const {}
-  // Whether every tap counts in every row.
+  // Whether every tap counts at every token of the run.
   CONV_DEVICE bool none_in_reach() const { return true; }
   // Only after `none_in_reach`.
-  CONV_DEVICE TokenMasks taps() const { return {}; }
+  CONV_DEVICE TokenMasks masks() const { return {}; }
 };
 
-// Compares the ids of the rows and of those that they reach back to, by the rule of same_id.
-template <int kRows>
-class Boundaries<Varlen::kSeqIdx, kRows> {
+// Compares the ids of the tokens with those that they reach back to, by the rule of same_id.
+template <int kTokens>
+class Boundaries<Varlen::kSeqIdx, kTokens> {
  public:
-  CONV_DEVICE explicit Boundaries(const VarlenIndex& batch) : seq_idx_(batch.seq_idx) {}
+  CONV_DEVICE explicit Boundaries(const VarlenIndex& index) : seq_idx_(index.seq_idx) {}
 
-  CONV_DEVICE void turn_to(uint32_t row, int first) {
+  CONV_DEVICE void load(uint32_t batch, int first) {
     const int32_t* ids =
-        static_cast<const int32_t*>(seq_idx_.data) + row * seq_idx_.batch_stride + first;
+        static_cast<const int32_t*>(seq_idx_.data) + batch * seq_idx_.batch_stride + first;
 #pragma unroll
-    for (int i = -kEarlier; i < kRows; ++i) ids_[kEarlier + i] = ids[i < 0 ? max(i, -first) : i];
+    for (int i = -kHistory; i < kTokens; ++i) ids_[kHistory + i] = ids[i < 0 ? max(i, -first) : i];
   }
 
   CONV_DEVICE void share() const {}
@@ -66,81 +63,83 @@ class Boundaries<Varlen::kSeqIdx, kRows> {
   CONV_DEVICE bool none_in_reach() const {
     int32_t differences = 0;
 #pragma unroll
-    for (int i = 1; i < kEarlier + kRows; ++i) differences |= ids_[i] ^ ids_[0];
+    for (int i = 1; i < kHistory + kTokens; ++i) differences |= ids_[i] ^ ids_[0];
     return ids_[0] >= 0 && differences == 0;
   }
 
-  CONV_DEVICE TokenMasks taps() const {
-    TokenMasks taps;
+  CONV_DEVICE TokenMasks masks() const {
+    TokenMasks masks;
 #pragma unroll
-    for (int i = 0; i < kRows * kFewTaps; ++i) {
-      const int row = i / kFewTaps, lag = i % kFewTaps;
-      const int32_t id = ids_[kEarlier + row];
-      if (id >= 0 && ids_[kEarlier + row - lag] == id) taps.tokens_by_lag[lag] |= 1 << row;
+    for (int i = 0; i < kTokens * kNarrowWindow; ++i) {
+      const int token = i / kNarrowWindow, lag = i % kNarrowWindow;
+      const int32_t id = ids_[kHistory + token];
+      if (id >= 0 && ids_[kHistory + token - lag] == id) masks.tokens_by_lag[lag] |= 1 << token;
     }
-    return taps;
+    return masks;
   }
 
  private:
-  static constexpr int kEarlier = kFewTaps - 1;
+  static constexpr int kHistory = kNarrowWindow - 1;
 
   const IndexView& seq_idx_;
-  int32_t ids_[kEarlier + kRows];
+  int32_t ids_[kHistory + kTokens];
 };
 
-// On a busy card, each step of a search in global memory would take as long as loading the rows
-// does. So the block loads all the offsets beside its rows, and searches its copy.
-template <int kRows>
-class Boundaries<Varlen::kCuSeqlens, kRows> {
+// On a busy card, each step of a binary search in global memory would take as long as loading the
+// tokens does. So the block copies all the offsets to shared memory, and searches there.
+template <int kTokens>
+class Boundaries<Varlen::kCuSeqlens, kTokens> {
  public:
-  CONV_DEVICE explicit Boundaries(const VarlenIndex& batch) : sequences_(batch.sequences) {
+  CONV_DEVICE explicit Boundaries(const VarlenIndex& index) : sequences_(index.sequences) {
     // The low word of either type holds a valid offset, and any other value is harmless.
-    const IndexView& offsets = batch.cu_seqlens;
+    const IndexView& offsets = index.cu_seqlens;
     const int64_t stride = offsets.batch_stride * (offsets.type == IndexType::kInt64 ? 2 : 1);
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      const int index = i * kThreads + threadIdx.x;
-      if (index <= sequences_) own_[i] = static_cast<const int32_t*>(offsets.data)[index * stride];
+      const int entry = i * kThreads + threadIdx.x;
+      if (entry <= sequences_) own_[i] = static_cast<const int32_t*>(offsets.data)[entry * stride];
     }
   }
 
-  CONV_DEVICE void turn_to(uint32_t, int first) { first_ = first; }
+  CONV_DEVICE void load(uint32_t, int first) { first_ = first; }
 
   CONV_DEVICE void share() {
-    __shared__ int32_t offsets[kMostSharedOffsets];
+    __shared__ int32_t offsets[kMaxSharedOffsets];
     offsets_ = opaque_shared(offsets);
 #pragma unroll
     for (int i = 0; i < kEach; ++i) offsets_[i * kThreads + threadIdx.x] = max(own_[i], 0);
     __syncthreads();
   }
 
-  // Also finds the first row's sequence, for `taps`.
+  // Also finds the first token's sequence, for `masks`.
   CONV_DEVICE bool none_in_reach() {
-    index_ = last_start_before(first_, sequences_ + 1, [&](int i) { return offsets_[i]; });
-    return index_ < sequences_ && from_first(index_) <= 1 - kFewTaps &&
-           from_first(index_ + 1) >= kRows;
+    sequence_ = last_start_before(first_, sequences_ + 1, [&](int i) { return offsets_[i]; });
+    return sequence_ < sequences_ && start_of(sequence_) <= 1 - kNarrowWindow &&
+           start_of(sequence_ + 1) >= kTokens;
   }
 
-  CONV_DEVICE TokenMasks taps() const {
-    TokenMasks taps;
+  CONV_DEVICE TokenMasks masks() const {
+    TokenMasks masks;
 #pragma unroll 1
-    for (int i = index_; i < sequences_ && from_first(i) < kRows; ++i) {
+    for (int i = sequence_; i < sequences_ && start_of(i) < kTokens; ++i) {
 #pragma unroll
-      for (int lag = 0; lag < kFewTaps; ++lag)
-        taps.tokens_by_lag[lag] |=
-            rows_before(from_first(i + 1)) & ~rows_before(from_first(i) + lag);
+      for (int lag = 0; lag < kNarrowWindow; ++lag)
+        masks.tokens_by_lag[lag] |= bits_before(start_of(i + 1)) & ~bits_before(start_of(i) + lag);
     }
-    return taps;
+    return masks;
   }
 
  private:
-  static constexpr int kEach = kMostSharedOffsets / kThreads;
+  static constexpr int kEach = kMaxSharedOffsets / kThreads;
 
-  static CONV_DEVICE uint32_t rows_before(int row) { return (1u << min(max(row, 0), kRows)) - 1; }
-  CONV_DEVICE int from_first(int index) const { return offsets_[index] - first_; }
+  static CONV_DEVICE uint32_t bits_before(int token) {
+    return (1u << min(max(token, 0), kTokens)) - 1;
+  }
+  // Counted from the run's first token.
+  CONV_DEVICE int start_of(int sequence) const { return offsets_[sequence] - first_; }
 
-  int sequences_, first_, index_;
-  int32_t own_[kEach] = {};
+  int sequences_, first_, sequence_;
+  int32_t own_[kEach] = {};  // this thread's part of the offsets, until it shares them
   int32_t* offsets_;
 };
 

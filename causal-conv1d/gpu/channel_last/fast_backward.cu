@@ -1,146 +1,157 @@
-// Reads `x` and `dout` once and writes `dx` once. A thread takes a few walks, each so short that a
-// neighbour finds the rows that they share still in the cache. Its stream runs on from one walk
-// into the next, and every chunk is whole.
-#include "../auxiliary/filter_gradient.h"
-#include "../kernels.h"
-#include "fast.h"
-#include "fast_tiling.h"
+// A thread owns kChannels channels of a few short tiles, and keeps their sums for the filter in
+// registers. Reads `x` and `dout` once and writes `dx` once. Tiles are so short that the halo which
+// two of them share is still in L2. plan.h says how they are cut and dealt.
+//
+// The window lags: the step at token t completes `dx` at t - kDelay. The pipeline runs on from one
+// tile into the next, and every chunk is whole.
+#include "../common/filter_gradient.h"
+#include "../common/window.h"
+#include "boundaries.h"
+#include "pipeline.h"
 
 namespace causal_conv1d::gpu {
 namespace {
 
+using Tiling = ChannelLastFastBackward::Tiling;
+
 struct Args {
-  FastBackwardTiling plan;
+  Tiling tiling;
   View x, dout, dx;
   Filter filter;
   FilterLayout layout;
-  VarlenIndex batch;
+  VarlenIndex varlen;
   FilterGradient filter_gradient;
 };
 
-template <typename T, int kTaps, int kChannels, Varlen kVarlen>
-__global__ void CONV_LAUNCH_BOUNDS(kThreads, 3) channel_last_fast_backward_kernel(const Args args) {
-  constexpr int kDelay = kTaps - 1;
-  constexpr TapMask kAll = (1 << kTaps) - 1;
+// It writes `dx` for `tokens` from `first`, and steps over those and its halo.
+struct ThreadTile {
+  uint32_t batch, first;
+  int tokens, steps;
+};
+
+// One that is past the last has no steps.
+CONV_DEVICE ThreadTile tile_at(const Tiling& tiling, uint32_t index) {
+  const FastDivmod& per_sequence = tiling.tiles_per_sequence;
+  const uint32_t batch = per_sequence.quotient(index), nth = per_sequence.remainder(index);
+  const int tokens = nth + 1 == per_sequence.value ? tiling.steps : tiling.tokens;
+  const int shortfall = tiling.first_shortfall;
+  ThreadTile tile = nth == 0
+                        ? ThreadTile{batch, 0, tokens - shortfall, tiling.first_steps}
+                        : ThreadTile{batch, nth * tiling.tokens - shortfall, tokens, tiling.steps};
+  if (index >= tiling.tiles) tile.steps = 0;
+  return tile;
+}
+
+template <typename T, int kWidth, int kChannels, Varlen kVarlen, bool kTransposedDout>
+__global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
+    channel_last_fast_backward_kernel(const Args args) {
+  constexpr int kDelay = kWidth - 1;
+  constexpr TapMask kAllTaps = (1 << kWidth) - 1;
   using Access = TokenAccess<T, kChannels>;
   using Token = typename Access::Token;
-  const FastBackwardTiling& plan = args.plan;
-  const ItemPlace place = plan.grid.place(blockIdx.x);
-  const uint32_t channel = static_cast<uint32_t>(place.channel) * kChannels;
-  const auto cursor = [&](const View& view, const ThreadTile& walk) {
-    return TokenCursor::at<T>(view, walk.row, channel, walk.first, 1);
+  const Tiling& tiling = args.tiling;
+  const ItemCell cell = cell_in(tiling.grid, blockIdx.x);
+  const uint32_t channel = static_cast<uint32_t>(cell.group) * kChannels;
+  const auto cursor = [&](const View& view, const ThreadTile& tile) {
+    return TokenCursor::at<T>(view, tile.batch, channel, tile.first, 1);
   };
-  uint32_t index = place.item < plan.items ? static_cast<uint32_t>(place.item) : plan.walks;
-  uint32_t dealt = plan.items;  // in this round
-  ThreadTile next = plan.walk(index);
-  Token earlier[kDelay];  // of the next walk, newest first
-  const auto load_earlier = [&] {
+  const auto dout_cursor = [&](const ThreadTile& tile) {
+    TokenCursor dout = cursor(args.dout, tile);
+    if (kTransposedDout) dout.step = static_cast<int>(args.dout.channel_stride * sizeof(T));
+    return dout;
+  };
+  // `next` is the tile that the pipeline is fetching. It moves on before the current one ends.
+  uint32_t next_index = cell.item < tiling.items ? static_cast<uint32_t>(cell.item) : tiling.tiles;
+  uint32_t round_size = tiling.items;  // the threads that get a tile in `next`'s round
+  ThreadTile next = tile_at(tiling, next_index);
+  Token next_history[kDelay];  // newest first
+  const auto load_next_history = [&] {
     TokenCursor x = cursor(args.x, next).before();
 #pragma unroll
     for (int age = 0; age < kDelay; ++age) {
       const char* source = x.take();
-      earlier[age] = next.steps > 0 && age < next.first ? Access::load(source) : Token{};
+      next_history[age] = next.steps > 0 && age < next.first ? Access::load(source) : Token{};
     }
   };
   pdl_wait();
   pdl_launch_dependents();
 
-  Boundaries<kVarlen, kChunkTokens> bounds(args.batch);
-  load_earlier();
-  TokenPipeline<Access, 2> stream({cursor(args.x, next), cursor(args.dout, next)}, next.steps);
-  GradientWindow<kTaps, kChannels> window = {};
-  window.filter.template load<T>(args.filter, args.layout, channel);
-  bounds.share();
+  Boundaries<kVarlen, kChunkTokens> boundaries(args.varlen);
+  // A load would wait behind the pipeline's, so the usual filter is asked for first.
+  const bool is_usual = args.layout.vectorizes && args.filter.weight.dtype == kDTypeOf<T>;
+  RawFilter<T, kWidth, kChannels> raw = {};
+  if (is_usual) raw = raw.load(args.filter.weight.data, args.filter.bias.data, channel);
+  load_next_history();
+  TokenPipeline<Access, 2, kTransposedDout> pipeline({cursor(args.x, next), dout_cursor(next)},
+                                                     next.steps);
+  GradientWindow<kWidth, kChannels> window = {};
+  if (is_usual) window.filter.unpack(raw);
+  if (!is_usual) window.filter.template load<T>(args.filter, args.layout, channel);
+  boundaries.share();
 
   with_activation(args.filter.activation, [&](Activation activation) {
 #pragma unroll 1
     while (next.steps > 0) {
-      const ThreadTile walk = next;
-      // The window still holds the previous walk's sums, but only for rows that aren't stored.
+      const ThreadTile tile = next;
+      // The window still holds the last tile's gradients. They leave it in the first kDelay steps,
+      // which store nothing.
 #pragma unroll
-      for (int age = kDelay - 1; age >= 0; --age) window.push(earlier[age]);
-      TokenCursor dx = cursor(args.dx, walk).moved(-kDelay);
-      const auto put = [&](const float (&gradients)[kChannels], bool owns) {
+      for (int age = kDelay - 1; age >= 0; --age) window.push(next_history[age]);
+      TokenCursor dx = cursor(args.dx, tile).moved(-kDelay);
+      const auto store_dx = [&](const float (&gradients)[kChannels], bool is_own) {
         const Token rounded = Token::round(gradients);
         char* target = dx.take();
-        if (owns) rounded.store(target);
+        if (is_own) rounded.store(target);
       };
 #pragma unroll 1
-      for (int done = 0; done < walk.steps; done += kChunkTokens) {
-        bounds.turn_to(walk.row, walk.first + done);
-        if (stream.is_spent()) {
-          index += dealt;
-          dealt -= min(dealt, plan.taper);
-          next = plan.walk(place.item < dealt ? index : plan.walks);
-          load_earlier();
-          stream.turn_to({cursor(args.x, next), cursor(args.dout, next)}, next.steps);
+      for (int done = 0; done < tile.steps; done += kChunkTokens) {
+        boundaries.load(tile.batch, tile.first + done);
+        if (pipeline.has_fetched_all()) {
+          next_index += round_size;
+          round_size -= min(round_size, tiling.taper);
+          next = tile_at(tiling, cell.item < round_size ? next_index : tiling.tiles);
+          load_next_history();
+          pipeline.continue_with({cursor(args.x, next), dout_cursor(next)}, next.steps);
         }
-        const auto chunk = stream.next();
-        const int left = walk.rows - done;
-        const auto step = [&](const Token(&rows)[2], TapMask mask, int row) {
-          window.push(rows[0]);
-          window.step(activation, mask, rows[1], row < left);
-          put(window.finished_dinput(), (row >= kDelay || done > 0) && row - kDelay < left);
+        auto chunk = pipeline.next();
+        const int own_left = tile.tokens - done;
+        const auto step = [&](const Token(&x_and_dout)[2], TapMask taps, int i) {
+          window.push(x_and_dout[0]);
+          window.step(activation, taps, x_and_dout[1], i < own_left);
+          store_dx(window.finished_dinput(), (i >= kDelay || done > 0) && i - kDelay < own_left);
         };
-        if (bounds.none_in_reach()) {
+        if (boundaries.none_in_reach()) {
 #pragma unroll
-          for (int row = 0; row < kChunkTokens; ++row) step(chunk.rows[row], kAll, row);
+          for (int i = 0; i < kChunkTokens; ++i) step(chunk.tokens[i], kAllTaps, i);
         } else {
-          const TokenMasks taps = bounds.taps();
-#pragma unroll
-          for (int row = 0; row < kChunkTokens; ++row) step(chunk.rows[row], kAll & taps[row], row);
+          // Rolled: this code runs so rarely that fetching it costs more than running it.
+          const TokenMasks masks = boundaries.masks();
+#pragma unroll 1
+          for (int i = 0; i < kChunkTokens; ++i, chunk.drop_first())
+            step(chunk.tokens[0], kAllTaps & masks[i], i);
         }
       }
-      // No later output adds to the last rows of `x`, so the window has their whole sums.
-      if (walk.rows < walk.steps) continue;
+      if (tile.tokens < tile.steps) continue;
+      // The sequence has ended. No later output reads its last tokens, so their sums are complete.
 #pragma unroll
-      for (int age = kDelay - 1; age >= 0; --age) put(window.dinputs[age], true);
+      for (int age = kDelay - 1; age >= 0; --age) store_dx(window.dinputs[age], true);
     }
   });
-  args.filter_gradient.put_shared<T>({plan.grid.bits, kThreadBits}, place.split, channel, kAll,
-                                     window.dfilter);
-}
-
-template <typename T, int kTaps, int kChannels, Varlen kVarlen>
-void launch_backward(const Conv& conv, const Gradients& gradients, Context& context) {
-  constexpr auto kKernel = channel_last_fast_backward_kernel<T, kTaps, kChannels, kVarlen>;
-  const FastBackwardTiling plan = cheapest_dense_plan(conv, gradients.dx, kChannels,
-                                                      resident_blocks<kKernel>(context), context);
-  const FilterGradient filter_gradient(conv, gradients, plan.grid.splits(plan.items), context);
-  const Args args = {plan,        conv.x,           gradients.dout,    gradients.dx,
-                     conv.filter, {conv.filter, 1}, VarlenIndex(conv), filter_gradient};
-  launch<kKernel>(plan.grid.blocks(plan.items), args, context);
-  filter_gradient.finish(context);
+  // The threads above each other in a block have the same channels.
+  args.filter_gradient.reduce_and_store<T>({tiling.grid.width_bits, kThreadBits}, cell.split,
+                                           channel, kAllTaps, window.dfilter);
 }
 
 }  // namespace
 
-bool suits_dense_backward(const Conv& conv, const Gradients& gradients, const Context& context) {
-  if (!is_dense(conv) || conv.states.values || gradients.dfinal || gradients.dinitial) return false;
-  if (conv.length < FastBackwardTiling::kFewestSteps) return false;
-  const int most = conv.x.dtype == DType::kFloat32 ? kMostBackwardChannels<float, kFewTaps>
-                                                   : kMostBackwardChannels<Half, kFewTaps>;
-  const int width = conv.filter.width;
-  if (backward_channels(conv, gradients, most, context) == most)
-    return width == 4 || (width == 3 && !is_varlen(conv));
-  // Only the commonest call has kernels for fewer channels. They gain where walks can be stacked.
-  return width == 4 && !is_varlen(conv) && widest_backward_block(gradients.dx) < kThreads;
-}
-
-void dense_backward(const Conv& conv, const Gradients& gradients, Context& context) {
-  with_type(conv.x.dtype, [&](auto type) {
-    using T = typename decltype(type)::Type;
-    constexpr int kMost = kMostBackwardChannels<T, kFewTaps>;
-    if (conv.seq_idx)
-      return launch_backward<T, 4, kMost, Varlen::kSeqIdx>(conv, gradients, context);
-    if (conv.cu_seqlens)
-      return launch_backward<T, 4, kMost, Varlen::kCuSeqlens>(conv, gradients, context);
-    if (conv.filter.width == 3)
-      return launch_backward<T, 3, kMost, Varlen::kNone>(conv, gradients, context);
-    with_at_least<1, 2, kMost>(
-        backward_channels(conv, gradients, kMost, context), [&](auto channels) {
-          launch_backward<T, 4, channels, Varlen::kNone>(conv, gradients, context);
-        });
+template <>
+void launch(const ChannelLastFastBackward& plan, const Call& call, const Workspace& workspace) {
+  const Conv& conv = call.conv;
+  const Args args = {
+      plan.tiling, conv.x,           call.gradients.dout, call.gradients.dx,
+      conv.filter, {conv.filter, 1}, VarlenIndex(conv),   {call, plan.splits, workspace}};
+  launch_instance(plan, args, workspace, [](auto type, auto... keys) {
+    return channel_last_fast_backward_kernel<TypeOf<decltype(type)>, keys...>;
   });
 }
 

@@ -7,19 +7,19 @@
 
 namespace causal_conv1d::gpu {
 
-// The output of a sequence that isn't live.
+// The output of a sequence that is skipped: NaN for a slot past the pool, and 0 for padding.
 CONV_DEVICE float skipped_output(Status status) {
   return status == Status::kBadSlot ? __uint_as_float(0x7fc00000u) : 0.0f;
 }
 
-// Calls `put(values)` with a few channels of it, for each of `length` tokens.
+// Calls `put(values)` with that output in a few channels, for each of `length` tokens.
 template <int kChannels, typename Put>
 CONV_DEVICE void put_skipped_outputs(Status status, int length, Put put) {
-  float fillers[kChannels];
+  float outputs[kChannels];
 #pragma unroll
-  for (int c = 0; c < kChannels; ++c) fillers[c] = skipped_output(status);
+  for (int c = 0; c < kChannels; ++c) outputs[c] = skipped_output(status);
 #pragma unroll 1
-  for (int i = 0; i < length; ++i) put(fillers);
+  for (int i = 0; i < length; ++i) put(outputs);
 }
 
 // One channel of a sequence that has a state.
@@ -43,7 +43,8 @@ class StateReader {
   int64_t offset_;
 };
 
-// From `x` or from the state, and 0 where it isn't `wanted`.
+// The input at a position of a sequence: a token of `x`, or where negative a column of its state.
+// It is 0, and nothing is read, where it isn't `wanted`.
 CONV_DEVICE float input_at(const Conv& conv, const Sequence& sequence, int64_t channel,
                            int64_t position, bool wanted = true) {
   const States& states = conv.states;
@@ -58,22 +59,6 @@ CONV_DEVICE float input_at(const Conv& conv, const Sequence& sequence, int64_t c
       .value(dtype);
 }
 
-// The value before the activation. Every kernel adds in this order, the bias and then the taps from
-// the oldest, which is why whole, chunked and token-by-token runs agree bit for bit.
-CONV_DEVICE float sum_at(const Conv& conv, const Sequence& sequence, int64_t channel,
-                         int64_t position) {
-  const Filter& filter = conv.filter;
-  float sum = filter.bias ? load(filter.bias, 0, channel, 0) : 0.0f;
-#pragma unroll 1
-  for (int tap = 0; tap < filter.width; ++tap) {
-    const int64_t source = position - filter.history() + tap * filter.dilation;
-    if (!same_id(conv, sequence.batch, source, position)) continue;
-    sum =
-        fmaf(load(filter.weight, 0, channel, tap), input_at(conv, sequence, channel, source), sum);
-  }
-  return sum;
-}
-
 // Whether the input at `position`, one of the sequence's last, shows in its final state.
 CONV_DEVICE bool reaches_final_state(const Conv& conv, const Sequence& sequence, int64_t position) {
   return same_id(conv, sequence.batch, position, sequence.length - 1);
@@ -82,34 +67,26 @@ CONV_DEVICE bool reaches_final_state(const Conv& conv, const Sequence& sequence,
 // Goes from the oldest column up, so a state that shifts in place is read before it is overwritten.
 CONV_DEVICE void save_state(const Conv& conv, const View& target, const Sequence& sequence,
                             int64_t channel) {
-  constexpr int kBatch = 4;  // loads in flight
+  constexpr int kInFlight = 4;
   const int64_t columns = conv.states.columns, oldest = sequence.length - columns;
   // A ring keeps the columns that no new input replaces.
   const bool is_ring = static_cast<bool>(conv.states.ring_position);
   const int64_t first = is_ring && oldest < 0 ? 0 : oldest;
   int64_t column = is_ring ? (sequence.oldest_column + first) % columns : 0;
-  for (int64_t position = first; position < sequence.length; position += kBatch) {
-    float values[kBatch];
+  for (int64_t position = first; position < sequence.length; position += kInFlight) {
+    float values[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
+    for (int i = 0; i < kInFlight; ++i) {
       const bool shows =
           position + i < sequence.length && reaches_final_state(conv, sequence, position + i);
       values[i] = input_at(conv, sequence, channel, position + i, shows);
     }
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
+    for (int i = 0; i < kInFlight; ++i) {
       if (position + i < sequence.length) store(target, sequence.slot, channel, column, values[i]);
       column = column + 1 == columns ? 0 : column + 1;
     }
   }
-}
-
-// The same where `target` is optional, and may be the states themselves. An empty sequence leaves
-// those alone.
-CONV_DEVICE void finish_state(const Conv& conv, const View& target, const Sequence& sequence,
-                              int64_t channel) {
-  if (target && (sequence.length > 0 || target.data != conv.states.values.data))
-    save_state(conv, target, sequence, channel);
 }
 
 // Stores the gradient of the input at `position`, in `x` or in the initial state, given the part

@@ -1,34 +1,15 @@
-// A filter held in registers, indexed by lag: 0 is the tap of the newest input.
+// A thread's filter, held in registers and indexed by lag: 0 is the tap of the newest input.
 //
-// A TapMask has bit `lag` set where that tap counts. A tap that doesn't count is skipped, never
-// multiplied by zero, so no NaN leaks through. That also lets one kernel serve every narrower
-// filter, and a dilated one as a wider filter with holes.
+// A tap whose bit in the TapMask is clear is skipped, never multiplied by zero, so no NaN leaks
+// through. That also lets one kernel serve every narrower filter, and a dilated one as a wider
+// filter with holes.
 #pragma once
 
-#include "../../problem.h"
 #include "vec.h"
 
 namespace causal_conv1d::gpu {
 
-using TapMask = uint32_t;
-
 CONV_DEVICE bool counts(TapMask taps, int lag) { return taps >> lag & 1; }
-
-// How a kernel loads its filter.
-struct FilterLayout {
-  TapMask taps = 0;
-  bool packs = false;  // the weights and the bias are dense, aligned and of one dtype
-
-  // `spacing` is the lag between one tap and the next.
-  FilterLayout(const Filter& filter, int spacing) {
-    for (int tap = 0; tap < filter.width; ++tap) taps |= TapMask{1} << tap * spacing;
-    const View &weight = filter.weight, &bias = filter.bias;
-    packs = spacing == 1 && weight.time_stride == 1 && weight.channel_stride == filter.width &&
-            is_aligned(weight.data, kWidestAccess) &&
-            (!bias || (bias.dtype == weight.dtype && bias.channel_stride == 1 &&
-                       is_aligned(bias.data, kWidestAccess)));
-  }
-};
 
 // Branches once on the activation, and hands it to `body` as a constant.
 template <int kCode = 1, typename Body>
@@ -42,6 +23,20 @@ CONV_FLATTEN CONV_DEVICE void with_activation(Activation activation, Body body) 
   }
 }
 
+// A filter as it lies in memory. Loading it waits for nothing, and unpacking it waits for the load.
+template <typename T, int kWidth, int kChannels>
+struct RawFilter {
+  Vec<T, kWidth * kChannels> weight;
+  Vec<T, kChannels> bias;
+
+  static CONV_DEVICE RawFilter load(const void* weight, const void* bias, int64_t channel) {
+    RawFilter raw = {};
+    raw.weight = raw.weight.load(static_cast<const T*>(weight) + channel * kWidth);
+    if (bias) raw.bias = raw.bias.load(static_cast<const T*>(bias) + channel);
+    return raw;
+  }
+};
+
 template <int kTaps, int kChannels>
 struct FilterRegisters {
   float weights[kTaps][kChannels];
@@ -50,14 +45,14 @@ struct FilterRegisters {
   // Most filters have the dtype T of `x`, or are float32 under autocast.
   template <typename T>
   CONV_DEVICE void load(const Filter& filter, const FilterLayout& layout, int64_t channel) {
-    if (layout.packs) {
+    if (layout.vectorizes) {
       if (try_load_vectorized<T>(filter, channel)) return;
       if (sizeof(T) < 4 && try_load_vectorized<float>(filter, channel)) return;
     }
     load_strided(filter, layout.taps, channel);
   }
 
-  // Only where `packs`. False for a dtype or a width that it doesn't serve.
+  // Needs `layout.vectorizes`. Serves a filter of type T that lacks at most two of the taps.
   template <typename T, int kWidth = kTaps>
   CONV_DEVICE bool try_load_vectorized(const Filter& filter, int64_t channel) {
     if constexpr (kWidth < 2 || kWidth < kTaps - 2 || kTaps > 9) {
@@ -72,24 +67,26 @@ struct FilterRegisters {
     }
   }
 
-  // Only where `packs`, and the filter has this dtype and width.
+  // Needs `layout.vectorizes`, and a filter of this type and width.
   template <typename T, int kWidth = kTaps>
   CONV_DEVICE void load_vectorized(const Filter& filter, int64_t channel) {
-    const auto weight = Vec<T, kWidth * kChannels>::load(static_cast<const T*>(filter.weight.data) +
-                                                         channel * kWidth);
-    Vec<T, kChannels> bias = {};
-    if (filter.bias) bias = bias.load(static_cast<const T*>(filter.bias.data) + channel);
+    unpack(RawFilter<T, kWidth, kChannels>::load(filter.weight.data, filter.bias.data, channel));
+  }
+
+  template <typename T, int kWidth>
+  CONV_DEVICE void unpack(const RawFilter<T, kWidth, kChannels>& raw) {
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
-      biases[c] = bias[c];
+      biases[c] = raw.bias[c];
 #pragma unroll
       for (int lag = 0; lag < kTaps; ++lag)
-        weights[lag][c] = lag < kWidth ? weight[(c + 1) * kWidth - 1 - lag] : 0.0f;
+        weights[lag][c] = lag < kWidth ? raw.weight[(c + 1) * kWidth - 1 - lag] : 0.0f;
     }
   }
 
-  // Many channels are loaded in turn, or this rare way would set the kernel's count of registers.
-  // Each enters last and moves the others down.
+  // Any strides and dtypes. Over two channels the loop stays rolled, or this rare path would decide
+  // the kernel's count of registers. A rolled loop can't index registers, so each channel enters at
+  // the end of the arrays and moves the others down.
   CONV_DEVICE void load_strided(const Filter& filter, TapMask taps, int64_t channel) {
     constexpr int kTogether = kChannels > 2 ? 1 : kChannels;
 #pragma unroll kTogether
@@ -99,7 +96,7 @@ struct FilterRegisters {
       int64_t offset = filter.weight.offset(0, channel, filter.width);
 #pragma unroll
       for (int lag = 0; lag < kTaps; ++lag) {
-        // A tap that doesn't count repeats the last, which keeps branches from between the loads.
+        // A missing tap loads its neighbour again, so that no branch comes between the loads.
         offset -= counts(taps, lag) ? filter.weight.time_stride : 0;
         weight[lag] = DynamicElement::load(filter.weight, offset);
       }

@@ -1,16 +1,27 @@
-// Launching a kernel, and what a launch plan may ask of the device.
+// Launches the instantiation that a plan names.
 #pragma once
 
-#include <algorithm>
-#include <atomic>
-#include <limits>
+#include <map>
+#include <mutex>
 #include <stdexcept>
 #include <string>
 
-#include "../../backend.h"
-#include "grid.h"
+#include "../auxiliary/plan.h"
+#include "vec.h"
 
 namespace causal_conv1d::gpu {
+
+// Where a plan runs, and the scratch that its launches share.
+struct Workspace {
+  int device;
+  cudaStream_t stream;
+  TapMasks tap_masks, reach_masks;
+  float* partial_sums;
+};
+
+// Each kernel's file defines this for its own struct.
+template <typename Kernel>
+void launch(const Kernel& plan, const Call& call, const Workspace& workspace);
 
 inline void check(cudaError_t error) {
   if (error != cudaSuccess) {
@@ -20,61 +31,55 @@ inline void check(cudaError_t error) {
 
 // Asks once for each device. Each caller's lambda has its own type, and so its own answers.
 template <typename Ask>
-int remember(int device, Ask ask) {
-  constexpr int kDevices = 64;
-  static std::atomic<int> answers_plus_one[kDevices];
-  if (device >= kDevices) return ask();
-  if (answers_plus_one[device] == 0) answers_plus_one[device] = ask() + 1;
-  return answers_plus_one[device] - 1;
+auto remember(int device, Ask ask) {
+  static std::mutex mutex;
+  static std::map<int, decltype(ask())> answers;
+  const std::lock_guard lock(mutex);
+  const auto known = answers.find(device);
+  return known != answers.end() ? known->second : answers.emplace(device, ask()).first->second;
 }
 
-template <cudaDeviceAttr kAttribute>
-int attribute(const Context& context) {
-  return remember(context.device, [&] {
-    int value = 0;
-    check(cudaDeviceGetAttribute(&value, kAttribute, context.device));
-    return value;
-  });
+template <typename T>
+struct TypeTag {
+  using Type = T;
+};
+
+template <typename Tag>
+using TypeOf = typename Tag::Type;
+
+// Calls `found(type, keys...)` where an instance has the `wanted` keys, with them as constants.
+template <CompiledFor kTypes, auto... kKeys, typename Found>
+void find_instance(Instance<kTypes, kKeys...> instance, const Keys& wanted, Found found) {
+  const auto try_type = [&](auto type) {
+    constexpr DType kDType = kDTypeOf<TypeOf<decltype(type)>>;
+    if constexpr (includes(kTypes, kDType)) {
+      if (wanted.dtype == kDType && instance.has(wanted))
+        found(type, std::integral_constant<decltype(kKeys), kKeys>{}...);
+    }
+  };
+  try_type(TypeTag<float>{});
+  try_type(TypeTag<Half>{});
+  try_type(TypeTag<BFloat16>{});
 }
 
-inline int sm_count(const Context& context) {
-  return attribute<cudaDevAttrMultiProcessorCount>(context);
+template <typename... Instances, typename Found>
+void find_instance(InstanceList<Instances...>, const Keys& wanted, Found found) {
+  (find_instance(Instances{}, wanted, found), ...);
 }
 
-// Each compute unit's share of the lines. A line is one channel of one row.
-inline int64_t lines_of_unit(const Conv& conv, const Context& context) {
-  return conv.batch_size * conv.channels / sm_count(context);
-}
-
-// Whether the card's memory is slow enough that a plan may spend instructions to suit it better.
-// For each 16-bit element moved, an H100 has 0.16 cycles of a compute unit and gains by that. An
-// H200 has 0.11 and loses.
-inline bool has_cycles_to_spare(DType dtype, const Context& context) {
-  const double cycles = 1.0 * sm_count(context) * attribute<cudaDevAttrClockRate>(context);
-  const double bytes = 2.0 * attribute<cudaDevAttrMemoryClockRate>(context) *
-                       attribute<cudaDevAttrGlobalMemoryBusWidth>(context) / 8;
-  return cycles * size_of(dtype) > 0.13 * bytes;
-}
-
-// How many blocks of a kernel the whole device runs at once.
-template <auto kKernel>
-int resident_blocks(const Context& context) {
-  return sm_count(context) * remember(context.device, [&] {
-           int blocks = 0;
-           check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kKernel, kThreads, 0));
-           return std::max(blocks, 1);
-         });
-}
-
-template <auto kKernel, typename Args>
-void launch(int64_t blocks, const Args& args, const Context& context) {
-  if (blocks == 0) return;
-  if (blocks > std::numeric_limits<int32_t>::max()) {
-    throw std::runtime_error("x is too large: it needs " + std::to_string(blocks) + " blocks");
-  }
-  const bool early = remember(context.device, [] { return supports_pdl(kKernel); });
-  check(launch_kernel(kKernel, dim3(static_cast<unsigned>(blocks)), dim3(kThreads), args,
-                      static_cast<cudaStream_t>(context.stream), early));
+// `kernel_for(type, keys...)` returns the kernel with those template arguments. It is instantiated
+// for every entry of the kernel's list, and for no other.
+template <typename Kernel, typename Args, typename KernelFor>
+void launch_instance(const Kernel& plan, const Args& args, const Workspace& workspace,
+                     KernelFor kernel_for) {
+  if (plan.blocks == 0) return;
+  void (*kernel)(Args) = nullptr;
+  find_instance(typename Kernel::Compiled{}, plan.keys,
+                [&](auto... keys) { kernel = kernel_for(keys...); });
+  if (!kernel) throw std::logic_error(std::string(Kernel::kName) + " lacks the planned keys");
+  const bool pdl = remember(workspace.device, [&] { return supports_pdl(kernel); });
+  check(launch_kernel(kernel, dim3(static_cast<unsigned>(plan.blocks)), dim3(kThreads), args,
+                      workspace.stream, pdl));
 }
 
 }  // namespace causal_conv1d::gpu

@@ -1,53 +1,22 @@
-// Neighbouring elements that move as one access. Every reinterpreting cast of tensor data is here.
+// Vectors: neighbouring elements that move together. Every reinterpreting cast of tensor data is
+// here.
 #pragma once
 
-#include "../../problem.h"
+#include "layout.h"
 #include "vendor.h"
 
 namespace causal_conv1d::gpu {
-
-constexpr int kWidestAccess = 16;  // bytes
-
-// The widest access that divides `bytes`.
-CONV_INLINE constexpr int access_bytes(int bytes) {
-  return bytes % kWidestAccess ? bytes & -bytes : kWidestAccess;
-}
 
 template <typename T>
 constexpr DType kDTypeOf = std::is_same_v<T, float>  ? DType::kFloat32
                            : std::is_same_v<T, Half> ? DType::kFloat16
                                                      : DType::kBFloat16;
 
-CONV_INLINE bool is_aligned(const void* pointer, int bytes) {
-  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
-}
+// The elements in the widest access.
+template <typename T>
+constexpr int kVecSize = kMaxVecBytes / sizeof(T);
 
-// Whether every group of `count` elements that starts at a multiple of `count` is one aligned
-// access, when the groups run along the axis of stride `along` and `across` is the other stride.
-inline bool packs(const View& view, int count, int64_t along, int64_t across) {
-  return count == 1 || (along == 1 && across % count == 0 && view.batch_stride % count == 0 &&
-                        is_aligned(view.data, count * size_of(view.dtype)));
-}
-
-inline bool vectorizes_channels(const View& view, int count) {
-  return packs(view, count, view.channel_stride, view.time_stride);
-}
-
-inline bool vectorizes_time(const View& view, int count) {
-  return packs(view, count, view.time_stride, view.channel_stride);
-}
-
-// Whether one channel's `columns` follow right after another's.
-inline bool has_contiguous_channels(const View& view, int64_t columns) {
-  return view.channel_stride == columns && (columns == 1 || view.time_stride == 1);
-}
-
-// How many elements a view with the shape of `x` reaches over.
-inline int64_t extent_of(const View& view, const Conv& conv) {
-  return view.offset(conv.batch_size - 1, conv.channels - 1, conv.length - 1) + 1;
-}
-
-// Elements stay in whole words until they are used: unpacking one would wait for its load.
+// Elements stay in raw 32-bit words until they are used, as converting one waits for its load.
 template <typename T, int kCount>
 struct Vec {
   static constexpr int kBytes = kCount * sizeof(T);
@@ -59,14 +28,14 @@ struct Vec {
 
   // `source` and `target` are multiples of kAlignment.
   static CONV_DEVICE Vec load(const void* source) {
-    Vec packed;
+    Vec vec;
 #pragma unroll
     for (int i = 0; i < kBytes / kAlignment; ++i) {
       const Access access = static_cast<const Access*>(source)[i];
-      if constexpr (kAlignment <= 4) packed.words[i] = access;
-      if constexpr (kAlignment > 4) memcpy(&packed.words[i * kAlignment / 4], &access, kAlignment);
+      if constexpr (kAlignment <= 4) vec.words[i] = access;
+      if constexpr (kAlignment > 4) memcpy(&vec.words[i * kAlignment / 4], &access, kAlignment);
     }
-    return packed;
+    return vec;
   }
 
   CONV_DEVICE void store(void* target) const {
@@ -79,20 +48,19 @@ struct Vec {
     }
   }
 
-  // To global memory.
+  // One 16-byte store to global memory, which the compiler may not split.
   CONV_DEVICE void store_whole(void* target) const {
     store_unsplit(static_cast<FourWords*>(target), bit_cast<FourWords>(words));
   }
 
   static CONV_DEVICE Vec round(const float (&values)[kCount]) {
-    Vec packed;
+    Vec vec;
 #pragma unroll
     for (int i = 0; i < kCount; i += kPairs ? 2 : 1) {
-      if constexpr (kPairs)
-        packed.words[i / 2] = round_pair<T>(values[i], values[(i + 1) % kCount]);
-      if constexpr (!kPairs) packed.words[i] = __float_as_uint(values[i]);
+      if constexpr (kPairs) vec.words[i / 2] = round_pair<T>(values[i], values[(i + 1) % kCount]);
+      if constexpr (!kPairs) vec.words[i] = __float_as_uint(values[i]);
     }
-    return packed;
+    return vec;
   }
 
   CONV_DEVICE float operator[](int i) const {
@@ -121,14 +89,14 @@ struct Vec {
   }
 
   static CONV_DEVICE Vec join(const Vec<T, 1>* elements) {
-    Vec packed;
+    Vec vec;
 #pragma unroll
     for (int i = 0; i < kCount; i += kPairs ? 2 : 1) {
       const uint32_t bits = elements[i].words[0];
-      if constexpr (kPairs) packed.words[i / 2] = (bits & 0xffffu) | elements[i + 1].words[0] << 16;
-      if constexpr (!kPairs) packed.words[i] = bits;
+      if constexpr (kPairs) vec.words[i / 2] = (bits & 0xffffu) | elements[i + 1].words[0] << 16;
+      if constexpr (!kPairs) vec.words[i] = bits;
     }
-    return packed;
+    return vec;
   }
 
  private:
@@ -165,15 +133,16 @@ struct DynamicElement {
 };
 
 // 0 where it isn't `wanted`.
-CONV_DEVICE float load(const View& view, int64_t row, int64_t channel, int64_t time,
+CONV_DEVICE float load(const View& view, int64_t batch, int64_t channel, int64_t time,
                        bool wanted = true) {
-  return DynamicElement::load(view.data, view.dtype, view.offset(row, channel, time), wanted)
+  return DynamicElement::load(view.data, view.dtype, view.offset(batch, channel, time), wanted)
       .value(view.dtype);
 }
 
-CONV_DEVICE void store(const View& view, int64_t row, int64_t channel, int64_t time, float value) {
+CONV_DEVICE void store(const View& view, int64_t batch, int64_t channel, int64_t time,
+                       float value) {
   char* target =
-      static_cast<char*>(view.data) + view.offset(row, channel, time) * size_of(view.dtype);
+      static_cast<char*>(view.data) + view.offset(batch, channel, time) * size_of(view.dtype);
   if (view.dtype == DType::kFloat32) Vec<float, 1>::round({value}).store(target);
   if (view.dtype == DType::kFloat16) Vec<Half, 1>::round({value}).store(target);
   if (view.dtype == DType::kBFloat16) Vec<BFloat16, 1>::round({value}).store(target);

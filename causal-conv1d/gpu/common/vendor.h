@@ -32,8 +32,8 @@
 #define CONV_AMPERE 0
 #endif
 
-// The least blocks for each compute unit caps a kernel's registers. The figures were measured on
-// NVIDIA cards, and HIP gives that argument another meaning.
+// The minimum of blocks for each SM caps a kernel's registers. The figures were measured on NVIDIA
+// cards, and HIP gives that argument another meaning.
 #if defined(__NVCC__)
 #define CONV_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, CONV_AMPERE ? (blocks) : 1)
 #else
@@ -137,14 +137,10 @@ CONV_DEVICE uint32_t round_pair(float low, float high) {
 #endif
 }
 
-// For the host's plans, which cannot ask AsyncCopy.
-#if defined(__NVCC__)
-constexpr bool kVendorHasAsyncCopy = true;
+// cp.async: copies from global to shared memory that hold no register while they are in flight.
+#if defined(CONV_EMULATED)
+using emulator::AsyncCopy;
 #else
-constexpr bool kVendorHasAsyncCopy = false;
-#endif
-
-// Copies from global to shared memory that hold no register while they are in flight.
 struct AsyncCopy {
   static constexpr bool kAvailable = CONV_AMPERE;
 
@@ -164,7 +160,18 @@ struct AsyncCopy {
 #endif
   }
 
-  static CONV_DEVICE void close_group() {
+  // 16 bytes, where this thread's next copies will take the rest of the cache line. It goes through
+  // L1, and has L2 fetch the whole line.
+  static CONV_DEVICE void start_in_line([[maybe_unused]] void* shared,
+                                        [[maybe_unused]] const void* global) {
+#if CONV_AMPERE
+    const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 16;" ::"r"(address), "l"(global)
+                 : "memory");
+#endif
+  }
+
+  static CONV_DEVICE void commit_group() {
 #if CONV_AMPERE
     asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
@@ -178,23 +185,24 @@ struct AsyncCopy {
 #endif
   }
 };
+#endif
 
-// From Hopper on, a kernel can be set up while the one before it drains. Every kernel calls this
-// before it touches memory.
+// Programmatic dependent launch (PDL): from Hopper on, a kernel can start while the one before it
+// drains. This waits until that one has finished, so every kernel calls it before touching memory.
 CONV_DEVICE void pdl_wait() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// Lets the next kernel be set up already. That pays where a kernel is little more than its launch.
+// Lets the next kernel start, and run as far as its own pdl_wait.
 CONV_DEVICE void pdl_launch_dependents() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-// Whether the code that the driver picked for `kernel` holds that wait.
+// Whether the code that the driver picked for `kernel` holds pdl_wait.
 template <typename Args>
 bool supports_pdl([[maybe_unused]] void (*kernel)(Args)) {
 #if defined(__NVCC__)
@@ -207,12 +215,12 @@ bool supports_pdl([[maybe_unused]] void (*kernel)(Args)) {
 
 template <typename Args>
 cudaError_t launch_kernel(void (*kernel)(Args), dim3 grid, dim3 block, const Args& args,
-                          cudaStream_t stream, [[maybe_unused]] bool early) {
+                          cudaStream_t stream, [[maybe_unused]] bool pdl) {
   void* pointers[] = {const_cast<Args*>(&args)};
 #if defined(__NVCC__)
   cudaLaunchAttribute attribute = {cudaLaunchAttributeProgrammaticStreamSerialization};
   attribute.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {grid, block, 0, stream, &attribute, early ? 1u : 0u};
+  const cudaLaunchConfig_t config = {grid, block, 0, stream, &attribute, pdl ? 1u : 0u};
   return cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), pointers);
 #elif defined(__HIPCC__)
   return hipLaunchKernel(reinterpret_cast<const void*>(kernel), grid, block, pointers, 0, stream);

@@ -1,8 +1,6 @@
-// The arithmetic of a walk: a filter and its latest inputs, held in registers and indexed by lag.
+// A sliding window: a thread's filter and its latest inputs, in registers and indexed by lag.
 #pragma once
 
-#include "../kernels.h"
-#include "dispatch.h"
 #include "filter.h"
 
 namespace causal_conv1d::gpu {
@@ -22,7 +20,8 @@ struct Window {
     }
   }
 
-  // In the order of sum_at. Unspecified in padding.
+  // Every kernel adds in this order, the bias and then the taps from the oldest, so whole, chunked
+  // and token-by-token runs agree bit for bit. The sums are unspecified in padding.
   CONV_DEVICE void sum(TapMask taps, float (&sums)[kChannels]) const {
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) sums[c] = filter.biases[c];
@@ -50,7 +49,7 @@ struct Window {
   }
 };
 
-// Adds up gradients as the window slides. An input's gradient is whole kTaps - 1 steps after it.
+// Adds up gradients as the window slides. An input's gradient is complete kTaps - 1 steps later.
 template <int kTaps, int kChannels>
 struct GradientWindow : Window<kTaps, kChannels> {
   float dinputs[kTaps][kChannels];
@@ -63,11 +62,11 @@ struct GradientWindow : Window<kTaps, kChannels> {
 
   CONV_DEVICE const float (&finished_dinput() const)[kChannels] { return dinputs[kTaps - 1]; }
 
-  // Takes the gradient of the output at the newest input. Two threads step over the outputs at
-  // their border, and only the one that `owns` an output adds it to the filter's gradient.
+  // Takes the gradient of the output at the newest input. The outputs in a tile's halo are also the
+  // next tile's, and only the thread that `owns` an output adds it to the filter's gradient.
   template <typename Values>
   CONV_DEVICE void step(Activation activation, TapMask taps, const Values& dout, bool owns) {
-    float dsums[kChannels];
+    float dsums[kChannels];  // the gradient before the activation
     with_activation(activation, [&](Activation constant) {
       this->sum(taps, dsums);
 #pragma unroll
@@ -89,15 +88,8 @@ struct GradientWindow : Window<kTaps, kChannels> {
   }
 };
 
-// Calls `body(type, taps)` with the window that holds the filter.
-template <typename Body>
-void with_window(const Conv& conv, Body body) {
-  with_type(conv.x.dtype, [&](auto type) {
-    with_at_least<4, kMaxWindow>(conv.filter.width, [&](auto taps) { body(type, taps); });
-  });
-}
-
-// The filter's taps, with the newer half of the window as constants. Wrong for a width of 1.
+// The filter's taps, away from any boundary. A filter fills at least half its window, so those bits
+// are constants, and the compiler drops their tests. A width of 1 breaks that, and can't use this.
 template <int kTaps>
 CONV_DEVICE TapMask unmasked_taps(const FilterLayout& layout) {
   return layout.taps | ((1 << kTaps / 2) - 1);

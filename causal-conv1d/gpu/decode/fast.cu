@@ -1,61 +1,57 @@
-// The commonest decoding: a state of up to 4 neighbouring columns, and one dtype. A thread
-// owns a few channels of one row, as in packed_update.cu. It moves so few bytes that its
-// instructions set the speed, so the width is a constant and the arguments are few.
-#include "../common/dispatch.h"
+// A thread owns two or four channels of one batch entry, and holds their whole state in registers.
+// The state is read once and written once, as are `x` and `out`. The first loads are all issued
+// before any store.
+//
+// A thread moves so few bytes that its instructions set the speed. So every size is a template
+// parameter, and the arguments are few.
 #include "../common/element.h"
 #include "../common/filter.h"
 #include "../common/launch.h"
-#include "../kernels.h"
 #include "register_state.h"
 
 namespace causal_conv1d::gpu {
 namespace {
 
-// Enough for 16 bytes of state.
-CONV_INLINE constexpr int channels_each(int64_t columns, int element_bytes) {
-  return kPair * columns * element_bytes < kWidestAccess ? 2 * kPair : kPair;
-}
-
-// A tensor whose channels follow each other.
-template <typename T>
-struct Rows {
-  T* data;
+// A view whose type and channel stride the kernel knows.
+struct Tensor {
+  void* data;
   int64_t batch_stride, time_stride;
 
-  explicit Rows(const View& view)
-      : data(static_cast<T*>(view.data)),
-        batch_stride(view.batch_stride),
-        time_stride(view.time_stride) {}
-  CONV_DEVICE T* operator[](int64_t row) const { return data + row * batch_stride; }
+  explicit Tensor(const View& view)
+      : data(view.data), batch_stride(view.batch_stride), time_stride(view.time_stride) {}
+
+  template <typename T>
+  CONV_DEVICE T* entry(int64_t batch) const {
+    return static_cast<T*>(data) + batch * batch_stride;
+  }
 };
 
-template <typename T>
 struct Args {
-  FastDivmod blocks_across;
+  FastDivmod blocks_per_entry;
   uint32_t channels;
   int length;
   Activation activation;
-  Rows<T> x, out, states;
-  const T *weight, *bias;
+  Tensor x, out, pool;
+  const void *weight, *bias;
   IndexView slot_of;
   int64_t slots;
-  IndexView ring_position;
 };
 
-// kOneToken is for a shifting state only.
-template <typename T, int kWidth, int kColumns, bool kOneToken>
-__global__ void __launch_bounds__(kThreads) fast_decode_kernel(const Args<T> args) {
-  constexpr int kChannels = channels_each(kColumns, sizeof(T)),
-                kBatch = kOneToken ? 1 : kTokenBatch;
+template <typename T, int kWidth, int kColumns, Pool kPool, Float32 kFloat32, bool kOneToken>
+__global__ void __launch_bounds__(kThreads) fast_decode_kernel(const Args args) {
+  using Stored = std::conditional_t<(kFloat32 & kFloat32Pool) != 0, float, T>;
+  using Weight = std::conditional_t<(kFloat32 & kFloat32Filter) != 0, float, T>;
+  constexpr int kChannels = fast_decode_channels(kPool, kColumns, sizeof(Stored));
+  constexpr int kInFlight = kOneToken ? 1 : kTokensInFlight;
   using Token = Vec<T, kChannels>;
-  using State = RegisterState<T, kColumns, kChannels>;
-  const uint32_t row = args.blocks_across.quotient(blockIdx.x);
+  using State = RegisterState<Stored, kColumns, kChannels, kPool>;
+  const uint32_t batch = args.blocks_per_entry.quotient(blockIdx.x);
   const uint32_t channel =
-      (args.blocks_across.remainder(blockIdx.x) * kThreads + threadIdx.x) * kChannels;
+      (args.blocks_per_entry.remainder(blockIdx.x) * kThreads + threadIdx.x) * kChannels;
   if (channel >= args.channels) return;
   const int length = kOneToken ? 1 : args.length;
-  const T* x = args.x[row] + channel;
-  T* out = args.out[row] + channel;
+  const T* x = args.x.entry<T>(batch) + channel;
+  T* out = args.out.entry<T>(batch) + channel;
   const auto store_output = [&](const float (&values)[kChannels]) {
     Token::round(values).store(out);
     out += args.out.time_stride;
@@ -63,43 +59,39 @@ __global__ void __launch_bounds__(kThreads) fast_decode_kernel(const Args<T> arg
   pdl_wait();
   pdl_launch_dependents();
 
-  Token tokens[kBatch];
+  Token tokens[kInFlight];
   const auto load_tokens = [&](int count) {
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i, x += args.x.time_stride) {
+    for (int i = 0; i < kInFlight; ++i, x += args.x.time_stride) {
       if (i == 0 || i < count) tokens[i] = Token::load(x);
     }
   };
   load_tokens(length);
-  const bool is_ring = !kOneToken && args.ring_position;
-  int64_t slot = row;
+  int64_t slot = batch;
   if (args.slot_of) {
-    slot = args.slot_of(row);
+    slot = args.slot_of(batch);
     if (const Status status = slot_status(args.slots, slot); status != Status::kLive)
       return put_skipped_outputs<kChannels>(status, length, store_output);
   }
-  T* stored = args.states[slot] + uint64_t{channel} * kColumns;
-  const auto loaded = State::load(stored, 0);
-  const auto weights = Vec<T, kWidth * kChannels>::load(args.weight + uint64_t{channel} * kWidth);
-  const Token biases = args.bias ? Token::load(args.bias + channel) : Token{};
-  const int oldest = is_ring ? State::oldest_column(args.ring_position(row)) : 0;
-  State state(loaded, 0);
-  if (is_ring) state.rotate(oldest);
+  Stored* stored = args.pool.entry<Stored>(slot) + State::offset_of(channel);
+  const auto filter = RawFilter<Weight, kWidth, kChannels>::load(args.weight, args.bias, channel);
+  State state(stored, args.pool.time_stride);
 
   with_activation(args.activation, [&](Activation activation) {
 #pragma unroll 1
-    for (int left = length;; load_tokens(left -= kBatch)) {
+    for (int left = length;; load_tokens(left -= kInFlight)) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
+      for (int i = 0; i < kInFlight; ++i) {
         float outputs[kChannels];
 #pragma unroll
         for (int c = 0; c < kChannels; ++c) {
-          float sum = biases[c];
+          float sum = filter.bias[c];
 #pragma unroll
           for (int tap = 0; tap < kWidth; ++tap) {
+            // The newest tap reads the token, and the others the state's last columns.
             const int column = kColumns - kWidth + 1 + tap;
             const float input = column < kColumns ? state.columns[column][c] : tokens[i][c];
-            sum = fmaf(weights[c * kWidth + tap], input, sum);
+            sum = fmaf(filter.weight[c * kWidth + tap], input, sum);
           }
           outputs[c] = activate<Math>(activation, sum);
         }
@@ -109,54 +101,27 @@ __global__ void __launch_bounds__(kThreads) fast_decode_kernel(const Args<T> arg
       }
     }
   });
-  if (is_ring) state.rotate_back(oldest + length);
-  state.store(stored, 0);
-}
-
-template <typename T, int kWidth, int kColumns>
-void launch_update(const Conv& conv, const View& out, const Context& context) {
-  const Filter& filter = conv.filter;
-  const Args<T> args = {
-      FastDivmod(ceil_div(conv.channels, channels_each(kColumns, sizeof(T)) * kThreads)),
-      static_cast<uint32_t>(conv.channels),
-      static_cast<int>(conv.length),
-      filter.activation,
-      Rows<T>(conv.x),
-      Rows<T>(out),
-      Rows<T>(conv.states.values),
-      static_cast<const T*>(filter.weight.data),
-      static_cast<const T*>(filter.bias.data),
-      conv.states.slot_of,
-      conv.states.slots,
-      conv.states.ring_position};
-  const int64_t blocks = conv.batch_size * args.blocks_across.value;
-  if (conv.length == 1 && !conv.states.ring_position)
-    return launch<fast_decode_kernel<T, kWidth, kColumns, true>>(blocks, args, context);
-  launch<fast_decode_kernel<T, kWidth, kColumns, false>>(blocks, args, context);
+  state.store(stored, args.pool.time_stride);
 }
 
 }  // namespace
 
-bool suits_plain_update(const Conv& conv, const View& out) {
-  const Filter& filter = conv.filter;
-  const States& states = conv.states;
-  const int channels = channels_each(states.columns, size_of(conv.x.dtype));
-  return (filter.width == 3 || filter.width == 4) && states.columns <= filter.width &&
-         FilterLayout(filter, filter.dilation).packs && filter.weight.dtype == conv.x.dtype &&
-         states.values && states.values.dtype == conv.x.dtype &&
-         states.values.channel_stride != 1 && vectorizes_state(conv, channels) &&
-         vectorizes_channels(conv.x, channels) && vectorizes_channels(out, channels) &&
-         conv.channels <= INT32_MAX;
-}
-
-void plain_update(const Conv& conv, const View& out, Context& context) {
-  with_type(conv.x.dtype, [&](auto type) {
-    with_at_least<3, 4>(conv.filter.width, [&](auto width) {
-      constexpr int kWidth = width;
-      with_at_least<kWidth - 1, kWidth>(conv.states.columns, [&](auto columns) {
-        launch_update<typename decltype(type)::Type, kWidth, columns>(conv, out, context);
-      });
-    });
+template <>
+void launch(const FastDecode& plan, const Call& call, const Workspace& workspace) {
+  const Conv& conv = call.conv;
+  const Args args = {plan.blocks_per_entry,
+                     static_cast<uint32_t>(conv.channels),
+                     static_cast<int>(conv.length),
+                     conv.filter.activation,
+                     Tensor(conv.x),
+                     Tensor(call.out),
+                     Tensor(conv.states.values),
+                     conv.filter.weight.data,
+                     conv.filter.bias.data,
+                     conv.states.slot_of,
+                     conv.states.slots};
+  launch_instance(plan, args, workspace, [](auto type, auto... keys) {
+    return fast_decode_kernel<TypeOf<decltype(type)>, keys...>;
   });
 }
 

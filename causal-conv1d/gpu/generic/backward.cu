@@ -1,24 +1,22 @@
-// Reads `x` and `dout` once, and a history's length on either side of each tile again. It first
-// turns `dout` into the gradient of the sums, in shared memory, and takes `dx` and the filter's
-// gradient from that. tiled.h says which thread owns what.
-#include "../auxiliary/filter_gradient.h"
-#include "../kernels.h"
+// A block owns a few channels over a range of tiles, and a thread a share of one channel. It first
+// turns a tile of `dout` into the dsums, the gradients before the activation, and takes `dx` and
+// the filter's gradient from those. Each tensor moves once, and a history on either side of a tile
+// again.
+#include "../common/filter_gradient.h"
 #include "tile.h"
 
 namespace causal_conv1d::gpu {
 namespace {
 
-constexpr int kTileFloats = 10240;
-
 struct Args {
   Conv conv;
   Gradients gradients;
-  TileGrid grid;
+  GenericTiling tiling;
   FilterGradient filter_gradient;
 };
 
 // A channel's threads share the gradient of its weights as jobs of kSlide taps. Where there are
-// more threads than that takes, they share the positions too, in slices.
+// more threads than that takes, they share the tokens too, in slices.
 template <typename T>
 class WeightGradient {
  public:
@@ -37,10 +35,10 @@ class WeightGradient {
   CONV_DEVICE void add(const float* dsums, const float* inputs, int begin, int end, bool masked,
                        Counts counts) {
     const Filter& filter = thread_.conv.filter;
-    const int dilation = filter.dilation, slice_columns = ceil_div(end - begin, slices_) | 1;
+    const int dilation = filter.dilation, slice_tokens = ceil_div(end - begin, slices_) | 1;
     for (int job = thread_.start(); job < groups_ * slices_; job += thread_.lanes) {
       const int first_tap = job % groups_ * kSlide;
-      const int low = begin + job / groups_ * slice_columns, high = min(low + slice_columns, end);
+      const int low = begin + job / groups_ * slice_tokens, high = min(low + slice_tokens, end);
       const float* values = inputs + first_tap * dilation;
       float sums[kSlide] = {};
       if (masked || slide_slack(filter) == 0) {
@@ -73,31 +71,25 @@ class WeightGradient {
   int groups_, slices_;
 };
 
-// The filter, the inputs, the dsums, and then the sums of a WeightGradient.
-TileNeeds needs_of(const Filter& filter) {
-  return {filter.width + 1 + 3 * filter.history() + 2 * slide_slack(filter) + filter.width, 2,
-          kSlide};
-}
-
 template <typename T>
 __global__ void __launch_bounds__(kThreads) generic_backward_kernel(const Args args) {
   pdl_wait();
-  __shared__ float tile[kTileFloats];
+  __shared__ float tile[kGenericBackwardFloats];
   const Conv& conv = args.conv;
   const Gradients& gradients = args.gradients;
-  const TileGrid& grid = args.grid;
+  const GenericTiling& tiling = args.tiling;
   const Filter& filter = conv.filter;
   const int history = filter.history(), dilation = filter.dilation, newest = filter.width - 1;
-  const TileThread<T> thread(conv, grid);
-  float* weights = tile + grid.tile_channel() * grid.pitch;
+  const TileThread<T> thread(conv, tiling);
+  float* weights = tile + channel_in_tile(tiling) * tiling.pitch;
   float* inputs = weights + filter.width + 1;
-  float* dsums = inputs + grid.columns + 2 * history + slide_slack(filter);
-  WeightGradient<T> dweight(thread, dsums + grid.columns + history + slide_slack(filter));
+  float* dsums = inputs + tiling.tile_tokens + 2 * history + slide_slack(filter);
+  WeightGradient<T> dweight(thread, dsums + tiling.tile_tokens + history + slide_slack(filter));
   float dbias[1][1] = {};
   thread.stage_filter(weights);
 
   // `first` is negative in the tiles of the initial state.
-  grid.for_each_tile(conv, [&](const Sequence& sequence, int64_t first, int count) {
+  for_each_tile(tiling, conv, [&](const Sequence& sequence, int64_t first, int count) {
     const int skipped = first < 0 ? static_cast<int>(-first) : 0;
     T* dx = gradients.dx.at<T>(sequence.batch, thread.channel, sequence.begin + first);
     const auto put_dx = [&](int i, float value) {
@@ -150,37 +142,25 @@ __global__ void __launch_bounds__(kThreads) generic_backward_kernel(const Args a
     __syncthreads();
   });
 
-  const int low_bit = grid.first_lane_bit();
+  const int low_bit = first_lane_bit(tiling);
   // Its barrier serves `dweight` too.
-  block_reduce({low_bit, low_bit + kThreadBits - grid.channel_bits}, dbias,
+  block_reduce({low_bit, low_bit + kThreadBits - tiling.channel_bits}, dbias,
                [&](int, const float (&total)[1]) {
                  if (thread.has_channel)
-                   args.filter_gradient.put(grid.strip(), thread.channel, filter.width, total);
+                   args.filter_gradient.store_split(range_in(tiling), thread.channel, filter.width,
+                                                    total);
                });
   for (int tap = thread.start(); tap < filter.width; tap += thread.lanes)
-    args.filter_gradient.put(grid.strip(), thread.channel, tap, {dweight.total(tap)});
+    args.filter_gradient.store_split(range_in(tiling), thread.channel, tap, {dweight.total(tap)});
 }
 
 }  // namespace
 
-void tiled_backward(const Conv& conv, const Gradients& gradients, Context& context) {
-  TileGrid grid(conv, kTileFloats, needs_of(conv.filter));
-  grid.scheduler.lead = gradients.dinitial ? conv.filter.history() : 0;
-  grid.scheduler.gap = grid.scheduler.lead + (conv.cu_seqlens ? kSlide : 0);
-  with_type(conv.x.dtype, [&](auto type) {
-    constexpr auto kKernel = generic_backward_kernel<typename decltype(type)::Type>;
-    // A few waves of blocks even out the load, and keep the partial sums small.
-    constexpr int kWaves = 4, kMostTiles = 1024;
-    const int64_t ranges =
-        ceil_div<int64_t>(kWaves * resident_blocks<kKernel>(context), grid.across.value);
-    const int64_t tiles = ceil_div(grid.scheduler.columns(conv), ranges * grid.columns);
-    grid.scheduler.range_size =
-        static_cast<int>(std::clamp<int64_t>(tiles, 1, kMostTiles)) * grid.columns;
-    const FilterGradient filter_gradient(conv, gradients, grid.scheduler.ranges(conv), context);
-    launch<kKernel>(grid.across.value * filter_gradient.splits,
-                    Args{conv, gradients, grid, filter_gradient}, context);
-    filter_gradient.finish(context);
-  });
+template <>
+void launch(const GenericBackward& plan, const Call& call, const Workspace& workspace) {
+  const Args args = {call.conv, call.gradients, plan.tiling, {call, plan.splits, workspace}};
+  launch_instance(plan, args, workspace,
+                  [](auto type) { return generic_backward_kernel<TypeOf<decltype(type)>>; });
 }
 
 }  // namespace causal_conv1d::gpu

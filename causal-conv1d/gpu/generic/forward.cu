@@ -1,31 +1,30 @@
-// Reads `x` once, and each tile's history again. tiled.h says which thread owns what.
-#include "../kernels.h"
+// A block owns one tile of a few channels, and a thread a share of one channel's outputs. Reads `x`
+// once, and each tile's history again, and writes `out` once.
+#include "../common/launch.h"
 #include "tile.h"
 
 namespace causal_conv1d::gpu {
 namespace {
 
-constexpr int kTileFloats = 5120;
-
 struct Args {
   Conv conv;
   View out;
-  TileGrid grid;
+  GenericTiling tiling;
 };
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads) generic_forward_kernel(const Args args) {
   pdl_wait();
-  __shared__ float tile[kTileFloats];
+  __shared__ float tile[kGenericForwardFloats];
   const Conv& conv = args.conv;
   const Filter& filter = conv.filter;
   const int history = filter.history();
-  const TileThread<T> thread(conv, args.grid);
-  float* weights = tile + args.grid.tile_channel() * args.grid.pitch;
+  const TileThread<T> thread(conv, args.tiling);
+  float* weights = tile + channel_in_tile(args.tiling) * args.tiling.pitch;
   float* inputs = weights + filter.width + 1;
   thread.stage_filter(weights);
 
-  args.grid.for_each_tile(conv, [&](const Sequence& sequence, int64_t first, int count) {
+  for_each_tile(args.tiling, conv, [&](const Sequence& sequence, int64_t first, int count) {
     T* out = args.out.at<T>(sequence.batch, thread.channel, sequence.begin + first);
     const auto put = [&](int i, float value) {
       Vec<T, 1>::round({value}).store(out + i * args.out.time_stride);
@@ -51,16 +50,10 @@ __global__ void __launch_bounds__(kThreads) generic_forward_kernel(const Args ar
 
 }  // namespace
 
-void tiled_forward(const Conv& conv, const View& out, Context& context) {
-  const Filter& filter = conv.filter;
-  TileGrid grid(conv, kTileFloats,
-                {filter.width + 1 + filter.history() + slide_slack(filter), 1, 0});
-  grid.scheduler.gap = conv.cu_seqlens ? kSlide : 0;
-  grid.scheduler.range_size = grid.columns;
-  with_type(conv.x.dtype, [&](auto type) {
-    launch<generic_forward_kernel<typename decltype(type)::Type>>(
-        grid.across.value * grid.scheduler.ranges(conv), Args{conv, out, grid}, context);
-  });
+template <>
+void launch(const GenericForward& plan, const Call& call, const Workspace& workspace) {
+  launch_instance(plan, Args{call.conv, call.out, plan.tiling}, workspace,
+                  [](auto type) { return generic_forward_kernel<TypeOf<decltype(type)>>; });
 }
 
 }  // namespace causal_conv1d::gpu

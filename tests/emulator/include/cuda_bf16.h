@@ -6,10 +6,6 @@ struct __nv_bfloat16 {
   uint16_t bits;
 };
 
-inline float __bfloat162float(__nv_bfloat16 value) {
-  return __uint_as_float(unsigned{value.bits} << 16);
-}
-
 // To the nearest, ties to even.
 inline __nv_bfloat16 __float2bfloat16(float value) {
   if (value != value) return {0x7fff};

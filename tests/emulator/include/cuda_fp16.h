@@ -8,5 +8,4 @@ struct __half {
 };
 
 inline float __half2float(__half half) { return half.value; }
-inline __half __float2half_rn(float value) { return {static_cast<_Float16>(value)}; }
-inline __half __float2half(float value) { return __float2half_rn(value); }
+inline __half __float2half(float value) { return {static_cast<_Float16>(value)}; }

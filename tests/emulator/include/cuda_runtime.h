@@ -8,6 +8,8 @@
 #include <cstring>
 #include <functional>
 
+#define CONV_EMULATED
+
 // AddressSanitizer guards a template's static arrays only where they are private to a file.
 #define __global__ __attribute__((internal_linkage))
 #define __device__ __global__
@@ -17,21 +19,23 @@
 // One block runs at a time. shared.ld gathers these arrays, so that each block can start on NaN.
 #define __shared__ __attribute__((section(".emulated_shared"))) static
 
+// Every grid and block has one axis.
 struct dim3 {
-  unsigned x, y, z;
-  constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+  unsigned x;
+  constexpr dim3(unsigned x = 1) : x(x) {}
 };
 
 // Vectors, as UBSan checks their alignment on every whole access and skips that of a struct's copy.
 using uint2 = unsigned __attribute__((ext_vector_type(2)));
 using uint4 = unsigned __attribute__((ext_vector_type(4)));
 
-extern dim3 threadIdx, blockIdx, blockDim, gridDim;
-extern int warpSize;
+extern dim3 threadIdx, blockIdx;
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
 enum cudaDeviceAttr {
   cudaDevAttrMultiProcessorCount,
+  cudaDevAttrWarpSize,
+  cudaDevAttrComputeCapabilityMajor,
   cudaDevAttrClockRate,
   cudaDevAttrMemoryClockRate,
   cudaDevAttrGlobalMemoryBusWidth,
@@ -42,36 +46,34 @@ namespace emulator {
 
 cudaError_t launch(dim3 grid, dim3 block, const std::function<void()>& thread);
 
-// Waits for the other lanes of this thread's group of `width`, and returns the value of `lane`.
-uint64_t exchange(uint64_t value, int lane, int width);
+void start_copy(void* shared, const void* value, int bytes);
+void commit_copies();
+void wait_for_copies(int pending_groups);
 
-template <typename To, typename From>
-To bits_as(From value) {
-  To result{};
-  std::memcpy(&result, &value, sizeof(To) < sizeof(From) ? sizeof(To) : sizeof(From));
-  return result;
-}
+// The twin of cp.async. A copy lands as late as it may, and until then its target is NaN.
+struct AsyncCopy {
+  static constexpr bool kAvailable = true;
 
-inline int lane_in(int width) {
-  return (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % width;
-}
+  template <int kBytes>
+  static void start(void* shared, const void* global) {
+    // Whole accesses, so that the sanitizers check the bounds and alignment of both ends.
+    using Words = unsigned __attribute__((ext_vector_type(kBytes / 4)));
+    const Words value = *static_cast<const Words*>(global);
+    *static_cast<Words*>(shared) = ~Words{};
+    start_copy(shared, &value, kBytes);
+  }
+  static void start_in_line(void* shared, const void* global) { start<16>(shared, global); }
+  static void commit_group() { commit_copies(); }
+  template <int kPending>
+  static void wait() {
+    wait_for_copies(kPending);
+  }
+};
 
 }  // namespace emulator
 
 int __syncthreads_or(int predicate);
 inline void __syncthreads() { __syncthreads_or(0); }
-
-template <typename T>
-T __shfl_sync(uint64_t, T value, int lane, int width = warpSize) {
-  using emulator::bits_as;
-  return bits_as<T>(emulator::exchange(bits_as<uint64_t>(value), lane & (width - 1), width));
-}
-
-template <typename T>
-T __shfl_down_sync(uint64_t mask, T value, unsigned delta, int width = warpSize) {
-  const int lane = emulator::lane_in(width);
-  return __shfl_sync(mask, value, lane + delta < unsigned(width) ? lane + delta : lane, width);
-}
 
 // Both arguments have one type, as mixing them picks different overloads under CUDA and HIP.
 template <typename T>
@@ -86,18 +88,9 @@ T max(T a, T b) {
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline int __popc(unsigned value) { return __builtin_popcount(value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
-#define __expf expf  // glibc declares this name but does not export it
-inline float __fdividef(float a, float b) { return a / b; }
 
 const char* cudaGetErrorString(cudaError_t error);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
-
-template <typename Kernel>
-cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Kernel, int threads,
-                                                          size_t) {
-  *blocks = 1024 / threads;
-  return cudaSuccess;
-}
 
 template <typename Parameters>
 cudaError_t cudaLaunchKernel(void (*kernel)(Parameters), dim3 grid, dim3 block, void** arguments,

@@ -1,0 +1,84 @@
+#include "plan.h"
+
+#include "../common/layout.h"
+
+namespace causal_conv1d::gpu {
+
+CopyDout CopyDout::plan(const Call& call) {
+  const Conv& conv = call.conv;
+  const View& dx = call.gradients.dx;
+  CopyDout launch;
+  launch.keys = {conv.x.dtype};
+  launch.source = call.gradients.dout;
+  launch.to_channel_last = dx.time_stride != 1;
+  launch.copy = {reinterpret_cast<void*>(kMaxVecBytes), conv.channels * conv.length, conv.length, 1,
+                 conv.x.dtype};
+  if (launch.to_channel_last) {
+    launch.copy.channel_stride = 1;
+    launch.copy.time_stride = conv.channels;
+  } else if (conv.batch_size > 1 && dx.channel_stride > dx.batch_stride) {
+    // The channel-first kernels need their tensors' axes in one order.
+    launch.copy.batch_stride = conv.length;
+    launch.copy.channel_stride = token_count(conv);
+  }
+  if (conv.batch_size == 1) launch.copy.batch_stride = 0;
+  const int64_t channel_tiles = ceil_div(conv.channels, kTileSize);
+  const int64_t token_tiles = ceil_div(conv.length, kTileSize);
+  launch.channel_tiles = FastDivmod(channel_tiles);
+  launch.token_tiles = FastDivmod(token_tiles);
+  launch.blocks = conv.batch_size * channel_tiles * token_tiles;
+  launch.scratch_bytes = element_count(conv) * size_of(conv.x.dtype);
+  return launch;
+}
+
+MakeTapMasks MakeTapMasks::plan(const Conv& conv, int spacing, bool is_reach) {
+  MakeTapMasks launch;
+  launch.keys = {conv.x.dtype, is_reach};
+  launch.blocks = ceil_div(token_count(conv), kThreads);
+  launch.masks = {nullptr, ceil_div(conv.length, spacing), spacing};
+  launch.is_reach = is_reach;
+  launch.scratch_bytes =
+      conv.batch_size * spacing * launch.masks.phase_size + 2 * TapMasks::kMargin;
+  return launch;
+}
+
+ReduceFilterGradient ReduceFilterGradient::plan(const Conv& conv, int64_t splits,
+                                                const Device& device, const Tuning& tuning) {
+  const int64_t sums = (conv.filter.width + 1) * conv.channels;
+  const int64_t resident_threads =
+      int64_t{device.sm_count} * tuning.filter_gradient_blocks * kThreads;
+  // Threads share a sum until they half fill the card, or each can load its part at once.
+  const int64_t sharing =
+      std::min(ceil_div(splits, kPartialSumsInFlight), resident_threads / (2 * sums));
+  ReduceFilterGradient launch;
+  launch.keys = {conv.x.dtype};
+  launch.splits = splits;
+  launch.column_bits = kThreadBits - ceil_log2(sharing, kThreads / 2);
+  launch.blocks = ceil_div(sums, 1 << launch.column_bits);
+  launch.scratch_bytes = splits * sums * sizeof(float);
+  return launch;
+}
+
+StateGradients StateGradients::plan(const Conv& conv) {
+  StateGradients launch;
+  Filter& filter = launch.filter = conv.filter;
+  // With no tokens only the history matters, and two taps stand in for a filter of any width.
+  if (token_count(conv) == 0 && filter.width > 2) {
+    filter.dilation = filter.history();
+    filter.width = 2;
+  }
+  launch.keys = {conv.x.dtype, filter.width <= kNarrowWindow ? kNarrowWindow : kWidestWindow};
+  launch.grid = ItemGrid(conv.channels, kThreads);
+  launch.blocks = launch.grid.blocks(2 * conv.sequences * filter.dilation);
+  return launch;
+}
+
+SaveStates SaveStates::plan(const Conv& conv) {
+  SaveStates launch;
+  launch.keys = {conv.x.dtype};
+  launch.grid = ItemGrid(conv.channels, kThreads);
+  launch.blocks = launch.grid.blocks(conv.sequences);
+  return launch;
+}
+
+}  // namespace causal_conv1d::gpu

@@ -1,0 +1,98 @@
+// The small launches before and after a main kernel. common/kernel.h explains the members.
+#pragma once
+
+#include "../common/kernel.h"
+#include "../common/tiling.h"
+
+namespace causal_conv1d::gpu {
+
+// Copies `dout` into scratch, in the layout of `dx`.
+struct CopyDout : Launch {
+  static constexpr const char* kName = "copy_dout";
+  static constexpr const char* kKeyNames = "";
+  using Compiled = InstanceList<Instance<kAnyType>>;
+  static constexpr int kTileSize = 64;  // channels, and tokens
+
+  View source;
+  View copy;  // until the scratch exists, its data is an address that is aligned as that will be
+  bool to_channel_last = false;
+  FastDivmod channel_tiles, token_tiles;
+  int64_t scratch_bytes = 0;
+
+  static CopyDout plan(const Call& call);
+};
+
+// A byte for each token: its TapMask. Comparing the ids once, rather than once for each channel,
+// makes packed sequences nearly free.
+struct TapMasks {
+  // A reader may start up to 8 masks before a batch entry's, and look this many bytes past them.
+  static constexpr int kMargin = 40;
+
+  uint8_t* bytes = nullptr;  // optional
+  // Tokens `spacing` apart are neighbours here, as a dilated thread tile takes them in that order.
+  int64_t phase_size = 0;
+  int spacing = 1;
+
+  CONV_INLINE uint8_t* at(int64_t batch, int64_t token) const {
+    if (spacing == 1) return bytes + batch * phase_size + token;
+    return bytes + (batch * spacing + token % spacing) * phase_size + token / spacing;
+  }
+};
+
+// From `seq_idx` or `cu_seqlens`, for up to 8 taps. A reach mask looks the other way: bit `lag`
+// tells whether a token counts in the output that has it at that tap.
+struct MakeTapMasks : Launch {
+  static constexpr const char* kName = "tap_masks";
+  static constexpr const char* kKeyNames = "reach";
+  using Compiled = InstanceList<Instance<kAnyType, false>, Instance<kAnyType, true>>;
+
+  TapMasks masks;
+  bool is_reach = false;
+  int64_t scratch_bytes = 0;
+
+  static MakeTapMasks plan(const Conv& conv, int spacing, bool is_reach);
+
+  TapMasks masks_in(void* scratch) const {
+    return {static_cast<uint8_t*>(scratch) + TapMasks::kMargin, masks.phase_size, masks.spacing};
+  }
+};
+
+// Adds up the partial sums that a backward's splits leave in scratch.
+struct ReduceFilterGradient : Launch {
+  static constexpr const char* kName = "filter_gradient";
+  static constexpr const char* kKeyNames = "";
+  using Compiled = InstanceList<Instance<kAnyType>>;
+
+  int64_t splits = 0;
+  int column_bits = 0;  // a block has 2^column_bits sums, and its other threads share the splits
+  int64_t scratch_bytes = 0;
+
+  static ReduceFilterGradient plan(const Conv& conv, int64_t splits, const Device& device,
+                                   const Tuning& tuning);
+};
+
+// Fills `dinitial`, and adds `dfinal` to `dx`.
+struct StateGradients : Launch {
+  static constexpr const char* kName = "state_gradients";
+  static constexpr const char* kKeyNames = "taps";
+  using Compiled =
+      InstanceList<Instance<kAnyType, kNarrowWindow>, Instance<kAnyType, kWidestWindow>>;
+
+  Filter filter;
+  ItemGrid grid;
+
+  static StateGradients plan(const Conv& conv);
+};
+
+// Writes each sequence's last inputs to the final states, which may be the initial ones.
+struct SaveStates : Launch {
+  static constexpr const char* kName = "save_states";
+  static constexpr const char* kKeyNames = "";
+  using Compiled = InstanceList<Instance<kAnyType>>;
+
+  ItemGrid grid;
+
+  static SaveStates plan(const Conv& conv);
+};
+
+}  // namespace causal_conv1d::gpu

@@ -1,0 +1,181 @@
+#include "plan.h"
+
+#include <initializer_list>
+
+namespace causal_conv1d::gpu {
+namespace {
+
+int vec_size(const Conv& conv) { return kMaxVecBytes / size_of(conv.x.dtype); }
+
+// The most that any sequence has.
+int64_t vecs_per_sequence(const Conv& conv) {
+  const int size = vec_size(conv);
+  return ceil_div(conv.length + (vectorizes_time(conv.x, size) ? 0 : size - 1), size);
+}
+
+bool fits_vectors(const Conv& conv, std::initializer_list<View> views) {
+  constexpr int64_t kMaxIndex = 1 << 30;  // the kernels count in 32 bits
+  const int size = vec_size(conv);
+  if (conv.filter.history() >= kWidestWindow) return false;
+  if (is_varlen(conv) && conv.filter.dilation > 1) return false;
+  if (conv.batch_size * (conv.length + 2 * size) > kMaxIndex) return false;
+  if (conv.batch_size * conv.channels * vecs_per_sequence(conv) > INT32_MAX) return false;
+  return std::all_of(views.begin(), views.end(), [&](const View& view) {
+    // Each sequence starts at the same place in a vector as that of `x` does.
+    const bool lines_up = (view.batch_stride - conv.x.batch_stride) % size == 0 &&
+                          (view.channel_stride - conv.x.channel_stride) % size == 0;
+    return view.time_stride == 1 && view.batch_stride * (conv.batch_size - 1) <= kMaxIndex &&
+           has_aligned_ends(conv, view) && lines_up;
+  });
+}
+
+Path path_of(const Conv& conv) {
+  if (is_varlen(conv)) return Path::kMasked;
+  const bool is_fast = conv.filter.width == 4 && conv.filter.dilation == 1 && !conv.states.values;
+  return is_fast ? Path::kFast : Path::kUnmasked;
+}
+
+ChannelFirstBackward::Tiling ring_tiling(const Conv& conv, int taps, const Device& device,
+                                         const Tuning& tuning) {
+  const int blocks_per_sm = taps == kNarrowWindow ? tuning.ring_blocks_4_taps
+                            : taps == kWideWindow ? tuning.ring_blocks_8_taps
+                                                  : tuning.ring_blocks_12_taps;
+  const int64_t wave = int64_t{device.sm_count} * blocks_per_sm;
+  const int max_rounds = taps <= kWideWindow ? tuning.max_ring_rounds : tuning.max_wide_ring_rounds;
+  const int64_t sequence_vecs = vecs_per_sequence(conv), vecs = conv.batch_size * sequence_vecs;
+
+  // A small input gives each thread fewer vectors, so that it still fills the card.
+  const int64_t thread_vecs =
+      std::clamp<int64_t>(vecs * conv.channels / kThreads / wave, 1, max_rounds);
+  // A short sequence lies next to those of other channels, and so should its threads.
+  const int64_t max_lanes = sequence_vecs < tuning.short_sequence_vecs ? sequence_vecs : kThreads;
+  // The ring looks one round back for a vector's history, so a round must hold all of that.
+  const int64_t min_lanes = ceil_div(taps - 1, vec_size(conv));
+  const int64_t lanes = std::max(std::min(ceil_div(vecs, thread_vecs), max_lanes), min_lanes);
+  const ChannelGrid grid(conv, ceil_log2(lanes, kThreads));
+
+  // The splits fill whole waves of blocks, as nearly as they can.
+  const int64_t all_rounds = ceil_div(vecs, 1 << grid.lane_bits), across = grid.blocks(1);
+  const int64_t waves = ceil_div(all_rounds * across, max_rounds * wave);
+  const int64_t splits = std::max<int64_t>((waves * wave + across / 2) / across, 1);
+  int64_t rounds = ceil_div(all_rounds, splits);
+  // One split needs no second launch to add up its sums, and that is worth a few rounds.
+  const int launch_rounds = conv.x.dtype == DType::kFloat32 ? tuning.float_second_launch_rounds
+                                                            : tuning.second_launch_rounds;
+  if (all_rounds <= rounds + launch_rounds) rounds = all_rounds;
+  return {grid, static_cast<int>(conv.length), FastDivmod(sequence_vecs), static_cast<int>(vecs),
+          static_cast<int>(rounds)};
+}
+
+bool fits_staging(const Conv& conv, std::initializer_list<View> views) {
+  // The masks take a thread for each token, and unmasked_taps needs two taps.
+  if (conv.seq_idx ? token_count(conv) > INT32_MAX : conv.filter.width == 1) return false;
+  return conv.filter.width <= kWideWindow &&
+         std::all_of(views.begin(), views.end(),
+                     [](const View& of) { return of.time_stride == 1; });
+}
+
+// A tile needs `halo` inputs besides its own. A block takes up to `max_tiles` full ones.
+template <typename Staged>
+Staged plan_staged(const Conv& conv, int halo, int max_tiles, int64_t wave) {
+  static_assert((kLaneElements - kLaneBatch) * kThreads >= 2 * kMaxHistory + kQuad,
+                "a tile must hold a batch beside the longest halo");
+  Staged launch;
+  StagedTiling& tiling = launch.tiling;
+  TileScheduler& scheduler = tiling.scheduler;
+  for (int lag = 0; lag < kWideWindow; ++lag)
+    tiling.distances[lag] = std::min(lag * conv.filter.dilation, conv.filter.history());
+
+  const int extra = halo + kQuad - 1;  // a tile begins anywhere in its first quad
+  // As few lanes as leave most of a tile to its own tokens. A block's channels share the masks.
+  const int lanes = std::max(ceil_div(extra, kLaneBatch), kLaneGroup);
+  tiling.grid = ChannelGrid(conv, ceil_log2(lanes, kThreads));
+  const int step = kLaneBatch << tiling.grid.lane_bits;
+  const int max_tokens = ((kLaneElements << tiling.grid.lane_bits) - extra) / step * step;
+  if (conv.cu_seqlens) {
+    tiling.tile_tokens = max_tokens;
+    scheduler.gap = step;
+  } else {  // equal tiles, none of which spans two sequences
+    const int64_t tiles = ceil_div(conv.length, max_tokens);
+    tiling.tile_tokens = static_cast<int>(ceil_div(conv.length, tiles * step)) * step;
+    scheduler.gap = static_cast<int>(floor_modulo(-conv.length, tiling.tile_tokens));
+  }
+  // A block takes fewer tiles where the grid would not otherwise be two waves.
+  const int64_t tiles = tiling.grid.blocks(ceil_div(scheduler.positions(conv), tiling.tile_tokens));
+  const int64_t block_tiles =
+      std::clamp<int64_t>(tiles / (2 * wave), 1, max_tiles * max_tokens / tiling.tile_tokens);
+  scheduler.range_size = tiling.tile_tokens * static_cast<int>(block_tiles);
+
+  launch.keys = {conv.x.dtype, window_for(conv.filter.width), static_cast<bool>(conv.seq_idx)};
+  launch.splits = scheduler.ranges(conv);
+  launch.blocks = tiling.grid.blocks(launch.splits);
+  launch.mask_spacing = conv.seq_idx ? 1 : 0;
+  return launch;
+}
+
+}  // namespace
+
+std::optional<ChannelFirstForward> ChannelFirstForward::plan(const Call& call, const Device& device,
+                                                             const Tuning& tuning) {
+  const Conv& conv = call.conv;
+  if (!fits_vectors(conv, {conv.x, call.out})) return {};
+  const int taps = window_for(conv.filter.history() + 1);
+  const int64_t pairs = conv.batch_size * conv.channels, vecs = vecs_per_sequence(conv);
+  // A small input gives each thread fewer vectors, so that it still fills the card.
+  const int64_t filling =
+      int64_t{device.sm_count} * tuning.channel_first_fill_blocks * tuning.fill_threads;
+  const int64_t thread_vecs = std::clamp<int64_t>(filling ? pairs * vecs / filling : INT64_MAX, 1,
+                                                  max_thread_vecs(taps, path_of(conv)));
+  // A short sequence keeps up to 4 lanes, so that their loads still coalesce.
+  const int64_t lanes =
+      std::max(ceil_div(vecs, thread_vecs), std::min<int64_t>(ceil_div(vecs, 2), 4));
+  const bool channels_are_inner = conv.x.channel_stride <= conv.x.batch_stride;
+
+  ChannelFirstForward launch;
+  launch.keys = {conv.x.dtype, taps, path_of(conv)};
+  launch.tiling = {FastDivmod(lanes), channels_are_inner,
+                   FastDivmod(channels_are_inner ? conv.channels : conv.batch_size),
+                   static_cast<uint32_t>(pairs * lanes)};
+  launch.blocks = ceil_div(pairs * lanes, kThreads);
+  launch.mask_spacing = is_varlen(conv) ? 1 : 0;
+  return launch;
+}
+
+std::optional<ChannelFirstBackward> ChannelFirstBackward::plan(const Call& call,
+                                                               const Device& device,
+                                                               const Tuning& tuning) {
+  const Conv& conv = call.conv;
+  if (!fits_vectors(conv, {conv.x, call.gradients.dout, call.gradients.dx})) return {};
+  const int taps = window_for(conv.filter.history() + 1);
+  const bool is_aligned = path_of(conv) == Path::kFast && conv.length % vec_size(conv) == 0 &&
+                          vectorizes_time(conv.x, vec_size(conv));
+  ChannelFirstBackward launch;
+  launch.keys = {conv.x.dtype, taps, path_of(conv), is_aligned};
+  const Tiling& tiling = launch.tiling = ring_tiling(conv, taps, device, tuning);
+  launch.splits = ceil_div(tiling.channel_vecs, tiling.rounds << tiling.grid.lane_bits);
+  launch.blocks = tiling.grid.blocks(launch.splits);
+  launch.mask_spacing = is_varlen(conv) ? 1 : 0;
+  return launch;
+}
+
+std::optional<StagedForward> StagedForward::plan(const Call& call, const Device& device,
+                                                 const Tuning& tuning) {
+  const Conv& conv = call.conv;
+  if (!fits_staging(conv, {conv.x, call.out})) return {};
+  return plan_staged<StagedForward>(conv, conv.filter.history(), tuning.staged_forward_tiles,
+                                    device.sm_count * tuning.staged_forward_blocks);
+}
+
+std::optional<StagedBackward> StagedBackward::plan(const Call& call, const Device& device,
+                                                   const Tuning& tuning) {
+  const Conv& conv = call.conv;
+  if (!fits_staging(conv, {conv.x, call.gradients.dout, call.gradients.dx})) return {};
+  const int max_tiles =
+      conv.seq_idx ? tuning.masked_staged_backward_tiles : tuning.staged_backward_tiles;
+  auto launch = plan_staged<StagedBackward>(conv, 2 * conv.filter.history(), max_tiles,
+                                            device.sm_count * tuning.staged_backward_blocks);
+  launch.reads_reach_masks = static_cast<bool>(conv.seq_idx);
+  return launch;
+}
+
+}  // namespace causal_conv1d::gpu

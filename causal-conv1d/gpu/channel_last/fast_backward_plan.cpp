@@ -1,0 +1,168 @@
+// How the fast backward cuts its work into tiles, and deals them to threads.
+#include "sizing.h"
+
+namespace causal_conv1d::gpu {
+namespace {
+
+using Tiling = ChannelLastFastBackward::Tiling;
+
+bool has_transposed_dout(const Call& call) {
+  const View& dout = call.gradients.dout;
+  return dout.time_stride == 1 && dout.channel_stride != 1 && has_aligned_ends(call.conv, dout) &&
+         dout.channel_stride <= INT32_MAX / size_of(dout.dtype);
+}
+
+class Tiler {
+ public:
+  Tiler(const Call& call, int channels, const Device& device, const Tuning& tuning)
+      : conv_(call.conv),
+        device_(device),
+        tuning_(tuning),
+        channels_(channels),
+        token_bytes_(channels * size_of(conv_.x.dtype)),
+        is_transposed_(has_transposed_dout(call)),
+        halo_(conv_.filter.history()),
+        block_width_(backward_block_width(call.gradients.dx, tuning)),
+        blocks_per_sm_(backward_blocks_per_sm(conv_.filter.width * channels, tuning)) {}
+
+  // Beside the usual tiling, it tries spreading a small input evenly over one wave of blocks, and
+  // over so few that each channel has one split and needs no second launch.
+  Tiling cheapest() const {
+    Tiling best = usual();
+    if (best.taper > 0) return best;
+    const auto consider = [&](int block_width, int64_t splits) {
+      const int64_t items = std::max<int64_t>(splits, 1) * (kThreads / block_width);
+      const int64_t steps = steps_for(std::max<int64_t>(items / conv_.batch_size, 1));
+      const int64_t rounds = ceil_div(conv_.batch_size * tiles_for(steps), items);
+      if (steps * rounds > tuning_.max_small_thread_steps) return;
+      const Tiling tiling = cut(block_width, static_cast<int>(steps), static_cast<int>(rounds));
+      if (cost(tiling) < cost(best)) best = tiling;
+    };
+    const int widest = 1 << best.grid.width_bits;
+    for (int blocks = 1; blocks <= blocks_per_sm_; ++blocks)
+      consider(widest, int64_t{device_.sm_count} * blocks * widest * channels_ / conv_.channels);
+    for (int width = widest; width >= tuning_.min_backward_block_width; width /= 2)
+      consider(width, 1);
+    return best;
+  }
+
+ private:
+  // The tiles of `steps` that cover a sequence.
+  int64_t tiles_for(int64_t steps) const { return ceil_div(conv_.length - halo_, steps - halo_); }
+
+  // The steps with which `tiles` cover a sequence, or one tile more where they would outrun it.
+  int64_t steps_for(int64_t tiles) const {
+    const auto in_chunks = [&](int64_t count) {
+      return ceil_div(ceil_div(conv_.length - halo_, count) + halo_, kChunkTokens) * kChunkTokens;
+    };
+    return std::max<int64_t>(in_chunks(in_chunks(tiles) > conv_.length ? tiles + 1 : tiles),
+                             Tiling::kMinSteps);
+  }
+
+  // `steps` is whole chunks, from kMinSteps to the length.
+  Tiling cut(int block_width, int steps, int rounds) const {
+    Tiling tiling = {};
+    tiling.grid = ItemGrid(conv_.channels / channels_, block_width);
+    tiling.steps = steps;
+    tiling.tokens = steps - halo_;
+    tiling.tiles_per_sequence = FastDivmod(tiles_for(steps));
+    tiling.first_shortfall = static_cast<int>(floor_modulo(steps - conv_.length, tiling.tokens));
+    tiling.first_steps =
+        std::max(steps - tiling.first_shortfall / kChunkTokens * kChunkTokens, Tiling::kMinSteps);
+    tiling.tiles = static_cast<uint32_t>(conv_.batch_size * tiling.tiles_per_sequence.value);
+    tiling.items = ceil_div(tiling.tiles, rounds);
+    return tiling;
+  }
+
+  bool is_issue_bound() const {
+    return device_.bytes_per_sm_cycle >= tuning_.issue_bound_elements * size_of(conv_.x.dtype);
+  }
+
+  int preferred_steps() const {
+    if (is_transposed_) return tuning_.transposed_dout_steps;
+    if (token_bytes_ < 8) return tuning_.narrow_backward_steps;
+    if (is_issue_bound())
+      return is_varlen(conv_) ? tuning_.issue_bound_varlen_steps : tuning_.issue_bound_steps;
+    return conv_.x.dtype == DType::kFloat32 && !is_varlen(conv_) ? tuning_.float_backward_steps
+                                                                 : tuning_.backward_steps;
+  }
+
+  // A few short tiles for each thread.
+  Tiling usual() const {
+    const bool stays_whole =
+        conv_.length <= std::max(tuning_.max_whole_sequence, preferred_steps());
+    const int steps = stays_whole ? static_cast<int>(steps_for(1)) : preferred_steps();
+    // A block that is one tile deep stores every thread's sums, so each needs twice the work.
+    const int thread_steps = tuning_.backward_thread_steps * (block_width_ < kThreads ? 1 : 2);
+    const int rounds = ceil_div(thread_steps, steps);
+    Tiling tiling = cut(block_width_, steps, rounds);
+    if (rounds > 1) taper(tiling, rounds);
+    return tiling;
+  }
+
+  // A taper needs a few waves. With one, an issue-bound card gains by more rounds and fewer sums.
+  void taper(Tiling& tiling, int usual_rounds) const {
+    const int64_t resident_threads = int64_t{device_.sm_count} * blocks_per_sm_ * kThreads;
+    const int64_t wave_items = ceil_div(resident_threads, tiling.grid.groups);
+    const int fewest = is_issue_bound() ? usual_rounds : 2;
+    const int most = is_issue_bound() ? 2 * usual_rounds : std::min(usual_rounds, 4);
+    const int64_t rounds =
+        std::min<int64_t>(tiling.tiles / (tuning_.min_tapered_waves * wave_items), most);
+    if (rounds < fewest) return;
+    const int64_t taper = ceil_div(tuning_.tapered_waves * wave_items, rounds);
+    tiling.taper = static_cast<uint32_t>(taper);
+    // Round r deals `items - r * taper` tiles.
+    tiling.items =
+        static_cast<uint32_t>(ceil_div(tiling.tiles + taper * (rounds * (rounds - 1) / 2), rounds));
+  }
+
+  // In halves of a step.
+  int64_t cost(const Tiling& tiling) const {
+    const int64_t blocks = tiling.grid.blocks(tiling.items);
+    const int64_t turns = blocks <= int64_t{device_.sm_count} * blocks_per_sm_
+                              ? 2 * ceil_div(blocks, device_.sm_count) + 1
+                              : grid_time(blocks, device_, blocks_per_sm_);
+    const int64_t thread_steps = int64_t{tiling.steps} * ceil_div(tiling.tiles, tiling.items);
+    int64_t cost = turns * (thread_steps + tuning_.block_start_steps);
+    if (token_bytes_ << tiling.grid.width_bits < tuning_.cache_line_bytes) cost += cost / 4;
+    // A step takes its time partly by its channels, and partly by its bytes.
+    const int step_time = 4 * channels_ + token_bytes_;
+    const bool needs_second_launch = tiling.grid.splits(tiling.items) > 1;
+    return cost + (needs_second_launch ? tuning_.second_launch_cost / step_time : 0);
+  }
+
+  const Conv& conv_;
+  const Device& device_;
+  const Tuning& tuning_;
+  const int channels_, token_bytes_;
+  const bool is_transposed_;
+  const int halo_, block_width_, blocks_per_sm_;
+};
+
+}  // namespace
+
+std::optional<ChannelLastFastBackward> ChannelLastFastBackward::plan(const Call& call,
+                                                                     const Device& device,
+                                                                     const Tuning& tuning) {
+  const Conv& conv = call.conv;
+  const View &dout = call.gradients.dout, &dx = call.gradients.dx;
+  if (!fits_fast_kernels(conv) || !has_32_bit_steps(conv, {conv.x, dout, dx})) return {};
+  if (conv.length < Tiling::kMinSteps) return {};
+  const bool is_transposed = has_transposed_dout(call);
+  const int most = std::min(channels_in_8_bytes(conv), tuning.backward_weights / kNarrowWindow);
+  // Lanes that each read a line of a transposed `dout` gain more by occupancy than by wider loads.
+  const int channels = is_transposed
+                           ? aligned_channels(conv, {conv.x, dx}, 2)
+                           : aligned_channels(conv, {conv.x, dout, dx},
+                                              channels_that_fill(conv, most, 2, device, tuning));
+
+  ChannelLastFastBackward launch;
+  launch.keys = {conv.x.dtype, conv.filter.width, channels, varlen_of(conv), is_transposed};
+  if (!Compiled::has(launch.keys)) return {};
+  launch.tiling = Tiler(call, channels, device, tuning).cheapest();
+  launch.blocks = launch.tiling.grid.blocks(launch.tiling.items);
+  launch.splits = launch.tiling.grid.splits(launch.tiling.items);
+  return launch;
+}
+
+}  // namespace causal_conv1d::gpu

@@ -1,0 +1,180 @@
+// The plans of all but the fast backward, which has fast_backward_plan.cpp.
+#include "sizing.h"
+
+namespace causal_conv1d::gpu {
+namespace {
+
+// Whether a final state is just the last tokens of `x` and of the initial state, moved as they are.
+bool final_state_is_tokens(const Call& call, int channels) {
+  const Conv& conv = call.conv;
+  const States& states = conv.states;
+  return !conv.seq_idx && conv.filter.dilation == 1 && !states.ring_position &&
+         states.columns == conv.filter.history() &&
+         moves_like_x(conv, call.final_states, channels) &&
+         (!states.values || moves_like_x(conv, states.values, channels));
+}
+
+bool fits_thread_tiling(const Conv& conv) {
+  // The tiles of a large input have at least four of these positions each.
+  const int64_t positions = token_count(conv) + conv.sequences * kChunkTokens;
+  return conv.filter.width <= kWideWindow && positions / 4 <= ThreadTiling::kMaxTiles;
+}
+
+// Tiles of at most `tokens`. Where it can, it makes each range part of one sequence or a few whole
+// sequences, so that neighbouring tiles take the same branches.
+ThreadTiling cut_tiles(const Conv& conv, int channels, int block_width, int tokens) {
+  TileScheduler scheduler = {0, kChunkTokens, tokens * conv.filter.dilation};
+  if (!conv.cu_seqlens && conv.length + scheduler.gap <= scheduler.range_size) {
+    scheduler.range_size -= scheduler.range_size % static_cast<int>(conv.length + scheduler.gap);
+  } else if (!conv.cu_seqlens) {
+    scheduler.gap = static_cast<int>(floor_modulo(-conv.length, scheduler.range_size));
+  }
+  return {{conv.channels / channels, block_width}, scheduler, FastDivmod(conv.filter.dilation)};
+}
+
+// A small input is cut so as to give each SM two blocks. For a larger one, a tile takes one chunk
+// more than usual where that saves a second wave.
+int forward_tile_tokens(const Conv& conv, int channels, const Device& device,
+                        const Tuning& tuning) {
+  const int usual = channels < channels_in_8_bytes(conv) ? tuning.narrow_tile_tokens
+                    : conv.cu_seqlens                    ? tuning.varlen_tile_tokens
+                                                         : tuning.forward_tile_tokens;
+  const int most = usual + kChunkTokens;
+  const auto tokens_for = [&](int blocks_per_sm) {
+    const int64_t threads = int64_t{device.sm_count} * blocks_per_sm * kThreads;
+    return ceil_div(element_count(conv) / channels, threads * kChunkTokens) * kChunkTokens;
+  };
+  if (tokens_for(2) <= most) return static_cast<int>(tokens_for(2));
+  return tokens_for(tuning.channel_last_forward_blocks) == most ? most : usual;
+}
+
+// A tile pays for its start and its halo, and a block for its partial sums. But the longer they
+// are, the longer the card idles behind the last. This tries every length of whole chunks.
+ThreadTiling cheapest_backward_tiles(const Call& call, int taps, int channels, const Device& device,
+                                     const Tuning& tuning) {
+  const Conv& conv = call.conv;
+  const bool is_narrow = size_of(conv.x.dtype) == 2 && channels < 4;
+  const int max_steps = is_narrow ? tuning.max_narrow_backward_steps : tuning.max_backward_steps;
+  const int block_width = backward_block_width(call.gradients.dx, tuning);
+  const int blocks_per_sm = backward_blocks_per_sm(taps * channels, tuning);
+  ThreadTiling best;
+  int64_t least_cost = INT64_MAX;
+  for (int steps = kChunkTokens; steps <= max_steps; steps += kChunkTokens) {
+    const int tokens = steps - (taps - 1);
+    const ThreadTiling tiling = cut_tiles(conv, channels, block_width, tokens);
+    const int64_t tiles = tiling.tiles(conv);
+    const int64_t cost = grid_time(tiling.grid.blocks(tiles), device, blocks_per_sm) *
+                         (tokens + tuning.tile_start_steps + 2 * taps);
+    if (tiles <= ThreadTiling::kMaxTiles && cost < least_cost) best = tiling, least_cost = cost;
+  }
+  return best;
+}
+
+}  // namespace
+
+std::optional<ChannelLastFastForward> ChannelLastFastForward::plan(const Call& call,
+                                                                   const Device& device,
+                                                                   const Tuning& tuning) {
+  const Conv& conv = call.conv;
+  const Filter& filter = conv.filter;
+  if (!fits_fast_kernels(conv) || !has_32_bit_steps(conv, {conv.x, call.out})) return {};
+  const auto has_fewer = [&](int elements) {
+    return element_count(conv) < threads_to_fill(device, tuning) * elements;
+  };
+
+  const int taps = window_for(filter.width);
+  const bool is_small = taps == kNarrowWindow && has_fewer(tuning.long_tile_elements);
+  const int tokens = is_small                                                   ? 4
+                     : taps == kNarrowWindow && conv.x.dtype == DType::kFloat32 ? 8
+                                                                                : 16;
+  // Every tile is whole, so a sequence's last overlaps the one before. That work is wasted.
+  const int64_t overlap = floor_modulo(-conv.length, tokens);
+  if (conv.length < tokens || (!is_small && overlap > conv.length / 4)) return {};
+
+  const bool is_wide =
+      taps > kNarrowWindow || (is_varlen(conv) && !has_fewer(tuning.wide_thread_elements));
+  const int most = std::min(is_wide ? tuning.wide_forward_channels : tuning.fast_forward_channels,
+                            channels_in_8_bytes(conv));
+  const int channels =
+      aligned_channels(conv, {conv.x, call.out}, channels_that_fill(conv, most, 2, device, tuning));
+
+  ChannelLastFastForward launch;
+  launch.channels = channels;
+  launch.syncs_stores = splits_sectors(call.out, tuning);
+  // A simple kernel would reach the barrier before its loads arrive, so it wouldn't line up stores.
+  const bool is_simple = !conv.states.values && !call.final_states && !launch.syncs_stores &&
+                         filter.width == taps && filter.weight.dtype == conv.x.dtype &&
+                         FilterLayout(filter, 1).vectorizes;
+  launch.keys = {conv.x.dtype, taps, channels, tokens, varlen_of(conv), is_simple};
+  if (!Compiled::has(launch.keys))
+    launch.keys = {conv.x.dtype, taps, channels, tokens, varlen_of(conv), false};
+
+  const int64_t groups = conv.channels / channels, tiles = ceil_div(conv.length, tokens);
+  const int64_t threads = conv.batch_size * tiles * groups;
+  launch.tiling = {FastDivmod(groups), FastDivmod(tiles), static_cast<uint32_t>(threads - 1),
+                   static_cast<uint32_t>(conv.length - tokens)};
+  launch.blocks = ceil_div(threads, kThreads);
+  // A sequence's last tile saves its state, which its first may not have read yet.
+  launch.handles_states =
+      final_state_is_tokens(call, channels) && !overlaps_initial_states(conv, call.final_states);
+  return launch;
+}
+
+std::optional<ChannelLastForward> ChannelLastForward::plan(const Call& call, const Device& device,
+                                                           const Tuning& tuning) {
+  const Conv& conv = call.conv;
+  if (!fits_thread_tiling(conv) || !has_32_bit_steps(conv, {conv.x, call.out})) return {};
+  const int taps = window_for(conv.filter.width);
+  const int most = std::min(channels_in_8_bytes(conv), tuning.forward_weights / taps);
+  const int stored =
+      aligned_channels(conv, {call.out}, channels_that_fill(conv, most, 1, device, tuning));
+  const int loaded = aligned_channels(conv, {conv.x}, stored);
+  const int channels = stored == 4 && loaded == 2 ? stored : loaded;
+
+  ChannelLastForward launch;
+  launch.keys = {conv.x.dtype, taps, channels, channels / loaded};
+  launch.channels = channels;
+  launch.tiling =
+      cut_tiles(conv, channels, kThreads, forward_tile_tokens(conv, channels, device, tuning));
+  launch.blocks = launch.tiling.grid.blocks(launch.tiling.tiles(conv));
+  // A tile stops at the ends of a sequence by itself, so only `seq_idx` needs masks.
+  launch.mask_spacing = conv.seq_idx ? conv.filter.dilation : 0;
+
+  StateWork& work = launch.state_work;
+  work.moves_tokens = final_state_is_tokens(call, channels);
+  work.by_tiles = work.moves_tokens && is_initial_states(conv, call.final_states);
+  work.first_block = static_cast<uint32_t>(launch.blocks);
+  work.grid = ItemGrid(conv.channels / (work.moves_tokens ? channels : 1), kThreads);
+  const bool by_blocks = call.final_states && !overlaps_initial_states(conv, call.final_states);
+  if (by_blocks) launch.blocks += work.grid.blocks(conv.sequences);
+  launch.handles_states = work.by_tiles || by_blocks;
+  return launch;
+}
+
+std::optional<ChannelLastBackward> ChannelLastBackward::plan(const Call& call, const Device& device,
+                                                             const Tuning& tuning) {
+  const Conv& conv = call.conv;
+  const Gradients& gradients = call.gradients;
+  const auto views = {conv.x, gradients.dout, gradients.dx};
+  if (!fits_thread_tiling(conv) || !has_32_bit_steps(conv, views)) return {};
+  const int taps = window_for(conv.filter.width);
+  const int most = std::min(channels_in_8_bytes(conv), tuning.backward_weights / taps);
+  const int channels =
+      aligned_channels(conv, views, channels_that_fill(conv, most, 1, device, tuning));
+
+  ChannelLastBackward launch;
+  launch.keys = {conv.x.dtype, taps, channels};
+  launch.channels = channels;
+  launch.tiling = cheapest_backward_tiles(call, taps, channels, device, tuning);
+  launch.blocks = launch.tiling.grid.blocks(launch.tiling.tiles(conv));
+  launch.splits = launch.tiling.grid.splits(launch.tiling.tiles(conv));
+  launch.mask_spacing = conv.seq_idx ? conv.filter.dilation : 0;
+  const auto can_move = [&](const View& view) {
+    return !view || moves_like_x(conv, view, channels);
+  };
+  launch.handles_states = !conv.seq_idx && conv.filter.dilation == 1 &&
+                          can_move(gradients.dfinal) && can_move(gradients.dinitial);
+  return launch;
+}
+
+}  // namespace causal_conv1d::gpu

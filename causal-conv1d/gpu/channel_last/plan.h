@@ -1,0 +1,145 @@
+// The channel-last kernels. common/kernel.h explains the members.
+//
+// A thread owns a few neighbouring channels over a run of tokens, its tile, and slides a window
+// along it. Neighbouring threads own neighbouring channels, so every access is coalesced.
+#pragma once
+
+#include "../common/kernel.h"
+#include "../common/layout.h"
+#include "../common/tiling.h"
+
+namespace causal_conv1d::gpu {
+
+// How a fast kernel learns the boundaries of packed sequences.
+enum class Varlen { kNone, kSeqIdx, kCuSeqlens };
+
+// The most of `cu_seqlens` that a fast kernel's block copies to shared memory.
+constexpr int kMaxSharedOffsets = 4 * kThreads;
+
+// The forward of training and of prefill without a pool: transformers, mamba_ssm, fla, Megatron.
+struct ChannelLastFastForward : MainLaunch {
+  static constexpr const char* kName = "channel_last_fast_forward";
+  static constexpr Options kSupports = kSeqIdx | kCuSeqlens | kStates;
+  // A simple call has no states, and a vectorizable filter of the window's width and `x`'s type.
+  static constexpr const char* kKeyNames = "taps channels tokens varlen simple";
+  template <CompiledFor kTypes, int kChannels, int kTokens, Varlen kVarlen>
+  using SimpleOrNot = InstanceList<Instance<kTypes, 4, kChannels, kTokens, kVarlen, true>,
+                                   Instance<kTypes, 4, kChannels, kTokens, kVarlen, false>>;
+  using Compiled = InstanceList<
+      // Large inputs.
+      SimpleOrNot<k16Bit, 2, 16, Varlen::kNone>,       //
+      SimpleOrNot<k16Bit, 4, 16, Varlen::kSeqIdx>,     //
+      SimpleOrNot<k16Bit, 4, 16, Varlen::kCuSeqlens>,  //
+      SimpleOrNot<kFloat, 2, 8, Varlen::kNone>,        //
+      SimpleOrNot<kFloat, 2, 8, Varlen::kSeqIdx>,      //
+      SimpleOrNot<kFloat, 2, 8, Varlen::kCuSeqlens>,
+      // Packed prompts of a few hundred tokens.
+      Instance<k16Bit, 4, 2, 16, Varlen::kSeqIdx, false>,
+      Instance<k16Bit, 4, 2, 16, Varlen::kCuSeqlens, false>,
+      // Short prompts.
+      Instance<kAnyType, 4, 2, 4, Varlen::kNone, false>,
+      Instance<kAnyType, 4, 2, 4, Varlen::kSeqIdx, false>,
+      Instance<kAnyType, 4, 2, 4, Varlen::kCuSeqlens, false>,
+      // LFM3's 7 taps.
+      Instance<k16Bit, 8, 4, 16, Varlen::kNone, false>,
+      Instance<kAnyType, 8, 2, 16, Varlen::kNone, false>>;
+
+  struct Tiling {
+    FastDivmod groups, tiles_per_sequence;
+    uint32_t last_thread;
+    uint32_t last_tile_start;
+  } tiling;
+  int channels = 0;
+  bool syncs_stores = false;
+
+  static std::optional<ChannelLastFastForward> plan(const Call&, const Device&, const Tuning&);
+};
+
+// The backward of the same calls, where they have no states.
+struct ChannelLastFastBackward : MainLaunch {
+  static constexpr const char* kName = "channel_last_fast_backward";
+  static constexpr Options kSupports = kSeqIdx | kCuSeqlens;
+  // transformers sends a channel-first `dout` whenever it trains with `use_cache`.
+  static constexpr const char* kKeyNames = "width channels varlen transposed_dout";
+  template <CompiledFor kTypes, int kChannels, bool kTransposed>
+  using EachFilter = InstanceList<Instance<kTypes, 4, kChannels, Varlen::kNone, kTransposed>,
+                                  Instance<kTypes, 3, kChannels, Varlen::kNone, kTransposed>,
+                                  Instance<kTypes, 4, kChannels, Varlen::kSeqIdx, kTransposed>,
+                                  Instance<kTypes, 4, kChannels, Varlen::kCuSeqlens, kTransposed>>;
+  using Compiled = InstanceList<EachFilter<kNvidia16Bit, 4, false>, EachFilter<kAnyType, 2, false>,
+                                EachFilter<k16Bit, 2, true>>;
+
+  // A sequence is cut into tiles from its end, so that only its first is short. A tile's `steps`
+  // are its own tokens and a halo of later ones, whose outputs read its last inputs.
+  //
+  // Each channel group has `items` threads, and they take the tiles in rounds. Every round leaves
+  // out `taper` more of the last threads. Their blocks start last, so all blocks end together.
+  struct Tiling {
+    // The pipeline is then never more than one tile ahead.
+    static constexpr int kMinSteps = kPipelineStages * kChunkTokens;
+
+    ItemGrid grid;
+    int steps, tokens;  // of a tile. A sequence's last has no halo, and owns all its steps.
+    FastDivmod tiles_per_sequence;
+    int first_shortfall, first_steps;  // of a sequence's first tile
+    uint32_t tiles, items, taper;
+  } tiling;
+
+  static std::optional<ChannelLastFastBackward> plan(const Call&, const Device&, const Tuning&);
+};
+
+// A thread's tile is a range of the scheduler, and may cross sequences. With dilation, that many
+// threads share a range, each taking every dilation-th token.
+struct ThreadTiling {
+  static constexpr int64_t kMaxTiles = INT32_MAX;
+
+  ItemGrid grid;
+  TileScheduler scheduler;
+  FastDivmod dilation;
+
+  int64_t tiles(const Conv& conv) const { return scheduler.ranges(conv) * dilation.value; }
+};
+
+// Every option, at up to 8 taps: above all the prefill into vLLM's and SGLang's pools. It is right
+// for nearly any strides.
+struct ChannelLastForward : MainLaunch {
+  static constexpr const char* kName = "channel_last_forward";
+  static constexpr Options kSupports = kDilation | kSeqIdx | kSequenceOptions;
+  // A slice of a projection may be less aligned than the output, and take two loads for a token.
+  static constexpr const char* kKeyNames = "taps channels loads";
+  using Compiled = InstanceList<Instance<k16Bit, 4, 4, 1>, Instance<k16Bit, 4, 4, 2>,
+                                Instance<kAnyType, 4, 2, 1>, Instance<kAnyType, 4, 1, 1>,
+                                Instance<kAnyType, 8, 2, 1>, Instance<kAnyType, 8, 1, 1>>;
+
+  // Who writes the final states.
+  struct StateWork {
+    bool by_tiles;  // in place: the tile that has just read a sequence's initial state
+    // Otherwise the blocks from here on, which saves a small input a launch.
+    uint32_t first_block;
+    ItemGrid grid;
+    bool moves_tokens;  // as vectors of a thread's channels, and otherwise by elements
+  };
+
+  ThreadTiling tiling;
+  StateWork state_work;
+  int channels = 0;
+
+  static std::optional<ChannelLastForward> plan(const Call&, const Device&, const Tuning&);
+};
+
+// Its backward: training with states, with dilation, or at LFM3's 7 taps.
+struct ChannelLastBackward : MainLaunch {
+  static constexpr const char* kName = "channel_last_backward";
+  static constexpr Options kSupports = kDilation | kSeqIdx | kCuSeqlens | kStates | kVarlenStates;
+  static constexpr const char* kKeyNames = "taps channels";
+  using Compiled =
+      InstanceList<Instance<kNvidia16Bit, 4, 4>, Instance<kAnyType, 4, 2>, Instance<kAnyType, 4, 1>,
+                   Instance<kNvidiaAnyType, 8, 2>, Instance<kAnyType, 8, 1>>;
+
+  ThreadTiling tiling;
+  int channels = 0;
+
+  static std::optional<ChannelLastBackward> plan(const Call&, const Device&, const Tuning&);
+};
+
+}  // namespace causal_conv1d::gpu

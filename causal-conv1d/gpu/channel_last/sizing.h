@@ -1,0 +1,75 @@
+// What the channel-last plans share: how many channels a thread takes, and what a grid costs.
+#pragma once
+
+#include <initializer_list>
+
+#include "plan.h"
+
+namespace causal_conv1d::gpu {
+
+// More than this of a token costs more in registers than it saves in instructions.
+inline int channels_in_8_bytes(const Conv& conv) { return 8 / size_of(conv.x.dtype); }
+
+// The most channels for each thread, up to `channels`, that the alignment of all `views` allows.
+inline int aligned_channels(const Conv& conv, std::initializer_list<View> views, int channels) {
+  for (const View& view : views) {
+    while (conv.channels % channels != 0 || !vectorizes_channels(view, channels)) channels /= 2;
+  }
+  return channels;
+}
+
+inline int64_t threads_to_fill(const Device& device, const Tuning& tuning) {
+  return int64_t{device.sm_count} * tuning.fill_threads;
+}
+
+// A tiny input takes as long as one thread does, so there a thread gets fewer `channels`.
+inline int channels_that_fill(const Conv& conv, int channels, int fewest, const Device& device,
+                              const Tuning& tuning) {
+  const int64_t chunks = conv.batch_size * conv.channels * ceil_div(conv.length, kChunkTokens);
+  while (channels > fewest && chunks / channels < threads_to_fill(device, tuning)) channels /= 2;
+  return channels;
+}
+
+// A thread steps from token to token with a 32-bit count of bytes.
+inline bool has_32_bit_steps(const Conv& conv, std::initializer_list<View> views) {
+  return std::all_of(views.begin(), views.end(), [&](const View& view) {
+    return view.time_stride <= INT32_MAX / size_of(view.dtype) / conv.filter.dilation;
+  });
+}
+
+inline Varlen varlen_of(const Conv& conv) {
+  return conv.seq_idx ? Varlen::kSeqIdx : conv.cu_seqlens ? Varlen::kCuSeqlens : Varlen::kNone;
+}
+
+// The fast kernels count in 32 bits, read `seq_idx` as contiguous int32, and need two taps.
+inline bool fits_fast_kernels(const Conv& conv) {
+  const IndexView& ids = conv.seq_idx;
+  if (ids && (ids.type != IndexType::kInt32 || ids.time_stride != 1)) return false;
+  if (conv.cu_seqlens && conv.sequences >= kMaxSharedOffsets) return false;
+  return conv.filter.width > 1 && element_count(conv) <= INT32_MAX;
+}
+
+// Whether a sector of `result` can hold the end of one token and the start of the next.
+inline bool splits_sectors(const View& result, const Tuning& tuning) {
+  return result.time_stride * size_of(result.dtype) % tuning.sector_bytes != 0;
+}
+
+// A backward block is a few tiles deep, and adds up their sums for the filter. Where its edges
+// split sectors it is wider, and so has fewer edges.
+inline int backward_block_width(const View& dx, const Tuning& tuning) {
+  if (!splits_sectors(dx, tuning)) return tuning.backward_block_width;
+  return dx.time_stride * size_of(dx.dtype) % 8 == 0 ? kThreads / 2 : kThreads;
+}
+
+inline int backward_blocks_per_sm(int weights, const Tuning& tuning) {
+  return weights > 8 ? tuning.wide_backward_blocks : tuning.narrow_backward_blocks;
+}
+
+// How long the card takes over a grid, in halves of the time that a block needs on a full SM. A
+// last wave that is part full saves only half of what it lacks.
+inline int64_t grid_time(int64_t blocks, const Device& device, int blocks_per_sm) {
+  const int64_t each = ceil_div(blocks, device.sm_count);
+  return 2 * (each + 1) + (each > blocks_per_sm ? floor_modulo(-each, blocks_per_sm) : 0);
+}
+
+}  // namespace causal_conv1d::gpu

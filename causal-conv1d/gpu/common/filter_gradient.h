@@ -1,0 +1,65 @@
+// Where a backward puts the gradients of the weights and the bias.
+//
+// A channel's tokens are cut into splits, and each split's sums go to scratch for
+// auxiliary/filter_gradient.cu to add up. With no atomics, the result is the same in every run.
+#pragma once
+
+#include "block_reduce.h"
+#include "filter.h"
+#include "indexing.h"
+#include "launch.h"
+
+namespace causal_conv1d::gpu {
+
+// A term is a tap of the weights or, after the last tap, the bias.
+struct FilterGradient {
+  View dweight;
+  View dbias;
+  int64_t channels;
+  int width;
+  int64_t splits;
+  float* partial_sums;  // (split, term, channel). A single split writes the totals instead.
+
+  FilterGradient(const Call& call, int64_t splits, const Workspace& workspace)
+      : dweight(call.gradients.dweight),
+        dbias(call.gradients.dbias),
+        channels(call.conv.channels),
+        width(call.conv.filter.width),
+        splits(splits),
+        partial_sums(workspace.partial_sums) {}
+
+  CONV_DEVICE void store_total(int64_t channel, int term, float sum) const {
+    if (term < width) store(dweight, 0, channel, term, sum);
+    if (term == width && dbias) store(dbias, 0, channel, 0, sum);
+  }
+
+  template <int kChannels>
+  CONV_DEVICE void store_split(int64_t split, int64_t channel, int term,
+                               const float (&sums)[kChannels]) const {
+    if (splits > 1)
+      return Vec<float, kChannels>::round(sums).store(
+          partial_sums + (split * (width + 1) + term) * channels + channel);
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) store_total(channel + c, term, sums[c]);
+  }
+
+  // Adds up the sums of the threads that share a split of these channels, and stores them. The rows
+  // of `sums` are a window's weights by lag, and then the bias. The whole block calls it.
+  template <typename Owner = void, int kRows, int kChannels>
+  CONV_DEVICE void reduce_and_store(ThreadGroup group, int64_t split, int64_t channel, TapMask taps,
+                                    const float (&sums)[kRows][kChannels]) const {
+    block_reduce<Owner>(group, sums, [&](int lag, const float (&totals)[kChannels]) {
+      const bool is_bias = lag == kRows - 1;
+      if (split < splits && channel < channels && (is_bias || counts(taps, lag)))
+        store_split(split, channel, is_bias ? width : __popc(taps >> lag) - 1, totals);
+    });
+  }
+
+  template <int kRows>
+  CONV_DEVICE void reduce_and_store(const ChannelGrid& grid, TapMask taps,
+                                    const float (&sums)[kRows][1]) const {
+    reduce_and_store({0, grid.lane_bits}, split_in(grid), channel_in(grid), taps, sums);
+  }
+};
+
+}  // namespace causal_conv1d::gpu

@@ -1,0 +1,75 @@
+// How a kernel describes itself to the plan. Each has a struct in its folder's plan.h, with:
+//
+//   kName        its name in a route, and with "_kernel" in a profiler
+//   kSupports    the options that it implements
+//   kKeyNames    its template parameters after the type of `x`
+//   Compiled     the instantiations that exist
+//   plan()       its launch for a call, or nothing where it can't serve that shape or layout
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "../call.h"
+#include "../tuning.h"
+
+namespace causal_conv1d::gpu {
+
+// A kernel's template arguments, as run-time values.
+struct Keys {
+  DType dtype = DType::kFloat32;
+  std::array<int, 6> values = {};
+
+  Keys() = default;
+  template <typename... Values>
+  Keys(DType dtype, Values... keys) : dtype(dtype), values{static_cast<int>(keys)...} {}
+};
+
+// Which builds compile an instantiation, and for which types of `x`.
+enum CompiledFor : unsigned {
+  kFloat = 1 << static_cast<int>(DType::kFloat32),
+  k16Bit = 1 << static_cast<int>(DType::kFloat16) | 1 << static_cast<int>(DType::kBFloat16),
+  kAnyType = kFloat | k16Bit,
+  kNvidia16Bit = kBuiltForAmd ? 0 : k16Bit,
+  kNvidiaAnyType = kBuiltForAmd ? 0 : kAnyType,
+};
+
+constexpr bool includes(CompiledFor types, DType dtype) {
+  return types >> static_cast<int>(dtype) & 1;
+}
+
+template <CompiledFor kTypes, auto... kKeys>
+struct Instance {
+  static bool has(const Keys& keys) {
+    return includes(kTypes, keys.dtype) && keys.values == Keys(keys.dtype, kKeys...).values;
+  }
+};
+
+// Its entries are instances, or lists of them.
+template <typename... Instances>
+struct InstanceList {
+  static bool has(const Keys& keys) { return (Instances::has(keys) || ...); }
+};
+
+struct Launch {
+  Keys keys;
+  int64_t blocks = 0;
+};
+
+// The launch that writes `out` or `dx`, and what it needs of the launches around it.
+struct MainLaunch : Launch {
+  int mask_spacing = 0;  // it reads tap masks with this spacing, or with 0 none
+  bool reads_reach_masks = false;
+  int64_t splits = 1;           // a backward's partial sums of the filter's gradient
+  bool handles_states = false;  // it writes the final states, or the gradients of the states
+};
+
+// The sizes of the register windows. A window serves any filter of up to that many taps.
+constexpr int kNarrowWindow = 4, kWideWindow = 8;
+constexpr int kWidestWindow = 12;  // only channel-first
+
+constexpr int window_for(int taps) {
+  return taps <= kNarrowWindow ? kNarrowWindow : taps <= kWideWindow ? kWideWindow : kWidestWindow;
+}
+
+}  // namespace causal_conv1d::gpu

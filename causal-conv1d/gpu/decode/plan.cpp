@@ -1,0 +1,99 @@
+#include "plan.h"
+
+namespace causal_conv1d::gpu {
+namespace {
+
+// Nothing where a tensor has neither the type of `x` nor float32.
+std::optional<bool> is_wider_than_x(const Conv& conv, const View& view) {
+  if (view.dtype == conv.x.dtype) return false;
+  return view.dtype == DType::kFloat32 ? std::optional(true) : std::nullopt;
+}
+
+// Whether each thread's share of the pool is a few aligned accesses.
+bool vectorizes_pool(const States& states, Pool pool, int channels) {
+  const View& view = states.values;
+  if (pool == Pool::kChannelLast) return vectorizes_channels(view, channels);
+  const int size = size_of(view.dtype);
+  const int alignment = access_bytes(static_cast<int>(states.columns) * channels * size);
+  return has_contiguous_channels(view, states.columns) && is_aligned(view.data, alignment) &&
+         view.batch_stride * size % alignment == 0;
+}
+
+// A barrier pays only where an SM has some work.
+bool should_gather(const Call& call, int64_t sm_channels, const Tuning& tuning) {
+  const int64_t tokens = call.conv.length;
+  return tokens > 1 && tokens <= kMaxGatheredTokens && has_contiguous_channels(call.out, tokens) &&
+         (tokens >= tuning.gathered_tokens || sm_channels * tokens >= tuning.gathered_sm_elements);
+}
+
+bool should_shift_as_block(const Conv& conv, int64_t sm_channels, const Tuning& tuning) {
+  constexpr int kMaxOffset = 1 << 27;  // offsets in a block are 32-bit, even those past its end
+  constexpr int kMaxChannels = 2 * kThreads;
+  const View &pool = conv.states.values, &x = conv.x;
+  const int64_t columns = conv.states.columns;
+  if (conv.states.ring_position || pool.dtype != x.dtype || !has_contiguous_channels(pool, columns))
+    return false;
+  if (std::max(columns * kMaxChannels, x.offset(0, kMaxChannels, conv.length + columns)) >
+      kMaxOffset)
+    return false;
+  const int fewest = x.dtype == DType::kFloat32 ? tuning.min_float_block_shift_columns
+                                                : tuning.min_block_shift_columns;
+  return columns >= tuning.block_shift_columns ||
+         (columns >= fewest && sm_channels * columns >= tuning.block_shift_sm_elements);
+}
+
+}  // namespace
+
+std::optional<FastDecode> FastDecode::plan(const Call& call, const Device&, const Tuning&) {
+  const Conv& conv = call.conv;
+  const States& states = conv.states;
+  const auto float_filter = is_wider_than_x(conv, conv.filter.weight);
+  const auto float_pool = is_wider_than_x(conv, states.values);
+  if (!states.values || states.columns > conv.filter.width || !float_filter || !float_pool)
+    return {};
+  const int columns = static_cast<int>(states.columns);
+  const Pool pool = states.values.channel_stride == 1 ? Pool::kChannelLast : Pool::kChannelFirst;
+  const int channels = fast_decode_channels(pool, columns, size_of(states.values.dtype));
+  if (conv.channels % channels != 0 || std::max(conv.channels, conv.length) > INT32_MAX ||
+      !FilterLayout(conv.filter, 1).vectorizes || !vectorizes_pool(states, pool, channels) ||
+      !vectorizes_channels(conv.x, channels) || !vectorizes_channels(call.out, channels))
+    return {};
+
+  FastDecode launch;
+  const int float32 = *float_filter * kFloat32Filter | *float_pool * kFloat32Pool;
+  launch.keys = {conv.x.dtype, conv.filter.width, columns, pool, float32, conv.length == 1};
+  launch.blocks_per_entry = FastDivmod(ceil_div(conv.channels, channels * kThreads));
+  launch.blocks = conv.batch_size * launch.blocks_per_entry.value;
+  launch.handles_states = true;
+  return launch;
+}
+
+std::optional<GeneralDecode> GeneralDecode::plan(const Call& call, const Device& device,
+                                                 const Tuning& tuning) {
+  constexpr int64_t kMaxIndex = 1 << 30;  // the kernel counts in 32 bits
+  const Conv& conv = call.conv;
+  const View& pool = conv.states.values;
+  const auto float_pool = is_wider_than_x(conv, pool);
+  if (!pool || !float_pool || conv.filter.history() >= kWideWindow ||
+      std::max({conv.channels, conv.length, conv.states.columns, pool.time_stride}) >= kMaxIndex)
+    return {};
+
+  // A thread spends most of its instructions on addresses, so on a full card two channels share
+  // them.
+  const int taps = window_for(conv.filter.history() + 1);
+  const int64_t sm_channels = conv.batch_size * conv.channels / device.sm_count;
+  const bool takes_pairs = taps == kNarrowWindow && !*float_pool && conv.channels % 2 == 0 &&
+                           sm_channels >= tuning.paired_decode_fills * tuning.fill_threads;
+  const int channels = takes_pairs ? 2 : 1;
+
+  GeneralDecode launch;
+  launch.keys = {conv.x.dtype, taps, channels, *float_pool};
+  launch.blocks_per_entry = FastDivmod(ceil_div(conv.channels, channels * kThreads));
+  launch.blocks = conv.batch_size * launch.blocks_per_entry.value;
+  launch.handles_states = true;
+  launch.gathers_output = should_gather(call, sm_channels, tuning);
+  launch.block_shifts = should_shift_as_block(conv, sm_channels, tuning);
+  return launch;
+}
+
+}  // namespace causal_conv1d::gpu

@@ -1,0 +1,76 @@
+// The kernels that update a pool with a few tokens. common/kernel.h explains the members.
+//
+// A thread owns a few channels of one batch entry, and takes its tokens in turn. A block has
+// neighbouring channels of one entry.
+#pragma once
+
+#include "../common/kernel.h"
+#include "../common/layout.h"
+#include "../common/tiling.h"
+
+namespace causal_conv1d::gpu {
+
+enum class Pool {
+  kChannelFirst,  // each channel's columns follow the last channel's
+  kChannelLast,   // each column's channels are neighbours
+};
+
+// Which tensors are float32 beside a 16-bit `x`. The others have the type of `x`.
+enum Float32 { kNoFloat32 = 0, kFloat32Filter = 1, kFloat32Pool = 2, kFloat32Both = 3 };
+
+// Two where their states are whole vectors, and otherwise four, for wider accesses.
+CONV_INLINE constexpr int fast_decode_channels(Pool pool, int columns, int element_bytes) {
+  return pool == Pool::kChannelLast || 2 * columns * element_bytes % kMaxVecBytes ? 4 : 2;
+}
+
+struct FastDecode : MainLaunch {
+  static constexpr const char* kName = "fast_decode";
+  static constexpr Options kSupports = kStates | kSlots;
+  static constexpr const char* kKeyNames = "width columns pool float32 one_token";
+  template <int kWidth, int kColumns, Pool kPool>
+  using OneOrMoreTokens =
+      InstanceList<Instance<kAnyType, kWidth, kColumns, kPool, kNoFloat32, true>,
+                   Instance<kAnyType, kWidth, kColumns, kPool, kNoFloat32, false>>;
+  using Compiled = InstanceList<
+      // transformers, fla, Megatron, and Mamba in mamba_ssm
+      OneOrMoreTokens<4, 4, Pool::kChannelFirst>, OneOrMoreTokens<3, 3, Pool::kChannelFirst>,
+      // Mamba2 in mamba_ssm
+      OneOrMoreTokens<4, 4, Pool::kChannelLast>,
+      // SGLang
+      OneOrMoreTokens<4, 3, Pool::kChannelFirst>, OneOrMoreTokens<3, 2, Pool::kChannelFirst>,
+      // vLLM
+      OneOrMoreTokens<4, 3, Pool::kChannelLast>, OneOrMoreTokens<3, 2, Pool::kChannelLast>,
+      // LFM3, in transformers and in vLLM
+      Instance<k16Bit, 7, 7, Pool::kChannelFirst, kNoFloat32, true>,
+      Instance<k16Bit, 7, 6, Pool::kChannelLast, kNoFloat32, true>,
+      // Float32 weights: transformers under autocast, and Kimi and GLM in both engines
+      Instance<k16Bit, 4, 4, Pool::kChannelFirst, kFloat32Filter, true>,
+      Instance<k16Bit, 4, 3, Pool::kChannelLast, kFloat32Filter, true>,
+      // vLLM with a float32 cache
+      Instance<k16Bit, 4, 3, Pool::kChannelLast, kFloat32Pool, true>,
+      Instance<k16Bit, 4, 3, Pool::kChannelLast, kFloat32Both, true>>;
+
+  FastDivmod blocks_per_entry;
+
+  static std::optional<FastDecode> plan(const Call&, const Device&, const Tuning&);
+};
+
+// Any strides, any length of state, and rings, with a history of up to 7.
+struct GeneralDecode : MainLaunch {
+  static constexpr const char* kName = "general_decode";
+  static constexpr Options kSupports = kDilation | kStates | kSlots | kRing;
+  static constexpr const char* kKeyNames = "taps channels float32_pool";
+  using Compiled = InstanceList<Instance<kAnyType, 4, 2, false>, Instance<kAnyType, 4, 1, false>,
+                                Instance<kAnyType, 8, 1, false>, Instance<k16Bit, 4, 1, true>,
+                                Instance<k16Bit, 8, 1, true>>;
+
+  FastDivmod blocks_per_entry;
+  // A thread's own accesses would be scattered in these two cases, so the block makes them
+  // together.
+  bool gathers_output = false;  // a channel-first `out`, through shared memory
+  bool block_shifts = false;    // a long state, as one run of memory
+
+  static std::optional<GeneralDecode> plan(const Call&, const Device&, const Tuning&);
+};
+
+}  // namespace causal_conv1d::gpu

@@ -1,0 +1,47 @@
+// Decides all that a call launches. The plan is a pure function that makes no call to the GPU's
+// runtime, so it can be tested on the host for any card.
+#pragma once
+
+#include <string_view>
+#include <variant>
+
+#include "auxiliary/plan.h"
+#include "channel_first/plan.h"
+#include "channel_last/plan.h"
+#include "decode/plan.h"
+#include "generic/plan.h"
+
+namespace causal_conv1d::gpu {
+
+using MainKernel =
+    std::variant<ChannelLastFastForward, ChannelLastFastBackward, ChannelLastForward,
+                 ChannelLastBackward, ChannelFirstForward, ChannelFirstBackward, StagedForward,
+                 StagedBackward, GenericForward, GenericBackward, FastDecode, GeneralDecode>;
+
+// The launches, in order. Those that write scratch give its size.
+struct Plan {
+  std::optional<CopyDout> copy_dout;
+  std::optional<MakeTapMasks> tap_masks, reach_masks;
+  std::optional<MainKernel> main;  // none where `x` is empty
+  std::optional<ReduceFilterGradient> filter_gradient;
+  std::optional<StateGradients> state_gradients;
+  std::optional<SaveStates> save_states;  // last, as it may overwrite the states that others read
+
+  template <typename Visit>
+  void for_each_launch(Visit visit) const {
+    if (copy_dout) visit(*copy_dout);
+    if (tap_masks) visit(*tap_masks);
+    if (reach_masks) visit(*reach_masks);
+    if (main) std::visit(visit, *main);
+    if (filter_gradient) visit(*filter_gradient);
+    if (state_gradients) visit(*state_gradients);
+    if (save_states) visit(*save_states);
+  }
+};
+
+// `forced_kernel` names the main kernel, with or without its "_forward" or "_backward". It is an
+// error if that one cannot serve the call.
+Plan make_plan(const Call& call, const Device& device, const Tuning& tuning,
+               std::string_view forced_kernel = {});
+
+}  // namespace causal_conv1d::gpu

@@ -1,0 +1,173 @@
+// Every constant that was chosen by measuring, on an H100 and an H200.
+#pragma once
+
+#include "device.h"
+
+namespace causal_conv1d::gpu {
+
+// Compiled into the kernels ----------------------------------------------------------------------
+
+// Threads in every block: whole warps or waves on any card.
+constexpr int kThreadBits = 7;
+constexpr int kThreads = 1 << kThreadBits;
+
+// Channel-last. Short thread tiles keep the card's accesses close together and its last wave
+// brief, and long ones save instructions.
+constexpr int kChunkTokens = 8;     // tokens that a thread prefetches, and unrolls, at a time
+constexpr int kPipelineStages = 2;  // chunks in flight with cp.async
+
+// Channel-first.
+constexpr int kVecsInFlight = 4;    // of a forward thread
+constexpr int kFastThreadVecs = 3;  // a forward thread's work on the fast path, else one per tap
+constexpr int kRingRounds = 4;      // of the backward's ring in shared memory
+
+// Staged.
+constexpr int kLaneQuads = 8;  // loads in flight, for each tensor
+constexpr int kLaneBatch = 4;  // results that a thread computes before it stores any
+
+// Generic.
+constexpr int kGenericForwardFloats = 5120, kGenericBackwardFloats = 10240;  // of shared memory
+constexpr int kMaxGenericChannels = 16;                                      // of a block
+// Sums that a thread slides along together. It is odd, to put its neighbours in other banks.
+constexpr int kSlide = 7;
+
+// Decode.
+constexpr int kTokensInFlight = 4;
+constexpr int kMaxGatheredTokens = 24;  // the longest output that goes through shared memory
+
+constexpr int kPartialSumsInFlight = 16;
+
+// NVIDIA's launch bounds, in blocks for each SM. They hold a kernel's registers to what its main
+// loop needs, which its rare branches would exceed.
+template <int kWeights, bool kIsVarlen>
+constexpr int kFastForwardMinBlocks = kWeights > 16  ? 3
+                                      : kWeights > 8 ? 4
+                                      : kIsVarlen    ? 6
+                                                     : 8;
+constexpr int kChannelLastForwardMinBlocks = 5;
+constexpr int kChannelLastBackwardMinBlocks = 3;
+constexpr int kChannelFirstBackwardMinBlocks = 8;  // on the fast path
+template <int kWeights>
+constexpr int kGeneralDecodeMinBlocks = kWeights == 4 ? 12 : 8;
+
+// Read by the plan -------------------------------------------------------------------------------
+
+// The defaults are Hopper's. A "wave" is as many blocks as the card runs at once.
+struct Tuning {
+  // The card.
+  int sector_bytes = 32;  // the least that memory writes without reading first
+  int cache_line_bytes = 128;
+  // From this many elements of bandwidth for each SM cycle, instructions limit the backward.
+  int issue_bound_elements = 8;
+  // An input that gives each SM fewer threads than this is cut finer. 0 plans any as a large one.
+  int fill_threads = kThreads;
+
+  // Blocks that an SM holds at once, by the compiler's report for bfloat16.
+  int channel_last_forward_blocks = 5;
+  int wide_backward_blocks = 3, narrow_backward_blocks = 4;  // over 8 weights a thread, or not
+  int ring_blocks_4_taps = 8, ring_blocks_8_taps = 6, ring_blocks_12_taps = 4;
+  int staged_forward_blocks = 7, staged_backward_blocks = 4;
+  int generic_backward_blocks = 5;
+  int filter_gradient_blocks = 12;
+
+  // The choice of kernel.
+  int min_channel_first_tokens = 4;  // shorter sequences share a sector with the next channel's
+  // The channel-last kernels also take channel-first sequences that average no more tokens.
+  int brief_forward_tokens = 4, brief_backward_tokens = 12;
+  int min_staged_tokens = 128;      // on average: below it, beginning a tile is most of the work
+  int sparse_staged_tokens = 2048;  // from here, staging wins a forward with a history of 8 to 11
+  int min_copied_dout_extent = 32;  // tokens and channels, for a copy into the layout of `dx`
+  // A decode thread takes its tokens in turn, and a forward side by side. The forward may need a
+  // second launch, so it wins later where the channels alone fill the card or the state is long.
+  int max_decode_tokens = kMaxGatheredTokens;
+  int max_busy_decode_tokens = 64, max_long_state_tokens = 32;
+  int busy_decode_channels = 1024;  // for each SM
+
+  // Channel-last: the most channels or weights of a thread. More cost more in registers than they
+  // save in instructions, except where they share the work on boundaries or a long history.
+  int fast_forward_channels = 2, wide_forward_channels = 4;
+  int forward_weights = 16, backward_weights = 16;
+
+  // The fast forward. With fewer elements for each of `fill_threads`, it takes short tiles, and a
+  // varlen call fewer channels.
+  int long_tile_elements = 96, wide_thread_elements = 512;
+
+  // The fast backward: a tile's steps, which are its tokens and the halo after them.
+  int backward_steps = 24, float_backward_steps = 16;
+  int issue_bound_steps = 32, issue_bound_varlen_steps = 40;
+  int narrow_backward_steps = 48;  // under 8 bytes a token, beginning a tile costs more
+  int transposed_dout_steps = 32;
+  int max_whole_sequence = 128;      // tokens that stay in one tile
+  int backward_thread_steps = 96;    // over all of a thread's tiles, to pay for its partial sums
+  int max_small_thread_steps = 144;  // where a small input is spread over one wave
+  int backward_block_width = 32;     // threads across channels; the rest stack tiles
+  int min_backward_block_width = 8;
+  int min_tapered_waves = 3, tapered_waves = 2;
+  int block_start_steps = 12;     // what beginning a block costs
+  int second_launch_cost = 1536;  // of adding up partial sums, in the units of fast_backward_cost
+
+  // The other channel-last kernels: tokens in a thread tile.
+  int forward_tile_tokens = 24, varlen_tile_tokens = 32, narrow_tile_tokens = 48;
+  int max_backward_steps = 128, max_narrow_backward_steps = 256;
+  int tile_start_steps = 8;  // what beginning a backward tile costs, besides its filter
+
+  // Channel-first.
+  int channel_first_fill_blocks = 8;  // for each SM, before a forward thread takes more vectors
+  // A long split spreads the cost of beginning it, and a short one keeps the last wave brief.
+  int max_ring_rounds = 16, max_wide_ring_rounds = 32;
+  int second_launch_rounds = 3, float_second_launch_rounds = 7;  // what it costs, in rounds
+  int short_sequence_vecs = 8;  // below it, a block takes several channels
+
+  // Tiles for each block.
+  int staged_forward_tiles = 2, staged_backward_tiles = 16, masked_staged_backward_tiles = 2;
+  int generic_backward_waves = 4;  // few, to keep the partial sums small
+
+  int paired_decode_fills = 8;  // of `fill_threads`, before a general decode thread takes a pair
+  // The general decode goes through the block from these sizes on, or where an SM has so many
+  // elements that a barrier pays.
+  int gathered_tokens = 9, gathered_sm_elements = 1024;
+  int block_shift_columns = 17, block_shift_sm_elements = 2048;
+  int min_block_shift_columns = 6, min_float_block_shift_columns = 4;
+};
+
+struct Hopper : Tuning {};
+
+// Not measured. These cards have no programmatic dependent launch before Blackwell, and most have
+// less shared memory than Hopper.
+struct OtherNvidia : Tuning {
+  constexpr OtherNvidia() {
+    ring_blocks_4_taps = 5;
+    ring_blocks_8_taps = 4;
+    second_launch_cost *= 2;
+    second_launch_rounds *= 2;
+    float_second_launch_rounds *= 2;
+  }
+};
+
+// Not measured: no AMD card has run these kernels.
+struct Amd : OtherNvidia {
+  constexpr Amd() {
+    // Without cp.async the prefetched tokens take registers too.
+    backward_weights = 8;
+  }
+};
+
+// Instinct cards.
+struct Cdna : Amd {
+  constexpr Cdna() {
+    issue_bound_elements = 0;  // always
+    backward_block_width = 64;
+  }
+};
+
+// Radeon cards.
+struct Rdna : Amd {};
+
+constexpr Tuning tuning_for(Family family) {
+  if (family == Family::kHopper) return Hopper();
+  if (family == Family::kOtherNvidia) return OtherNvidia();
+  if (family == Family::kCdna) return Cdna();
+  return Rdna();
+}
+
+}  // namespace causal_conv1d::gpu
