@@ -94,17 +94,17 @@ def under_vmap(function):
     return call
 
 
-ROUTES = {"eager": lambda function: function, "op": counting, "formula": under_vmap}
+PATHS = {"eager": lambda function: function, "op": counting, "formula": under_vmap}
 
 
 @pytest.mark.filterwarnings("ignore:causal_conv1d uses its slower")
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "backward"])
-def test_integer_like_arguments(kernel, target, name, route):
+def test_integer_like_arguments(kernel, target, name, path):
     def run(value):
         function, arguments = valid_call(kernel, Memory(target.device), name, dilation=200)
         key = "state_len" if name == "varlen_states" else "dilation"
-        return ROUTES[route](function)(**arguments | {key: value})
+        return PATHS[path](function)(**arguments | {key: value})
 
     for value in (np.uint8(200), np.array(200), torch.tensor(200)):
         assert_all_close(run(value), run(200))

@@ -15,7 +15,7 @@ from ._arguments import Conv, VarlenStates
 from ._backends import BACKENDS, formulas
 from ._checks import activation_code, as_integer
 from ._ops import ops
-from ._torch import routes
+from ._torch import dispatch
 from ._torch.modes import (
     any_requires_grad,
     is_eager,
@@ -93,9 +93,9 @@ def causal_conv1d_fn(
         final_states_out = None
 
     if not is_eager(x):
-        route = routes.for_tracer()
+        path = dispatch.for_tracer()
     elif is_grad_enabled() and any_requires_grad(x, weight, bias, initial_states, final_states_out):
-        route = routes.with_autograd
+        path = dispatch.with_autograd
     elif return_final_states and final_states_out is None:
         conv = Conv(x, weight, bias, seq_idx, cu_seqlens, initial_states, code, dilation)
         return BACKENDS[x.device].conv(conv, x.dtype)  # type: ignore[return-value]
@@ -109,7 +109,7 @@ def causal_conv1d_fn(
         return out, final_states_out
 
     conv = Conv(x, weight, bias, seq_idx, cu_seqlens, initial_states, code, dilation)
-    return routes.run(route, conv, return_final_states, final_states_out)
+    return dispatch.run(path, conv, return_final_states, final_states_out)
 
 
 def causal_conv1d_update(

@@ -32,7 +32,8 @@ def causal_conv1d_ref(
     """`causal_conv1d_fn` in plain PyTorch. Mind the different order of the arguments."""
     code = _checks.activation_code(activation)
     conv = _arguments.Conv(x, weight, bias, seq_idx, None, initial_states, code, dilation=1)
-    return _torch.routes.run(_torch.routes.by_formula, conv, return_final_states, final_states_out)
+    dispatch = _torch.dispatch
+    return dispatch.run(dispatch.by_formula, conv, return_final_states, final_states_out)
 
 
 def causal_conv1d_update_ref(

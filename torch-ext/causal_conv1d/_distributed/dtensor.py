@@ -30,7 +30,7 @@ def is_dtensor(x: object) -> bool:
 
 
 def on_shards(
-    route: Callable[..., Any], conv: Conv, final_dtype: torch.dtype | None
+    path: Callable[..., Any], conv: Conv, final_dtype: torch.dtype | None
 ) -> tuple[Tensor, Tensor | None]:
     """The other arguments are moved to suit `x`. A plain tensor counts as replicated."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -61,7 +61,7 @@ def on_shards(
         return DTensor.from_local(shard, mesh, layout, shape=torch.Size(shape), stride=strides)
 
     shards = {name: local(getattr(conv, name), axes) for name, axes in _AXES.items()}
-    out, final_states = route(conv.replace(**shards), final_dtype)
+    out, final_states = path(conv.replace(**shards), final_dtype)
     out = joined(out, x.shape, strides_like(x))
     if final_dtype is None:
         return out, None

@@ -1,6 +1,6 @@
-"""The ways that a convolution can run, each fit for some state of PyTorch.
+"""The paths from a convolution's function to a backend, each fit for some state of PyTorch.
 
-A route takes a `Conv` and the dtype of the final states, or None for none. It returns the output
+A path takes a `Conv` and the dtype of the final states, or None for none. It returns the output
 and new final states, and changes no tensor.
 """
 
@@ -65,29 +65,29 @@ def _for_onnx(conv: Conv, final_dtype: torch.dtype | None) -> Any:
 
 
 def for_tracer() -> Callable[..., Any]:
-    """The route of a call that is not eager."""
+    """The path of a call that is not eager."""
     if is_transformed():
         return _under_transform
     return _for_onnx if is_exporting_onnx() else as_op
 
 
 def run(
-    route: Callable[..., Any], conv: Conv, return_final_states: bool, buffer: Tensor | None
+    path: Callable[..., Any], conv: Conv, return_final_states: bool, buffer: Tensor | None
 ) -> Any:
     """Returns what `causal_conv1d_fn` does. `buffer` is its `final_states_out`."""
     if not return_final_states:
-        return route(conv, None)[0]
+        return path(conv, None)[0]
     if buffer is None:
-        return route(conv, getattr(conv.x, "dtype", None))
+        return path(conv, getattr(conv.x, "dtype", None))
     _checks.forward(conv, buffer)
     is_carried = state_buffer.is_carried(buffer, conv.initial_states)
     if is_carried:
         state_buffer.refuse_recomputation(buffer)
     if conv.initial_states is not None:
         # The backward needs the initial states, which the final ones may overwrite.
-        copy = ops.snapshot.default if route is as_op and not is_dtensor(conv.x) else torch.clone
+        copy = ops.snapshot.default if path is as_op and not is_dtensor(conv.x) else torch.clone
         conv = conv.replace(initial_states=copy(conv.initial_states))
-    out, final_states = route(conv, buffer.dtype)
+    out, final_states = path(conv, buffer.dtype)
     final_states = state_buffer.fill(buffer, final_states, is_carried)
     if is_carried:
         state_buffer.note_overwritten(buffer)
