@@ -122,12 +122,13 @@ struct Tuning {
   int staged_forward_tiles = 2, staged_backward_tiles = 16, masked_staged_backward_tiles = 2;
   int generic_backward_waves = 4;  // few, to keep the partial sums small
 
-  int paired_decode_fills = 8;  // of `fill_threads`, before a general decode thread takes a pair
-  // The general decode goes through the block from these sizes on, or where an SM has so many
-  // elements that a barrier pays.
-  int gathered_tokens = 9, gathered_sm_elements = 1024;
-  int block_shift_columns = 17, block_shift_sm_elements = 2048;
-  int min_block_shift_columns = 6, min_float_block_shift_columns = 4;
+  int paired_decode_fills = 4;  // of `fill_threads`, before a general decode thread takes a pair
+  // The general decode goes through the block from these sizes on, or where a barrier pays, as an
+  // SM has so many elements for each of `fill_threads`.
+  int gathered_tokens = 9, gathered_fills = 8;
+  int block_write_columns = 17, block_write_fills = 16;
+  int block_write_bytes = 10;  // of a channel's shifting state, at least
+  int block_write_ring_tokens = 4, block_write_ring_ratio = 6;  // columns for each token, at most
 };
 
 struct Hopper : Tuning {};

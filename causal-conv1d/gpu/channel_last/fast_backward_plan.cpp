@@ -147,9 +147,10 @@ std::optional<ChannelLastFastBackward> ChannelLastFastBackward::plan(const Call&
   const Conv& conv = call.conv;
   const View &dout = call.gradients.dout, &dx = call.gradients.dx;
   if (!fits_fast_kernels(conv) || !has_32_bit_steps(conv, {conv.x, dout, dx})) return {};
-  if (conv.length < Tiling::kMinSteps) return {};
+  if (conv.length < Tiling::kMinSteps || conv.filter.width > kWideWindow) return {};
   const bool is_transposed = has_transposed_dout(call);
-  const int most = std::min(channels_in_8_bytes(conv), tuning.backward_weights / kNarrowWindow);
+  const int most =
+      std::min(channels_in_8_bytes(conv), tuning.backward_weights / window_for(conv.filter.width));
   // Lanes that each read a line of a transposed `dout` gain more by occupancy than by wider loads.
   const int channels = is_transposed
                            ? aligned_channels(conv, {conv.x, dx}, 2)

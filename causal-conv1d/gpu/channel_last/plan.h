@@ -67,7 +67,10 @@ struct ChannelLastFastBackward : MainLaunch {
                                   Instance<kTypes, 4, kChannels, Varlen::kSeqIdx, kTransposed>,
                                   Instance<kTypes, 4, kChannels, Varlen::kCuSeqlens, kTransposed>>;
   using Compiled = InstanceList<EachFilter<kNvidia16Bit, 4, false>, EachFilter<kAnyType, 2, false>,
-                                EachFilter<k16Bit, 2, true>>;
+                                EachFilter<k16Bit, 2, true>,
+                                // LFM3
+                                Instance<kNvidia16Bit, 7, 2, Varlen::kNone, false>,
+                                Instance<kNvidia16Bit, 7, 2, Varlen::kNone, true>>;
 
   // A sequence is cut into tiles from its end, so that only its first is short. A tile's `steps`
   // are its own tokens and a halo of later ones, whose outputs read its last inputs.

@@ -1,6 +1,6 @@
-// Decoding with any strides and any length of state. A thread owns one or two channels of one batch
-// entry, and moves an element at a time. It reads only the columns that the filter needs or that
-// shift, and writes only those that change.
+// Decoding with any strides and any length of state. A thread owns one channel of one batch entry,
+// or two that are half a block apart, and moves an element at a time. It reads only the columns
+// that the filter needs or that shift, and writes only those that change.
 #include "../common/element.h"
 #include "../common/launch.h"
 #include "../common/window.h"
@@ -15,11 +15,11 @@ struct Args {
   FilterLayout layout;
   FastDivmod blocks_per_entry;
   uint32_t column_bytes;  // from one column of a state to the next
-  bool gathers_output, block_shifts;
+  bool gathers_output, block_writes_state;
   FastDivmod columns;
 };
 
-// A thread's channels of one token or column, which need not be neighbours in memory.
+// A thread's channels of one token, column or tap.
 template <typename T, int kChannels>
 struct Elements {
   Vec<T, 1> channels[kChannels] = {};
@@ -69,9 +69,40 @@ struct ThreadState {
   }
 };
 
-// Calls `put(outputs)` for each token, and advances the state unless the block shifts it.
+// 0 unless the state is a ring.
+CONV_DEVICE int oldest_column(const Args& args, uint32_t batch) {
+  const States& states = args.conv.states;
+  if (!states.ring_position) return 0;
+  const int64_t position = states.ring_position(batch);
+  if (position >= 0 && position <= INT32_MAX)
+    return args.columns.remainder(static_cast<uint32_t>(position));
+  return static_cast<int>(floor_modulo(position, states.columns));
+}
+
+// For a contiguous, undilated filter of the type of `x`.
+template <typename T, int kTaps, int kChannels>
+CONV_DEVICE void load_spaced_filter(FilterRegisters<kTaps, kChannels>& registers,
+                                    const Filter& filter, uint32_t channel, int spacing) {
+  Elements<T, kChannels> bias, weights[kTaps];
+  if (filter.bias) bias.load(filter.bias.at<T>(0, channel, 0), spacing);
+  const T* newest = filter.weight.at<T>(0, channel, 0) + filter.width - 1;
+#pragma unroll
+  for (int lag = 0; lag < kTaps; ++lag) {
+    if (lag < filter.width) weights[lag].load(newest - lag, spacing * filter.width);
+  }
+#pragma unroll
+  for (int c = 0; c < kChannels; ++c) {
+    registers.biases[c] = bias[c];
+#pragma unroll
+    for (int lag = 0; lag < kTaps; ++lag) registers.weights[lag][c] = weights[lag][c];
+  }
+}
+
+// A thread's channels are `spacing` apart. Calls `put(outputs)` for each token, and advances the
+// state unless the block does.
 template <typename T, typename Stored, int kTaps, int kChannels, typename Put>
-CONV_DEVICE void update_channels(const Args& args, uint32_t batch, uint32_t channel, Put put) {
+CONV_DEVICE void update_channels(const Args& args, uint32_t batch, uint32_t channel, int spacing,
+                                 Put put) {
   const Conv& conv = args.conv;
   const States& states = conv.states;
   const int length = static_cast<int>(conv.length), history = conv.filter.history();
@@ -80,7 +111,7 @@ CONV_DEVICE void update_channels(const Args& args, uint32_t batch, uint32_t chan
   const auto load_tokens = [&](int count) {
 #pragma unroll
     for (int i = 0; i < kTokensInFlight; ++i, x += conv.x.time_stride) {
-      if (i == 0 || i < count) tokens[i].load(x, conv.x.channel_stride);
+      if (i == 0 || i < count) tokens[i].load(x, spacing * conv.x.channel_stride);
     }
   };
   load_tokens(length);
@@ -88,13 +119,12 @@ CONV_DEVICE void update_channels(const Args& args, uint32_t batch, uint32_t chan
   const int64_t slot = states.slot_of ? states.slot_of(batch) : batch;
   if (const Status status = slot_status(states.slots, slot); status != Status::kLive)
     return put_skipped_outputs<kChannels>(status, length, put);
-  const int64_t stride = states.values.channel_stride;
+  const int64_t stride = spacing * states.values.channel_stride;
   const ThreadState<Stored, kChannels> state = {
       opaque(reinterpret_cast<char*>(states.values.at<Stored>(slot, channel, 0))),
       args.column_bytes, stride, static_cast<int>(states.columns)};
   const bool is_ring = static_cast<bool>(states.ring_position);
-  const int oldest =
-      is_ring ? static_cast<int>(floor_modulo(states.ring_position(batch), state.columns)) : 0;
+  const int oldest = oldest_column(args, batch);
   Elements<Stored, kChannels> by_lag[kTaps];
 #pragma unroll
   for (int lag = 1; lag < kTaps; ++lag) {
@@ -102,11 +132,12 @@ CONV_DEVICE void update_channels(const Args& args, uint32_t batch, uint32_t chan
       by_lag[lag].load(state[oldest - lag + (lag > oldest ? state.columns : 0)], stride);
   }
   Window<kTaps, kChannels> window = {};
-  window.filter.template load<T>(conv.filter, args.layout, channel);
+  if constexpr (kChannels == 1) window.filter.template load<T>(conv.filter, args.layout, channel);
+  if constexpr (kChannels > 1) load_spaced_filter<T>(window.filter, conv.filter, channel, spacing);
 
   // Where the next token goes. It is negative for one that shifts out again, and for all of them
-  // where the block does the shift, so that the thread stores nothing.
-  int column = is_ring ? oldest : (args.block_shifts ? 0 : state.columns) - length;
+  // where the block writes the state, so that the thread stores nothing.
+  int column = args.block_writes_state ? -length : is_ring ? oldest : state.columns - length;
   // The history is already in registers, so only the columns before it are loaded to be shifted.
   if (!is_ring) state.shift(length, column - history);
 #pragma unroll
@@ -131,12 +162,12 @@ CONV_DEVICE void update_channels(const Args& args, uint32_t batch, uint32_t chan
   });
 }
 
-// Shifts the block's states, which are one run of memory. The whole block calls it, and its first
-// barrier comes after every thread has read its history. Values only move down, so a turn
-// overwrites nothing that a later one reads.
+// Advances the block's states, which are one run of memory, in coalesced accesses. The whole block
+// calls it, and its first barrier comes after every thread has read its history. Values only move
+// down, so a turn overwrites nothing that a later one reads.
 template <typename T>
-CONV_DEVICE void shift_as_block(const Args& args, uint32_t batch, uint32_t first_channel,
-                                int channels) {
+CONV_DEVICE void write_states_as_block(const Args& args, uint32_t batch, uint32_t first_channel,
+                                       int channels) {
   constexpr int kInFlight = 2 * kTokensInFlight;
   const Conv& conv = args.conv;
   const int64_t slot = conv.states.slot_of ? conv.states.slot_of(batch) : batch;
@@ -144,23 +175,29 @@ CONV_DEVICE void shift_as_block(const Args& args, uint32_t batch, uint32_t first
   const int length = static_cast<int>(conv.length), count = channels * args.columns.value;
   const T* x = conv.x.at<T>(batch, first_channel, 0);
   T* state = conv.states.values.at<T>(slot, first_channel, 0) + threadIdx.x;
+  const bool is_ring = static_cast<bool>(conv.states.ring_position);
+  const int columns = args.columns.value;
+  const int new_oldest = is_ring ? args.columns.remainder(oldest_column(args, batch) + length) : 0;
 #pragma unroll 1
   for (int done = 0; done < count; done += kInFlight * kThreads) {
     Vec<T, 1> values[kInFlight] = {};
+    bool changes[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const int offset = done + i * kThreads, index = offset + threadIdx.x;
-      // The new token that belongs in this column. If negative, a later column moves here.
-      const int token = args.columns.remainder(index) + length - args.columns.value;
+      const int after_oldest = args.columns.remainder(index) - new_oldest;
+      // The new token that belongs in this column. If there is none, a ring keeps the column, and a
+      // shifting state moves a later one here.
+      const int token = after_oldest + length - (after_oldest < 0 ? 0 : columns);
       const int in_x = args.columns.quotient(index) * static_cast<int>(conv.x.channel_stride) +
                        token * static_cast<int>(conv.x.time_stride);
-      if (index < count) values[i] = values[i].load(token < 0 ? state + offset + length : x + in_x);
+      changes[i] = index < count && (token >= 0 || !is_ring);
+      if (changes[i]) values[i] = values[i].load(token < 0 ? state + offset + length : x + in_x);
     }
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const int offset = done + i * kThreads;
-      if (offset + threadIdx.x < count) values[i].store(state + offset);
+      if (changes[i]) values[i].store(state + done + i * kThreads);
     }
   }
 }
@@ -174,24 +211,26 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kGeneralDecodeMinBlocks<kTaps * kCh
   const Conv& conv = args.conv;
   const uint32_t batch = args.blocks_per_entry.quotient(blockIdx.x);
   const uint32_t first_channel = args.blocks_per_entry.remainder(blockIdx.x) * kBlockChannels;
-  const uint32_t channel = first_channel + threadIdx.x * kChannels;
+  const int channels = min(static_cast<int>(conv.channels - first_channel), kBlockChannels);
+  const int spacing = channels / kChannels;
+  const uint32_t channel = first_channel + threadIdx.x;
   const int length = static_cast<int>(conv.length);
   // A gathered output has the same strides in shared memory as in `out`.
-  T* out = args.gathers_output ? gathered + threadIdx.x * kChannels * length
-                               : args.out.at<T>(batch, channel, 0);
+  T* out =
+      args.gathers_output ? gathered + threadIdx.x * length : args.out.at<T>(batch, channel, 0);
   const auto store_output = [&](const float (&outputs)[kChannels]) {
 #pragma unroll
     for (int c = 0; c < kChannels; ++c)
-      Vec<T, 1>::round({outputs[c]}).store(out + c * args.out.channel_stride);
+      Vec<T, 1>::round({outputs[c]}).store(out + c * spacing * args.out.channel_stride);
     out += args.out.time_stride;
   };
   pdl_wait();
   pdl_launch_dependents();
 
-  if (channel < conv.channels)
-    update_channels<T, Stored, kTaps, kChannels>(args, batch, channel, store_output);
-  const int channels = min(static_cast<int>(conv.channels - first_channel), kBlockChannels);
-  if (!kFloatPool && args.block_shifts) shift_as_block<T>(args, batch, first_channel, channels);
+  if (threadIdx.x < spacing)
+    update_channels<T, Stored, kTaps, kChannels>(args, batch, channel, spacing, store_output);
+  if (!kFloatPool && args.block_writes_state)
+    write_states_as_block<T>(args, batch, first_channel, channels);
   if (!args.gathers_output) return;
   __syncthreads();
   T* block_out = args.out.at<T>(batch, first_channel, 0);
@@ -212,7 +251,7 @@ void launch(const GeneralDecode& plan, const Call& call, const Workspace& worksp
                      plan.blocks_per_entry,
                      static_cast<uint32_t>(pool.time_stride * size_of(pool.dtype)),
                      plan.gathers_output,
-                     plan.block_shifts,
+                     plan.block_writes_state,
                      FastDivmod(conv.states.columns)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
     return general_decode_kernel<TypeOf<decltype(type)>, keys...>;

@@ -23,23 +23,26 @@ bool vectorizes_pool(const States& states, Pool pool, int channels) {
 bool should_gather(const Call& call, int64_t sm_channels, const Tuning& tuning) {
   const int64_t tokens = call.conv.length;
   return tokens > 1 && tokens <= kMaxGatheredTokens && has_contiguous_channels(call.out, tokens) &&
-         (tokens >= tuning.gathered_tokens || sm_channels * tokens >= tuning.gathered_sm_elements);
+         (tokens >= tuning.gathered_tokens ||
+          sm_channels * tokens >= tuning.gathered_fills * tuning.fill_threads);
 }
 
-bool should_shift_as_block(const Conv& conv, int64_t sm_channels, const Tuning& tuning) {
+bool should_write_as_block(const Conv& conv, int64_t sm_channels, const Tuning& tuning) {
   constexpr int kMaxOffset = 1 << 27;  // offsets in a block are 32-bit, even those past its end
   constexpr int kMaxChannels = 2 * kThreads;
   const View &pool = conv.states.values, &x = conv.x;
   const int64_t columns = conv.states.columns;
-  if (conv.states.ring_position || pool.dtype != x.dtype || !has_contiguous_channels(pool, columns))
-    return false;
+  if (pool.dtype != x.dtype || !has_contiguous_channels(pool, columns)) return false;
   if (std::max(columns * kMaxChannels, x.offset(0, kMaxChannels, conv.length + columns)) >
       kMaxOffset)
     return false;
-  const int fewest = x.dtype == DType::kFloat32 ? tuning.min_float_block_shift_columns
-                                                : tuning.min_block_shift_columns;
-  return columns >= tuning.block_shift_columns ||
-         (columns >= fewest && sm_channels * columns >= tuning.block_shift_sm_elements);
+  const bool is_ring = static_cast<bool>(conv.states.ring_position);
+  if (!is_ring && columns >= tuning.block_write_columns) return true;
+  if (sm_channels * columns < tuning.block_write_fills * tuning.fill_threads) return false;
+  if (!is_ring) return columns * size_of(x.dtype) >= tuning.block_write_bytes;
+  // The block visits every column of a ring, so enough of them must change.
+  return conv.length >= tuning.block_write_ring_tokens &&
+         conv.length * tuning.block_write_ring_ratio >= columns;
 }
 
 }  // namespace
@@ -82,8 +85,11 @@ std::optional<GeneralDecode> GeneralDecode::plan(const Call& call, const Device&
   // them.
   const int taps = window_for(conv.filter.history() + 1);
   const int64_t sm_channels = conv.batch_size * conv.channels / device.sm_count;
-  const bool takes_pairs = taps == kNarrowWindow && !*float_pool && conv.channels % 2 == 0 &&
-                           sm_channels >= tuning.paired_decode_fills * tuning.fill_threads;
+  const bool can_pair = taps == kNarrowWindow && !*float_pool && conv.channels % 2 == 0 &&
+                        conv.filter.weight.dtype == conv.x.dtype &&
+                        FilterLayout(conv.filter, conv.filter.dilation).vectorizes;
+  const bool takes_pairs =
+      can_pair && sm_channels >= tuning.paired_decode_fills * tuning.fill_threads;
   const int channels = takes_pairs ? 2 : 1;
 
   GeneralDecode launch;
@@ -92,7 +98,7 @@ std::optional<GeneralDecode> GeneralDecode::plan(const Call& call, const Device&
   launch.blocks = conv.batch_size * launch.blocks_per_entry.value;
   launch.handles_states = true;
   launch.gathers_output = should_gather(call, sm_channels, tuning);
-  launch.block_shifts = should_shift_as_block(conv, sm_channels, tuning);
+  launch.block_writes_state = should_write_as_block(conv, sm_channels, tuning);
   return launch;
 }
 

@@ -18,9 +18,9 @@ enum class Pool {
 // Which tensors are float32 beside a 16-bit `x`. The others have the type of `x`.
 enum Float32 { kNoFloat32 = 0, kFloat32Filter = 1, kFloat32Pool = 2, kFloat32Both = 3 };
 
-// Two where their states are whole vectors, and otherwise four, for wider accesses.
+// Enough for 16 bytes of a channel-first pool. More would scatter a warp's accesses.
 CONV_INLINE constexpr int fast_decode_channels(Pool pool, int columns, int element_bytes) {
-  return pool == Pool::kChannelLast || 2 * columns * element_bytes % kMaxVecBytes ? 4 : 2;
+  return pool == Pool::kChannelLast || 2 * columns * element_bytes < kMaxVecBytes ? 4 : 2;
 }
 
 struct FastDecode : MainLaunch {
@@ -67,8 +67,8 @@ struct GeneralDecode : MainLaunch {
   FastDivmod blocks_per_entry;
   // A thread's own accesses would be scattered in these two cases, so the block makes them
   // together.
-  bool gathers_output = false;  // a channel-first `out`, through shared memory
-  bool block_shifts = false;    // a long state, as one run of memory
+  bool gathers_output = false;      // a channel-first `out`, through shared memory
+  bool block_writes_state = false;  // a channel-first pool, as one run of memory
 
   static std::optional<GeneralDecode> plan(const Call&, const Device&, const Tuning&);
 };
