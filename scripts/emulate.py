@@ -20,13 +20,19 @@ from buildlib.toolchain import Toolchain, host_toolchain
 from buildlib.variant import build_variant
 
 EMULATOR = ROOT / "tests/emulator"
-# Wave size, compute units, and thread order (-1 runs the last first). Each pair of values is here.
+# Wave size (32 gets Hopper's tuning and 64 CDNA's), SMs, and thread order (-1 runs the last first).
+# Each pair of values is here.
 CARDS = ("32,2,1", "64,2,-1", "32,132,-1", "64,304,1")
 CHECKS = (
     "-fsanitize=address,alignment,array-bounds,integer-divide-by-zero,shift,signed-integer-overflow",
     "-fno-sanitize-recover=all",
     "-ftrivial-auto-var-init=pattern",  # An unset float is NaN.
     *("-mllvm", "-asan-stack=0"),  # It can't follow fibers; array-bounds guards local arrays.
+)
+# The plans are .cpp files, as is the binding, which AddressSanitizer would make slow to build.
+PLAN_CHECKS = (
+    "-fsanitize=integer-divide-by-zero,shift,signed-integer-overflow",
+    "-fno-sanitize-recover=all",
 )
 # Unrolling would take most of the build's time.
 QUICK_BUILD = (
@@ -56,7 +62,7 @@ def emulator_toolchain(clang: str) -> Toolchain:
     return replace(
         host,
         kernels="cuda",
-        cxx=(*host.cxx, *QUICK_BUILD),
+        cxx=(*host.cxx, *QUICK_BUILD, *PLAN_CHECKS),
         gpu=(*host.cxx, *QUICK_BUILD, *CHECKS, shims, "-include", "cuda_runtime.h", "-x", "c++"),
         # The link compiles device.cpp, and the digest makes it run again after an edit.
         link=(
@@ -74,6 +80,7 @@ def environment(runtime: str, card: str) -> dict[str, str]:
     return {
         **os.environ,
         "EMULATED_GPU": card,
+        "HOST_EMULATOR": "1",
         # The runtime looks for the C++ library's `throw` as it starts.
         "LD_PRELOAD": f"{runtime} libstdc++.so.6",
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",

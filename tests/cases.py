@@ -10,6 +10,9 @@ import oracle
 from memory import LAYOUTS, Memory, poisoned_allocations
 from oracle import assert_close, assert_same, exact
 
+# A GPU plans small inputs apart. With this route, they reach the kernels of large ones.
+LARGE_PLANS = {"fill_threads": 0}
+
 
 @dataclasses.dataclass(frozen=True)
 class Case:
@@ -41,6 +44,11 @@ class Case:
     @property
     def history(self):
         return (self.width - 1) * self.dilation
+
+    @property
+    def stands_in_for_large(self):
+        """Narrow cases run with LARGE_PLANS, and wider ones with their own."""
+        return self.shape[1] < 64
 
     def check(self, kernel, device, margin=0):
         memory = Memory(device, zlib.crc32(str(self).encode()), margin)

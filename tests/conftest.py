@@ -13,6 +13,7 @@ from hypothesis import settings
 from kernels import get_kernel
 
 import triton_interpreter
+from cases import LARGE_PLANS
 
 REPO_ID = "kernels-community/causal-conv1d"
 os.environ.setdefault("LOCAL_KERNELS", f"{REPO_ID}={Path(__file__).parents[1]}")
@@ -145,11 +146,9 @@ def native(request, kernel):
 
 
 def _stands_in_for_large_inputs(test):
-    """A GPU plans small inputs apart, so most tests ask for the plans of large ones."""
     if test.get_closest_marker("large") or test.get_closest_marker("own_plans"):
         return False
-    case = test.callspec.params.get("case")
-    return not hasattr(case, "shape") or case.shape[1] < 64
+    return getattr(test.callspec.params.get("case"), "stands_in_for_large", True)
 
 
 def _select(request, kernel):
@@ -163,7 +162,7 @@ def _select(request, kernel):
     elif kernel.backend_for(target.device) in ("triton", "pytorch"):
         pytest.skip(f"this build has no native library for {target.device}")
     elif _stands_in_for_large_inputs(request.node):
-        with kernel.routes.forced(target.device, fill_threads=0):
+        with kernel.routes.forced(target.device, **LARGE_PLANS):
             yield target
     else:
         yield target

@@ -98,7 +98,7 @@ def tile_edges(draw):
             yield draw.conv((2, 8, length), variant, width=draw.choice([2, 3, 4, 4, 7, 8]))
 
 
-def threads_with_many_rows(draw):
+def threads_with_many_tokens(draw):
     """Large enough that the emulator's small cards get the plans of a large input."""
     for layout, width, dtype in product(MAIN_LAYOUTS, (4, 7), DTYPES[::2]):
         for shape in ((2, 72, 461), (61, 72, 15)):
@@ -106,8 +106,8 @@ def threads_with_many_rows(draw):
             yield draw.conv(shape, variant, dtype=dtype, width=width - draw.choice([0, 0, 1]))
 
 
-def dense_walks(draw):
-    """The commonest channel-last calls, with a first or last walk of every length."""
+def fast_channel_last(draw):
+    """The commonest channel-last calls, with a first or last tile of every length."""
     stateless = {"initial": False, "final": None, "index_dtype": torch.int32}
     for length in (*range(15, 50), 127, 128, 129, 131, 150, 170, 461):
         shape = draw.choice([2, 3, 37]), draw.choice([8, 16, 48]), length
@@ -177,15 +177,15 @@ def few_taps_far_apart(draw):
 
 
 def misaligned_ids(draw):
-    """Channel-first rows with `seq_idx` that don't start and end on 16 bytes."""
+    """Channel-first sequences with `seq_idx` that don't start and end on 16 bytes."""
     for width, dtype in product(range(1, 9), DTYPES):
         shape = 2, draw.choice([3, 6]), draw.choice([61, 131, 958, 1023, 2047])
         layout = draw.choice(["cf_offset", "cf_by2"])
         yield draw.conv(shape, layout, dtype=dtype, width=width, ids=draw.choice(IDS))
 
 
-def misaligned_rows(draw):
-    """Channel-first inputs at each place in a span, beside results that start on one."""
+def misaligned_sequences(draw):
+    """Channel-first inputs at each place in a vector, beside results that start on one."""
     for offset, dtype in product(range(1, 8), DTYPES):
         length = draw.choice([16, 43, 200, 277])
         layout = Strides(4 * (length + 3) + offset, length + 3, 1, offset)
@@ -194,22 +194,22 @@ def misaligned_rows(draw):
 
 
 def states_like_x(draw):
-    """Channel-last kernels move such states as they do rows of `x`."""
+    """Channel-last kernels move such states as they do tokens of `x`."""
     for length, width in product((1, 2, 3, 4, 5, 6, 7, 8, 13, 14, 17, 27), (3, 4, 8)):
         like_x = {"state_layout": "cl", "ids": None, "width": width}
         yield draw.conv((2, 8, length), "cl", initial=draw.random() < 0.8, final="new", **like_x)
     for (lengths, padding), width in product(RAGGED, (2, 4, 7)):
         like_x = {"state_layout": "cl", "lengths": lengths, "width": width, "final": "new"}
         yield draw.conv((1, 8, sum(lengths) + padding), "cl", initial=draw.random() < 0.8, **like_x)
-    # In place, a sequence begins at every distance from the end of a walk.
+    # In place, a sequence begins at every distance from the end of a tile.
     for dtype, width in product(DTYPES, (2, 4, 8)):
         lengths = tuple(draw.choices((0, 1, 2, 3, 5, 10, 27), k=60))
         in_place = {"state_layout": "cl", "dtype": dtype, "width": width, "spare_columns": 0}
         yield draw.prefill(8, (lengths, 3), draw.choice(["cl", "cl_by2", "cl_odd"]), **in_place)
 
 
-def row_states(draw):
-    """Channel-first kernels move short states themselves, wherever in a span a row ends."""
+def channel_first_states(draw):
+    """Short states, wherever in a vector a sequence ends."""
     ends = [(True, "new"), (True, "new"), (True, "aliased"), (True, None), (False, "given")]
     for length, dtype in product((*range(4, 20), 24, 128, 131, 1032, 2051), DTYPES):
         width, dilation = draw.choice([(4, 1), (4, 1), (3, 1), (2, 1), (2, 2), (2, 3)])
@@ -221,28 +221,18 @@ def row_states(draw):
         yield Conv((19, 72, length), "cf", dtype, initial=True, final="new")
 
 
-def patches(draw):
-    """Rows of a few tokens, up to as many as shared memory holds, and enough to share a patch."""
+def few_tokens(draw):
+    """Many sequences of a few tokens each."""
     ends = [(False, None), (False, None), (True, "new"), (True, "aliased"), (False, "given")]
-    longest = {2: (57, 58, 118, 119), 4: (26, 27, 55, 57)}  # backward and forward, and past those
-    for dtype in DTYPES:
-        for length in (1, 2, 3, 4, 5, 7, 13, *longest[dtype.itemsize]):
-            width, dilation = draw.choice([(4, 1)] * 5 + [(3, 1), (2, 1), (2, 3), (1, 1)])
-            initial, final = draw.choice(ends)
-            options = {"width": width, "dilation": dilation, "initial": initial, "final": final}
-            shape = 60 // length + 6, draw.choice([64, 136, 131 if length < 4 else 72]), length
-            yield draw.conv(shape, "cf", dtype=dtype, ids=None, **options)
-            if length < 16:
-                layout = draw.choice(
-                    ["cl", "cl_slice", "cl_odd", "cf_offset"][: 4 if length < 4 else 2]
-                )
-                yield draw.conv(shape, layout, dtype=dtype, ids=None, **options)
+    for dtype, length in product(DTYPES, (1, 2, 3, 4, 5, 7, 13, 57)):
+        width, dilation = draw.choice([(4, 1)] * 5 + [(3, 1), (2, 1), (2, 3), (1, 1)])
+        initial, final = draw.choice(ends)
+        options = {"width": width, "dilation": dilation, "initial": initial, "final": final}
+        shape = 30 // length + 3, draw.choice([64, 72, 67 if length < 4 else 72]), length
+        for layout in ("cf", draw.choice(["cl", "cl_slice", "cl_odd", "cf_offset"])):
+            yield draw.conv(shape, layout, dtype=dtype, ids=None, **options)
     for layout in ("cl", "constant", "stepped"):
-        yield Conv((41, 72, 3), "cf", dout_layout=layout, initial=True, state_layout=layout)
-    for layout, length in (("cl", 6), ("cf", 4)):
-        yield Conv((117, 144, length), layout, initial=True, final="new")
-    for layout in ("cf", "cl_odd"):  # a block of the backward takes several patches in turn
-        yield Conv((301, 72, 3), layout, torch.float32, initial=True, final="new")
+        yield Conv((11, 72, 3), "cf", dout_layout=layout, initial=True, state_layout=layout)
     yield Conv((3, 72, 2), "cl", initial=True, final="given", state_dtype=torch.float32)
 
 
@@ -303,18 +293,17 @@ def sequence_ids(draw):
     yield Conv((2, 8, 16), ids="packed", lengths=(3, 13), initial=True, final="new")
 
 
-def ragged_batches(draw):
+def varlen_batches(draw):
     for (lengths, padding), layout in product(RAGGED, MAIN_LAYOUTS):
         shape = 1, 8, sum(lengths) + padding
         yield draw.conv(shape, layout, lengths=lengths, initial=True, final="new")
         yield draw.conv(shape, layout, lengths=lengths, **draw.filter())
         yield draw.prefill(12, (lengths, padding), layout, **draw.filter())
-    # The padding keeps these short sequences' backward on the piecewise kernels.
+    # The padding keeps these short sequences off the channel-last kernels.
     for lengths, _ in RAGGED[:3]:
         shape = 1, 8, 16 * len(lengths)
         yield draw.conv(shape, "cf", lengths=lengths, initial=True, final="new")
         yield draw.prefill(12, (lengths, 16 * len(lengths)), "cf")
-    # A forward brings in the states after the rest, or where rows are misaligned on the way.
     for ragged, layout in product(RAGGED, ("cf", "cf_offset")):
         yield draw.prefill(16, ragged, layout, width=draw.choice([1, 2, 4, 4, 5, 8]))
     for layout in ("cl_by2", "cl_odd", "cf_offset", "stepped"):
@@ -346,11 +335,19 @@ def instantiations(draw):
         yield draw.conv((2, 8, 88), layout, dtype=dtype, width=width - draw.choice([0, 1]))
     for dtype, length, dilation in product(DTYPES, (45, 48), (1, 3)):
         yield Conv((2, 8, length), "cf", dtype, dilation=dilation)
-    for dtype, columns in product(DTYPES, range(1, 9)):
-        for state_dtype in dict.fromkeys([dtype, torch.float32]):
-            width = draw.randint(min(columns, 3), min(columns + 1, 8))
-            state = {"state_dtype": state_dtype, "spare_columns": columns - width + 1}
-            yield draw.update((3, 8, draw.choice([1, 3])), "cl", dtype=dtype, width=width, **state)
+    for dtype, width in product(DTYPES, (3, 4, 7)):
+        for layout, dout_layout in (("cl", None), ("cl_by2", None), ("cl", "cf")):
+            yield Conv((2, 8, 48), layout, dtype, width=width, dout_layout=dout_layout)
+        for layout in alignments[:3]:
+            yield Conv((2, 8, 40), layout, dtype, width=width, dilation=2)
+        yield Conv((2, 6, 40), "cl", dtype, width=width, dilation=2)
+    varlen = [{}, {"ids": "rare"}, {"lengths": (30, 18)}]
+    for dtype, options in product(DTYPES, varlen):
+        yield Conv((1, 64, 48), "cl", dtype, **options)  # a small input's tiles
+        yield Conv((1, 8, 48), "cl", dtype, width=2, **options)
+    for dtype, width, ids in product(DTYPES, (4, 8), (None, "rare")):
+        yield Conv((1, 8, 150), "cf_offset", dtype, width=width, ids=ids)
+        yield Conv((1, 8, 40), "cf", dtype, width=width - 1, ids=ids)
 
 
 def masked_instantiations(draw):
@@ -386,17 +383,22 @@ def updates(draw):
     yield draw.update((300, 4), "cl")
 
 
-def plain_updates(draw):
-    """A state of neighbouring columns, with a kernel for each size."""
-    for dtype, width, spare_columns in product(DTYPES, (3, 4), (0, 1)):
-        plain = {"dtype": dtype, "width": width, "spare_columns": spare_columns}
-        for tokens in (1, draw.choice([2, 3, 4]), draw.choice([5, 8, 15])):
-            for ring in (None, tuple(draw.sample(range(-5, 9), 3))):
-                shape = 3, draw.choice([8, 520]), tokens
-                yield draw.update(shape, "cl", state_layout="cf", ring=ring, **plain)
+def fast_decodes(draw):
+    """Short states in either layout, with a kernel for each size."""
+    for dtype, width, spare_columns, pool in product(DTYPES, (3, 4, 7), (0, 1), MAIN_LAYOUTS):
+        state = {"spare_columns": spare_columns, "state_layout": pool, "ring": None}
+        for tokens in (1, draw.choice([2, 3, 4]), draw.choice([5, 8, 15]))[: 1 if width > 4 else 3]:
+            shape = 3, draw.choice([8, 520]), tokens
+            yield draw.update(shape, "cl", dtype=dtype, width=width, **state)
+    wider = [None, torch.float32]
+    for dtype, weights, states in product(DTYPES[:2], wider, wider):
+        types = {"weight_dtype": weights, "bias_dtype": weights, "state_dtype": states}
+        for pool, spare_columns in (("cl_slice", 0), ("cf", 1)):
+            state = {"spare_columns": spare_columns, "state_layout": pool, "ring": None}
+            yield draw.update((3, 16, 1), "cl", dtype=dtype, **types, **state)
 
 
-def strided_updates(draw):
+def general_decodes(draw):
     """States and tokens that no wide access serves."""
     for tokens, spare_columns in product((1, 2, 4, 5, 9, 24, 25), (0, 1, 4, 9, 22, 70)):
         shape = 3, draw.choice([7, 129]), tokens
@@ -411,6 +413,11 @@ def strided_updates(draw):
     for tokens, spare_columns in product((1, 3, 17, 40), (8, 13, 30)):
         long_state = {"state_layout": "cf", "spare_columns": spare_columns, "ring": None}
         yield draw.update((3, 131, tokens), draw.choice(MAIN_LAYOUTS), **long_state)
+    # A thread takes two channels, and the block writes rings together.
+    for dtype, tokens, ring in product(DTYPES, (1, 4, 9), (None, (5, -3, 2**31 - 1))):
+        state = {"state_layout": "cf", "spare_columns": draw.choice([2, 5, 14]), "ring": ring}
+        shape, width = (3, draw.choice([6, 62]), tokens), draw.choice([2, 3, 4])
+        yield draw.update(shape, draw.choice(MAIN_LAYOUTS), dtype=dtype, width=width, **state)
     # Where the channels fill the emulator's small cards, a thread takes more tokens.
     for tokens, channels in product((25, 64, 65), (688, 689)):
         yield draw.update((3, channels, tokens), "cl", state_layout="cf")
@@ -448,28 +455,28 @@ GROUPS = {
     for group in (
         models,
         tile_edges,
-        threads_with_many_rows,
-        dense_walks,
+        threads_with_many_tokens,
+        fast_channel_last,
         transposed_dout,
         packed_and_dilated,
         few_taps_far_apart,
         misaligned_ids,
-        misaligned_rows,
+        misaligned_sequences,
         states_like_x,
-        row_states,
-        patches,
+        channel_first_states,
+        few_tokens,
         channel_edges,
         layouts,
         filters,
         short_chunks,
         sequence_ids,
-        ragged_batches,
+        varlen_batches,
         types,
         instantiations,
         masked_instantiations,
         updates,
-        plain_updates,
-        strided_updates,
+        fast_decodes,
+        general_decodes,
         varlen_states,
         empty,
     )

@@ -42,10 +42,13 @@ def check_registration(variant: Path, runtimes: Sequence[Path] = ()) -> Path:
     importlib.util.module_from_spec(spec)
 
     ops = sorted(op for op in torch._C._dispatch_get_all_op_names() if op.startswith(f"{name}::"))
+    # An op that takes no tensor serves every device.
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    ops = [op for op in ops if not has_kernel(op, "CompositeExplicitAutograd")]
     if not ops:
         raise BuildError(f"{library} defines no op")
     for op in ops:
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(op, "CUDA"):
+        if not has_kernel(op, "CUDA"):
             raise BuildError(f"{op} has no kernel on the CUDA dispatch key")
     print("On the CUDA dispatch key:", *(op.partition("::")[2] for op in ops))
     return library
