@@ -17,6 +17,7 @@ from ._functions import (
     causal_conv1d_update,
     causal_conv1d_varlen_states,
 )
+from ._fusions import Gated, Residual, Split
 from ._torch import ops as _registered_ops
 
 _registered_ops.register()
@@ -25,6 +26,9 @@ _registered_ops.register()
 __version__ = "1.7.0+hub.3"
 
 __all__ = [
+    "Gated",
+    "Residual",
+    "Split",
     "backend_for",
     "causal_conv1d_fn",
     "causal_conv1d_prefill",

@@ -6,7 +6,7 @@ the backend, which checks the arguments.
 
 from __future__ import annotations
 
-from typing import Literal, SupportsIndex, overload
+from typing import Any, Literal, SupportsIndex, overload
 
 from torch import Tensor, is_grad_enabled
 
@@ -14,8 +14,9 @@ from . import _checks
 from ._arguments import Conv, VarlenStates
 from ._backends import BACKENDS, formulas
 from ._checks import activation_code, as_integer
+from ._fusions import Gated, Residual, Split
 from ._ops import ops
-from ._torch import dispatch
+from ._torch import dispatch, fused
 from ._torch.modes import (
     any_requires_grad,
     is_eager,
@@ -33,6 +34,7 @@ def causal_conv1d_fn(
     initial_states: Tensor | None = ..., return_final_states: Literal[False] = ...,
     final_states_out: Tensor | None = ..., activation: str | None = ...,
     *, cu_seqlens: Tensor | None = ..., dilation: SupportsIndex = ...,
+    fuse: Gated | Residual | None = ...,
 ) -> Tensor: ...
 @overload
 def causal_conv1d_fn(
@@ -40,6 +42,7 @@ def causal_conv1d_fn(
     initial_states: Tensor | None = ..., return_final_states: Literal[True] = ...,
     final_states_out: Tensor | None = ..., activation: str | None = ...,
     *, cu_seqlens: Tensor | None = ..., dilation: SupportsIndex = ...,
+    fuse: Gated | Residual | None = ...,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def causal_conv1d_fn(
@@ -47,7 +50,16 @@ def causal_conv1d_fn(
     initial_states: Tensor | None = ..., return_final_states: bool = ...,
     final_states_out: Tensor | None = ..., activation: str | None = ...,
     *, cu_seqlens: Tensor | None = ..., dilation: SupportsIndex = ...,
+    fuse: Gated | Residual | None = ...,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
+@overload
+def causal_conv1d_fn(
+    x: Tensor, weight: Tensor, bias: Tensor | None = ..., seq_idx: Tensor | None = ...,
+    initial_states: Tensor | None = ..., return_final_states: bool = ...,
+    final_states_out: Tensor | None = ..., activation: str | None = ...,
+    *, cu_seqlens: Tensor | None = ..., dilation: SupportsIndex = ...,
+    fuse: Gated | Residual | Split | None,
+) -> Any: ...
 # fmt: on
 def causal_conv1d_fn(
     x: Tensor,
@@ -61,7 +73,8 @@ def causal_conv1d_fn(
     *,
     cu_seqlens: Tensor | None = None,
     dilation: SupportsIndex = 1,
-) -> Tensor | tuple[Tensor, Tensor]:
+    fuse: Gated | Residual | Split | None = None,
+) -> Any:
     """Convolves each channel with its own filter, looking only backwards in time.
 
     With history length H = (W - 1) * dilation:
@@ -80,9 +93,11 @@ def causal_conv1d_fn(
         cu_seqlens: (N + 1,) offsets that cut `x`, with B = 1, into N sequences, each with its
             own states. Ignored if `seq_idx` is given.
         dilation: the distance between taps.
+        fuse: elementwise steps around the convolution, to run in the same kernel.
 
     Returns:
-        The output, with the shape and dtype of `x`, or `(out, final_states)`.
+        The output, with the shape and dtype of `x`, or `(out, final_states)`. With `Gated` the
+        output has a third of the channels, and with `Split` it is a tuple of parts.
     """
     code = activation_code(activation)
     if type(dilation) is not int:
@@ -91,6 +106,9 @@ def causal_conv1d_fn(
         cu_seqlens = None
     if not return_final_states:
         final_states_out = None
+    if fuse is not None:
+        conv = Conv(x, weight, bias, seq_idx, cu_seqlens, initial_states, code, dilation)
+        return fused.convolve(conv, fuse, return_final_states, final_states_out)
 
     if not is_eager(x):
         path = dispatch.for_tracer()
@@ -98,7 +116,7 @@ def causal_conv1d_fn(
         path = dispatch.with_autograd
     elif return_final_states and final_states_out is None:
         conv = Conv(x, weight, bias, seq_idx, cu_seqlens, initial_states, code, dilation)
-        return BACKENDS[x.device].conv(conv, x.dtype)  # type: ignore[return-value]
+        return BACKENDS[x.device].conv(conv, x.dtype)
     else:
         out = BACKENDS[x.device].forward(
             x, weight, bias, seq_idx, cu_seqlens, initial_states, final_states_out, code, dilation
@@ -122,10 +140,11 @@ def causal_conv1d_update(
     conv_state_indices: Tensor | None = None,
     *,
     dilation: SupportsIndex = 1,
-) -> Tensor:
+    fuse: Gated | Residual | Split | None = None,
+) -> Any:
     """Convolves new tokens after the inputs in `conv_state`, and moves them into it.
 
-    It has no gradient. `weight`, `bias`, `activation` and `dilation` are as in `causal_conv1d_fn`.
+    It has no gradient. The filter's arguments and `fuse` are as in `causal_conv1d_fn`.
 
     Args:
         x: (B, D) or (B, D, L).
@@ -141,6 +160,8 @@ def causal_conv1d_update(
     if type(dilation) is not int:
         dilation = as_integer("dilation", dilation)
     arguments = (x, conv_state, weight, bias, cache_seqlens, conv_state_indices, code, dilation)
+    if fuse is not None:
+        return fused.on_pool("update", arguments, fuse)
     if not is_eager(x) or (is_grad_enabled() and any_requires_grad(x, conv_state, weight, bias)):
         return run_without_gradient("update", *arguments)
     out = BACKENDS[x.device].update(*arguments)
@@ -159,7 +180,8 @@ def causal_conv1d_prefill(
     conv_state_indices: Tensor | None = None,
     has_initial_state: Tensor | None = None,
     dilation: SupportsIndex = 1,
-) -> Tensor:
+    fuse: Gated | Residual | Split | None = None,
+) -> Any:
     """`causal_conv1d_update` for a varlen batch, at the speed of `causal_conv1d_fn`.
 
     Args:
@@ -177,6 +199,8 @@ def causal_conv1d_prefill(
         dilation = as_integer("dilation", dilation)
     indices = (cu_seqlens, conv_state_indices, has_initial_state)
     arguments = (x, conv_state, weight, bias, *indices, code, dilation)
+    if fuse is not None:
+        return fused.on_pool("prefill", arguments, fuse)
     if not is_eager(x) or (is_grad_enabled() and any_requires_grad(x, conv_state, weight, bias)):
         return run_without_gradient("prefill", *arguments)
     out = BACKENDS[x.device].prefill(*arguments)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import Conv
+from ._torch.modes import is_known
 
 
 class Gradients(NamedTuple):
@@ -22,14 +23,30 @@ def strides_like(x: Tensor) -> tuple[int, ...]:
     return torch.empty_like(torch.empty_strided(x.shape, x.stride(), device="meta")).stride()
 
 
-def as_output(values: Tensor, x: Tensor) -> Tensor:
-    """`values` with an output's dtype and strides. Under vmap they may be batched, and `x` not."""
+def _axis_order(x: Tensor) -> list[int]:
+    """From the outermost. Dynamo cannot sort symbolic strides."""
     strides = strides_like(x)
-    order: list[int] = []  # of the axes from the outermost. Dynamo cannot sort symbolic strides.
+    order: list[int] = []
     for axis, stride in enumerate(strides):
         order.insert(sum(1 for other in order if strides[other] >= stride), axis)
-    contiguous = values.to(x.dtype).permute(order).contiguous()
-    return contiguous.movedim(list(range(x.dim())), order)
+    return order
+
+
+def _dense(values: Tensor, order: list[int], copy: bool = False) -> Tensor:
+    values = values.permute(order)
+    values = values.clone(memory_format=torch.contiguous_format) if copy else values.contiguous()
+    return values.permute([order.index(axis) for axis in range(len(order))])
+
+
+def as_output(values: Tensor, x: Tensor) -> Tensor:
+    """`values` with an output's dtype and strides. Under vmap they may be batched, and `x` not."""
+    return _dense(values.to(x.dtype), _axis_order(x))
+
+
+def as_fused_output(values: Tensor, x: Tensor, copy: bool = False) -> Tensor:
+    """Dense in the layout of `x`. Channel-last has the batch outermost, as the kernels do."""
+    is_channel_last = is_known(x.stride(1) == 1)
+    return _dense(values, [0, *range(2, x.dim()), 1] if is_channel_last else _axis_order(x), copy)
 
 
 def new_states(x: Tensor, sequences: int, columns: int, dtype: torch.dtype) -> Tensor:
