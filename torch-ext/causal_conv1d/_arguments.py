@@ -89,3 +89,7 @@ OPS: dict[str, Any] = {
     "prefill": lambda *arguments: (Prefill(*arguments),),
     "varlen_states": lambda *arguments: (VarlenStates(*arguments),),
 }
+
+# These take the arguments of the op without the prefix, then `Fusion._options`.
+FUSED_OPS = ("fused_forward", "fused_backward", "fused_update", "fused_prefill")
+FUSION_OPTION_COUNT = 4

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ._arguments import Conv, Prefill, Update
+from ._arguments import FUSION_OPTION_COUNT, OPS, Conv, Prefill, Update
 from ._checks import ArgumentError, as_integer, check_tensor
 from ._results import as_fused_output
 from ._torch.modes import is_known
@@ -235,11 +235,17 @@ def _like_part(heads: Tensor, part: Tensor) -> Tensor:
     return heads.to(part.dtype).reshape(*heads.shape[:-2], part.shape[1]).transpose(1, -1)
 
 
-def from_options(fusion: int, sizes: list[int], head_sizes: list[int], eps: float) -> Fusion:
+def _from_options(fusion: int, sizes: list[int], head_sizes: list[int], eps: float) -> Fusion:
     """The inverse of `Fusion._options`."""
     if fusion == _SPLIT:
         return Split(sizes, [head or None for head in head_sizes], eps)
     return {_GATED: Gated, _RESIDUAL: Residual}[fusion]()
+
+
+def split_fused(op: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """Turns the arguments of the fused `op` into a `Fusion`, followed by those that `OPS` makes."""
+    unfused, options = arguments[:-FUSION_OPTION_COUNT], arguments[-FUSION_OPTION_COUNT:]
+    return _from_options(*options), *OPS[op](*unfused)
 
 
 def check_type(fuse: object) -> None:
@@ -251,7 +257,7 @@ def check_type(fuse: object) -> None:
 Call = TypeVar("Call", Conv, Update, Prefill)
 
 
-def _check_input(call: Call, fuse: Fusion) -> None:
+def check_input(call: Call, fuse: Fusion) -> None:
     x, axes = call.x, ("batch", "channels", "length")
     is_one_token = isinstance(call, Update) and isinstance(x, Tensor) and x.dim() < 3
     check_tensor("x", x, axes[:2] if is_one_token else axes, x)
@@ -260,11 +266,11 @@ def _check_input(call: Call, fuse: Fusion) -> None:
 
 def after_prologue(call: Call, fuse: Fusion) -> Call:
     """The unfused call inside a fused one. It is left to check its other arguments."""
-    _check_input(call, fuse)
+    check_input(call, fuse)
     return type(call)(fuse._prologue(call.x), *call[1:])
 
 
 def stand_in(call: Call, fuse: Fusion) -> Call:
     """The shapes of `after_prologue` without its work, for checks and allocations."""
-    _check_input(call, fuse)
+    check_input(call, fuse)
     return type(call)(call.x.narrow(1, 0, fuse._channels(call.x)), *call[1:])

@@ -18,12 +18,17 @@ class Unavailable(Exception):
     """A backend cannot serve a device. The message gives the reason, and the cure if any."""
 
 
+def decline(*_: object) -> list[Tensor]:
+    return []
+
+
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """Five ops, with the schemas in torch_binding.cpp.
+    """Five ops and four fused ones, with the schemas in torch_binding.cpp.
 
     They take flat arguments, as building a named tuple would add a tenth to an eager call. Each
-    checks them before it writes. Autograd and version counters are left to callers.
+    checks them before it writes. Autograd and version counters are left to callers. A fused op
+    that has no kernel for a call declines: it writes nothing, and its result is empty or false.
     """
 
     name: str
@@ -32,6 +37,10 @@ class Backend:
     update: Callable[..., Tensor]
     prefill: Callable[..., Tensor]
     varlen_states: Callable[..., Tensor]
+    fused_forward: Callable[..., list[Tensor]] = decline
+    fused_backward: Callable[..., object] = decline
+    fused_update: Callable[..., list[Tensor]] = decline
+    fused_prefill: Callable[..., list[Tensor]] = decline
 
     def conv(self, conv: Conv, final_dtype: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
         """Returns the output and new final states."""

@@ -9,31 +9,49 @@ from typing import Any
 import torch
 
 from .. import _checks
-from .._arguments import OPS
+from .._arguments import FUSED_OPS, OPS
+from .._fusions import split_fused, stand_in
 from .._torch.modes import entry_point
 from .._warnings import warn_float64
 from . import fake, libraries, pytorch
-from .interface import Backend, python_backend
+from .interface import Backend, decline, python_backend
 
 
 def load(device: torch.device) -> Backend:
     """Raises Unavailable if no library serves `device`."""
     ops = _bare_ops(libraries.namespace_for(device))
-    return Backend(libraries.name_for(device), **{op: _explained(op, ops[op]) for op in OPS})
+    return Backend(libraries.name_for(device), **{op: _explained(op, ops[op]) for op in ops})
 
 
 def _bare_ops(namespace: str) -> dict[str, Callable[..., Any]]:
-    ops = {op: getattr(getattr(torch.ops, namespace), op).default for op in OPS}
+    names = [*OPS, *FUSED_OPS]
+    names = [op for op in names if hasattr(getattr(torch.ops, namespace), op)]  # TODO: delete
+    ops = {op: getattr(getattr(torch.ops, namespace), op).default for op in names}
     # Registrations outlive `sys.modules`, so an earlier import may have made them.
     if not ops["forward"].has_kernel_for_dispatch_key(torch.DispatchKey.Meta):
         library, fakes = torch.library.Library(namespace, "IMPL"), python_backend("fake", fake)
-        for op in OPS:
+        for op in ops:
             # Skips torch's stand-in for a missing autograd kernel, which costs time on every call.
             library.impl(op, torch.library.fallthrough_kernel, "Autograd")
+        for op in OPS:
             library.impl(op, getattr(fakes, op), "Meta")
             # Torch undoes a library's registrations when it is collected, but keeps its kernels.
             getattr(fakes, op).library = library
     return {name: entry_point(op) for name, op in ops.items()}
+
+
+def _checked(op: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Returns the arguments, grouped as in `OPS`."""
+    if op in FUSED_OPS:
+        op = op.removeprefix("fused_")
+        fuse, call, *own = split_fused(op, arguments)
+        grouped = stand_in(call, fuse), *own
+        if op == "backward":  # Only autograd calls it, with arguments that the forward took.
+            return grouped
+    else:
+        grouped = OPS[op](*arguments)
+    getattr(_checks, op)(*grouped)
+    return grouped
 
 
 def _explained(op: str, run: Callable[..., Any]) -> Callable[..., Any]:
@@ -45,12 +63,11 @@ def _explained(op: str, run: Callable[..., Any]) -> Callable[..., Any]:
         except (RuntimeError, TypeError, ValueError) as error:
             # Without its traceback, which would keep the tensors alive in a cycle.
             kind, message = type(error), str(error)
-        grouped = OPS[op](*arguments)
-        getattr(_checks, op)(*grouped)
+        grouped = _checked(op, arguments)
         device = grouped[0].x.device
         if any(getattr(argument, "dtype", None) == torch.float64 for argument in arguments):
             warn_float64(device)
-            return getattr(pytorch, op)(*grouped)
+            return decline() if op in FUSED_OPS else getattr(pytorch, op)(*grouped)
         _raise_allocation_error(device, message)
         raise kind(message)
 

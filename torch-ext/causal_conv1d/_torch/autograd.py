@@ -15,7 +15,7 @@ from .._results import Gradients
 from . import flops
 from .modes import EAGER_TYPES, is_batched_gradient, is_eager, is_transformed, require_same_shape
 
-_INITIAL_STATES = Conv._fields.index("initial_states")
+INITIAL_STATES = Conv._fields.index("initial_states")
 _NO_GRADIENTS = (None,) * (OPTION_COUNT + 1)  # The one is for `final_dtype`.
 
 
@@ -54,23 +54,32 @@ def setup_context(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     _save(ctx, conv.tensors(), conv, final_dtype)
 
 
+def needs_formulas(dout: Tensor, dfinal: Tensor | None) -> bool:
+    """Only they can be differentiated again, or batched. Autograd rounds their results."""
+    return torch.is_grad_enabled() or is_transformed() or is_batched_gradient(dout, dfinal)
+
+
+def differentiate(
+    conv: Conv, dout: Tensor | None, dfinal: Tensor | None, with_dinitial: bool
+) -> Gradients:
+    """`dout` is None if the output is unused."""
+    if dout is None:
+        # The final state is a copy of inputs, so a NaN among them must not reach a gradient.
+        zeros, linear = conv.x.new_zeros(()).expand_as(conv.x), conv.replace(activation=IDENTITY)
+        dx, dweight, *others = differentiate(linear, zeros, dfinal, with_dinitial)
+        return Gradients(dx, torch.zeros_like(dweight), *others)
+    if needs_formulas(dout, dfinal):
+        return formulas.gradients(conv, dout, dfinal, with_dinitial)
+    return gradients(conv, dout, dfinal, with_dinitial)
+
+
 def backward(ctx: Any, dout: Tensor | None, dfinal: Tensor | None = None) -> tuple[Any, ...]:
     final_dtype, options = ctx.options
     conv = Conv(*ctx.saved_tensors, *options)
     if final_dtype is None:
         dfinal = None
-    is_out_unused = dout is None
-    if dout is None:
-        # The final state is a copy of inputs, so a NaN among them must not reach a gradient.
-        dout, conv = conv.x.new_zeros(()).expand_as(conv.x), conv.replace(activation=IDENTITY)
-    with_dinitial = ctx.needs_input_grad[_INITIAL_STATES]
-    if torch.is_grad_enabled() or is_transformed() or is_batched_gradient(dout, dfinal):
-        # These can be differentiated again, or batched. Autograd rounds them.
-        dx, dweight, dbias, dinitial = formulas.gradients(conv, dout, dfinal, with_dinitial)
-    else:
-        dx, dweight, dbias, dinitial = gradients(conv, dout, dfinal, with_dinitial)
-    if is_out_unused:
-        dweight = torch.zeros_like(dweight)
+    with_dinitial = ctx.needs_input_grad[INITIAL_STATES]
+    dx, dweight, dbias, dinitial = differentiate(conv, dout, dfinal, with_dinitial)
     return dx, dweight, dbias, None, None, dinitial, *_NO_GRADIENTS
 
 

@@ -80,12 +80,17 @@ def run(
     if buffer is None:
         return path(conv, getattr(conv.x, "dtype", None))
     _checks.forward(conv, buffer)
+    return into_buffer(path, conv, buffer, is_op=path is as_op)
+
+
+def into_buffer(path: Callable[..., Any], conv: Conv, buffer: Tensor, is_op: bool) -> Any:
+    """Takes checked arguments, and returns the path's output and the filled `buffer`."""
     is_carried = state_buffer.is_carried(buffer, conv.initial_states)
     if is_carried:
         state_buffer.refuse_recomputation(buffer)
     if conv.initial_states is not None:
         # The backward needs the initial states, which the final ones may overwrite.
-        copy = ops.snapshot.default if path is as_op and not is_dtensor(conv.x) else torch.clone
+        copy = ops.snapshot.default if is_op and not is_dtensor(conv.x) else torch.clone
         conv = conv.replace(initial_states=copy(conv.initial_states))
     out, final_states = path(conv, buffer.dtype)
     final_states = state_buffer.fill(buffer, final_states, is_carried)

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._arguments import Prefill, Update, split_conv
+from .._arguments import FUSION_OPTION_COUNT, Prefill, Update, split_conv
 from .._ops import ops
 from .modes import dispatch_modes
 
 _MODULE = "torch.utils.flop_counter"
 
 
+def _shape(call: Any) -> tuple[int, ...]:
+    """Of the convolution's input, which has fewer channels than a gated `x`."""
+    return call.x.shape[0], call.weight.shape[0], *call.x.shape[2:]
+
+
 def _forward(call: Any) -> int:
-    return 2 * call.x.numel() * call.weight.shape[1]
+    return 2 * math.prod(_shape(call)) * call.weight.shape[1]
 
 
 def _backward(*arguments: Any, out_val: tuple[Tensor, ...]) -> int:
     conv, *_ = split_conv(*arguments)
-    x, (channels, width) = conv.x.shape, conv.weight.shape
+    x, (channels, width) = _shape(conv), conv.weight.shape
     weight = (channels, 1, width)
     needed = [conv.x.requires_grad, conv.weight.requires_grad]
     options = [1], [0], [conv.dilation], False, [0], channels  # from the stride to the groups
@@ -31,12 +37,18 @@ def _backward(*arguments: Any, out_val: tuple[Tensor, ...]) -> int:
     )
 
 
+def _fused(formula: Any) -> Any:
+    """The counter leaves out elementwise steps."""
+    return lambda *arguments, out_val: formula(*arguments[:-FUSION_OPTION_COUNT], out_val=out_val)
+
+
 _FORMULAS = {
     "conv": lambda *arguments, out_val: _forward(split_conv(*arguments)[0]),
     "conv_backward": _backward,
     "conv_update": lambda *arguments, out_val: _forward(Update(*arguments)),
     "conv_prefill": lambda *arguments, out_val: _forward(Prefill(*arguments)),
 }
+_FORMULAS |= {name.replace("conv", "conv_fused"): _fused(each) for name, each in _FORMULAS.items()}
 
 
 def register() -> None:

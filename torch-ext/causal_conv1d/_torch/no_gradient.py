@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _checks
-from .._arguments import OPS
+from .._arguments import OPS, Prefill, Update
 from .._backends import BACKENDS, formulas
 from .._ops import ops
 from .._results import as_output
@@ -53,6 +53,11 @@ def run_without_gradient(op: str, x: Tensor, *others: Any) -> Tensor:
     flops.register()
     with torch.no_grad():
         out = getattr(ops, f"conv_{op}").default(*call)
+    return refusing(out, call)
+
+
+def refusing(out: Tensor, call: Update | Prefill) -> Tensor:
+    """Makes a backward raise that leads from an op's output to an argument."""
     for source in (call.x, call.conv_state, call.weight, call.bias):
         if source is not None and source.requires_grad and torch.is_grad_enabled():
             out = ops.without_gradient.default(out, source)

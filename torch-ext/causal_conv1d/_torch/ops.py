@@ -15,9 +15,11 @@ import torch
 from torch import Tensor
 
 from .._arguments import split_conv
-from .._backends import BACKENDS, FAKE, Backend
+from .._backends import BACKENDS, FAKE, Backend, fused
+from .._fusions import split_fused
 from .._ops import add_op_namespace_prefix, ops
-from . import autograd, flops, no_gradient
+from . import autograd, flops, fused_autograd, no_gradient
+from .fused import MAX_OUTPUTS
 from .modes import mark_changed
 
 # A result's strides follow those of `x`, so a compiler must pass the ones that the fake saw.
@@ -28,7 +30,13 @@ _CONV_TENSORS = (
     "Tensor? initial_states"
 )
 _POOL_TENSORS = "Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias"
+_UPDATE_TENSORS = f"{_POOL_TENSORS}, Tensor? cache_seqlens, Tensor? conv_state_indices"
+_PREFILL_TENSORS = (
+    f"{_POOL_TENSORS}, Tensor cu_seqlens, Tensor? conv_state_indices, Tensor? has_initial_state"
+)
 _OPTIONS = "int activation, int dilation"
+_FUSED_OPTIONS = f"{_OPTIONS}, int fusion, int[] sizes, int[] head_sizes, float eps"
+_FUSED_OUTPUTS = ", ".join(["Tensor"] * MAX_OUTPUTS)
 
 
 def _as_tensors(results: tuple[Any, ...]) -> tuple[Tensor, ...]:
@@ -55,6 +63,29 @@ def _conv_varlen_states(backend: Backend, *arguments: Any) -> Tensor:
     return backend.varlen_states(*arguments)
 
 
+def _padded(outs: list[Tensor]) -> tuple[Tensor | None, ...]:
+    return *outs, *[None] * (MAX_OUTPUTS - len(outs))
+
+
+def _conv_fused(backend: Backend, *arguments: Any) -> tuple[Tensor, ...]:
+    fuse, conv, final_dtype = split_fused("forward", arguments)
+    final_states = fused.new_final_states(conv, fuse, final_dtype)
+    return _as_tensors((*_padded(fused.forward(backend, conv, fuse, final_states)), final_states))
+
+
+def _conv_fused_backward(backend: Backend, *arguments: Any) -> tuple[Tensor, ...]:
+    fuse, conv, *own = split_fused("backward", arguments)
+    return _as_tensors(fused.backward(backend, conv, fuse, *own))
+
+
+def _fused_on_pool(op: str, backend: Backend, *arguments: Any) -> tuple[Tensor, ...]:
+    fuse, call = split_fused(op, arguments)
+    outs = fused.on_pool(backend, op, call, fuse)
+    if backend is not FAKE:
+        mark_changed((call.conv_state,))
+    return _as_tensors(_padded(outs))
+
+
 def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
     torch.library.define(add_op_namespace_prefix(name), schema, tags=_TAGS)
     torch.library.impl(add_op_namespace_prefix(name), "default", kernel)
@@ -68,6 +99,32 @@ def _define_on_backends(name: str, schema: str, run: Callable[..., Any]) -> None
         kernel=lambda x, *others: run(BACKENDS[x.device], x, *others),
         fake=lambda *arguments: run(FAKE, *arguments),
     )
+
+
+def _register_fused() -> None:
+    _define_on_backends(
+        "conv_fused",
+        f"({_CONV_TENSORS}, ScalarType? final_dtype, {_FUSED_OPTIONS}) "
+        f"-> ({_FUSED_OUTPUTS}, Tensor)",
+        _conv_fused,
+    )
+    torch.library.register_autograd(
+        add_op_namespace_prefix("conv_fused"),
+        fused_autograd.backward,
+        setup_context=fused_autograd.setup_context,
+    )
+    _define_on_backends(
+        "conv_fused_backward",
+        f"({_CONV_TENSORS}, Tensor[] douts, Tensor? dfinal_states, bool with_dinitial, "
+        f"{_FUSED_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)",
+        _conv_fused_backward,
+    )
+    for op, tensors in (("update", _UPDATE_TENSORS), ("prefill", _PREFILL_TENSORS)):
+        _define_on_backends(
+            f"conv_fused_{op}",
+            f"({tensors}, {_FUSED_OPTIONS}) -> ({_FUSED_OUTPUTS})",
+            functools.partial(_fused_on_pool, op),
+        )
 
 
 def _register() -> None:
@@ -87,14 +144,12 @@ def _register() -> None:
     )
     _define_on_backends(
         "conv_update",
-        f"({_POOL_TENSORS}, Tensor? cache_seqlens, Tensor? conv_state_indices, {_OPTIONS}) "
-        "-> Tensor",
+        f"({_UPDATE_TENSORS}, {_OPTIONS}) -> Tensor",
         functools.partial(_on_pool, "update"),
     )
     _define_on_backends(
         "conv_prefill",
-        f"({_POOL_TENSORS}, Tensor cu_seqlens, Tensor? conv_state_indices, "
-        f"Tensor? has_initial_state, {_OPTIONS}) -> Tensor",
+        f"({_PREFILL_TENSORS}, {_OPTIONS}) -> Tensor",
         functools.partial(_on_pool, "prefill"),
     )
     _define_on_backends(
@@ -133,4 +188,5 @@ def register() -> None:
     """Registrations outlive `sys.modules`, so a second import keeps those of the first."""
     if not hasattr(ops, "conv"):
         _register()
+        _register_fused()
     flops.register()
