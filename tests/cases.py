@@ -67,6 +67,9 @@ class Case:
             values.masked_fill_(unread, torch.nan)
         return memory.place(values, dtype or self.dtype, layout)
 
+    def _x(self, memory, padding):
+        return self._floats(memory, self.shape, self.dtype, self.layout, padding)
+
     def _indices(self, memory, values, dtype=None):
         if values is None:
             return None
@@ -137,7 +140,8 @@ class Conv(Case):
         # These ids differ only in their upper halves.
         return ids * 2**32 if self.index_dtype == torch.int64 else ids
 
-    def _check(self, kernel, memory):
+    def _arguments(self, memory):
+        """Also where the padding is, and the shape of the states."""
         rows, channels, length = self.shape
         ids = self._seq_idx(memory)
         ragged = self.lengths is not None and ids is None
@@ -146,11 +150,15 @@ class Conv(Case):
             padding = torch.arange(length) >= sum(self.lengths)
         state_shape = len(self.lengths) if ragged else rows, channels, self.history
 
-        x = self._floats(memory, self.shape, self.dtype, self.layout, padding)
-        arguments = {"x": x, **self._filter(memory)}
+        arguments = {"x": self._x(memory, padding), **self._filter(memory)}
         arguments.update(seq_idx=self._indices(memory, ids), cu_seqlens=self._offsets(memory))
         if self.initial or self.final == "aliased":
             arguments["initial_states"] = self._states(memory, state_shape)
+        return arguments, padding, state_shape
+
+    def _check(self, kernel, memory):
+        arguments, padding, state_shape = self._arguments(memory)
+        x = arguments["x"]
         names = [name for name in ("x", "weight", "bias", "initial_states") if name in arguments]
         exact_arguments = for_oracle(arguments)
         leaves = [arguments[name].requires_grad_() for name in names]
@@ -201,7 +209,7 @@ class PoolCase(Case):
     slots: tuple | None = None  # conv_state_indices
     pool: int | None = None  # how many slots; defaults to as few as will do
 
-    def _check_pool(self, function, meaning, memory, padding, **arguments):
+    def _check_pool(self, kernel, name, memory, padding, **arguments):
         sequences = self.shape[0] if self.lengths is None else len(self.lengths)
         slots = range(sequences) if self.slots is None else self.slots
         pool_size = max([-1, *slots]) + 1 if self.pool is None else self.pool
@@ -212,16 +220,19 @@ class PoolCase(Case):
             if flag and 0 <= slot < pool_size:
                 unread[slot] = False
 
-        x = self._floats(memory, self.shape, self.dtype, self.layout, padding)
+        x = self._x(memory, padding)
         pool = self._floats(memory, pool_shape, self.state_dtype, self.state_layout, unread)
         arguments |= {"x": x, "conv_state": pool, **self._filter(memory)}
         arguments["conv_state_indices"] = self._indices(memory, self.slots)
-        want_out, want_pool = meaning(**for_oracle(arguments))
-        out = function(**arguments)
-        assert_close(out, want_out, "out")
-        assert_like(out, x)
-        assert_same(pool, want_pool, "conv_state")
+        self._compare(kernel, name, arguments)
         memory.assert_unchanged(but=pool)
+
+    def _compare(self, kernel, name, arguments):
+        want_out, want_pool = getattr(oracle, name)(**for_oracle(arguments))
+        out = getattr(kernel, f"causal_conv1d_{name}")(**arguments)
+        assert_close(out, want_out, "out")
+        assert_like(out, arguments["x"])
+        assert_same(arguments["conv_state"], want_pool, "conv_state")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -235,8 +246,8 @@ class Update(PoolCase):
         if self.slots is not None:
             padding = torch.tensor(self.slots).view(-1, *[1] * (len(self.shape) - 1)) < 0
         self._check_pool(
-            kernel.causal_conv1d_update,
-            oracle.update,
+            kernel,
+            "update",
             memory,
             padding,
             cache_seqlens=self._indices(memory, self.ring),
@@ -254,8 +265,8 @@ class Prefill(PoolCase):
         padded = [slot < 0 for slot in self.slots or [0] * len(self.lengths)] + [True]
         lengths = [*self.lengths, self.shape[2] - sum(self.lengths)]
         self._check_pool(
-            kernel.causal_conv1d_prefill,
-            oracle.prefill,
+            kernel,
+            "prefill",
             memory,
             torch.tensor(padded).repeat_interleave(torch.tensor(lengths)),
             cu_seqlens=self._offsets(memory),

@@ -157,6 +157,19 @@ def assert_close(got, want, name="result"):
     _assert_all(right, got, want, name)
 
 
+def assert_as_close(got, peer, want, name="result"):
+    """As close to `want` as `peer` is, where both round on the way.
+
+    An error may be twice the peer's largest, or what `assert_close` allows the largest element.
+    """
+    assert (got.shape, got.dtype) == (peer.shape, peer.dtype), f"{name} is {got.shape} {got.dtype}"
+    eps = torch.finfo(got.dtype).eps
+    got, peer, want = exact(got), exact(peer), exact(want)
+    if want.numel():
+        allowed = max(2 * (peer - want).abs().max(), (eps + 2e-5) * want.abs().max())
+        _assert_all((got - want).abs() <= allowed, got, want, name)
+
+
 def assert_same(got, want, name="result"):
     """Equal once `want` is rounded to the dtype of `got`. A NaN equals a NaN."""
     assert got.shape == want.shape, f"{name} has shape {got.shape}, not {want.shape}"

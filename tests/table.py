@@ -9,6 +9,8 @@ from itertools import product
 import torch
 
 from cases import Conv, Prefill, Update, VarlenStates
+from fused_cases import FusedConv, FusedPrefill, FusedUpdate
+from fusions import MODELS, QKV, Gated, Residual, Split
 from memory import LAYOUTS, OVERLAPPING_LAYOUTS, Strides
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -29,6 +31,32 @@ RAGGED = [  # lengths, and the columns of padding after them
     ((0, 0), 9),
     ((77,), 0),
 ]
+# What the fused GPU kernels serve: a kind of fusion, and a width.
+FUSED_FORMS = [
+    ("gated", 3),
+    ("gated", 4),
+    ("gated", 7),
+    ("residual", 4),
+    ("heads", 4),
+    ("parts", 4),
+]
+FUSIONS = {
+    "gated": [Gated()],
+    "residual": [Residual()],
+    "heads": [
+        QKV,
+        Split((256, 128, 12), (128, 128, None)),
+        Split((128, 8, 128, 24), (128, None, 128, None), eps=0.25),
+        Split((128,), (128,)),
+    ],
+    "parts": [Split((16, 8, 40)), Split((12, 132)), Split((8, 4, 16, 4)), Split((24,))],
+    "composed": [
+        Split((64, 128, 8), (64, 64, None)),
+        Split((96, 96, 12), (96, 96, None)),
+        Split((5, 6, 1), (None, 3, 1)),
+        Split((8, 8, 8, 8, 8), (None, 4, None, 8, None)),
+    ],
+}
 
 
 class Draw(random.Random):
@@ -76,6 +104,42 @@ class Draw(random.Random):
         shape = 1, channels, sum(lengths) + padding
         return Prefill(shape, layout, **self.common() | drawn | fixed)
 
+    def fused(self, kind, width, **fixed):
+        """The convolution's channels, and the options of a channel-last 16-bit call."""
+        fusion = self.choice(FUSIONS[kind])
+        channels = sum(getattr(fusion, "sizes", ())) or self.choice([8, 16, 20, 72, 136, 264])
+        weights = self.choice([None, None, torch.float32])
+        drawn = {
+            "fusion": fusion,
+            "width": width,
+            "layout": self.choice(["cl", "cl_slice"]),
+            "dtype": self.choice(DTYPES[:2]),
+            "activation": self.choice([None, None if kind == "gated" else "silu", "silu", "relu"]),
+            "bias": self.random() < 0.5,
+            "weight_dtype": weights,
+            "bias_dtype": weights,
+            "index_dtype": self.choice([torch.int32, *INDEX_DTYPES]),
+            "large_plans": self.random() < 0.5,
+        }
+        return channels, drawn | fixed
+
+    def fused_conv(self, form, batch, length, **fixed):
+        channels, options = self.fused(*form, **fixed)
+        return FusedConv((batch, channels, length), **options)
+
+    def fused_update(self, form, batch, *length, **fixed):
+        channels, options = self.fused(*form, **{"slots": self.slots(batch)} | fixed)
+        return FusedUpdate((batch, channels, *length), **options)
+
+    def fused_prefill(self, form, lengths, padding, **fixed):
+        drawn = {
+            "lengths": lengths,
+            "slots": self.slots(len(lengths)),
+            "resumed": tuple(self.choices([0, 1], k=len(lengths))),
+        }
+        channels, options = self.fused(*form, **drawn | fixed)
+        return FusedPrefill((1, channels, sum(lengths) + padding), **options)
+
 
 def models(draw):
     for layout, dtype in product(MAIN_LAYOUTS, DTYPES):
@@ -89,6 +153,8 @@ def models(draw):
         yield Prefill((1, 32, 96), layout, lengths=(40, 2, 50), slots=(3, 0, 1), resumed=(1, 1, 0))
     yield Update((3, 64, 1), "cl_slice", spare_columns=1, state_layout="cf")
     yield VarlenStates((20, 16), "cf", lengths=(9, 2, 9))
+    for fusion, channels, width in MODELS:
+        yield FusedConv((2, channels, 40), width=width, fusion=fusion)
 
 
 def tile_edges(draw):
@@ -450,6 +516,86 @@ def empty(draw):
         yield Conv((1, 8, 0), "cf", lengths=(0, 0), **states)
 
 
+def fused_training(draw):
+    lengths = [(1, 2, 3, 5), (7, 8, 9, 15), (16, 17, 23, 24, 25), (31, 32, 33, 63, 64, 65)]
+    for form, choices in product(FUSED_FORMS, lengths):
+        for dtype, length in zip(DTYPES[:2], draw.sample(choices, 2), strict=True):
+            yield draw.fused_conv(form, draw.choice([1, 2, 3]), length, dtype=dtype)
+    for form in FUSED_FORMS:
+        yield draw.fused_conv(form, 1, draw.choice([127, 128, 129, 150]))
+        yield draw.fused_conv(form, 2, 19, dout_layout=draw.choice(["cf", "constant", "cl_slice"]))
+    # Several of a backward's tiles, and several blocks of channels.
+    for fusion, channels, width in MODELS:
+        yield FusedConv((1, channels, 270), width=width, fusion=fusion, large_plans=True)
+    yield FusedConv((1, 1032, 9), width=3, fusion=Gated())
+    yield FusedConv((1, 1160, 9), fusion=Split((512, 640, 8), (128, 128, None)))
+    yield FusedConv((2, 512, 11), fusion=QKV, unused=1)
+
+
+def fused_packed(draw):
+    for form in FUSED_FORMS:
+        for ids, length in (("padded", draw.choice([41, 72])), ("scattered", draw.choice([7, 33]))):
+            yield draw.fused_conv(form, 2, length, ids=ids)
+        for dtype, count in zip(DTYPES[:2], draw.sample([4, 14], 2), strict=True):
+            lengths = tuple(draw.choices((0, 1, 2, 3, 8, 21), k=count))
+            length = sum(lengths) + draw.choice([0, 5, 11])
+            yield draw.fused_conv(form, 1, length, lengths=lengths, dtype=dtype)
+
+
+def fused_states(draw):
+    for form in FUSED_FORMS:
+
+        def states(final=("new", "given", "aliased"), initial=True):
+            layout = draw.choice(MAIN_LAYOUTS)
+            return {"initial": initial, "final": draw.choice(final), "state_layout": layout}
+
+        yield draw.fused_conv(form, 3, draw.choice([1, 2, 5]), **states())
+        yield draw.fused_conv(form, 2, draw.choice([16, 37]), **states([None]))
+        yield draw.fused_conv(form, 2, draw.choice([2, 24]), **states(["new"], initial=False))
+        yield draw.fused_conv(form, 2, 29, ids="padded", **states())
+        yield draw.fused_conv(form, 1, 50, lengths=(9, 0, 1, 2, 33), **states())
+        yield draw.fused_conv(form, 1, 20, state_dtype=torch.float32, **states())
+
+
+def fused_prefills(draw):
+    for form, pool in product(FUSED_FORMS, MAIN_LAYOUTS):
+        mixed = (1,) * 9 + tuple(draw.sample([0, 2, 3, 5, 17, 41], 6))
+        yield draw.fused_prefill(form, mixed, draw.choice([0, 7]), state_layout=pool)
+        lengths = tuple(draw.choices((6, 8, 15, 64), k=2))
+        drawn = {"slots": draw.choice([None, (2, 0)]), "resumed": draw.choice([None, (0, 1)])}
+        yield draw.fused_prefill(form, lengths, 0, state_layout=pool, spare_columns=1, **drawn)
+
+
+def fused_decodes(draw):
+    for form, pool, spare_columns in product(FUSED_FORMS, MAIN_LAYOUTS, (0, 1)):
+        state = {"state_layout": pool, "spare_columns": spare_columns}
+        for dtype, tokens in zip(draw.sample(DTYPES[:2], 2), (1, draw.randint(2, 5)), strict=True):
+            yield draw.fused_update(form, 3, tokens, dtype=dtype, **state)
+    for form in FUSED_FORMS:  # With two axes, "cf" has channel stride 1.
+        layouts = {"layout": draw.choice(["cf", "cf_slice"]), "state_layout": "cf"}
+        yield draw.fused_update(form, 5, slots=None, **layouts)
+        yield draw.fused_update(form, 2, 3, ring=(1, 7), spare_columns=4)
+
+
+def fused_by_composition(draw):
+    """What a fused kernel is likely to decline."""
+    for kind in ("gated", "residual", "composed"):
+        for layout in ("cf", "cf_mamba", "cl_odd", "cl_time_major"):
+            yield draw.fused_conv((kind, 4), 2, 19, layout=layout, final=draw.choice([None, "new"]))
+        yield draw.fused_conv((kind, 5), 2, 19, dilation=2, ids="padded", initial=True)
+        for dtype in (torch.float32, torch.float64):
+            yield draw.fused_conv((kind, 4), 2, 19, dtype=dtype)
+        yield draw.fused_update((kind, 4), 3, layout="cl")
+        yield draw.fused_prefill((kind, 2), (3, 0, 9), 2, layout="cf")
+    for fusion in FUSIONS["composed"]:
+        yield FusedConv((2, sum(fusion.sizes), 9), fusion=fusion)
+        yield FusedUpdate((1, sum(fusion.sizes), 1), fusion=fusion)
+    for fusion, channels, width in MODELS:
+        options = {"fusion": fusion, "width": width}
+        yield FusedConv((2, channels, 0), initial=True, final="new", **options)
+        yield FusedUpdate((0, channels, 1), pool=2, **options)
+
+
 GROUPS = {
     group.__name__: list(dict.fromkeys(group(Draw(group.__name__))))
     for group in (
@@ -479,5 +625,11 @@ GROUPS = {
         general_decodes,
         varlen_states,
         empty,
+        fused_training,
+        fused_packed,
+        fused_states,
+        fused_prefills,
+        fused_decodes,
+        fused_by_composition,
     )
 }

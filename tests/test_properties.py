@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 import oracle
 from calls import ERRORS, LENGTH, NAMES, SLOTS, valid_call
 from cases import Conv, Prefill, Update, VarlenStates, for_oracle
+from fused_cases import FusedConv, FusedPrefill, FusedUpdate
 from memory import LAYOUTS, Memory, Strides
 from oracle import assert_close, assert_same
-from table import ACTIVATIONS, DTYPES, IDS, INDEX_DTYPES
+from table import ACTIVATIONS, DTYPES, FUSIONS, IDS, INDEX_DTYPES
 
 # `--hypothesis-profile thorough` explores further.
 quick = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
@@ -72,6 +73,27 @@ def cases(draw):
 @quick
 @given(case=cases(), margin=MARGINS)
 def test_any_valid_call_matches_the_oracle(kernel, target, case, margin):
+    case.check(kernel, target.device, margin)
+
+
+@st.composite
+def fused_cases(draw):
+    """A drawn case with a fusion. Half of them are moved to where the fused kernels serve."""
+    case = draw(cases().filter(lambda case: not isinstance(case, VarlenStates)))
+    fusion = draw(st.sampled_from([each for kind in FUSIONS.values() for each in kind]))
+    channels = sum(getattr(fusion, "sizes", ())) or max(case.shape[1], 8)
+    shape = case.shape[0], channels, *case.shape[2:]
+    options = {"fusion": fusion, "shape": shape}
+    if draw(st.booleans()):
+        options |= {"layout": "cl" if len(shape) == 3 else "cf", "width": 4, "dilation": 1}
+        options["dtype"] = draw(st.sampled_from(DTYPES[:2]))
+    kind = {Conv: FusedConv, Update: FusedUpdate, Prefill: FusedPrefill}[type(case)]
+    return kind(**vars(case) | options)
+
+
+@settings(quick, max_examples=quick.max_examples // 2)
+@given(case=fused_cases(), margin=MARGINS)
+def test_any_fused_call_matches_the_code_that_it_replaces(kernel, target, case, margin):
     case.check(kernel, target.device, margin)
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import cases
+import fused_cases
 from cases import Conv, Prefill, Update
 from real_calls import REAL_CALLS
 from table import GROUPS
@@ -76,6 +77,8 @@ def test_the_case_table_reaches_every_instantiation(kernel, dry_run, monkeypatch
     """On an H100. Whether each is right is test_cases.py's matter."""
     for comparison in ("assert_close", "assert_same"):
         monkeypatch.setattr(cases, comparison, lambda *_: None)
+    for comparison in ("assert_close", "assert_same", "assert_as_close"):
+        monkeypatch.setattr(fused_cases, comparison, lambda *_: None)
     reached = set()
     for case in (case for group in GROUPS.values() for case in group):
         settings = CARDS["H100"] | (cases.LARGE_PLANS if case.stands_in_for_large else {})

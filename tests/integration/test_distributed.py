@@ -114,6 +114,23 @@ def dtensors(kernel, ranks):
         kernel.causal_conv1d_fn(distribute_tensor(x, mesh, [Shard(2)]), weight)
 
 
+def fused_dtensors(kernel, ranks):
+    mesh = init_device_mesh("cpu", (ranks,))
+    fuses = [kernel.Gated(), kernel.Residual(), kernel.Split((4, 3), l2norm=(2, None))]
+    for fuse, placement in product(fuses, [Shard(0), Shard(1)]):
+        x, weight, _ = problem()[0].values()
+        if fuse == kernel.Gated():
+            x = Memory("cpu").randn((ROWS, 3 * CHANNELS, LENGTH), x.dtype, "cl").requires_grad_()
+
+        def run(x, weight=weight, fuse=fuse):
+            results = kernel.causal_conv1d_fn(x, weight, return_final_states=True, fuse=fuse)
+            results = torch.utils._pytree.tree_leaves(results)
+            return *results, *torch.autograd.grad(results, (x, weight), results)
+
+        for got, want in zip(run(distribute_tensor(x, mesh, [placement])), run(x), strict=True):
+            assert_close(got.full_tensor() if isinstance(got, DTensor) else got, want)
+
+
 def compiled_dtensors(kernel, ranks):
     mesh = init_device_mesh("cpu", (ranks,))
     conv = torch.compile(kernel.causal_conv1d_fn, fullgraph=True, backend="aot_eager")
@@ -199,7 +216,7 @@ def run_rank(rank, ranks, store):
     dist.init_process_group("gloo", f"file://{store}", patience, ranks, rank)
     backend = None if torch.cuda.is_available() else "cpu"
     kernel = get_kernel("kernels-community/causal-conv1d", version=3, backend=backend)
-    for check in (split_sequences, rounded_once, dtensors, compiled_dtensors):
+    for check in (split_sequences, rounded_once, dtensors, fused_dtensors, compiled_dtensors):
         check(kernel, ranks)
     dist.barrier()
     dist.destroy_process_group()

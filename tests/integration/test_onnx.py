@@ -34,6 +34,12 @@ def in_a_buffer(kernel, x, states, conv):
     return kernel.causal_conv1d_fn(x, **conv, **options)[0], buffer
 
 
+def gated_then_split(kernel, x, states, conv):
+    gated = kernel.causal_conv1d_fn(torch.cat([x, x + 1, x - 1], 1), **conv, fuse=kernel.Gated())
+    split = kernel.Split((2, 2), l2norm=(2, None))
+    return kernel.causal_conv1d_fn(gated, **conv, initial_states=states, fuse=split)
+
+
 def with_ids(kernel, x, seq_idx, conv):
     return kernel.causal_conv1d_fn(x, **conv, seq_idx=seq_idx, return_final_states=True)
 
@@ -74,6 +80,7 @@ def inputs_for(call, batch_size, length):
     ("call", "dynamo"),
     [
         *((call, True) for call in [with_states, in_a_buffer, with_ids, update, *VARLEN]),
+        (gated_then_split, True),
         *((call, False) for call in [with_states, with_ids]),
     ],
 )

@@ -1,7 +1,7 @@
 """The elementwise steps that a call can take in with its convolution.
 
-A fusion is `epilogue(x, conv(prologue(x)))`. That composition defines it, and serves every call
-that has no fused kernel. Its gradients are written out too, as autograd is off inside an op.
+A fusion is a prologue, the unfused call and an epilogue. That composition defines it, and serves
+every call that has no fused kernel. Its gradients are written out, as autograd is off inside an op.
 """
 
 from __future__ import annotations
@@ -49,10 +49,11 @@ class Fusion:
         """What the caller gets."""
         return outs[0]
 
-    def _prologue(self, x: Tensor) -> Tensor:
-        return x
+    def _prologue(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The convolution's input, and the channels of `x` that skip it to reach the epilogue."""
+        return x, x
 
-    def _epilogue(self, x: Tensor, y: Tensor) -> list[Tensor]:
+    def _epilogue(self, skip: Tensor, y: Tensor) -> list[Tensor]:
         raise NotImplementedError
 
     def _dy(self, x: Tensor, y: Recompute, douts: Sequence[Tensor]) -> Tensor:
@@ -88,13 +89,12 @@ class Gated(Fusion):
     def _streams(self, x: Tensor) -> list[Tensor]:
         return _split(x, [self._channels(x)] * 3)
 
-    def _prologue(self, x: Tensor) -> Tensor:
-        b, _, v = self._streams(x)
-        return b * v
+    def _prologue(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        b, c, v = self._streams(x)
+        return b * v, c
 
-    def _epilogue(self, x: Tensor, y: Tensor) -> list[Tensor]:
-        _, c, _ = self._streams(x)
-        return [as_fused_output(c * y, x)]
+    def _epilogue(self, skip: Tensor, y: Tensor) -> list[Tensor]:
+        return [as_fused_output(skip * y, skip)]
 
     def _dy(self, x: Tensor, y: Recompute, douts: Sequence[Tensor]) -> Tensor:
         _, c, _ = self._streams(x)
@@ -112,8 +112,8 @@ class Residual(Fusion):
     def _options(self) -> tuple[Any, ...]:
         return _RESIDUAL, (), (), 0.0
 
-    def _epilogue(self, x: Tensor, y: Tensor) -> list[Tensor]:
-        return [as_fused_output(y + x, x)]
+    def _epilogue(self, skip: Tensor, y: Tensor) -> list[Tensor]:
+        return [as_fused_output(y + skip, skip)]
 
     def _dx(self, x: Tensor, y: Recompute, douts: Sequence[Tensor], dinput: Tensor) -> Tensor:
         return dinput + douts[0]
@@ -167,13 +167,13 @@ class Split(Fusion):
     def _inverse_norms(self, heads: Tensor) -> Tensor:
         return ((heads * heads).sum(-1, keepdim=True) + self.eps).rsqrt()
 
-    def _epilogue(self, x: Tensor, y: Tensor) -> list[Tensor]:
+    def _epilogue(self, skip: Tensor, y: Tensor) -> list[Tensor]:
         parts = []
         for part, head_size in zip(_split(y, self.sizes), self._head_sizes()):
             if head_size:
                 heads = _as_heads(part, head_size)
                 part = _like_part(heads * self._inverse_norms(heads), part)
-            parts.append(as_fused_output(part, x, copy=not head_size))
+            parts.append(as_fused_output(part, skip, copy=not head_size))
         return parts
 
     def _dy(self, x: Tensor, y: Recompute, douts: Sequence[Tensor]) -> Tensor:
@@ -198,10 +198,9 @@ def _listed(name: str, values: Any) -> Sequence[Any]:
 
 
 def _checked_heads(l2norm: Any, sizes: Sequence[int]) -> tuple[int | None, ...]:
-    heads = tuple(
-        None if head is None else as_integer("each head size in l2norm", head)
-        for head in _listed("l2norm", l2norm)
-    )
+    if any(isinstance(head, bool) for head in _listed("l2norm", l2norm)):  # True would mean 1.
+        raise TypeError("l2norm must have a head size or None for each part, got bool")
+    heads = tuple(None if head is None else as_integer("each of l2norm", head) for head in l2norm)
     if len(heads) != len(sizes) or any(
         head is not None and (head < 1 or size % head != 0) for size, head in zip(sizes, heads)
     ):
@@ -264,13 +263,14 @@ def check_input(call: Call, fuse: Fusion) -> None:
     fuse._check(x, call.weight)
 
 
-def after_prologue(call: Call, fuse: Fusion) -> Call:
-    """The unfused call inside a fused one. It is left to check its other arguments."""
+def after_prologue(call: Call, fuse: Fusion) -> tuple[Call, Tensor]:
+    """The unfused call, which is left to check its other arguments, and the epilogue's `skip`."""
     check_input(call, fuse)
-    return type(call)(fuse._prologue(call.x), *call[1:])
+    x, skip = fuse._prologue(call.x)
+    return type(call)(x, *call[1:]), skip
 
 
 def stand_in(call: Call, fuse: Fusion) -> Call:
-    """The shapes of `after_prologue` without its work, for checks and allocations."""
+    """A call with the shapes of the unfused one, for checks and allocations."""
     check_input(call, fuse)
     return type(call)(call.x.narrow(1, 0, fuse._channels(call.x)), *call[1:])

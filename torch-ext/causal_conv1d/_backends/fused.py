@@ -24,9 +24,9 @@ def new_final_states(conv: Conv, fuse: Fusion, dtype: torch.dtype | None) -> Ten
     return new_conv_states(unfused, dtype)
 
 
-def _outputs(fuse: Fusion, x: Tensor, y: Tensor) -> list[Tensor]:
+def _outputs(fuse: Fusion, skip: Tensor, y: Tensor) -> list[Tensor]:
     """Detached, as autograd would forbid changing a view in place."""
-    return [out.detach() for out in fuse._epilogue(x, y)]
+    return [out.detach() for out in fuse._epilogue(skip, y)]
 
 
 def try_forward(
@@ -43,9 +43,9 @@ def forward(
     outs = try_forward(backend, conv, fuse, final_states_out)
     if outs:
         return outs
-    inner = after_prologue(conv, fuse)
+    inner, skip = after_prologue(conv, fuse)
     y = backend.forward(*inner.tensors(), final_states_out, *inner.options())
-    return _outputs(fuse, conv.x, y)
+    return _outputs(fuse, skip, y)
 
 
 def on_pool(backend: Backend, op: str, arguments: Sequence[Any], fuse: Fusion) -> list[Tensor]:
@@ -55,7 +55,8 @@ def on_pool(backend: Backend, op: str, arguments: Sequence[Any], fuse: Fusion) -
     if outs:
         return outs
     (call,) = OPS[op](*arguments)
-    return _outputs(fuse, call.x, getattr(backend, op)(*after_prologue(call, fuse)))
+    inner, skip = after_prologue(call, fuse)
+    return _outputs(fuse, skip, getattr(backend, op)(*inner))
 
 
 def composed_gradients(
@@ -66,9 +67,9 @@ def composed_gradients(
     differentiate: Callable[[Conv, Tensor], Gradients],
 ) -> Gradients:
     """The two functions are the unfused forward and backward."""
-    x, inner = conv.x, after_prologue(conv, fuse)
-    dinput, *others = differentiate(inner, fuse._dy(x, lambda: convolve(inner), douts))
-    return Gradients(fuse._dx(x, lambda: convolve(inner), douts, dinput), *others)
+    x, (inner, _) = conv.x, after_prologue(conv, fuse)
+    results = differentiate(inner, fuse._dy(x, lambda: convolve(inner), douts))
+    return results._replace(dx=fuse._dx(x, lambda: convolve(inner), douts, results.dx))
 
 
 def backward(
@@ -85,8 +86,8 @@ def backward(
     options = (*conv.options(), *fuse._options())
     if backend.fused_backward(*conv.tensors(), douts, dfinal_states, *results, *options):
         return results
-    del results
-    dx, *others = composed_gradients(
+    del results  # Frees its `dx`.
+    results = composed_gradients(
         conv,
         fuse,
         douts,
@@ -95,4 +96,4 @@ def backward(
             inner, dy, dfinal_states, with_dinitial
         ),
     )
-    return Gradients(as_output(dx, x).detach(), *others)
+    return results._replace(dx=as_output(results.dx, x).detach())

@@ -66,8 +66,8 @@ def differentiate(
     if dout is None:
         # The final state is a copy of inputs, so a NaN among them must not reach a gradient.
         zeros, linear = conv.x.new_zeros(()).expand_as(conv.x), conv.replace(activation=IDENTITY)
-        dx, dweight, *others = differentiate(linear, zeros, dfinal, with_dinitial)
-        return Gradients(dx, torch.zeros_like(dweight), *others)
+        results = differentiate(linear, zeros, dfinal, with_dinitial)
+        return results._replace(dweight=torch.zeros_like(results.dweight))
     if needs_formulas(dout, dfinal):
         return formulas.gradients(conv, dout, dfinal, with_dinitial)
     return gradients(conv, dout, dfinal, with_dinitial)

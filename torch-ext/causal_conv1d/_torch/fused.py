@@ -60,8 +60,9 @@ def _along(
         options = (*conv.options(), *fuse._options())
         results = ops.conv_fused.default(*conv.tensors(), final_dtype, *options)
         return results[: len(fuse._sizes(conv.x))], results[-1]
-    y, final_states = path(after_prologue(conv, fuse), final_dtype)
-    return fuse._epilogue(conv.x, y), final_states
+    inner, skip = after_prologue(conv, fuse)
+    y, final_states = path(inner, final_dtype)
+    return fuse._epilogue(skip, y), final_states
 
 
 def convolve(conv: Conv, fuse: Fusion, return_final_states: bool, buffer: Tensor | None) -> Any:
@@ -103,8 +104,8 @@ class _NoGradient(torch.autograd.Function):
 def _traced_on_pool(op: str, fuse: Fusion, arguments: tuple[Any, ...]) -> list[Tensor]:
     (call,) = OPS[op](*arguments)
     if not _takes_op(dispatch.for_tracer(), call, fuse):
-        y = no_gradient.run_without_gradient(op, *after_prologue(call, fuse))
-        return fuse._epilogue(call.x, y)
+        inner, skip = after_prologue(call, fuse)
+        return fuse._epilogue(skip, no_gradient.run_without_gradient(op, *inner))
     getattr(_checks, op)(stand_in(call, fuse))
     flops.register()
     with torch.no_grad():

@@ -44,9 +44,9 @@ def _gradients(
     given = given[: len(sizes)]
     douts = [_zeros(x, size) if dout is None else dout for dout, size in zip(given, sizes)]
     if all(dout is None for dout in given):  # Then a NaN in the output must reach no gradient.
-        inner = after_prologue(conv, fuse)
-        dinput, *others = autograd.differentiate(inner, None, dfinal, with_dinitial)
-        return Gradients(fuse._dx(x, lambda: douts[0], douts, dinput), *others)
+        inner, _ = after_prologue(conv, fuse)
+        results = autograd.differentiate(inner, None, dfinal, with_dinitial)
+        return results._replace(dx=fuse._dx(x, lambda: douts[0], douts, results.dx))
     if any(autograd.needs_formulas(dout, dfinal) for dout in douts):
         return fused.composed_gradients(
             conv,

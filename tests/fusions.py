@@ -1,0 +1,77 @@
+"""The code that each fusion replaces, written out. Imports nothing from the product.
+
+`around(conv, x)` runs it with any unfused `conv`, and returns a tuple of outputs.
+"""
+
+import dataclasses
+
+import torch
+
+
+@dataclasses.dataclass(frozen=True)
+class Fusion:
+    streams = 1  # channels of x for each of the convolution's
+    reads_padding = True  # so its result there is specified only for finite x
+    normalised = (False,)  # for each output
+
+    def __str__(self):
+        return type(self).__name__.lower()
+
+    def of(self, kernel):
+        """The value of `fuse`."""
+        return getattr(kernel, type(self).__name__)(**dataclasses.asdict(self))
+
+    def outputs(self, result):
+        assert isinstance(result, torch.Tensor)
+        return (result,)
+
+
+class Gated(Fusion):
+    streams = 3
+
+    def around(self, conv, x):
+        b, c, v = x.chunk(3, dim=1)
+        return (c * conv(b * v),)
+
+
+class Residual(Fusion):
+    def around(self, conv, x):
+        return (x + conv(x),)
+
+
+@dataclasses.dataclass(frozen=True)
+class Split(Fusion):
+    sizes: tuple
+    l2norm: tuple | None = None
+    eps: float = 1e-6
+    reads_padding = False
+
+    def __str__(self):
+        parts = [f"{size}h{head}" if head else str(size) for size, head in self._parts]
+        return "+".join(parts) + f"-eps={self.eps}" * (self.eps != Split.eps)
+
+    @property
+    def _parts(self):
+        return list(zip(self.sizes, self.l2norm or [None] * len(self.sizes), strict=True))
+
+    @property
+    def normalised(self):
+        return tuple(head is not None for _, head in self._parts)
+
+    def outputs(self, result):
+        assert type(result) is tuple
+        return result
+
+    def around(self, conv, x):
+        parts = zip(conv(x).split(self.sizes, dim=1), self._parts, strict=True)
+        return tuple(self._normalise(part, head) if head else part for part, (_, head) in parts)
+
+    def _normalise(self, part, head):
+        h = part.to(torch.promote_types(part.dtype, torch.float32)).unflatten(1, (-1, head))
+        h = h * torch.rsqrt((h * h).sum(2, keepdim=True) + self.eps)
+        return h.flatten(1, 2).to(part.dtype)
+
+
+QKV = Split((128, 128, 256), (128, 128, None))
+# One of each, with the channels and the width that its fused kernels serve.
+MODELS = [(Gated(), 16, 3), (Residual(), 16, 4), (Split((128, 128, 8), (128, 128, None)), 264, 4)]
