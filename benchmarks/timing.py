@@ -58,6 +58,23 @@ def device_timer(calls: Sequence[Callable[[], Any]]) -> Timer:
     return sample
 
 
+def stream_timer(call: Callable[[], Any]) -> Timer:
+    """Device time of eager calls, for work so long that the host stays ahead of it."""
+    repeats = 5
+
+    def sample() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        call()  # gives the host its lead
+        start.record()
+        for _ in range(repeats):
+            call()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1000 / repeats
+
+    return sample
+
+
 def host_timer(calls: Sequence[Callable[[], Any]]) -> Timer:
     """The wall clock of an eager call."""
     call, repeats = calls[0], 400
@@ -77,6 +94,14 @@ def medians(timers: dict[str, Timer]) -> dict[str, float]:
     """The timers take turns, so that a slow moment of the machine falls on all alike."""
     rounds = [{name: timer() for name, timer in timers.items()} for _ in range(SAMPLES)]
     return {name: statistics.median(times[name] for times in rounds) for name in timers}
+
+
+def peak_mebibytes(call: Callable[[], Any]) -> float:
+    """The most GPU memory that a call holds at once, its results included."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
 def bandwidth() -> float:
