@@ -52,6 +52,7 @@ FAULTS = [
     ("prefill", "cu_seqlens", None, ["None", "tensor"]),
     ("prefill", "has_initial_state", zeros(3), ["(3,)", "(2,)"]),
     ("varlen_states", "state_len", -1, ["-1", "at least 0"]),
+    ("varlen_states", "state_len", 2**70, [str(2**70), "64 bits"]),
 ]
 
 

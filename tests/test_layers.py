@@ -55,6 +55,14 @@ def test_boundaries_that_cannot_be_honoured_raise(convolve, device, name):
             convolve([1, 2, 3], **{name: offsets})
 
 
+@pytest.mark.parametrize("ids", [0, [0, 1], [[[0, 1]]]], ids=str)
+def test_ids_of_the_wrong_rank_are_reported_as_given(convolve, device, ids):
+    ids = torch.tensor(ids, device=device)
+    with pytest.raises(ValueError, match="seq_idx must have shape") as error:
+        convolve([1, 2, 3], seq_idx=ids)
+    assert str(error.value).endswith(f"got {tuple(ids.shape)}")
+
+
 @pytest.mark.parametrize("keywords", [{"initial_states": [[[1, 2]]]}, {"return_final_states": 1}])
 def test_states_raise(convolve, keywords):
     with pytest.raises(TypeError, match=next(iter(keywords))):

@@ -241,3 +241,5 @@ def varlen_states(call: VarlenStates) -> None:
     check_offsets(call.cu_seqlens, call.x)
     if is_known(call.state_len < 0):
         raise ArgumentError(f"state_len must be at least 0, got {call.state_len}")
+    if is_known(call.state_len > _MAX_INT64):
+        raise ArgumentError(f"state_len must fit in 64 bits, got {call.state_len}")

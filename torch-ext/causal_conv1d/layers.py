@@ -53,7 +53,7 @@ def _convolve(
     if "initial_states" in keywords or "return_final_states" in keywords:
         _refuse_states(keywords)
     seq_idx, cu_seqlens = keywords.get("seq_idx"), None
-    if isinstance(seq_idx, Tensor):
+    if isinstance(seq_idx, Tensor) and seq_idx.dim() == 2:
         missing = x.shape[-1] - seq_idx.shape[-1]
         if not _torch.modes.is_known(missing == 0):
             seq_idx = _extended_ids(seq_idx, missing)

@@ -104,11 +104,11 @@ def require_same_shape(buffer: Tensor, result: Tensor) -> None:
 
 def as_index(value: Any) -> int:
     """`operator.index`. Dynamo traces a NumPy integer as a tensor, and an op needs a constant."""
-    if is_dynamo_compiling() and not isinstance(value, (float, str, type(None))):
+    if is_dynamo_compiling() and getattr(value, "ndim", None) == 0:
         from torch.fx.experimental.symbolic_shapes import guard_scalar
 
         value = torch.as_tensor(value)
-        if value.numel() == 1 and not value.is_floating_point():
+        if not (value.is_floating_point() or value.is_complex()):
             return guard_scalar(value.item())  # type: ignore[return-value]
     return operator.index(value)
 
