@@ -59,6 +59,36 @@ def test_unbacked_sizes(kernel, device, name, axes, minimal):
     assert_all_close(run(compiled), run(lambda function: function))
 
 
+@pytest.mark.parametrize("name", ["varlen_states", "ref", "update_ref"])
+def test_unbacked_sizes_in_plain_pytorch(kernel, device, name):
+    def run(wrap):
+        memory, interface = Memory(device), kernel.causal_conv1d_interface
+        x, weight = memory.values(3, 4, 5).to(device), memory.values(4, 3).to(device)
+        ids = torch.tensor([[0, 0, 1, 1, -1]] * 3, device=device)
+        function, arguments, axes = {
+            "varlen_states": (  # Plain PyTorch, as it needs a gradient.
+                kernel.causal_conv1d_varlen_states,
+                (x[0].clone().requires_grad_(), torch.tensor([0, 1, 4], device=device), 2),
+                {0: [0], 1: [0]},
+            ),
+            "ref": (
+                lambda x, ids: interface.causal_conv1d_ref(x, weight, seq_idx=ids),
+                (x, ids),
+                {0: [0, 2], 1: [0, 1]},
+            ),
+            "update_ref": (
+                interface.causal_conv1d_update_ref,
+                (x, x.flip(2), weight),
+                {0: [0], 1: [0]},
+            ),
+        }[name]
+        for position, indices in axes.items():
+            mark_unbacked(arguments[position], indices)
+        return wrap(function)(*arguments)
+
+    assert_close(run(compiled), run(lambda function: function))
+
+
 @pytest.mark.parametrize("keyword", ["seq_idx", "cu_seq_lens_q"])
 @pytest.mark.parametrize("cached", [0, 2])
 def test_a_layer_with_an_unbacked_length(kernel, device, keyword, cached):
@@ -121,6 +151,13 @@ def test_an_integer_like_dilation_compiles(kernel, device, kind):
     for dilation in (200, 3):
         want = kernel.causal_conv1d_fn(x, weight, dilation=dilation)
         assert_close(conv(x, weight, dilation=kind(dilation)), want)
+
+
+@pytest.mark.parametrize("dilation", [[2], np.array([2]), 2j, torch.tensor(2.5)], ids=repr)
+def test_a_compiled_call_refuses_the_dilations_that_an_eager_one_does(kernel, dilation):
+    for conv in (kernel.causal_conv1d_fn, torch.compile(kernel.causal_conv1d_fn, backend="eager")):
+        with pytest.raises(TypeError, match="dilation must be an integer"):
+            conv(torch.ones(1, 1, 5), torch.ones(1, 3), dilation=dilation)
 
 
 def flops(call):

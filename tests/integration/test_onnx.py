@@ -76,13 +76,9 @@ def inputs_for(call, batch_size, length):
     return x, torch.randint(-1, 2, x.shape[:2]) if call is with_ids else states
 
 
+@pytest.mark.parametrize("dynamo", [True, False])
 @pytest.mark.parametrize(
-    ("call", "dynamo"),
-    [
-        *((call, True) for call in [with_states, in_a_buffer, with_ids, update, *VARLEN]),
-        (gated_then_split, True),
-        *((call, False) for call in [with_states, with_ids]),
-    ],
+    "call", [with_states, in_a_buffer, with_ids, update, gated_then_split, *VARLEN]
 )
 def test_export(kernel, tmp_path, call, dynamo):
     model, path = Model(kernel, call).eval(), tmp_path / "model.onnx"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._arguments import RELU, SILU, Conv, Prefill, Update, VarlenStates
 from .._results import Gradients
-from .._torch.modes import is_known
+from .._torch.modes import is_exporting_onnx, is_known
 from .timeline import Batched, Varlen, concatenate, safe_offsets, select, timeline_for, zero_columns
 
 
@@ -111,17 +111,19 @@ class _Slots:
         self.is_live = (slots >= 0) & (slots < pool.shape[0])
         # The output of a sequence that is not live.
         self.filler = torch.where(slots < 0, 0.0, torch.nan).to(dtype)
-        self._pool = pool if pool.shape[0] > 0 else pool.new_zeros(1, *pool.shape[1:])
+        self._pool = pool.new_zeros(1, *pool.shape[1:]) if is_known(pool.shape[0] == 0) else pool
         self._slots = slots.clamp(0, self._pool.shape[0] - 1)
         self.states = self._pool.detach().index_select(0, self._slots).to(dtype)
 
     def write(self, states: Tensor, is_written: Tensor) -> None:
         """Skipping sequences would need a sync, so they repeat one that is written, if any is."""
-        if states.numel() == 0:
+        if is_known(states.numel() == 0):
             return
         states = torch.where(is_written[:, None, None], states, self.states)
         sources = torch.where(is_written, self._sequences, is_written.int().argmax())
-        self._pool.detach()[self._slots[sources]] = states.detach()[sources].to(self._pool.dtype)
+        # The TorchScript tracer, which the older ONNX exporter uses, loses a write to an alias.
+        pool = self._pool if is_exporting_onnx() else self._pool.detach()
+        pool[self._slots[sources]] = states.detach()[sources].to(self._pool.dtype)
 
 
 def _rotate(states: Tensor, first: Tensor) -> Tensor:
@@ -158,7 +160,8 @@ def prefill(call: Prefill) -> Tensor:
     slots = _Slots(pool, call.conv_state_indices, timeline.sequences, dtype)
     is_read = None if flags is None else flags.bool()[:, None, None]
     inputs = timeline.join(select(is_read, slots.states), x.to(dtype))
-    slots.write(timeline.last_states(inputs), slots.is_live & (timeline.offsets.diff() > 0))
+    has_tokens = timeline.offsets[1:] > timeline.offsets[:-1]
+    slots.write(timeline.last_states(inputs), slots.is_live & has_tokens)
 
     def of_tokens(values: Tensor) -> Tensor:
         """Padding counts as one more sequence, with a value of 0."""

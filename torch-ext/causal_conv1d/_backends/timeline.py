@@ -29,10 +29,9 @@ def zero_columns(like: Tensor, columns: int) -> Tensor:
 
 def safe_offsets(cu_seqlens: Tensor, tokens: int) -> Tensor:
     """Makes wrong offsets harmless, since on a GPU nothing has checked them."""
-    ends = cu_seqlens[1:].long().clamp(0, tokens)
-    if not is_exporting_onnx():  # ONNX has no cummax, and its runtimes check indices.
-        ends = ends.cummax(0).values
-    return torch.nn.functional.pad(ends, (1, 0))
+    offsets = torch.nn.functional.pad(cu_seqlens[1:].long().clamp(0, tokens), (1, 0))
+    # ONNX has no cummax, and its runtimes check indices.
+    return offsets if is_exporting_onnx() else offsets.cummax(0).values
 
 
 def sequence_of_tokens(offsets: Tensor, tokens: int) -> Tensor:
@@ -59,7 +58,8 @@ class Batched:
         self.columns = columns
         self.ids = None
         if seq_idx is not None and not is_known(seq_idx.shape[1] == 0):
-            self.ids = torch.cat([seq_idx[:, :1].expand(-1, columns), seq_idx], 1).unsqueeze(1)
+            state_ids = seq_idx.narrow(1, 0, 1).expand(-1, columns)
+            self.ids = torch.cat([state_ids, seq_idx], 1).unsqueeze(1)
 
     def shifted(self, inputs: Tensor, lag: int) -> Tensor:
         """The value `lag` positions before each output."""
