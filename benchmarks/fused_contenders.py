@@ -35,12 +35,6 @@ def eager_l2norm(heads: Tensor) -> Tensor:
     return import_module("fla.modules.norm.l2norm").l2norm(heads) if has_fla else l2norm(heads)
 
 
-def split(block: Block, y: Tensor, norm: Callable[[Tensor], Tensor] = l2norm) -> list[Tensor]:
-    *keys, values = y.split(list(block.sizes), -1)
-    units = [norm(part.unflatten(-1, (-1, HEAD_SIZE))).flatten(-2) for part in keys]
-    return [part.contiguous() for part in (*units, values)]
-
-
 def around(
     block: Block,
     conv: Callable[[Inputs, Tensor], Tensor],
@@ -53,7 +47,11 @@ def around(
             b, c, v = inputs.tokens.chunk(3, -1)
             return [c * conv(inputs, b * v)]
         y = conv(inputs, inputs.tokens)
-        return [inputs.tokens + y] if block.fusion == "residual" else split(block, y, norm)
+        if block.fusion == "residual":
+            return [inputs.tokens + y]
+        q, k, v = y.split(list(block.sizes), -1)
+        q, k = (norm(part.unflatten(-1, (-1, HEAD_SIZE))).flatten(-2) for part in (q, k))
+        return [q.contiguous(), k.contiguous(), v.contiguous()]
 
     return run
 
@@ -78,12 +76,10 @@ def call_kernel(kernel: ModuleType, block: Block, inputs: Inputs, x: Tensor, fus
 
 def fused(block: Block) -> Run:
     kernel = load_kernel()
-    heads = [HEAD_SIZE] * (len(block.sizes) - 1) + [None]
-    fuse = {
-        "gated": kernel.Gated(),
-        "residual": kernel.Residual(),
-        "split": kernel.Split(block.sizes, l2norm=heads),
-    }[block.fusion]
+    if block.fusion == "split":
+        fuse = kernel.Split(block.sizes, l2norm=(HEAD_SIZE, HEAD_SIZE, None))
+    else:
+        fuse = kernel.Gated() if block.fusion == "gated" else kernel.Residual()
 
     def run(inputs: Inputs) -> Sequence[Tensor]:
         result = call_kernel(kernel, block, inputs, inputs.tokens.mT, fuse)
@@ -142,33 +138,40 @@ def fla(block: Block) -> Run | None:
     return around(block, conv, eager_l2norm)
 
 
+def sglang_module(name: str) -> ModuleType:
+    os.environ.setdefault("SGLANG_HOST_IP", "127.0.0.1")  # or it probes the network for one
+    return import_module(f"sglang.kernels.ops.{name}")
+
+
+def sglang_gated(block: Block, inputs: Inputs) -> Sequence[Tensor]:
+    module = sglang_module("mamba.lfm_short_conv")
+    shared = *inputs.tokens.flatten(0, 1).chunk(3, -1), inputs.weight, inputs.pool
+    if block.use == "decode":
+        return [module.fused_lfm_short_conv_decode(*shared, inputs.slots)[:, None]]
+    indices = inputs.cu_seqlens, inputs.slots, inputs.resumed
+    return [module.fused_lfm_short_conv_prefill(*shared, *indices, max(block.lengths))[None]]
+
+
+def sglang_split(block: Block, inputs: Inputs) -> Sequence[Tensor]:
+    """Its Triton convolution, then one kernel that splits and normalises."""
+    module = sglang_module("mamba.causal_conv1d_triton")
+    x, weight, pool = inputs.tokens.flatten(0, 1), inputs.weight, inputs.pool
+    if block.use == "decode":
+        options = {"activation": block.activation, "conv_state_indices": inputs.slots}
+        y = module.causal_conv1d_update(x, pool, weight, **options)
+    else:
+        indices = inputs.cu_seqlens, list(block.lengths), inputs.slots, inputs.resumed
+        y = module.causal_conv1d_fn(x.T, weight, None, pool, *indices, block.activation).T
+    parts = sglang_module("attention.triton_gdn_fused_proj").fused_qkv_split_gdn_prefill(
+        y, *(size // HEAD_SIZE for size in block.sizes), *[HEAD_SIZE] * 3, normalize_qk=True
+    )
+    return [part.view(block.batch, block.length, -1) for part in parts]
+
+
 def sglang(block: Block) -> Run | None:
-    """Its gated kernels for LFM2, or its Triton convolution and then a compiled split."""
     if block.use == "training" or block.pool_channel_last:
         return None
-    os.environ.setdefault("SGLANG_HOST_IP", "127.0.0.1")  # or it probes the network for one
-    name = "lfm_short_conv" if block.fusion == "gated" else "causal_conv1d_triton"
-    module, epilogue = import_module(f"sglang.kernels.ops.mamba.{name}"), compile_(split)
-
-    def gated(inputs: Inputs) -> Sequence[Tensor]:
-        shared = *inputs.tokens.flatten(0, 1).chunk(3, -1), inputs.weight, inputs.pool
-        if block.use == "decode":
-            return [module.fused_lfm_short_conv_decode(*shared, inputs.slots)[:, None]]
-        indices = inputs.cu_seqlens, inputs.slots, inputs.resumed
-        return [module.fused_lfm_short_conv_prefill(*shared, *indices, max(block.lengths))[None]]
-
-    def convolve_and_split(inputs: Inputs) -> Sequence[Tensor]:
-        x, weight, pool = inputs.tokens.flatten(0, 1), inputs.weight, inputs.pool
-        if block.use == "decode":
-            y = module.causal_conv1d_update(
-                x, pool, weight, None, block.activation, conv_state_indices=inputs.slots
-            )
-            return epilogue(block, y[:, None])
-        indices = inputs.cu_seqlens, list(block.lengths), inputs.slots, inputs.resumed
-        y = module.causal_conv1d_fn(x.T, weight, None, pool, *indices, block.activation)
-        return epilogue(block, y.T[None])
-
-    return gated if block.fusion == "gated" else convolve_and_split
+    return partial(sglang_gated if block.fusion == "gated" else sglang_split, block)
 
 
 def installed_peers() -> dict[str, Contender]:

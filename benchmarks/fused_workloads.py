@@ -27,7 +27,7 @@ class Inputs:
 class Block:
     name: str
     fusion: Literal["gated", "residual", "split"]
-    sizes: tuple[int, ...]  # of the outputs. A split normalises all but the last
+    sizes: tuple[int, ...]  # of the outputs. A split's are q, k and v
     width: int = 4
     activation: str | None = None
     use: Literal["training", "prefill", "decode"] = "training"
