@@ -2,9 +2,11 @@
 
 import collections
 import dataclasses
+import sys
 
 import pytest
 import torch
+from kernels import use_kernel_mapping
 
 
 @pytest.fixture(autouse=True)
@@ -15,6 +17,14 @@ def _exact_and_offline(monkeypatch):
         monkeypatch.setattr(torch.version, "cuda", None)
         monkeypatch.setattr(torch.version, "hip", None)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def nothing_else_installed(monkeypatch):
+    for package in ("causal_conv1d", "mamba_ssm", "fla"):
+        monkeypatch.setitem(sys.modules, package, None)
+    with use_kernel_mapping({}, inherit_mapping=False):
+        yield
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """DTensor inputs and the sequence-parallel helper on gloo ranks, against one process."""
 
+import copy
 import os
 from datetime import timedelta
 from itertools import product
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from kernels import get_kernel
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 
@@ -209,6 +211,21 @@ def rounded_once(kernel, ranks):
     assert weight.grad == 1
 
 
+def sharded_module(kernel, ranks):
+    """FSDP2 averages the ranks' gradients."""
+    torch.manual_seed(0)
+    whole, x = kernel.CausalConv1d(CHANNELS, activation="silu"), torch.randn(ranks, 9, CHANNELS)
+    sharded = fully_shard(copy.deepcopy(whole), mesh=init_device_mesh("cpu", (ranks,)))
+    states, state, own = whole.new_state(ranks), sharded.new_state(1), [dist.get_rank()]
+    for chunk in x.split(5, 1):
+        got, want = sharded(chunk[own], state), whole(chunk, states)
+        assert torch.equal(got, want[own]) and torch.equal(state, states[own])
+        got.square().sum().backward()
+        (want.square().sum() / ranks).backward()
+    for got, want in zip(sharded.parameters(), whole.parameters(), strict=True):
+        assert_close(got.grad.full_tensor(), want.grad)
+
+
 def run_rank(rank, ranks, store):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
@@ -216,7 +233,8 @@ def run_rank(rank, ranks, store):
     dist.init_process_group("gloo", f"file://{store}", patience, ranks, rank)
     backend = None if torch.cuda.is_available() else "cpu"
     kernel = get_kernel("kernels-community/causal-conv1d", version=3, backend=backend)
-    for check in (split_sequences, rounded_once, dtensors, fused_dtensors, compiled_dtensors):
+    checks = (split_sequences, rounded_once, dtensors, fused_dtensors, compiled_dtensors)
+    for check in (*checks, sharded_module):
         check(kernel, ranks)
     dist.barrier()
     dist.destroy_process_group()

@@ -49,6 +49,13 @@ def test_decode(layer, device, calls):
     assert_close(torch.cat(outputs, 1), expected(layer, x, x)[0])
 
 
+def test_its_checkpoint_loads_into_the_module(layer, kernel, device):
+    module = kernel.CausalConv1d(256, activation="silu", device=device, dtype=torch.bfloat16)
+    module.load_state_dict(layer.state_dict())
+    x = torch.randn(2, 9, 256, device=device, dtype=torch.bfloat16)
+    assert torch.equal(module(x), layer(x)[0])
+
+
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_backward_after_its_own_triton_forward(layer, device, calls):
     x, dout = torch.randn(2, 2, 96, 256, device=device, dtype=torch.bfloat16)

@@ -94,3 +94,28 @@ def test_export(kernel, tmp_path, call, dynamo):
         results = session.run(None, {name: each.numpy() for name, each in zip(axes, inputs)})
         for got, want in zip(results, model(*inputs), strict=True):
             assert_close(torch.from_numpy(got), want)
+
+
+@pytest.mark.parametrize("fuse", [None, "Gated"])
+def test_the_module_streams(kernel, tmp_path, fuse):
+    class Step(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = kernel.CausalConv1d(CHANNELS, fuse=fuse and getattr(kernel, fuse)())
+
+        def forward(self, x, state):
+            state = state.clone()
+            return self.conv(x, state), state
+
+    model, path = Step().eval(), tmp_path / "model.onnx"
+    x, state = torch.randn(2, 9, CHANNELS * (3 if fuse else 1)), model.conv.new_state(2)
+    axes = {"x": {1: "length"}, "state": {}}
+    torch.onnx.export(model, (x, state), path, dynamic_shapes=axes, input_names=list(axes))
+    assert {node.domain for node in onnx.load(path).graph.node} == {""}
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    state, outs = state.numpy(), []
+    for chunk in x.split([5, 1, 3], 1):
+        out, state = session.run(None, {"x": chunk.numpy(), "state": state})
+        outs.append(torch.from_numpy(out))
+    assert_close(torch.cat(outs, 1), model.conv(x))

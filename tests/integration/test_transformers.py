@@ -1,28 +1,31 @@
-"""Each way into transformers, against the stock model."""
+"""transformers on the hub layers and on the installed package, against the stock model."""
 
 import inspect
 import re
-import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 import torch
 from kernels import LayerRepository, Mode, kernelize, use_kernel_mapping
-from tiny_models import MODELS, tiny_model
+from model_runs import (
+    NEW_TOKENS,
+    assert_match,
+    compile_forward,
+    convolutions,
+    generate,
+    gradients,
+    tokens,
+    train,
+)
+from tiny_models import tiny_model
 from transformers.integrations import hub_kernels
 
 PAGE = Path(__file__).parents[2] / "docs/integration.md"
 LAYERS = ("causal_conv1d_fn", "causal_conv1d_update")
-NEW_TOKENS = 4
+MODELS = ("mamba", "mamba2", "falcon_h1", "qwen3_next", "lfm2", "lfm3", "qwen4_moe")
 
-
-@pytest.fixture(autouse=True)
-def _nothing_else_installed(monkeypatch):
-    for package in ("causal_conv1d", "mamba_ssm", "fla"):
-        monkeypatch.setitem(sys.modules, package, None)
-    with use_kernel_mapping({}, inherit_mapping=False):
-        yield
+pytestmark = pytest.mark.usefixtures("nothing_else_installed")
 
 
 def through_hub(name, device):
@@ -50,49 +53,6 @@ def load(route, device, install, monkeypatch):
     return installed if route == "installed" else lambda name: through_hub(name, device)
 
 
-def tokens(device, length=11, rows=2):
-    generator = torch.Generator().manual_seed(length)
-    return torch.randint(3, 96, (rows, length), generator=generator).to(device)
-
-
-def train(model, ids, **options):
-    logits = model.train()(ids, use_cache=False, **options).logits
-    return {"logits": logits, **gradients(model, logits)}
-
-
-def gradients(model, logits):
-    parameters = dict(model.named_parameters())
-    values = torch.autograd.grad(
-        logits.sin().sum(), list(parameters.values()), materialize_grads=True
-    )
-    return dict(zip(parameters, values, strict=True))
-
-
-def generate(model, ids):
-    result = model.eval().generate(
-        ids,
-        min_new_tokens=NEW_TOKENS,
-        max_new_tokens=NEW_TOKENS,
-        do_sample=False,
-        return_dict_in_generate=True,
-        output_logits=True,
-    )
-    return {"tokens": result.sequences, "logits": torch.stack(result.logits)}
-
-
-def assert_match(got, want):
-    """Float32 rounding, grown by the layers after the convolution."""
-    assert got.keys() == want.keys()
-    for name, tensor in want.items():
-        error, size = (got[name] - tensor).abs().max(), tensor.abs().max()
-        assert error <= 2e-4 * size + 1e-6, f"{name} is off by {error}, in values up to {size}"
-
-
-def convolutions(model, dilated=True):
-    filters = [module for module in model.modules() if isinstance(module, torch.nn.Conv1d)]
-    return sum(dilated or conv.dilation == (1,) for conv in filters)
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_trains_and_generates_as_the_stock_model(name, device, route, load, calls):
     ids, short = tokens(device), tokens(device, length=2)
@@ -112,21 +72,8 @@ def test_trains_and_generates_as_the_stock_model(name, device, route, load, call
         assert calls.total() == served * NEW_TOKENS
 
 
-def compile_forward(model, backend):
-    """Returns the names of the ops in the graphs, filled as they are traced."""
-    traced = set()
-
-    def record(graph, inputs):
-        traced.update(str(node.target).partition(".")[2] for node in graph.graph.nodes)
-        return torch._dynamo.lookup_backend(backend)(graph, inputs)
-
-    torch.compiler.reset()
-    model.forward = torch.compile(model.forward, backend=record)
-    return traced
-
-
 @pytest.mark.parametrize("run", [generate, train])
-@pytest.mark.parametrize("name", list(MODELS)[::-1])  # the slowest first
+@pytest.mark.parametrize("name", MODELS[::-1])  # the slowest first
 def test_compiled(name, run, device, calls):
     ids = tokens(device, length=5)
     want = run(tiny_model(name, device), ids)
@@ -183,17 +130,6 @@ def test_ids_with_a_cache_and_a_prompt_shorter_than_the_filter(device, calls):
     assert calls == {"forward": 1}
 
 
-def test_the_recipe_in_the_docs(device, calls):
-    tiny_model("lfm2", device)
-    recipe = re.search(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)[1]
-    with torch.device(device):
-        exec(recipe, names := {})
-    assert calls == {"forward": 1}
-    for switch in (names["model"].eval, names["model"].train):
-        switch()(tokens(device), use_cache=False)
-    assert calls == {"forward": 3}
-
-
 def test_the_hub_kernels_entries_in_the_docs(device, calls, monkeypatch, tmp_path):
     entries = re.search(r"```text\n(for name.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)[
         1
@@ -203,11 +139,12 @@ def test_the_hub_kernels_entries_in_the_docs(device, calls, monkeypatch, tmp_pat
     exec(
         before + textwrap.indent(entries, "    ") + mark + after, names := vars(hub_kernels).copy()
     )
+    layers = ("causal_conv1d_forward", *LAYERS)
     mapping = {
-        layer: names["_build_kernel_mapping"]()[layer] for layer in LAYERS
+        layer: names["_build_kernel_mapping"]()[layer] for layer in layers
     }  # The rest download.
     monkeypatch.setattr(hub_kernels, "_KERNEL_MAPPING_CACHE", mapping)
-    for layer in LAYERS:
+    for layer in layers:
         assert mapping[layer]["rocm"] == mapping[layer]["cuda"] == mapping[layer]["cpu"]
 
     ids, stock = tokens(device), tiny_model("lfm2", device)

@@ -18,7 +18,9 @@ from ._functions import (
     causal_conv1d_varlen_states,
 )
 from ._fusions import Gated, Residual, Split
+from ._module import CausalConv1d
 from ._torch import ops as _registered_ops
+from ._transformers import use_in
 
 _registered_ops.register()
 
@@ -26,6 +28,7 @@ _registered_ops.register()
 __version__ = "1.7.0+hub.3"
 
 __all__ = [
+    "CausalConv1d",
     "Gated",
     "Residual",
     "Split",
@@ -38,4 +41,5 @@ __all__ = [
     "cpp_functions",
     "layers",
     "routes",
+    "use_in",
 ]

@@ -1,0 +1,146 @@
+"""The convolution as a module, for new models."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _checks
+from ._checks import ArgumentError
+from ._functions import causal_conv1d_fn, causal_conv1d_update
+from ._fusions import Gated, Residual, Split, check_type
+from ._torch.modes import is_known
+
+
+class CausalConv1d(nn.Module):
+    """A causal depthwise convolution of tokens, with the parameters of a depthwise `nn.Conv1d`.
+
+    `activation`, `dilation` and `fuse` are as in `causal_conv1d_fn`. With `fuse=Gated()`, the input
+    has 3 times `channels`.
+    """
+
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        channels: int,
+        kernel_size: int = 4,
+        *,
+        bias: bool = True,
+        activation: str | None = None,
+        dilation: int = 1,
+        fuse: Gated | Residual | Split | None = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.channels = _in_range("channels", channels, math.inf)
+        self.kernel_size = _in_range("kernel_size", kernel_size, _checks.MAX_WIDTH)
+        widest = _checks.MAX_HISTORY // max(self.kernel_size - 1, 1)
+        self.dilation = _in_range("dilation", dilation, widest)
+        _checks.activation_code(activation)
+        if fuse is not None:
+            check_type(fuse)
+        self.activation, self.fuse = activation, fuse
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+        self.weight = parameter(self.channels, 1, self.kernel_size)
+        self.register_parameter("bias", parameter(self.channels) if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draws the values that `nn.Conv1d` would."""
+        nn.init.kaiming_uniform_(self.weight, a=math.sqrt(5))
+        if self.bias is not None:
+            bound = 1 / math.sqrt(self.kernel_size)
+            nn.init.uniform_(self.bias, -bound, bound)
+
+    def new_state(self, batch: int) -> Tensor:
+        """The zero state of `batch` sequences, with the device and dtype of the weight."""
+        shape = (batch, self.channels, self._history())
+        like_weight: dict[str, Any] = {"device": self.weight.device, "dtype": self.weight.dtype}
+        return torch.empty_permuted(shape, (0, 2, 1), **like_weight).zero_()
+
+    def forward(
+        self,
+        x: Tensor,
+        state: Tensor | None = None,
+        *,
+        seq_idx: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+    ) -> Any:
+        """Returns a tensor with the axes of `x`, or with `fuse=Split(...)` a tuple of them.
+
+        Args:
+            x: (B, L, D), or (T, D) for a batch of one.
+            state: the inputs before `x`, from `new_state`. It is advanced in place, and stays out
+                of the graph.
+            seq_idx: (B, L) or (T,) ids of packed sequences.
+            cu_seqlens: (N + 1,) offsets that cut a batch of one into N sequences, with N states.
+        """
+        is_flat = isinstance(x, Tensor) and x.dim() == 2
+        channels = 3 * self.channels if isinstance(self.fuse, Gated) else self.channels
+        axes = ("tokens",) if is_flat else ("batch", "length")
+        _checks.check_tensor("x", x, (*axes, channels), x)
+        if is_flat:
+            x = x[None]
+            if isinstance(seq_idx, Tensor) and seq_idx.dim() == 1:
+                seq_idx = seq_idx[None]
+
+        def as_tokens(out: Tensor) -> Tensor:
+            return out.transpose(1, 2).squeeze(0) if is_flat else out.transpose(1, 2)
+
+        out = self._convolve(x.transpose(1, 2), state, seq_idx, cu_seqlens)
+        return tuple(map(as_tokens, out)) if isinstance(out, tuple) else as_tokens(out)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.channels}, kernel_size={self.kernel_size}, bias={self.bias is not None}, "
+            f"activation={self.activation!r}, dilation={self.dilation}, fuse={self.fuse}"
+        )
+
+    def _history(self) -> int:
+        return (self.kernel_size - 1) * self.dilation
+
+    def _convolve(
+        self, x: Tensor, state: Tensor | None, seq_idx: Tensor | None, cu_seqlens: Tensor | None
+    ) -> Any:
+        weight, bias = self.weight.squeeze(1), self.bias
+        options: dict[str, Any] = {
+            "activation": self.activation,
+            "dilation": self.dilation,
+            "fuse": self.fuse,
+        }
+        if state is None:
+            return causal_conv1d_fn(x, weight, bias, seq_idx, cu_seqlens=cu_seqlens, **options)
+
+        self._check_state(state, x, cu_seqlens if seq_idx is None else None)
+        is_packed = seq_idx is not None or cu_seqlens is not None
+        if not (is_packed or torch.is_grad_enabled()) and is_known(x.shape[2] == 1):
+            return causal_conv1d_update(x, state, weight, bias, **options)
+        state = state.detach()  # This alias joins the graph, in place of the caller's tensor.
+        return causal_conv1d_fn(
+            x, weight, bias, seq_idx, state, True, state, cu_seqlens=cu_seqlens, **options
+        )[0]
+
+    def _check_state(self, state: Tensor, x: Tensor, cu_seqlens: Tensor | None) -> None:
+        sequences = x.shape[0] if cu_seqlens is None else _checks.check_offsets(cu_seqlens, x)
+        shape = (sequences, self.channels, self._history())
+        _checks.check_tensor("state", state, shape, x, written=True)
+        if state.dtype != x.dtype and state.dtype.itemsize <= x.dtype.itemsize:
+            raise ArgumentError(
+                f"state must hold the {x.dtype} values of x exactly, got {state.dtype}"
+            )
+
+
+def _in_range(name: str, value: int, most: float) -> int:
+    value = _checks.as_integer(name, value)
+    if not 1 <= value <= most:
+        wanted = "at least 1" if most == math.inf else f"1 to {most}"
+        raise ArgumentError(f"{name} must be {wanted}, got {value}")
+    return value

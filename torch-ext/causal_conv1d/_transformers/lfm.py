@@ -1,0 +1,41 @@
+"""The gated block of LFM2 and LFM3 as one fused call."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor
+
+from .._fusions import Gated
+from .convolution import causal_conv1d_forward
+
+# The SHA-256 of the source of Lfm2ShortConv.forward in transformers 5.27, which LFM3, LFM2-MoE and
+# Liquid Codec share. Add a later version's only if `gated_forward` still does all that it does.
+_KNOWN_VERSIONS = {"ab35322f9346b8a5c85247c403f6955734aff5dcfc4a4c9047a43e219c889e52"}
+
+_GATED = Gated()
+
+
+def is_gated_forward(function: FunctionType) -> bool:
+    try:
+        source = inspect.getsource(function.__code__)
+    except OSError:
+        return False
+    return hashlib.sha256(source.encode()).hexdigest() in _KNOWN_VERSIONS
+
+
+def gated_forward(
+    self: Any,
+    hidden_states: Tensor,
+    cache: Any = None,
+    attention_mask: Tensor | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    if attention_mask is not None:
+        hidden_states = hidden_states * attention_mask.unsqueeze(2).to(hidden_states.dtype)
+    x = self.in_proj(hidden_states).mT
+    out = causal_conv1d_forward(self.conv, x, cache, self.layer_idx, fuse=_GATED, **kwargs)
+    return self.out_proj(out.mT)
