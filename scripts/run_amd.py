@@ -20,6 +20,7 @@ from buildlib import ROOT, exit_on_build_error, manifest
 from buildlib.amd_interpreter import SOURCES, build_interpreted, build_runtime, environment
 
 BUDGETS = manifest.read("tests/amd_interpreter/budgets.toml")
+COLUMNS = ("slots", "waves", "accesses", "stalls")
 Counts = dict[str, dict[str, float]]
 
 
@@ -50,7 +51,7 @@ def run_tests(env: dict[str, str], pytest_args: list[str]) -> int:
 def over_budget(counts: Counts, budgets: Counts) -> Iterator[str]:
     for row, count in counts.items():
         budget = budgets[row]
-        for cost in ("slots", "accesses"):
+        for cost in ("slots", "accesses", "stalls"):
             if count[cost] > budget[cost]:
                 yield f"{row} takes {count[cost]} {cost}, over its budget of {budget[cost]}"
         if count["waves"] < budget["waves"]:
@@ -67,9 +68,9 @@ def run_count(env: dict[str, str], budgets: Counts, names: list[str], as_json: b
         brief = {row: {key: counts[row][key] for key in ("slots", "waves")} for row in counts}
         print(json.dumps(brief, indent=2))
     else:
-        print(f"{'':24}{'slots':>7}{'waves':>7}{'accesses':>10}")
+        print(" " * 24, *(f"{column:>8}" for column in COLUMNS))
         for row, count in counts.items():
-            print(f"{row:24}{count['slots']:7.2f}{count['waves']:7g}{count['accesses']:10.2f}")
+            print(f"{row:24}", *(f"{count[column]:8g}" for column in COLUMNS))
     faults = list(over_budget(counts, budgets)) if budgets else []
     for fault in faults:
         print(f"error: {fault}", file=sys.stderr)

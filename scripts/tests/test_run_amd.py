@@ -82,14 +82,17 @@ def test_planted_fault(run, fault):
         assert (message if shows else "right") in run(fault, arch, order), (arch, order)
 
 
-def test_slots_are_the_vector_instructions_that_ran(run, tmp_path):
+def test_counts_are_of_the_instructions_that_ran(run, tmp_path):
     log, profile = tmp_path / "log", tmp_path / "profile"
     run("none", "gfx942", AMD_LAUNCH_LOG=log, AMD_PROFILE=profile)
     lines = re.findall(r"^ *(\d+)  (\w+)", profile.read_text(), re.MULTILINE)
     waves = 2 * 128 // 64
     assert sum(int(count) for count, name in lines if name == "s_endpgm") == waves
     vector = sum(int(count) for count, name in lines if name.startswith("v_"))
-    assert json.loads(log.read_text())["slots"] == 64 * vector > 0
+    launch = json.loads(log.read_text())
+    assert launch["slots"] == 64 * vector > 0
+    # Each wave loads once and needs the value at once, and each block stores once.
+    assert (launch["stalls"], launch["accesses"]) == (64 * waves, 64 * (waves + 2))
 
 
 @pytest.mark.parametrize("arch", ARCHS)
@@ -111,5 +114,5 @@ def test_occupancy_is_the_compilers(runtime, arch, tmp_path):
     [({}, 0), ({"slots": 19}, 0), ({"slots": 20.1}, 1), ({"waves": 2.5}, 1), ({"accesses": 2}, 1)],
 )
 def test_a_worse_count_is_over_budget(change, faults):
-    budget = {"slots": 20, "waves": 3, "accesses": 1}
+    budget = {"slots": 20, "waves": 3, "accesses": 1, "stalls": 1}
     assert len(list(run_amd.over_budget({"row": budget | change}, {"row": budget}))) == faults

@@ -1,7 +1,7 @@
 """Runs a model's calls at full size, and prints what each cost as JSON. run_amd.py starts it.
 
-Slots and accesses are those of all of a call's launches, for each element of `x`. Waves are those
-that a SIMD holds of the launch with the most slots. Each call is bfloat16, of width 4, with SiLU.
+Counts are those of all of a call's launches, for each element of `x`. Waves are those that a SIMD
+holds of the launch with the most slots. Each call is bfloat16, of width 4, with SiLU.
 """
 
 import json
@@ -23,13 +23,12 @@ def cost(call, elements):
     log.write_text("")
     result = call()
     launches = [json.loads(line) for line in log.read_text().splitlines()]
-    slots, accesses = (sum(each[key] for each in launches) for key in ("slots", "accesses"))
     main = max(launches, key=lambda launch: launch["slots"])
-    return result, {
-        "slots": round(slots / elements, 2),
-        "waves": main["waves"],
-        "accesses": round(accesses / elements, 2),
+    counts = {
+        key: round(sum(launch[key] for launch in launches) / elements, digits)
+        for key, digits in (("slots", 2), ("accesses", 2), ("stalls", 3))
     }
+    return result, counts | {"waves": main["waves"]}
 
 
 def convolution(name, batch, channels, length, channel_last=True, sequence_length=None):

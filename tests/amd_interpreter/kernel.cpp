@@ -55,6 +55,7 @@ void start_wave(Wave& wave, const Footprint& block, int first) {
   std::memset(wave.scalars, kPoison, sizeof(wave.scalars));
   wave.size = card().wave_size();
   wave.next = 0;
+  wave.loads.reset();
   wave.state = Wave::State::kRunning;
   wave.scalars[kNull] = wave.scalars[kScc] = 0;
   wave.set_mask(kExec, low_bits(block.threads - first));

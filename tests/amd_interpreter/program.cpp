@@ -1,8 +1,10 @@
 #include "program.h"
 
 #include <iomanip>
+#include <optional>
 #include <set>
 
+#include "card.h"
 #include "decode.h"
 #include "fault.h"
 
@@ -27,8 +29,11 @@ int slots_of(std::string_view text) {
   return text.starts_with("v_");
 }
 
-bool is_access(std::string_view text) {
-  return starts_with_any(text, {"global_load", "global_store", "flat_"});
+// How many global loads a wait leaves in flight, if it waits for any.
+std::optional<int> loads_left_by(const std::string& text) {
+  if (const size_t at = text.find("vmcnt("); at != text.npos) return std::stoi(text.substr(at + 6));
+  if (!text.starts_with("s_wait_loadcnt")) return {};
+  return Instruction(text).operands.at(0).integer >> (text.contains("dscnt") ? 8 : 0);
 }
 
 }  // namespace
@@ -47,6 +52,7 @@ Program::Program(const std::string& listing) {
   for (Line& line : lines_) {
     try {
       line.step = decode(line);
+      line.slots = slots_of(line.text);
     } catch (Unknown) {
       if (names.insert(Instruction(line.text).name).second) unknown += "\n  " + line.text;
     }
@@ -54,8 +60,10 @@ Program::Program(const std::string& listing) {
   if (!unknown.empty()) throw Fault("unknown instructions:", unknown);
 }
 
-Step Program::decode(const Line& line) const {
+Step Program::decode(const Line& line) {
   const std::string& text = line.text;
+  if (const auto left = loads_left_by(text))
+    return [this, left](Wave& wave) { counts_.stalls += wave.loads.wait(*left); };
   if (has_no_effect(text)) return [](Wave&) {};
   if (const size_t gap = text.find(" :: "); gap != text.npos)
     return decode_dual(Instruction(text.substr(0, gap)), Instruction(text.substr(gap + 4)));
@@ -70,7 +78,17 @@ Step Program::decode(const Line& line) const {
                                         : decode_memory(instruction);
   }
   if (instruction.has_modifiers()) throw Unknown{};
-  return step;
+  const bool is_access = starts_with_any(text, {"global_", "flat_"});
+  return is_access ? counted_access(step, text.contains("_load_")) : step;
+}
+
+Step Program::counted_access(Step access, bool loads) {
+  return [=, this, queues_stores = card().is_cdna()](Wave& wave) {
+    access(wave);
+    ++counts_.accesses;
+    if (loads) wave.loads.add_load();
+    if (!loads && queues_stores) wave.loads.add_store();
+  };
 }
 
 // Empty for any other instruction.
@@ -103,6 +121,8 @@ void Program::run(Wave& wave) {
   for (wave.state = Wave::State::kRunning; wave.state == Wave::State::kRunning;) {
     Line& line = lines_.at(wave.next++);
     ++line.count;
+    counts_.slots += line.slots;
+    wave.loads.pass(line.slots);
     try {
       line.step(wave);
     } catch (const Fault& fault) {
@@ -113,18 +133,7 @@ void Program::run(Wave& wave) {
 
 void Program::reset_counts() {
   for (Line& line : lines_) line.count = 0;
-}
-
-u64 Program::slots() const {
-  u64 slots = 0;
-  for (const Line& line : lines_) slots += line.count ? line.count * slots_of(line.text) : 0;
-  return slots;
-}
-
-u64 Program::accesses() const {
-  u64 accesses = 0;
-  for (const Line& line : lines_) accesses += line.count && is_access(line.text) ? line.count : 0;
-  return accesses;
+  counts_ = {};
 }
 
 void Program::print_counts(std::ostream& out) const {

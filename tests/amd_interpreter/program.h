@@ -7,19 +7,24 @@
 
 namespace amd {
 
+// Summed over waves.
+struct Counts {
+  u64 slots = 0;     // vector instructions, where one of the transcendental unit's counts as 4
+  u64 accesses = 0;  // vector loads and stores of global memory
+  u64 stalls = 0;
+};
+
 class Program {
  public:
   // Throws a fault that names every instruction in `listing` which the interpreter lacks.
   explicit Program(const std::string& listing);
+  Program(const Program&) = delete;  // its steps point to it
 
   // Until the wave comes to a barrier or ends.
   void run(Wave& wave);
 
   void reset_counts();
-  // Vector instructions that waves have issued. One of the transcendental unit's counts as 4.
-  u64 slots() const;
-  // Their vector loads and stores of global memory.
-  u64 accesses() const;
+  const Counts& counts() const { return counts_; }
   void print_counts(std::ostream& out) const;
 
  private:
@@ -27,13 +32,16 @@ class Program {
     std::string text;
     u64 address;
     Step step;
+    int slots = 0;
     u64 count = 0;
   };
 
-  Step decode(const Line& line) const;
+  Step decode(const Line& line);
+  Step counted_access(Step access, bool loads);
   Step decode_control(const Instruction& instruction, u64 address) const;
 
   std::vector<Line> lines_;
+  Counts counts_;
 };
 
 }  // namespace amd

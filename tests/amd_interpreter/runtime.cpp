@@ -66,10 +66,12 @@ hipError_t with_kernel(const void* stub, Body body) {
 void record(const Kernel& kernel, const Footprint& block) {
   if (const char* path = std::getenv("AMD_LAUNCH_LOG")) {
     const int waves = card().blocks_per_unit(block) * card().waves_per_block(block.threads);
+    const auto [slots, accesses, stalls] = kernel.program->counts();
+    const u64 lanes = card().wave_size();
     std::ofstream(path, std::ios::app)
         << R"({"kernel": )" << kernel.number << R"(, "kernels": )" << kernels.size()
-        << R"(, "slots": )" << kernel.program->slots() * card().wave_size() << R"(, "accesses": )"
-        << kernel.program->accesses() * card().wave_size() << R"(, "waves": )"
+        << R"(, "slots": )" << slots * lanes << R"(, "accesses": )" << accesses * lanes
+        << R"(, "stalls": )" << stalls * lanes << R"(, "waves": )"
         << static_cast<double>(waves) / Card::kSimdsPerUnit << "}\n";
   }
   if (const char* path = std::getenv("AMD_PROFILE")) {

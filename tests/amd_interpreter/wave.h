@@ -6,6 +6,7 @@
 #include <span>
 
 #include "instruction.h"
+#include "load_queue.h"
 #include "numbers.h"
 
 namespace amd {
@@ -27,6 +28,7 @@ struct Wave {
   int next;  // instruction
   State state;
   std::span<std::byte> lds;
+  LoadQueue loads;
 
   // A bit for each lane, from one scalar register or two.
   u64 mask(int index) const;
