@@ -37,7 +37,10 @@ section Machine 20 describe_machine
 section Build 30 build_for_this_machine
 if [[ $outcome == passed ]]; then
   section Tests 40 run_tests
-  [[ $(usable_backend) == cpu ]] || section Benchmark 200 python benchmarks/compare.py
+  if [[ $(usable_backend) != cpu ]]; then
+    section Benchmark 200 python benchmarks/compare.py
+    section Tuning 30 python benchmarks/tune.py
+  fi
 fi
 
 printf '\nThe report follows. It is also in %s, beside the whole logs.\n\n' "$root/$folder" >&2
