@@ -1,6 +1,6 @@
 // A block owns one split of a few channels, and goes through it from its end to its start. In each
-// round a thread takes one vector, which ring.h has prefetched into shared memory. Reads `x` and
-// `dout` once and writes `dx` once.
+// round a thread takes one vector, which ring.h has prefetched. Reads `x` and `dout` once and
+// writes `dx` once.
 //
 // A round has two phases. First a thread works out its vector's dsums, the gradients before the
 // activation, and shares the first few. After a barrier it turns its own and those of the next
@@ -37,7 +37,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads,
   pdl_wait();
   pdl_launch_dependents();
 
-  VecRing<T, kHalo, kAligned> ring(conv, args.tiling, sources);
+  VecRing<T, kTaps, kAligned> ring(conv, args.tiling, sources);
   SharedDsums* shared_dsums = ring.own_part_of(all_dsums);
   VecGradients<T, kTaps> gradients;
   load_filter<kPath>(gradients, conv, args.layout, channel);
@@ -46,14 +46,13 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads,
 
   const auto find_dsums = [&](int index, VecPlace place) {
     masks = {args.masks, place.batch, place.first};
-    VecWithHistory<T, kTaps> x = {};
-    x.load(-place.first, [&](int back) { return ring.at(0, index - back); });
-    const auto dout = Vec<T, kSize>::load(ring.at(1, index));
+    const auto x = ring.x(index, place);
+    const auto dout = ring.dout(index);
     const bool is_early = place.first < kTaps - 1;
     const auto inputs = inputs_of<kPath>(x, conv, place.batch, channel, place.first, is_early);
     gradients.find_dsums(inputs, dout, masks, ring.bounds(place), ring.owns(index), dsums);
     SharedDsums shared;
-    memcpy(&shared, dsums, sizeof(shared));
+    copy_bytes<sizeof(shared)>(&shared, dsums);
     shared.store(&shared_dsums[ring.slot(index)]);
   };
   const auto store_dx = [&](int index, VecPlace place) {

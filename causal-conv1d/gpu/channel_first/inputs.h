@@ -31,25 +31,26 @@ struct VecWithHistory {
   }
 
   // Call it where the inputs are first needed. The filter reaches only half of the oldest word.
-  // Left alone, ptxas extracts that float16 right after its load, so each load waits for the last.
+  // Left alone, a compiler extracts that half right after its load, so each load waits for the
+  // last.
   CONV_DEVICE void clear_unreached() {
-    if constexpr (std::is_same_v<T, Half>) {
+    if constexpr (sizeof(T) == 2) {
       static_assert(kTaps % 2 == 0);
       uint32_t& oldest = before[kBefore - 1].words[(kBefore * kEach - kTaps) / 2];
-      oldest = opaque(oldest & 0xffff0000u);
+      oldest = std::is_same_v<T, Half> ? opaque(oldest & 0xffff0000u) : pinned(oldest);
     }
   }
 
   // A negative `i` is in the history.
-  CONV_DEVICE float operator()(int i) const {
+  CONV_DEVICE float operator[](int i) const {
     return i >= 0 ? own[i] : before[(-1 - i) / kEach][(i + kBefore * kEach) % kEach];
   }
 };
 
 // The inputs of the vector that starts at token `first`. Where it `is_early`, some lie before the
 // sequence, and become its initial state or 0.
-template <Path kPath, typename T, int kTaps>
-CONV_DEVICE auto inputs_of(const VecWithHistory<T, kTaps>& loaded, const Conv& conv, int64_t batch,
+template <Path kPath, template <typename, int> typename Loaded, typename T, int kTaps>
+CONV_DEVICE auto inputs_of(const Loaded<T, kTaps>& loaded, const Conv& conv, int64_t batch,
                            int64_t channel, int first, bool is_early) {
   VecInputs<T, kTaps> inputs(loaded);
   if (!is_early) return inputs;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../common/element.h"
+#include "../common/simd.h"
 #include "../common/tap_masks.h"
 
 namespace causal_conv1d::gpu {
@@ -58,7 +59,7 @@ struct VecInputs {
   template <typename Input>
   CONV_DEVICE explicit VecInputs(const Input& input) {
 #pragma unroll
-    for (int i = -kHistory; i < kVecSize<T>; ++i) values[kHistory + i] = input(i);
+    for (int i = -kHistory; i < kVecSize<T>; ++i) values[kHistory + i] = input[i];
   }
 
   CONV_DEVICE float operator[](int i) const { return values[kHistory + i]; }
@@ -93,6 +94,7 @@ struct VecInputs {
 template <typename T, int kTaps>
 struct VecFilter : FilterRegisters<kTaps, 1> {
   static constexpr int kSize = kVecSize<T>;
+  using Tokens = Simd<kSize>;
 
   TapMask taps;
   Activation activation;
@@ -126,12 +128,18 @@ struct VecFilter : FilterRegisters<kTaps, 1> {
     sum(inputs, masks, outputs);
     with_activation(activation, [&](Activation constant) {
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) {
-        const float output = activate<Math>(constant, outputs[i]);
-        outputs[i] = masks(i, 0) ? output : 0.0f;
+      for (int i = 0; i < kSize; i += Tokens::kWidth) {
+        Tokens::set(outputs, i, activate<Math>(constant, Tokens::get(outputs, i)));
+        clear_padding(outputs, i, masks);
       }
     });
     store_vec(out, bounds, outputs);
+  }
+
+  template <typename Masks>
+  static CONV_DEVICE void clear_padding(float* values, int first, const Masks& masks) {
+#pragma unroll
+    for (int i = first; i < first + Tokens::kWidth; ++i) values[i] = masks(i, 0) ? values[i] : 0.0f;
   }
 };
 
@@ -139,22 +147,24 @@ template <typename T, int kTaps>
 struct VecGradients : VecFilter<T, kTaps> {
   static constexpr int kSize = kVecSize<T>;
   static constexpr int kReach = kSize + kTaps - 1;  // the outputs that read a vector's inputs
+  using Tokens = Simd<kSize>;
 
   float dfilter[kTaps + 1][1] = {};  // the weights by lag, then the bias
 
   // Fills the first kSize of `dsums`, the gradients before the activation, with 0 outside the
   // sequence. Where this thread `owns` the vector, it also adds them to the filter's gradient.
-  template <typename Masks>
-  CONV_DEVICE void find_dsums(const VecInputs<T, kTaps>& inputs, const Vec<T, kSize>& dout,
+  template <typename Dout, typename Masks>
+  CONV_DEVICE void find_dsums(const VecInputs<T, kTaps>& inputs, const Dout& dout,
                               const Masks& masks, VecBounds bounds, bool owns,
                               float (&dsums)[kReach]) {
     with_activation(this->activation, [&](Activation constant) {
       float sums[kSize];
       this->sum(inputs, masks, sums);
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) {
-        const float dsum = activation_gradient<Math>(constant, sums[i], dout[i]);
-        dsums[i] = masks(i, 0) ? dsum : 0.0f;
+      for (int i = 0; i < kSize; i += Tokens::kWidth) {
+        const auto sum = Tokens::get(sums, i);
+        Tokens::set(dsums, i, activation_gradient<Math>(constant, sum, Tokens::get(dout, i)));
+        this->clear_padding(dsums, i, masks);
       }
     });
     if (owns && bounds.covers(kSize)) return add_to_filter(inputs, dsums, masks);

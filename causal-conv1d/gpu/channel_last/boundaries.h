@@ -64,6 +64,8 @@ class Boundaries<Varlen::kSeqIdx, kTokens> {
     int32_t differences = 0;
 #pragma unroll
     for (int i = 1; i < kHistory + kTokens; ++i) differences |= ids_[i] ^ ids_[0];
+    // Unpinned, AMD's compiler makes it a comparison and a select for each id.
+    differences = pinned(differences);
     return ids_[0] >= 0 && differences == 0;
   }
 

@@ -77,6 +77,10 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
   pdl_launch_dependents();
 
   Boundaries<kVarlen, kChunkTokens> boundaries(args.varlen);
+  // Without cp.async, waiting for a chunk's ids would wait for the pipeline's loads too. So they
+  // are loaded a chunk ahead, with its tokens.
+  constexpr bool kIdsAhead = !AsyncCopy::kAvailable;
+  if (kIdsAhead && next.steps > 0) boundaries.load(next.batch, next.first);
   // A load would wait behind the pipeline's, so the usual filter is asked for first.
   const bool is_usual = args.layout.vectorizes && args.filter.weight.dtype == kDTypeOf<T>;
   RawFilter<T, kWidth, kChannels> raw = {};
@@ -89,7 +93,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
   if (!is_usual) window.filter.template load<T>(args.filter, args.layout, channel);
   boundaries.share();
 
-  with_activation(args.filter.activation, [&](Activation activation) {
+  loop_with_activation(args.filter.activation, [&](Activation activation) {
 #pragma unroll 1
     while (next.steps > 0) {
       const ThreadTile tile = next;
@@ -105,13 +109,22 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
       };
 #pragma unroll 1
       for (int done = 0; done < tile.steps; done += kChunkTokens) {
-        boundaries.load(tile.batch, tile.first + done);
+        if (!kIdsAhead) boundaries.load(tile.batch, tile.first + done);
         if (pipeline.has_fetched_all()) {
           next_index += round_size;
           round_size -= min(round_size, tiling.taper);
           next = tile_at(tiling, cell.item < round_size ? next_index : tiling.tiles);
           load_next_history();
           pipeline.continue_with({cursor(args.x, next), dout_cursor(next)}, next.steps);
+        }
+        bool is_unmasked = true;
+        TokenMasks masks;
+        if constexpr (kIdsAhead) {
+          is_unmasked = boundaries.none_in_reach();
+          if (!is_unmasked) masks = boundaries.masks();
+          const bool is_last = done + kChunkTokens == tile.steps;
+          const uint32_t first = is_last ? next.first : tile.first + done + kChunkTokens;
+          if (!is_last || next.steps > 0) boundaries.load(is_last ? next.batch : tile.batch, first);
         }
         auto chunk = pipeline.next();
         const int own_left = tile.tokens - done;
@@ -120,13 +133,15 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
           window.step(activation, taps, x_and_dout[1], i < own_left);
           store_dx(window.finished_dinput(), (i >= kDelay || done > 0) && i - kDelay < own_left);
         };
-        if (boundaries.none_in_reach()) {
+        if (kIdsAhead ? is_unmasked : boundaries.none_in_reach()) {
 #pragma unroll
           for (int i = 0; i < kChunkTokens; ++i) step(chunk.tokens[i], kAllTaps, i);
         } else {
-          // Rolled: this code runs so rarely that fetching it costs more than running it.
-          const TokenMasks masks = boundaries.masks();
-#pragma unroll 1
+          if (!kIdsAhead) masks = boundaries.masks();
+          // Rolled: this code runs so rarely that fetching it costs more than running it. But AMD's
+          // compiler would then copy the whole window after every unmasked chunk.
+          constexpr int kUnrolled = kBuiltForAmd ? kChunkTokens : 1;
+#pragma unroll kUnrolled
           for (int i = 0; i < kChunkTokens; ++i, chunk.drop_first())
             step(chunk.tokens[0], kAllTaps & masks[i], i);
         }

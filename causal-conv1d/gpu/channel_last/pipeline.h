@@ -20,7 +20,7 @@ struct TokenAccess {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       const Piece piece = Piece::load(source + i * Piece::kBytes);
-      memcpy(&token.words[i * sizeof(Piece) / 4], &piece, sizeof(Piece));
+      copy_bytes<sizeof(Piece)>(&token.words[i * sizeof(Piece) / 4], &piece);
     }
     return token;
   }

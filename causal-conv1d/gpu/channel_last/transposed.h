@@ -69,10 +69,15 @@ class TransposedSource {
     uint32_t words[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) words[i] = i < 4 ? low.words[i] : high.words[i - 4];
+    const auto drop_words = [&](int count) {
 #pragma unroll
-    for (int i = 0; i < 6; ++i) words[i] = bytes & 8 ? words[i + 2] : words[i];
-#pragma unroll
-    for (int i = 0; i < 5; ++i) words[i] = bytes & 4 ? words[i + 1] : words[i];
+      for (int i = 0; i < 4 + count; ++i) {
+        const uint32_t moved = words[i + count], kept = words[i];
+        words[i] = bytes & 4 * count ? moved : kept;
+      }
+    };
+    drop_words(2);
+    drop_words(1);
     Chunk chunk;
 #pragma unroll
     for (int i = 0; i < 4; ++i)

@@ -5,6 +5,7 @@
 // filter with holes.
 #pragma once
 
+#include "../device.h"
 #include "vec.h"
 
 namespace causal_conv1d::gpu {
@@ -36,6 +37,19 @@ struct RawFilter {
     return raw;
   }
 };
+
+// The same around a long loop. AMD's compiler lays the branches out one after another, and would
+// hold a copy of the loop's first state in registers until the last of them. Tests that it can't
+// relate to each other let every branch work on the one state.
+template <int kCode = 0, typename Body>
+CONV_FLATTEN CONV_DEVICE void loop_with_activation(Activation activation, Body body) {
+  if constexpr (!kBuiltForAmd) {
+    with_activation(activation, body);
+  } else if constexpr (kCode < static_cast<int>(Activation::kCount)) {
+    if (pinned(static_cast<int>(activation)) == kCode) body(static_cast<Activation>(kCode));
+    loop_with_activation<kCode + 1>(activation, body);
+  }
+}
 
 template <int kTaps, int kChannels>
 struct FilterRegisters {

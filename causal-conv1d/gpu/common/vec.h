@@ -33,7 +33,7 @@ struct Vec {
     for (int i = 0; i < kBytes / kAlignment; ++i) {
       const Access access = static_cast<const Access*>(source)[i];
       if constexpr (kAlignment <= 4) vec.words[i] = access;
-      if constexpr (kAlignment > 4) memcpy(&vec.words[i * kAlignment / 4], &access, kAlignment);
+      if constexpr (kAlignment > 4) copy_bytes<kAlignment>(&vec.words[i * kAlignment / 4], &access);
     }
     return vec;
   }
@@ -43,7 +43,7 @@ struct Vec {
     for (int i = 0; i < kBytes / kAlignment; ++i) {
       Access access;
       if constexpr (kAlignment <= 4) access = static_cast<Access>(words[i]);
-      if constexpr (kAlignment > 4) memcpy(&access, &words[i * kAlignment / 4], kAlignment);
+      if constexpr (kAlignment > 4) copy_bytes<kAlignment>(&access, &words[i * kAlignment / 4]);
       static_cast<Access*>(target)[i] = access;
     }
   }

@@ -1,5 +1,5 @@
 // Everything that differs between CUDA and ROCm, beyond the names that hipify translates.
-// Each NVIDIA instruction has a portable twin. Nothing here or elsewhere knows the wave size.
+// Each vendor's instruction has a portable twin. Nothing here or elsewhere knows the wave size.
 #pragma once
 
 #if defined(__HIPCC__)
@@ -32,6 +32,12 @@
 #define CONV_AMPERE 0
 #endif
 
+#if defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
+#define CONV_PACKED_FLOATS 1
+#else
+#define CONV_PACKED_FLOATS 0
+#endif
+
 // The minimum of blocks for each SM caps a kernel's registers. The figures were measured on NVIDIA
 // cards, and HIP gives that argument another meaning.
 #if defined(__NVCC__)
@@ -54,12 +60,47 @@ using TwoWords = uint2;
 using FourWords = uint4;
 #endif
 
+// HIP's memcpy is a loop over bytes, which leaves shuffles behind in every wide access.
+template <int kBytes>
+CONV_DEVICE void copy_bytes(void* target, const void* source) {
+#if defined(__HIPCC__)
+  __builtin_memcpy(target, source, kBytes);
+#else
+  memcpy(target, source, kBytes);
+#endif
+}
+
 template <typename To, typename From>
 CONV_DEVICE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  memcpy(static_cast<void*>(&to), &from, sizeof(To));
+  copy_bytes<sizeof(To)>(&to, &from);
   return to;
+}
+
+// On AMD, makes `value` exist in a vector register at this point: its load is waited for here, and
+// the optimiser can't see through it. nvcc needs no such help where this is used.
+template <typename Value>
+CONV_DEVICE Value pinned(Value value) {
+#if defined(__HIP_DEVICE_COMPILE__)
+  asm volatile("" : "+v"(value));
+#endif
+  return value;
+}
+
+// On AMD, keeps the block that calls it behind a branch, which masks lanes for free. The optimiser
+// would run it in every lane and pay a select for each result.
+CONV_DEVICE void keep_branch() {
+#if defined(__HIP_DEVICE_COMPILE__)
+  asm volatile("");
+#endif
+}
+
+// On AMD, keeps the scheduler from moving the use of one load before the issue of the next.
+CONV_DEVICE void end_loads() {
+#if defined(__HIP_DEVICE_COMPILE__)
+  __builtin_amdgcn_sched_barrier(0);
+#endif
 }
 
 // Returns `value`, but hides where it came from. The optimiser then neither works it out again in
@@ -71,7 +112,14 @@ CONV_DEVICE Value opaque(Value value) {
   if constexpr (sizeof(Value) == 4) asm volatile("" : "+r"(value));
   if constexpr (std::is_pointer_v<Value>) __builtin_assume(__isGlobal(value));
 #elif defined(__HIP_DEVICE_COMPILE__)
-  if constexpr (!std::is_pointer_v<Value>) asm volatile("" : "+v"(value));
+  if constexpr (std::is_pointer_v<Value>) {
+    // Its type keeps it in global memory, or its accesses would become the slower flat ones.
+    auto global = (std::remove_pointer_t<Value> __attribute__((address_space(1)))*)value;
+    asm("" : "+v"(global));
+    value = (Value)global;
+  } else {
+    value = pinned(value);
+  }
 #endif
   return value;
 }
@@ -97,11 +145,26 @@ CONV_DEVICE void store_unsplit(FourWords* target, FourWords value) {
 #endif
 }
 
+CONV_DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
+
+// What one instruction adds or multiplies. From CDNA 2 on that is two floats, but the compiler
+// seldom pairs them well by itself.
+#if CONV_PACKED_FLOATS
+using PackedFloats = float __attribute__((ext_vector_type(2)));
+
+CONV_DEVICE PackedFloats multiply_add(PackedFloats a, PackedFloats b, PackedFloats c) {
+  return __builtin_elementwise_fma(a, b, c);
+}
+#else
+using PackedFloats = float;
+#endif
+
 struct Math {
+  static constexpr float kLog2E = 1.4426950408889634f;
+
   // Two special-function instructions, each good to 22 bits. The library calls add range checks
   // that a sigmoid doesn't need, and the hardware tanh has only 11 bits.
   static CONV_DEVICE float sigmoid(float x) {
-    constexpr float kLog2E = 1.4426950408889634f;
 #if defined(__CUDA_ARCH__)
     float power, result;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -kLog2E));
@@ -113,7 +176,36 @@ struct Math {
     return 1.0f / (1.0f + exp2f(x * -kLog2E));
 #endif
   }
+
+#if CONV_PACKED_FLOATS
+  static CONV_DEVICE PackedFloats sigmoid(PackedFloats x) {
+    x *= -kLog2E;
+    x = 1.0f + PackedFloats{__builtin_amdgcn_exp2f(x[0]), __builtin_amdgcn_exp2f(x[1])};
+    return {__builtin_amdgcn_rcpf(x[0]), __builtin_amdgcn_rcpf(x[1])};
+  }
+#endif
 };
+
+// Before gfx950 AMD has no instruction for it, and older HIP headers branch on each value.
+CONV_DEVICE uint32_t round_bfloat16_pair(float low, float high) {
+#if defined(__gfx950__)
+  using Pair = __bf16 __attribute__((ext_vector_type(2)));
+  return bit_cast<uint32_t>(__builtin_convertvector(PackedFloats{low, high}, Pair));
+#elif defined(__HIP_DEVICE_COMPILE__)
+  // To nearest even, in the upper half. A NaN's payload could carry into its sign.
+  const auto round = [](float value) {
+    const uint32_t bits = __float_as_uint(value);
+    return value != value ? 0x7fff0000u : bits + 0x7fff + (bits >> 16 & 1);
+  };
+  constexpr uint32_t kUpperHalves = 0x07060302;
+  return __builtin_amdgcn_perm(round(high), round(low), kUpperHalves);
+#else
+  const auto round = [](float value) -> uint32_t {
+    return bit_cast<uint16_t>(__float2bfloat16(value));
+  };
+  return round(low) | round(high) << 16;
+#endif
+}
 
 // Rounds two floats to a 16-bit type, into one word.
 template <typename T>
@@ -125,13 +217,13 @@ CONV_DEVICE uint32_t round_pair(float low, float high) {
   if constexpr (!kHalf) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   return word;
 #else
+  if constexpr (!kHalf) return round_bfloat16_pair(low, high);
   const auto round = [](float value) -> uint32_t {
 #if defined(__HIP_DEVICE_COMPILE__)
     // Fused with the multiply before it, the conversion would round differently in each kernel.
     asm("" : "+v"(value));
 #endif
-    return kHalf ? bit_cast<uint16_t>(__float2half(value))
-                 : bit_cast<uint16_t>(__float2bfloat16(value));
+    return bit_cast<uint16_t>(__float2half(value));
   };
   return round(low) | round(high) << 16;
 #endif

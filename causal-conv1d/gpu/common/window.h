@@ -2,11 +2,14 @@
 #pragma once
 
 #include "filter.h"
+#include "simd.h"
 
 namespace causal_conv1d::gpu {
 
 template <int kTaps, int kChannels>
 struct Window {
+  using Channels = Simd<kChannels>;
+
   FilterRegisters<kTaps, kChannels> filter;
   float inputs[kTaps][kChannels];
 
@@ -28,9 +31,9 @@ struct Window {
 #pragma unroll
     for (int lag = kTaps - 1; lag >= 0; --lag) {
 #pragma unroll
-      for (int c = 0; c < kChannels; ++c) {
+      for (int c = 0; c < kChannels; c += Channels::kWidth) {
         if (lag == 0 || counts(taps, lag))
-          sums[c] = fmaf(filter.weights[lag][c], inputs[lag][c], sums[c]);
+          Channels::add_product(sums, filter.weights[lag], inputs[lag], c);
       }
     }
   }
@@ -41,9 +44,9 @@ struct Window {
     sum(taps, outputs);
     with_activation(activation, [&](Activation constant) {
 #pragma unroll
-      for (int c = 0; c < kChannels; ++c) {
-        const float output = activate<Math>(constant, outputs[c]);
-        outputs[c] = taps != 0 ? output : 0.0f;
+      for (int c = 0; c < kChannels; c += Channels::kWidth) {
+        const auto output = activate<Math>(constant, Channels::get(outputs, c));
+        Channels::set(outputs, c, taps != 0 ? output : 0.0f);
       }
     });
   }
@@ -52,6 +55,8 @@ struct Window {
 // Adds up gradients as the window slides. An input's gradient is complete kTaps - 1 steps later.
 template <int kTaps, int kChannels>
 struct GradientWindow : Window<kTaps, kChannels> {
+  using Channels = Simd<kChannels>;
+
   float dinputs[kTaps][kChannels];
   float dfilter[kTaps + 1][kChannels] = {};  // the weights by lag, then the bias
 
@@ -70,20 +75,36 @@ struct GradientWindow : Window<kTaps, kChannels> {
     with_activation(activation, [&](Activation constant) {
       this->sum(taps, dsums);
 #pragma unroll
-      for (int c = 0; c < kChannels; ++c)
-        dsums[c] = activation_gradient<Math>(constant, dsums[c], dout[c]);
+      for (int c = 0; c < kChannels; c += Channels::kWidth) {
+        const auto sum = Channels::get(dsums, c);
+        Channels::set(dsums, c, activation_gradient<Math>(constant, sum, Channels::get(dout, c)));
+      }
     });
+    const auto add_to_weight = [&](int lag, int c) {
+      if (counts(taps, lag)) Channels::add_product(dfilter[lag], this->inputs[lag], dsums, c);
+    };
+    const auto add_to_bias = [&](int c) {
+      if (counts(taps, 0)) Channels::add(dfilter[kTaps], dsums, c);
+    };
+    // NVIDIA predicates each instruction on `owns`. AMD has no predicates, and takes one branch.
 #pragma unroll
-    for (int c = 0; c < kChannels; ++c) {
+    for (int c = 0; c < kChannels; c += Channels::kWidth) {
 #pragma unroll
       for (int lag = kTaps - 1; lag >= 0; --lag) {
-        float& dinput = dinputs[lag][c];
-        dinput = lag > 0 ? dinputs[lag - 1][c] : 0.0f;
-        if (counts(taps, lag)) dinput = fmaf(this->filter.weights[lag][c], dsums[c], dinput);
-        if (owns && counts(taps, lag))
-          dfilter[lag][c] = fmaf(this->inputs[lag][c], dsums[c], dfilter[lag][c]);
+        Channels::set(dinputs[lag], c, lag > 0 ? Channels::get(dinputs[lag - 1], c) : 0.0f);
+        if (counts(taps, lag))
+          Channels::add_product(dinputs[lag], this->filter.weights[lag], dsums, c);
+        if (!kBuiltForAmd && owns) add_to_weight(lag, c);
       }
-      if (owns && counts(taps, 0)) dfilter[kTaps][c] += dsums[c];
+      if (!kBuiltForAmd && owns) add_to_bias(c);
+    }
+    if (!kBuiltForAmd || !owns) return;
+    keep_branch();
+#pragma unroll
+    for (int c = 0; c < kChannels; c += Channels::kWidth) {
+#pragma unroll
+      for (int lag = kTaps - 1; lag >= 0; --lag) add_to_weight(lag, c);
+      add_to_bias(c);
     }
   }
 };

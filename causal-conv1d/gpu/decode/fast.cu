@@ -76,6 +76,7 @@ __global__ void __launch_bounds__(kThreads) fast_decode_kernel(const Args args) 
   Stored* stored = args.pool.entry<Stored>(slot) + State::offset_of(channel);
   const auto filter = RawFilter<Weight, kWidth, kChannels>::load(args.weight, args.bias, channel);
   State state(stored, args.pool.time_stride);
+  end_loads();
 
   with_activation(args.activation, [&](Activation activation) {
 #pragma unroll 1
