@@ -38,7 +38,8 @@ void forward(const Conv& conv, const View& out, const View& final_states, Contex
 
 void backward(const Conv& conv, const Gradients& gradients, Context& context);
 
-// Fills `out` and moves each sequence's inputs into its slot of `conv.states`.
+// Fills `out`, which must not be `x`, and moves each sequence's inputs into its slot of
+// `conv.states`.
 void update(const Conv& conv, const View& out, Context& context);
 
 // Fills `final_states` with each sequence's last `conv.states.columns` inputs. Ignores the filter.

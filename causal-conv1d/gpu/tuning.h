@@ -1,4 +1,5 @@
-// Every constant that was chosen by measuring, on an H100 and an H200.
+// Every constant that was chosen by measuring, on an H100 and an H200, and what differs on other
+// cards.
 #pragma once
 
 #include "device.h"
@@ -7,7 +8,7 @@ namespace causal_conv1d::gpu {
 
 // Compiled into the kernels ----------------------------------------------------------------------
 
-// Threads in every block: whole warps or waves on any card.
+// Threads in every block: whole warps or wavefronts on any card.
 constexpr int kThreadBits = 7;
 constexpr int kThreads = 1 << kThreadBits;
 
@@ -19,7 +20,7 @@ constexpr int kPipelineStages = 2;  // chunks in flight with cp.async
 // Channel-first.
 constexpr int kVecsInFlight = 4;    // of a forward thread
 constexpr int kFastThreadVecs = 3;  // a forward thread's work on the fast path, else one per tap
-constexpr int kRingRounds = 4;      // of the backward's ring in shared memory
+constexpr int kRoundsInFlight = 4;  // of the backward, with cp.async
 
 // Staged.
 constexpr int kLaneQuads = 8;  // loads in flight, for each tensor
@@ -33,7 +34,7 @@ constexpr int kSlide = 7;
 
 // Decode.
 constexpr int kTokensInFlight = 4;
-constexpr int kMaxGatheredTokens = 24;  // the longest output that goes through shared memory
+constexpr int kMaxStagedOutputs = 24;  // the longest output that goes through shared memory
 
 constexpr int kPartialSumsInFlight = 16;
 
@@ -52,6 +53,16 @@ constexpr int kGeneralDecodeMinBlocks = kWeights == 4 ? 12 : 8;
 
 // Read by the plan -------------------------------------------------------------------------------
 
+// The blocks that an SM holds at once, by the compiler's report for bfloat16.
+struct ResidentBlocks {
+  int channel_last_forward;
+  int channel_last_backward[2];   // up to 8 weights a thread, and more
+  int channel_first_backward[3];  // 4, 8 and 12 taps
+  int staged_forward, staged_backward;
+  int generic_backward;
+  int filter_gradient;
+};
+
 // The defaults are Hopper's. A "wave" is as many blocks as the card runs at once.
 struct Tuning {
   // The card.
@@ -61,14 +72,7 @@ struct Tuning {
   int issue_bound_elements = 8;
   // An input that gives each SM fewer threads than this is cut finer. 0 plans any as a large one.
   int fill_threads = kThreads;
-
-  // Blocks that an SM holds at once, by the compiler's report for bfloat16.
-  int channel_last_forward_blocks = 5;
-  int wide_backward_blocks = 3, narrow_backward_blocks = 4;  // over 8 weights a thread, or not
-  int ring_blocks_4_taps = 8, ring_blocks_8_taps = 6, ring_blocks_12_taps = 4;
-  int staged_forward_blocks = 7, staged_backward_blocks = 4;
-  int generic_backward_blocks = 5;
-  int filter_gradient_blocks = 12;
+  ResidentBlocks resident = {5, {4, 3}, {8, 6, 4}, 7, 4, 5, 12};
 
   // The choice of kernel.
   int min_channel_first_tokens = 4;  // shorter sequences share a sector with the next channel's
@@ -79,7 +83,7 @@ struct Tuning {
   int min_copied_dout_extent = 32;  // tokens and channels, for a copy into the layout of `dx`
   // A decode thread takes its tokens in turn, and a forward side by side. The forward may need a
   // second launch, so it wins later where the channels alone fill the card or the state is long.
-  int max_decode_tokens = kMaxGatheredTokens;
+  int max_decode_tokens = kMaxStagedOutputs;
   int max_busy_decode_tokens = 64, max_long_state_tokens = 32;
   int busy_decode_channels = 1024;  // for each SM
 
@@ -104,7 +108,7 @@ struct Tuning {
   int min_backward_block_width = 8;
   int min_tapered_waves = 3, tapered_waves = 2;
   int block_start_steps = 12;     // what beginning a block costs
-  int second_launch_cost = 1536;  // of adding up partial sums, in the units of fast_backward_cost
+  int second_launch_cost = 1536;  // of adding up partial sums, in the units of Tiler::cost
 
   // The other channel-last kernels: tokens in a thread tile.
   int forward_tile_tokens = 24, varlen_tile_tokens = 32, narrow_tile_tokens = 48;
@@ -114,9 +118,9 @@ struct Tuning {
   // Channel-first.
   int channel_first_fill_blocks = 8;  // for each SM, before a forward thread takes more vectors
   // A long split spreads the cost of beginning it, and a short one keeps the last wave brief.
-  int max_ring_rounds = 16, max_wide_ring_rounds = 32;
+  int max_split_rounds = 16, max_wide_split_rounds = 32;
   int second_launch_rounds = 3, float_second_launch_rounds = 7;  // what it costs, in rounds
-  int short_sequence_vecs = 8;  // below it, a block takes several channels
+  int short_sequence_vecs = 8;  // below it, a channel has no more lanes than a sequence has vectors
 
   // Tiles for each block.
   int staged_forward_tiles = 2, staged_backward_tiles = 16, masked_staged_backward_tiles = 2;
@@ -125,7 +129,7 @@ struct Tuning {
   int paired_decode_fills = 4;  // of `fill_threads`, before a general decode thread takes a pair
   // The general decode goes through the block from these sizes on, or where a barrier pays, as an
   // SM has so many elements for each of `fill_threads`.
-  int gathered_tokens = 9, gathered_fills = 8;
+  int staged_output_tokens = 9, staged_output_fills = 8;
   int block_write_columns = 17, block_write_fills = 16;
   int block_write_bytes = 10;  // of a channel's shifting state, at least
   int block_write_ring_tokens = 4, block_write_ring_ratio = 6;  // columns for each token, at most
@@ -133,36 +137,48 @@ struct Tuning {
 
 struct Hopper : Tuning {};
 
-// Not measured. These cards have no programmatic dependent launch before Blackwell, and most have
-// less shared memory than Hopper.
-struct OtherNvidia : Tuning {
-  constexpr OtherNvidia() {
-    ring_blocks_4_taps = 5;
-    ring_blocks_8_taps = 4;
+// The rest is not measured, and follows from the cards' documented sizes. benchmarks/tune.py times
+// the choices that only a card can settle.
+struct WithoutPdl : Tuning {
+  constexpr WithoutPdl() {
     second_launch_cost *= 2;
     second_launch_rounds *= 2;
     float_second_launch_rounds *= 2;
   }
 };
 
-// Not measured: no AMD card has run these kernels.
-struct Amd : OtherNvidia {
+// Most have less shared memory than Hopper.
+struct OtherNvidia : WithoutPdl {
+  constexpr OtherNvidia() { resident = {5, {4, 3}, {5, 4, 4}, 7, 4, 5, 12}; }
+};
+
+// L2 has lines of 128 bytes, and writes them to memory in halves.
+struct Amd : WithoutPdl {
   constexpr Amd() {
-    // Without cp.async the prefetched tokens take registers too.
-    backward_weights = 8;
+    sector_bytes = 64;
+    backward_weights = 8;  // without cp.async, the prefetched tokens take registers too
   }
 };
 
-// Instinct cards.
+// Instinct cards. A compute unit has four SIMDs for wavefronts of 64, and 64 KiB of LDS before
+// gfx950.
 struct Cdna : Amd {
   constexpr Cdna() {
     issue_bound_elements = 0;  // always
-    backward_block_width = 64;
+    fill_threads = 4 * 64;
+    resident = {4, {8, 4}, {8, 5, 4}, 4, 1, 1, 12};  // on gfx942
+    backward_block_width = 64;                       // so that a wavefront stays in one tile
   }
 };
 
-// Radeon cards.
-struct Rdna : Amd {};
+// Radeon cards. What HIP counts as an SM is a pair of compute units, with four SIMDs for wavefronts
+// of 32 and 128 KiB of LDS. They have issue slots to spare.
+struct Rdna : Amd {
+  constexpr Rdna() {
+    fill_threads = 4 * 32;
+    resident = {8, {12, 8}, {16, 10, 8}, 8, 3, 3, 16};  // on gfx1201
+  }
+};
 
 constexpr Tuning tuning_for(Family family) {
   if (family == Family::kHopper) return Hopper();

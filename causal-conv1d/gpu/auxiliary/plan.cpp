@@ -46,7 +46,7 @@ ReduceFilterGradient ReduceFilterGradient::plan(const Conv& conv, int64_t splits
                                                 const Device& device, const Tuning& tuning) {
   const int64_t sums = (conv.filter.width + 1) * conv.channels;
   const int64_t resident_threads =
-      int64_t{device.sm_count} * tuning.filter_gradient_blocks * kThreads;
+      int64_t{device.sm_count} * tuning.resident.filter_gradient * kThreads;
   // Threads share a sum until they half fill the card, or each can load its part at once.
   const int64_t sharing =
       std::min(ceil_div(splits, kPartialSumsInFlight), resident_threads / (2 * sums));

@@ -14,8 +14,8 @@ struct Args {
 CONV_DEVICE TapMask taps_at(const Conv& conv, int64_t batch, int64_t token) {
   int64_t earlier = token;  // tokens of its sequence, or -1 in padding
   if (conv.cu_seqlens) {
-    const int64_t index = last_start_before(token, conv.sequences + 1,
-                                            [&](int64_t i) { return varlen_begin(conv, i); });
+    const int64_t index = last_start_up_to(token, conv.sequences + 1,
+                                           [&](int64_t i) { return varlen_begin(conv, i); });
     const Sequence sequence = sequence_at(conv, index);
     earlier = sequence.status == Status::kLive ? token - sequence.begin : -1;
   }

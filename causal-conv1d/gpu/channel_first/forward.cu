@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kThreads) channel_first_forward_kernel(const A
       if (first >= length) return;
       // Only a thread's first few vectors can reach before the sequence.
       const bool is_early = n <= kHaloVecs<T, kTaps> && first < kTaps - 1;
-      loaded[n].clear_unreached();
+      loaded[n].delay_unpacking();
       const auto inputs = inputs_of<kPath>(loaded[n], conv, batch, channel, first, is_early);
       const VecMasks<kPath == Path::kMasked> masks(args.masks, batch, first);
       filter.forward(inputs, masks, {-first, length - first}, out + first);

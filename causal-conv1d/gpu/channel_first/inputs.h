@@ -30,10 +30,10 @@ struct VecWithHistory {
     }
   }
 
-  // Call it where the inputs are first needed. The filter reaches only half of the oldest word.
-  // Left alone, a compiler extracts that half right after its load, so each load waits for the
-  // last.
-  CONV_DEVICE void clear_unreached() {
+  // A scheduling hint, for where the inputs are first needed. The filter reaches only half of the
+  // oldest word. Left alone, a compiler extracts that half right after its load, so each load waits
+  // for the one before.
+  CONV_DEVICE void delay_unpacking() {
     if constexpr (sizeof(T) == 2) {
       static_assert(kTaps % 2 == 0);
       uint32_t& oldest = before[kBefore - 1].words[(kBefore * kEach - kTaps) / 2];

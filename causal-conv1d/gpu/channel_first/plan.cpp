@@ -35,13 +35,12 @@ Path path_of(const Conv& conv) {
   return is_fast ? Path::kFast : Path::kUnmasked;
 }
 
-ChannelFirstBackward::Tiling ring_tiling(const Conv& conv, int taps, const Device& device,
-                                         const Tuning& tuning) {
-  const int blocks_per_sm = taps == kNarrowWindow ? tuning.ring_blocks_4_taps
-                            : taps == kWideWindow ? tuning.ring_blocks_8_taps
-                                                  : tuning.ring_blocks_12_taps;
+ChannelFirstBackward::Tiling backward_tiling(const Conv& conv, int taps, const Device& device,
+                                             const Tuning& tuning) {
+  const int blocks_per_sm = tuning.resident.channel_first_backward[taps / kNarrowWindow - 1];
   const int64_t wave = int64_t{device.sm_count} * blocks_per_sm;
-  const int max_rounds = taps <= kWideWindow ? tuning.max_ring_rounds : tuning.max_wide_ring_rounds;
+  const int max_rounds =
+      taps <= kWideWindow ? tuning.max_split_rounds : tuning.max_wide_split_rounds;
   const int64_t sequence_vecs = vecs_per_sequence(conv), vecs = conv.batch_size * sequence_vecs;
 
   // A small input gives each thread fewer vectors, so that it still fills the card.
@@ -49,7 +48,7 @@ ChannelFirstBackward::Tiling ring_tiling(const Conv& conv, int taps, const Devic
       std::clamp<int64_t>(vecs * conv.channels / kThreads / wave, 1, max_rounds);
   // A short sequence lies next to those of other channels, and so should its threads.
   const int64_t max_lanes = sequence_vecs < tuning.short_sequence_vecs ? sequence_vecs : kThreads;
-  // The ring looks one round back for a vector's history, so a round must hold all of that.
+  // A vector's history must lie in its own round or in the coming one.
   const int64_t min_lanes = ceil_div(taps - 1, vec_size(conv));
   const int64_t lanes = std::max(std::min(ceil_div(vecs, thread_vecs), max_lanes), min_lanes);
   const ChannelGrid grid(conv, ceil_log2(lanes, kThreads));
@@ -151,8 +150,8 @@ std::optional<ChannelFirstBackward> ChannelFirstBackward::plan(const Call& call,
                           vectorizes_time(conv.x, vec_size(conv));
   ChannelFirstBackward launch;
   launch.keys = {conv.x.dtype, taps, path_of(conv), is_aligned};
-  const Tiling& tiling = launch.tiling = ring_tiling(conv, taps, device, tuning);
-  launch.splits = ceil_div(tiling.channel_vecs, tiling.rounds << tiling.grid.lane_bits);
+  const Tiling& tiling = launch.tiling = backward_tiling(conv, taps, device, tuning);
+  launch.splits = ceil_div(tiling.channel_vecs, tiling.split_rounds << tiling.grid.lane_bits);
   launch.blocks = tiling.grid.blocks(launch.splits);
   launch.mask_spacing = is_varlen(conv) ? 1 : 0;
   return launch;
@@ -163,7 +162,7 @@ std::optional<StagedForward> StagedForward::plan(const Call& call, const Device&
   const Conv& conv = call.conv;
   if (!fits_staging(conv, {conv.x, call.out})) return {};
   return plan_staged<StagedForward>(conv, conv.filter.history(), tuning.staged_forward_tiles,
-                                    device.sm_count * tuning.staged_forward_blocks);
+                                    device.sm_count * tuning.resident.staged_forward);
 }
 
 std::optional<StagedBackward> StagedBackward::plan(const Call& call, const Device& device,
@@ -173,7 +172,7 @@ std::optional<StagedBackward> StagedBackward::plan(const Call& call, const Devic
   const int max_tiles =
       conv.seq_idx ? tuning.masked_staged_backward_tiles : tuning.staged_backward_tiles;
   auto launch = plan_staged<StagedBackward>(conv, 2 * conv.filter.history(), max_tiles,
-                                            device.sm_count * tuning.staged_backward_blocks);
+                                            device.sm_count * tuning.resident.staged_backward);
   launch.reads_reach_masks = static_cast<bool>(conv.seq_idx);
   return launch;
 }

@@ -10,7 +10,7 @@
 
 namespace causal_conv1d::gpu {
 
-// Instructions limit these kernels, so a call pays only for the options that it has.
+// These kernels have few issue slots to spare, so a call pays only for the options that it has.
 enum class Path {
   kFast,      // 4 taps, no dilation and no states
   kUnmasked,  // any filter with a history of up to 11, and states
@@ -63,7 +63,7 @@ struct ChannelFirstBackward : MainLaunch {
     int length;
     FastDivmod sequence_vecs;
     int channel_vecs;
-    int rounds;  // of a split
+    int split_rounds;
   } tiling;
 
   static std::optional<ChannelFirstBackward> plan(const Call&, const Device&, const Tuning&);

@@ -43,6 +43,7 @@ struct VecMasks {
     }
   }
 
+  // One shift for each lag serves eight tokens.
   CONV_DEVICE bool operator()(int i, int lag) const {
     return !kMasked || counts(EightMasks{masks[i / 8].bytes >> lag}[i % 8], 0);
   }
@@ -128,7 +129,7 @@ struct VecFilter : FilterRegisters<kTaps, 1> {
     sum(inputs, masks, outputs);
     with_activation(activation, [&](Activation constant) {
 #pragma unroll
-      for (int i = 0; i < kSize; i += Tokens::kWidth) {
+      for (int i = 0; i < kSize; i += Tokens::kFloats) {
         Tokens::set(outputs, i, activate<Math>(constant, Tokens::get(outputs, i)));
         clear_padding(outputs, i, masks);
       }
@@ -139,7 +140,8 @@ struct VecFilter : FilterRegisters<kTaps, 1> {
   template <typename Masks>
   static CONV_DEVICE void clear_padding(float* values, int first, const Masks& masks) {
 #pragma unroll
-    for (int i = first; i < first + Tokens::kWidth; ++i) values[i] = masks(i, 0) ? values[i] : 0.0f;
+    for (int i = first; i < first + Tokens::kFloats; ++i)
+      values[i] = masks(i, 0) ? values[i] : 0.0f;
   }
 };
 
@@ -161,7 +163,7 @@ struct VecGradients : VecFilter<T, kTaps> {
       float sums[kSize];
       this->sum(inputs, masks, sums);
 #pragma unroll
-      for (int i = 0; i < kSize; i += Tokens::kWidth) {
+      for (int i = 0; i < kSize; i += Tokens::kFloats) {
         const auto sum = Tokens::get(sums, i);
         Tokens::set(dsums, i, activation_gradient<Math>(constant, sum, Tokens::get(dout, i)));
         this->clear_padding(dsums, i, masks);

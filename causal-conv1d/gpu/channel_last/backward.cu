@@ -117,7 +117,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
       args.tiling, args.conv, cell.item, [&](const Sequence& sequence, int64_t first, int tokens) {
         tile_backward<TokenAccess<T, kChannels>>(args, window, sequence, channel, first, tokens);
       });
-  // The threads above each other in a block have the same channels.
+  // Threads whose indices have the same low `width_bits` share their channels.
   args.filter_gradient.reduce_and_store({grid.width_bits, kThreadBits}, cell.split, channel,
                                         args.layout.taps, window.dfilter);
 }

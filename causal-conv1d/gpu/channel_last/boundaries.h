@@ -93,7 +93,7 @@ template <int kTokens>
 class Boundaries<Varlen::kCuSeqlens, kTokens> {
  public:
   CONV_DEVICE explicit Boundaries(const VarlenIndex& index) : sequences_(index.sequences) {
-    // The low word of either type holds a valid offset, and any other value is harmless.
+    // The low word of either type holds a valid offset. A wrong one leads to no wrong access.
     const IndexView& offsets = index.cu_seqlens;
     const int64_t stride = offsets.batch_stride * (offsets.type == IndexType::kInt64 ? 2 : 1);
 #pragma unroll
@@ -115,7 +115,7 @@ class Boundaries<Varlen::kCuSeqlens, kTokens> {
 
   // Also finds the first token's sequence, for `masks`.
   CONV_DEVICE bool none_in_reach() {
-    sequence_ = last_start_before(first_, sequences_ + 1, [&](int i) { return offsets_[i]; });
+    sequence_ = last_start_up_to(first_, sequences_ + 1, [&](int i) { return offsets_[i]; });
     return sequence_ < sequences_ && start_of(sequence_) <= 1 - kNarrowWindow &&
            start_of(sequence_ + 1) >= kTokens;
   }

@@ -23,17 +23,20 @@ struct Args {
   FilterGradient filter_gradient;
 };
 
-// It writes `dx` for `tokens` from `first`, and steps over those and its halo.
+// A tile writes `dx` for `tokens` from `first`, and steps over those and its halo.
 struct ThreadTile {
   uint32_t batch, first;
   int tokens, steps;
+
+  CONV_DEVICE bool has_halo() const { return tokens < steps; }  // unless it ends its sequence
 };
 
-// One that is past the last has no steps.
+// An index past the last gives a tile with no steps.
 CONV_DEVICE ThreadTile tile_at(const Tiling& tiling, uint32_t index) {
   const FastDivmod& per_sequence = tiling.tiles_per_sequence;
   const uint32_t batch = per_sequence.quotient(index), nth = per_sequence.remainder(index);
-  const int tokens = nth + 1 == per_sequence.value ? tiling.steps : tiling.tokens;
+  const bool ends_sequence = nth + 1 == per_sequence.value;
+  const int tokens = ends_sequence ? tiling.steps : tiling.tokens;
   const int shortfall = tiling.first_shortfall;
   ThreadTile tile = nth == 0
                         ? ThreadTile{batch, 0, tokens - shortfall, tiling.first_steps}
@@ -61,8 +64,9 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
     return dout;
   };
   // `next` is the tile that the pipeline is fetching. It moves on before the current one ends.
-  uint32_t next_index = cell.item < tiling.items ? static_cast<uint32_t>(cell.item) : tiling.tiles;
-  uint32_t round_size = tiling.items;  // the threads that get a tile in `next`'s round
+  uint32_t next_index =
+      cell.item < tiling.threads ? static_cast<uint32_t>(cell.item) : tiling.tiles;
+  uint32_t round_size = tiling.threads;  // the threads that get a tile in `next`'s round
   ThreadTile next = tile_at(tiling, next_index);
   Token next_history[kDelay];  // newest first
   const auto load_next_history = [&] {
@@ -81,24 +85,24 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
   // are loaded a chunk ahead, with its tokens.
   constexpr bool kIdsAhead = !AsyncCopy::kAvailable;
   if (kIdsAhead && next.steps > 0) boundaries.load(next.batch, next.first);
-  // A load would wait behind the pipeline's, so the usual filter is asked for first.
-  const bool is_usual = args.layout.vectorizes && args.filter.weight.dtype == kDTypeOf<T>;
+  // A later load would queue behind the pipeline's, so a filter that vectorizes is asked for now.
+  const bool loads_raw_filter = args.layout.vectorizes && args.filter.weight.dtype == kDTypeOf<T>;
   RawFilter<T, kWidth, kChannels> raw = {};
-  if (is_usual) raw = raw.load(args.filter.weight.data, args.filter.bias.data, channel);
+  if (loads_raw_filter) raw = raw.load(args.filter.weight.data, args.filter.bias.data, channel);
   load_next_history();
   TokenPipeline<Access, 2, kTransposedDout> pipeline({cursor(args.x, next), dout_cursor(next)},
                                                      next.steps);
   GradientWindow<kWidth, kChannels> window = {};
-  if (is_usual) window.filter.unpack(raw);
-  if (!is_usual) window.filter.template load<T>(args.filter, args.layout, channel);
+  if (loads_raw_filter) window.filter.unpack(raw);
+  if (!loads_raw_filter) window.filter.template load<T>(args.filter, args.layout, channel);
   boundaries.share();
 
   loop_with_activation(args.filter.activation, [&](Activation activation) {
 #pragma unroll 1
     while (next.steps > 0) {
       const ThreadTile tile = next;
-      // The window still holds the last tile's gradients. They leave it in the first kDelay steps,
-      // which store nothing.
+      // The window still holds the previous tile's gradients. They leave it in the first kDelay
+      // steps, which store nothing.
 #pragma unroll
       for (int age = kDelay - 1; age >= 0; --age) window.push(next_history[age]);
       TokenCursor dx = cursor(args.dx, tile).moved(-kDelay);
@@ -122,9 +126,10 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
         if constexpr (kIdsAhead) {
           is_unmasked = boundaries.none_in_reach();
           if (!is_unmasked) masks = boundaries.masks();
-          const bool is_last = done + kChunkTokens == tile.steps;
-          const uint32_t first = is_last ? next.first : tile.first + done + kChunkTokens;
-          if (!is_last || next.steps > 0) boundaries.load(is_last ? next.batch : tile.batch, first);
+          const bool is_last_chunk = done + kChunkTokens == tile.steps;
+          const uint32_t first = is_last_chunk ? next.first : tile.first + done + kChunkTokens;
+          if (!is_last_chunk || next.steps > 0)
+            boundaries.load(is_last_chunk ? next.batch : tile.batch, first);
         }
         auto chunk = pipeline.next();
         const int own_left = tile.tokens - done;
@@ -146,13 +151,13 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
             step(chunk.tokens[0], kAllTaps & masks[i], i);
         }
       }
-      if (tile.tokens < tile.steps) continue;
+      if (tile.has_halo()) continue;
       // The sequence has ended. No later output reads its last tokens, so their sums are complete.
 #pragma unroll
       for (int age = kDelay - 1; age >= 0; --age) store_dx(window.dinputs[age], true);
     }
   });
-  // The threads above each other in a block have the same channels.
+  // Threads whose indices have the same low `width_bits` share their channels.
   args.filter_gradient.reduce_and_store<T>({tiling.grid.width_bits, kThreadBits}, cell.split,
                                            channel, kAllTaps, window.dfilter);
 }

@@ -31,9 +31,9 @@ class Tiler {
     Tiling best = usual();
     if (best.taper > 0) return best;
     const auto consider = [&](int block_width, int64_t splits) {
-      const int64_t items = std::max<int64_t>(splits, 1) * (kThreads / block_width);
-      const int64_t steps = steps_for(std::max<int64_t>(items / conv_.batch_size, 1));
-      const int64_t rounds = ceil_div(conv_.batch_size * tiles_for(steps), items);
+      const int64_t threads = std::max<int64_t>(splits, 1) * (kThreads / block_width);
+      const int64_t steps = steps_for(std::max<int64_t>(threads / conv_.batch_size, 1));
+      const int64_t rounds = ceil_div(conv_.batch_size * tiles_for(steps), threads);
       if (steps * rounds > tuning_.max_small_thread_steps) return;
       const Tiling tiling = cut(block_width, static_cast<int>(steps), static_cast<int>(rounds));
       if (cost(tiling) < cost(best)) best = tiling;
@@ -70,7 +70,7 @@ class Tiler {
     tiling.first_steps =
         std::max(steps - tiling.first_shortfall / kChunkTokens * kChunkTokens, Tiling::kMinSteps);
     tiling.tiles = static_cast<uint32_t>(conv_.batch_size * tiling.tiles_per_sequence.value);
-    tiling.items = ceil_div(tiling.tiles, rounds);
+    tiling.threads = ceil_div(tiling.tiles, rounds);
     return tiling;
   }
 
@@ -103,31 +103,31 @@ class Tiler {
   // A taper needs a few waves. With one, an issue-bound card gains by more rounds and fewer sums.
   void taper(Tiling& tiling, int usual_rounds) const {
     const int64_t resident_threads = int64_t{device_.sm_count} * blocks_per_sm_ * kThreads;
-    const int64_t wave_items = ceil_div(resident_threads, tiling.grid.groups);
+    const int64_t group_wave = ceil_div(resident_threads, tiling.grid.groups);
     const int fewest = is_issue_bound() ? usual_rounds : 2;
     const int most = is_issue_bound() ? 2 * usual_rounds : std::min(usual_rounds, 4);
     const int64_t rounds =
-        std::min<int64_t>(tiling.tiles / (tuning_.min_tapered_waves * wave_items), most);
+        std::min<int64_t>(tiling.tiles / (tuning_.min_tapered_waves * group_wave), most);
     if (rounds < fewest) return;
-    const int64_t taper = ceil_div(tuning_.tapered_waves * wave_items, rounds);
+    const int64_t taper = ceil_div(tuning_.tapered_waves * group_wave, rounds);
     tiling.taper = static_cast<uint32_t>(taper);
-    // Round r deals `items - r * taper` tiles.
-    tiling.items =
+    // Round r deals `threads - r * taper` tiles.
+    tiling.threads =
         static_cast<uint32_t>(ceil_div(tiling.tiles + taper * (rounds * (rounds - 1) / 2), rounds));
   }
 
   // In halves of a step.
   int64_t cost(const Tiling& tiling) const {
-    const int64_t blocks = tiling.grid.blocks(tiling.items);
+    const int64_t blocks = tiling.grid.blocks(tiling.threads);
     const int64_t turns = blocks <= int64_t{device_.sm_count} * blocks_per_sm_
                               ? 2 * ceil_div(blocks, device_.sm_count) + 1
                               : grid_time(blocks, device_, blocks_per_sm_);
-    const int64_t thread_steps = int64_t{tiling.steps} * ceil_div(tiling.tiles, tiling.items);
+    const int64_t thread_steps = int64_t{tiling.steps} * ceil_div(tiling.tiles, tiling.threads);
     int64_t cost = turns * (thread_steps + tuning_.block_start_steps);
     if (token_bytes_ << tiling.grid.width_bits < tuning_.cache_line_bytes) cost += cost / 4;
     // A step takes its time partly by its channels, and partly by its bytes.
     const int step_time = 4 * channels_ + token_bytes_;
-    const bool needs_second_launch = tiling.grid.splits(tiling.items) > 1;
+    const bool needs_second_launch = tiling.grid.splits(tiling.threads) > 1;
     return cost + (needs_second_launch ? tuning_.second_launch_cost / step_time : 0);
   }
 
@@ -161,8 +161,8 @@ std::optional<ChannelLastFastBackward> ChannelLastFastBackward::plan(const Call&
   launch.keys = {conv.x.dtype, conv.filter.width, channels, varlen_of(conv), is_transposed};
   if (!Compiled::has(launch.keys)) return {};
   launch.tiling = Tiler(call, channels, device, tuning).cheapest();
-  launch.blocks = launch.tiling.grid.blocks(launch.tiling.items);
-  launch.splits = launch.tiling.grid.splits(launch.tiling.items);
+  launch.blocks = launch.tiling.grid.blocks(launch.tiling.threads);
+  launch.splits = launch.tiling.grid.splits(launch.tiling.threads);
   return launch;
 }
 

@@ -45,7 +45,7 @@ int forward_tile_tokens(const Conv& conv, int channels, const Device& device,
     return ceil_div(element_count(conv) / channels, threads * kChunkTokens) * kChunkTokens;
   };
   if (tokens_for(2) <= most) return static_cast<int>(tokens_for(2));
-  return tokens_for(tuning.channel_last_forward_blocks) == most ? most : usual;
+  return tokens_for(tuning.resident.channel_last_forward) == most ? most : usual;
 }
 
 // A tile pays for its start and its halo, and a block for its partial sums. But the longer they

@@ -72,10 +72,11 @@ struct ChannelLastFastBackward : MainLaunch {
                                 Instance<kNvidia16Bit, 7, 2, Varlen::kNone, false>,
                                 Instance<kNvidia16Bit, 7, 2, Varlen::kNone, true>>;
 
-  // A sequence is cut into tiles from its end, so that only its first is short. A tile's `steps`
-  // are its own tokens and a halo of later ones, whose outputs read its last inputs.
+  // A sequence here is a whole batch entry, packed or not. It is cut into tiles from its end, so
+  // that only its first is short. A tile's `steps` are its own tokens and a halo of later ones,
+  // whose outputs read its last inputs.
   //
-  // Each channel group has `items` threads, and they take the tiles in rounds. Every round leaves
+  // Each group of channels has `threads`, which take the tiles in rounds. Every round leaves
   // out `taper` more of the last threads. Their blocks start last, so all blocks end together.
   struct Tiling {
     // The pipeline is then never more than one tile ahead.
@@ -85,7 +86,7 @@ struct ChannelLastFastBackward : MainLaunch {
     int steps, tokens;  // of a tile. A sequence's last has no halo, and owns all its steps.
     FastDivmod tiles_per_sequence;
     int first_shortfall, first_steps;  // of a sequence's first tile
-    uint32_t tiles, items, taper;
+    uint32_t tiles, threads, taper;
   } tiling;
 
   static std::optional<ChannelLastFastBackward> plan(const Call&, const Device&, const Tuning&);
@@ -130,7 +131,8 @@ struct ChannelLastForward : MainLaunch {
   static std::optional<ChannelLastForward> plan(const Call&, const Device&, const Tuning&);
 };
 
-// Its backward: training with states, with dilation, or at LFM3's 7 taps.
+// Its backward: training with states or dilation, and whatever the fast backward isn't compiled
+// for.
 struct ChannelLastBackward : MainLaunch {
   static constexpr const char* kName = "channel_last_backward";
   static constexpr Options kSupports = kDilation | kSeqIdx | kCuSeqlens | kStates | kVarlenStates;

@@ -62,7 +62,7 @@ inline int backward_block_width(const View& dx, const Tuning& tuning) {
 }
 
 inline int backward_blocks_per_sm(int weights, const Tuning& tuning) {
-  return weights > 8 ? tuning.wide_backward_blocks : tuning.narrow_backward_blocks;
+  return tuning.resident.channel_last_backward[weights > 8];
 }
 
 // How long the card takes over a grid, in halves of the time that a block needs on a full SM. A

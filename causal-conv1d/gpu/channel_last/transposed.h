@@ -28,7 +28,7 @@ class TransposedSource {
         if (half == 1 && offset == 0) continue;
         const char* source = address - offset + half * kMaxVecBytes;
         if constexpr (kAsync) AsyncCopy::start_in_line(slot(stage, c, half), source);
-        if constexpr (!kAsync) prefetched_[c][half] = Chunk::load(source);
+        if constexpr (!kAsync) prefetched_[c][half] = ChannelVec::load(source);
       }
     }
     const int shift = kOffsetBits * kChannels * stage;
@@ -41,9 +41,10 @@ class TransposedSource {
     Vec<T, 1> elements[kChunkTokens][kChannels];
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
-      Chunk low = prefetched_[c][0], high = prefetched_[c][1];
+      ChannelVec low = prefetched_[c][0], high = prefetched_[c][1];
       if constexpr (kAsync) low = low.load(slot(stage, c, 0)), high = high.load(slot(stage, c, 1));
-      const Chunk chunk = shifted(low, high, offsets_ >> kOffsetBits * (kChannels * stage + c));
+      const ChannelVec chunk =
+          shifted(low, high, offsets_ >> kOffsetBits * (kChannels * stage + c));
 #pragma unroll
       for (int token = 0; token < kChunkTokens; ++token) elements[token][c] = chunk.element(token);
     }
@@ -53,19 +54,20 @@ class TransposedSource {
   }
 
  private:
-  using Chunk = Vec<T, kChunkTokens>;
+  using ChannelVec = Vec<T, kChunkTokens>;
   static constexpr bool kAsync = AsyncCopy::kAvailable;
   static constexpr int kOffsetBits = 4;
   static constexpr uint32_t kStageMask = (1 << kOffsetBits * kChannels) - 1;
 
-  static CONV_DEVICE Chunk* slot(int stage, int channel, int half) {
-    alignas(kMaxVecBytes) __shared__ Chunk slots[kStages][kChannels][2][kThreads];
+  static CONV_DEVICE ChannelVec* slot(int stage, int channel, int half) {
+    alignas(kMaxVecBytes) __shared__ ChannelVec slots[kStages][kChannels][2][kThreads];
     return &slots[stage][channel][half][threadIdx.x];
   }
 
   // The 16 bytes that start `bytes` % 16 into `low`. It shifts by one bit of that at a time, as an
   // index known only at run time would move the words out of registers.
-  static CONV_DEVICE Chunk shifted(const Chunk& low, const Chunk& high, uint32_t bytes) {
+  static CONV_DEVICE ChannelVec shifted(const ChannelVec& low, const ChannelVec& high,
+                                        uint32_t bytes) {
     uint32_t words[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) words[i] = i < 4 ? low.words[i] : high.words[i - 4];
@@ -78,7 +80,7 @@ class TransposedSource {
     };
     drop_words(2);
     drop_words(1);
-    Chunk chunk;
+    ChannelVec chunk;
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       chunk.words[i] =
@@ -87,7 +89,7 @@ class TransposedSource {
   }
 
   uint32_t offsets_ = 0;  // of each stage's and channel's chunk in its first vector
-  Chunk prefetched_[kChannels][2] = {};
+  ChannelVec prefetched_[kChannels][2] = {};
 };
 
 }  // namespace causal_conv1d::gpu

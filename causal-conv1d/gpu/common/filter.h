@@ -24,6 +24,19 @@ CONV_FLATTEN CONV_DEVICE void with_activation(Activation activation, Body body) 
   }
 }
 
+// The same around a long loop. AMD's compiler lays the branches out one after another, and would
+// hold a copy of the loop's first state in registers until the last of them. Tests that it can't
+// relate to each other let every branch work on the one state.
+template <int kCode = 0, typename Body>
+CONV_FLATTEN CONV_DEVICE void loop_with_activation(Activation activation, Body body) {
+  if constexpr (!kBuiltForAmd) {
+    with_activation(activation, body);
+  } else if constexpr (kCode < static_cast<int>(Activation::kCount)) {
+    if (pinned(static_cast<int>(activation)) == kCode) body(static_cast<Activation>(kCode));
+    loop_with_activation<kCode + 1>(activation, body);
+  }
+}
+
 // A filter as it lies in memory. Loading it waits for nothing, and unpacking it waits for the load.
 template <typename T, int kWidth, int kChannels>
 struct RawFilter {
@@ -37,19 +50,6 @@ struct RawFilter {
     return raw;
   }
 };
-
-// The same around a long loop. AMD's compiler lays the branches out one after another, and would
-// hold a copy of the loop's first state in registers until the last of them. Tests that it can't
-// relate to each other let every branch work on the one state.
-template <int kCode = 0, typename Body>
-CONV_FLATTEN CONV_DEVICE void loop_with_activation(Activation activation, Body body) {
-  if constexpr (!kBuiltForAmd) {
-    with_activation(activation, body);
-  } else if constexpr (kCode < static_cast<int>(Activation::kCount)) {
-    if (pinned(static_cast<int>(activation)) == kCode) body(static_cast<Activation>(kCode));
-    loop_with_activation<kCode + 1>(activation, body);
-  }
-}
 
 template <int kTaps, int kChannels>
 struct FilterRegisters {

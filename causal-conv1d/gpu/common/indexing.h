@@ -35,7 +35,7 @@ CONV_DEVICE int64_t channel_in(const ChannelGrid& grid) {
 
 // Binary search: the last index below `count` whose `start` is at most `position`, or 0.
 template <typename Index, typename Start>
-CONV_DEVICE Index last_start_before(Index position, Index count, Start start) {
+CONV_DEVICE Index last_start_up_to(Index position, Index count, Start start) {
   Index low = 0, high = count;
   while (high - low > 1) {
     const Index middle = low + ((high - low) >> 1);
@@ -55,7 +55,7 @@ CONV_DEVICE void for_each_segment(const TileScheduler& scheduler, const Conv& co
   int64_t index, first;  // `first` counts from the start of sequence `index`
   if (conv.cu_seqlens) {
     const auto start = [&](int64_t i) { return varlen_begin(conv, i) + i * gap; };
-    index = last_start_before(low, sequences, start);
+    index = last_start_up_to(low, sequences, start);
     first = low - start(index) - lead;
   } else {
     index = low / (conv.length + gap);

@@ -9,19 +9,19 @@ namespace causal_conv1d::gpu {
 template <int kCount>
 struct Simd {
   using Floats = std::conditional_t<kCount % 2 == 0, PackedFloats, float>;
-  static constexpr int kWidth = sizeof(Floats) / sizeof(float);
+  static constexpr int kFloats = sizeof(Floats) / sizeof(float);
 
   // The elements from `i` on.
   template <typename Values>
   static CONV_DEVICE Floats get(const Values& values, int i) {
-    if constexpr (kWidth == 1)
+    if constexpr (kFloats == 1)
       return values[i];
     else
       return {values[i], values[i + 1]};
   }
 
   static CONV_DEVICE void set(float* values, int i, Floats floats) {
-    if constexpr (kWidth == 1)
+    if constexpr (kFloats == 1)
       values[i] = floats;
     else
       values[i] = floats[0], values[i + 1] = floats[1];

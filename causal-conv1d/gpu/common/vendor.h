@@ -1,5 +1,6 @@
-// Everything that differs between CUDA and ROCm, beyond the names that hipify translates.
-// Each vendor's instruction has a portable twin. Nothing here or elsewhere knows the wave size.
+// Every type, instruction and runtime call that differs between CUDA and ROCm, beyond the names
+// that hipify translates. Each vendor's instruction has a portable twin. Nothing here or elsewhere
+// knows the wave size.
 #pragma once
 
 #if defined(__HIPCC__)

@@ -31,7 +31,7 @@ struct Window {
 #pragma unroll
     for (int lag = kTaps - 1; lag >= 0; --lag) {
 #pragma unroll
-      for (int c = 0; c < kChannels; c += Channels::kWidth) {
+      for (int c = 0; c < kChannels; c += Channels::kFloats) {
         if (lag == 0 || counts(taps, lag))
           Channels::add_product(sums, filter.weights[lag], inputs[lag], c);
       }
@@ -44,7 +44,7 @@ struct Window {
     sum(taps, outputs);
     with_activation(activation, [&](Activation constant) {
 #pragma unroll
-      for (int c = 0; c < kChannels; c += Channels::kWidth) {
+      for (int c = 0; c < kChannels; c += Channels::kFloats) {
         const auto output = activate<Math>(constant, Channels::get(outputs, c));
         Channels::set(outputs, c, taps != 0 ? output : 0.0f);
       }
@@ -75,7 +75,7 @@ struct GradientWindow : Window<kTaps, kChannels> {
     with_activation(activation, [&](Activation constant) {
       this->sum(taps, dsums);
 #pragma unroll
-      for (int c = 0; c < kChannels; c += Channels::kWidth) {
+      for (int c = 0; c < kChannels; c += Channels::kFloats) {
         const auto sum = Channels::get(dsums, c);
         Channels::set(dsums, c, activation_gradient<Math>(constant, sum, Channels::get(dout, c)));
       }
@@ -88,7 +88,7 @@ struct GradientWindow : Window<kTaps, kChannels> {
     };
     // NVIDIA predicates each instruction on `owns`. AMD has no predicates, and takes one branch.
 #pragma unroll
-    for (int c = 0; c < kChannels; c += Channels::kWidth) {
+    for (int c = 0; c < kChannels; c += Channels::kFloats) {
 #pragma unroll
       for (int lag = kTaps - 1; lag >= 0; --lag) {
         Channels::set(dinputs[lag], c, lag > 0 ? Channels::get(dinputs[lag - 1], c) : 0.0f);
@@ -101,7 +101,7 @@ struct GradientWindow : Window<kTaps, kChannels> {
     if (!kBuiltForAmd || !owns) return;
     keep_branch();
 #pragma unroll
-    for (int c = 0; c < kChannels; c += Channels::kWidth) {
+    for (int c = 0; c < kChannels; c += Channels::kFloats) {
 #pragma unroll
       for (int lag = kTaps - 1; lag >= 0; --lag) add_to_weight(lag, c);
       add_to_bias(c);

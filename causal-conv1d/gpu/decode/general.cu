@@ -1,6 +1,6 @@
 // Decoding with any strides and any length of state. A thread owns one channel of one batch entry,
-// or two that are half a block apart, and moves an element at a time. It reads only the columns
-// that the filter needs or that shift, and writes only those that change.
+// or two that lie half the block's channels apart, and moves an element at a time. It reads only
+// the columns that the filter needs or that shift, and writes only those that change.
 #include "../common/element.h"
 #include "../common/launch.h"
 #include "../common/window.h"
@@ -15,7 +15,7 @@ struct Args {
   FilterLayout layout;
   FastDivmod blocks_per_entry;
   uint32_t column_bytes;  // from one column of a state to the next
-  bool gathers_output, block_writes_state;
+  bool stages_output, block_writes_state;
   FastDivmod columns;
 };
 
@@ -45,7 +45,7 @@ template <typename T, int kChannels>
 struct ThreadState {
   char* first;
   uint32_t column_bytes;
-  int64_t channel_stride;
+  int64_t pair_stride;  // from the thread's first channel to its second
   int columns;
 
   CONV_DEVICE char* operator[](uint32_t column) const {
@@ -59,11 +59,11 @@ struct ThreadState {
       Elements<T, kChannels> values[kTokensInFlight];
 #pragma unroll
       for (int i = 0; i < kTokensInFlight; ++i) {
-        if (done + i < count) values[i].load((*this)[distance + done + i], channel_stride);
+        if (done + i < count) values[i].load((*this)[distance + done + i], pair_stride);
       }
 #pragma unroll
       for (int i = 0; i < kTokensInFlight; ++i) {
-        if (done + i < count) values[i].store((*this)[done + i], channel_stride);
+        if (done + i < count) values[i].store((*this)[done + i], pair_stride);
       }
     }
   }
@@ -152,6 +152,7 @@ CONV_DEVICE void update_channels(const Args& args, uint32_t batch, uint32_t chan
       for (int i = 0; i < kTokensInFlight; ++i) {
         float outputs[kChannels];
         window.push(tokens[i]);
+        // Bit 0 is always set, and saying so drops the test for padding.
         window.output(activation, args.layout.taps | 1, outputs);
         put(outputs);
         if (column >= 0) tokens[i].template store<Stored>(state[column], stride);
@@ -164,7 +165,7 @@ CONV_DEVICE void update_channels(const Args& args, uint32_t batch, uint32_t chan
 
 // Advances the block's states, which are one run of memory, in coalesced accesses. The whole block
 // calls it, and its first barrier comes after every thread has read its history. Values only move
-// down, so a turn overwrites nothing that a later one reads.
+// to lower addresses, so a turn overwrites nothing that a later one reads.
 template <typename T>
 CONV_DEVICE void write_states_as_block(const Args& args, uint32_t batch, uint32_t first_channel,
                                        int channels) {
@@ -207,7 +208,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kGeneralDecodeMinBlocks<kTaps * kCh
     general_decode_kernel(const Args args) {
   using Stored = std::conditional_t<kFloatPool, float, T>;
   constexpr int kBlockChannels = kThreads * kChannels;
-  __shared__ T gathered[kBlockChannels * kMaxGatheredTokens];
+  __shared__ T staged[kBlockChannels * kMaxStagedOutputs];
   const Conv& conv = args.conv;
   const uint32_t batch = args.blocks_per_entry.quotient(blockIdx.x);
   const uint32_t first_channel = args.blocks_per_entry.remainder(blockIdx.x) * kBlockChannels;
@@ -215,9 +216,8 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kGeneralDecodeMinBlocks<kTaps * kCh
   const int spacing = channels / kChannels;
   const uint32_t channel = first_channel + threadIdx.x;
   const int length = static_cast<int>(conv.length);
-  // A gathered output has the same strides in shared memory as in `out`.
-  T* out =
-      args.gathers_output ? gathered + threadIdx.x * length : args.out.at<T>(batch, channel, 0);
+  // A staged output has the same strides in shared memory as in `out`.
+  T* out = args.stages_output ? staged + threadIdx.x * length : args.out.at<T>(batch, channel, 0);
   const auto store_output = [&](const float (&outputs)[kChannels]) {
 #pragma unroll
     for (int c = 0; c < kChannels; ++c)
@@ -231,12 +231,12 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kGeneralDecodeMinBlocks<kTaps * kCh
     update_channels<T, Stored, kTaps, kChannels>(args, batch, channel, spacing, store_output);
   if (!kFloatPool && args.block_writes_state)
     write_states_as_block<T>(args, batch, first_channel, channels);
-  if (!args.gathers_output) return;
+  if (!args.stages_output) return;
   __syncthreads();
   T* block_out = args.out.at<T>(batch, first_channel, 0);
 #pragma unroll 2
   for (int i = threadIdx.x; i < channels * length; i += kThreads)
-    Vec<T, 1>::load(gathered + i).store(block_out + i);
+    Vec<T, 1>::load(staged + i).store(block_out + i);
 }
 
 }  // namespace
@@ -250,7 +250,7 @@ void launch(const GeneralDecode& plan, const Call& call, const Workspace& worksp
                      {conv.filter, conv.filter.dilation},
                      plan.blocks_per_entry,
                      static_cast<uint32_t>(pool.time_stride * size_of(pool.dtype)),
-                     plan.gathers_output,
+                     plan.stages_output,
                      plan.block_writes_state,
                      FastDivmod(conv.states.columns)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {

@@ -20,11 +20,11 @@ bool vectorizes_pool(const States& states, Pool pool, int channels) {
 }
 
 // A barrier pays only where an SM has some work.
-bool should_gather(const Call& call, int64_t sm_channels, const Tuning& tuning) {
+bool should_stage_output(const Call& call, int64_t sm_channels, const Tuning& tuning) {
   const int64_t tokens = call.conv.length;
-  return tokens > 1 && tokens <= kMaxGatheredTokens && has_contiguous_channels(call.out, tokens) &&
-         (tokens >= tuning.gathered_tokens ||
-          sm_channels * tokens >= tuning.gathered_fills * tuning.fill_threads);
+  return tokens > 1 && tokens <= kMaxStagedOutputs && has_contiguous_channels(call.out, tokens) &&
+         (tokens >= tuning.staged_output_tokens ||
+          sm_channels * tokens >= tuning.staged_output_fills * tuning.fill_threads);
 }
 
 bool should_write_as_block(const Conv& conv, int64_t sm_channels, const Tuning& tuning) {
@@ -97,7 +97,7 @@ std::optional<GeneralDecode> GeneralDecode::plan(const Call& call, const Device&
   launch.blocks_per_entry = FastDivmod(ceil_div(conv.channels, channels * kThreads));
   launch.blocks = conv.batch_size * launch.blocks_per_entry.value;
   launch.handles_states = true;
-  launch.gathers_output = should_gather(call, sm_channels, tuning);
+  launch.stages_output = should_stage_output(call, sm_channels, tuning);
   launch.block_writes_state = should_write_as_block(conv, sm_channels, tuning);
   return launch;
 }

@@ -67,7 +67,7 @@ struct GeneralDecode : MainLaunch {
   FastDivmod blocks_per_entry;
   // A thread's own accesses would be scattered in these two cases, so the block makes them
   // together.
-  bool gathers_output = false;      // a channel-first `out`, through shared memory
+  bool stages_output = false;       // a channel-first `out`, through shared memory
   bool block_writes_state = false;  // a channel-first pool, as one run of memory
 
   static std::optional<GeneralDecode> plan(const Call&, const Device&, const Tuning&);
