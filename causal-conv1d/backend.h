@@ -45,4 +45,12 @@ void update(const Conv& conv, const View& out, Context& context);
 // Fills `final_states` with each sequence's last `conv.states.columns` inputs. Ignores the filter.
 void last_inputs(const Conv& conv, const View& final_states, Context& context);
 
+// The first three again with a fusion, whose parts take the place of `out` or `dout`. No size is 0.
+// Where no kernel serves the call they write nothing and return false, and Python composes it.
+bool fused_forward(const Conv& conv, const Fused& fused, const View& final_states,
+                   Context& context);
+bool fused_backward(const Conv& conv, const Fused& fused, const Gradients& gradients,
+                    Context& context);
+bool fused_update(const Conv& conv, const Fused& fused, Context& context);
+
 }  // namespace causal_conv1d

@@ -42,6 +42,29 @@ struct Conv {
   States states;
 };
 
+// The elementwise steps around a fused call's convolution. docs/api.md defines them.
+enum class Fusion : int32_t { kNone, kGated, kResidual, kSplit, kCount };
+
+// The tensor `x` is so many slices side by side, each with the convolution's channels. `Conv::x` is
+// the first, and the same goes for `dx`.
+CONV_INLINE constexpr int slices_of(Fusion fusion) { return fusion == Fusion::kGated ? 3 : 1; }
+
+// Some of the output's channels, or in a backward their gradient.
+struct Part {
+  View view;
+  int64_t channels = 0;
+  int64_t head_size = 0;  // 0 unless it is normalised
+};
+
+constexpr int kMaxParts = 4;
+
+struct Fused {
+  Fusion fusion = Fusion::kNone;
+  Part parts[kMaxParts];  // only Split has several
+  int part_count = 0;
+  float eps = 0.0f;
+};
+
 struct Gradients {
   View dout;    // shape and dtype of `x`
   View dfinal;  // (sequence, channel, history), optional

@@ -83,7 +83,9 @@ def environment(runtime: str, card: str) -> dict[str, str]:
         "HOST_EMULATOR": "1",
         # The runtime looks for the C++ library's `throw` as it starts.
         "LD_PRELOAD": f"{runtime} libstdc++.so.6",
-        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
+        "ASAN_OPTIONS": (
+            "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16:allocator_may_return_null=1"
+        ),
         "UBSAN_OPTIONS": "print_stacktrace=1",
         "OMP_NUM_THREADS": "1",
     }

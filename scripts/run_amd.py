@@ -49,8 +49,8 @@ def run_tests(env: dict[str, str], pytest_args: list[str]) -> int:
 
 
 def over_budget(counts: Counts, budgets: Counts) -> Iterator[str]:
-    for row, count in counts.items():
-        budget = budgets[row]
+    for row in (row for row in counts if row in budgets):
+        count, budget = counts[row], budgets[row]
         for cost in ("slots", "accesses", "stalls"):
             if count[cost] > budget[cost]:
                 yield f"{row} takes {count[cost]} {cost}, over its budget of {budget[cost]}"
@@ -71,7 +71,7 @@ def run_count(env: dict[str, str], budgets: Counts, names: list[str], as_json: b
         print(" " * 24, *(f"{column:>8}" for column in COLUMNS))
         for row, count in counts.items():
             print(f"{row:24}", *(f"{count[column]:8g}" for column in COLUMNS))
-    faults = list(over_budget(counts, budgets)) if budgets else []
+    faults = list(over_budget(counts, budgets))
     for fault in faults:
         print(f"error: {fault}", file=sys.stderr)
     return 1 if faults else 0
@@ -85,7 +85,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     add("--units", type=int, default=0, help="compute units; default: those of the real card")
     add("--order", type=int, choices=(1, -1), default=1, help="-1 runs the last wave first")
     add("--json", action="store_true", help="print the slots and waves as JSON")
-    add("--workload", action="append", default=[], help="count only this one, such as Decode")
+    add("--workload", action="append", default=[], help="count only this one, such as Split")
     add("--profile", type=Path, help="list each launch there, with each instruction's count")
     add("--reuse", type=Path, help="take the kernels from this --out of check_rocm.py, as they are")
     add("--out", type=Path, default=ROOT / ".build/amd", help="where to build")

@@ -4,11 +4,15 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <optional>
+#include <vector>
+
+#include "errors.h"
 
 namespace causal_conv1d::ops {
 
 using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
+using Tensors = std::vector<Tensor>;
 
 Tensor forward(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                const OptionalTensor& seq_idx, const OptionalTensor& cu_seqlens,
@@ -32,5 +36,32 @@ Tensor prefill(const Tensor& x, const Tensor& conv_state, const Tensor& weight,
                int64_t activation, int64_t dilation);
 
 Tensor varlen_states(const Tensor& x, const Tensor& cu_seqlens, int64_t state_len);
+
+// The same with a fusion. Where no kernel serves the call, they decline: they write nothing, and
+// return no tensor or false.
+Tensors fused_forward(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                      const OptionalTensor& seq_idx, const OptionalTensor& cu_seqlens,
+                      const OptionalTensor& initial_states, const OptionalTensor& final_states_out,
+                      int64_t activation, int64_t dilation, int64_t fusion, Sizes sizes,
+                      Sizes head_sizes, double eps);
+
+bool fused_backward(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                    const OptionalTensor& seq_idx, const OptionalTensor& cu_seqlens,
+                    const OptionalTensor& initial_states, const Tensors& douts,
+                    const OptionalTensor& dfinal_states, const Tensor& dx, const Tensor& dweight,
+                    const OptionalTensor& dbias, const OptionalTensor& dinitial_states,
+                    int64_t activation, int64_t dilation, int64_t fusion, Sizes sizes,
+                    Sizes head_sizes, double eps);
+
+Tensors fused_update(const Tensor& x, const Tensor& conv_state, const Tensor& weight,
+                     const OptionalTensor& bias, const OptionalTensor& cache_seqlens,
+                     const OptionalTensor& conv_state_indices, int64_t activation, int64_t dilation,
+                     int64_t fusion, Sizes sizes, Sizes head_sizes, double eps);
+
+Tensors fused_prefill(const Tensor& x, const Tensor& conv_state, const Tensor& weight,
+                      const OptionalTensor& bias, const Tensor& cu_seqlens,
+                      const OptionalTensor& conv_state_indices,
+                      const OptionalTensor& has_initial_state, int64_t activation, int64_t dilation,
+                      int64_t fusion, Sizes sizes, Sizes head_sizes, double eps);
 
 }  // namespace causal_conv1d::ops

@@ -5,23 +5,32 @@
 #include "registration.h"
 #include "routes.h"
 
+#define CONV_TENSORS                                                                     \
+  "Tensor x, Tensor weight, Tensor? bias, Tensor? seq_idx, Tensor? cu_seqlens, Tensor? " \
+  "initial_states, "
+#define POOL_TENSORS "Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias, "
+#define OPTIONS "int activation, int dilation"
+#define FUSION ", int fusion, int[] sizes, int[] head_sizes, float eps"
+
+#define FORWARD CONV_TENSORS "Tensor(a!)? final_states_out, " OPTIONS
+#define GRADIENTS                                                                 \
+  "Tensor? dfinal_states, Tensor(a!) dx, Tensor(b!) dweight, Tensor(c!)? dbias, " \
+  "Tensor(d!)? dinitial_states, " OPTIONS
+#define UPDATE POOL_TENSORS "Tensor? cache_seqlens, Tensor? conv_state_indices, " OPTIONS
+#define PREFILL                                                 \
+  POOL_TENSORS                                                  \
+      "Tensor cu_seqlens, Tensor? conv_state_indices, Tensor? " \
+      "has_initial_state, " OPTIONS
+
 STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, library) {
-  library.def(
-      "forward(Tensor x, Tensor weight, Tensor? bias, Tensor? seq_idx, Tensor? cu_seqlens, "
-      "Tensor? initial_states, Tensor(a!)? final_states_out, int activation, int dilation) "
-      "-> Tensor");
-  library.def(
-      "backward(Tensor x, Tensor weight, Tensor? bias, Tensor? seq_idx, Tensor? cu_seqlens, "
-      "Tensor? initial_states, Tensor dout, Tensor? dfinal_states, Tensor(a!) dx, "
-      "Tensor(b!) dweight, Tensor(c!)? dbias, Tensor(d!)? dinitial_states, int activation, "
-      "int dilation) -> ()");
-  library.def(
-      "update(Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias, "
-      "Tensor? cache_seqlens, Tensor? conv_state_indices, int activation, int dilation) -> Tensor");
-  library.def(
-      "prefill(Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias, Tensor cu_seqlens, "
-      "Tensor? conv_state_indices, Tensor? has_initial_state, int activation, int dilation) "
-      "-> Tensor");
+  library.def("forward(" FORWARD ") -> Tensor");
+  library.def("backward(" CONV_TENSORS "Tensor dout, " GRADIENTS ") -> ()");
+  library.def("update(" UPDATE ") -> Tensor");
+  library.def("prefill(" PREFILL ") -> Tensor");
+  library.def("fused_forward(" FORWARD FUSION ") -> Tensor[]");
+  library.def("fused_backward(" CONV_TENSORS "Tensor[] douts, " GRADIENTS FUSION ") -> bool");
+  library.def("fused_update(" UPDATE FUSION ") -> Tensor[]");
+  library.def("fused_prefill(" PREFILL FUSION ") -> Tensor[]");
   library.def("varlen_states(Tensor x, Tensor cu_seqlens, int state_len) -> Tensor");
   library.def("force_route(str settings) -> str");
   library.def("record_routes(bool begins) -> str");
@@ -43,6 +52,10 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CPU, library) {
   library.impl("backward", TORCH_BOX(&causal_conv1d::ops::backward));
   library.impl("update", TORCH_BOX(&causal_conv1d::ops::update));
   library.impl("prefill", TORCH_BOX(&causal_conv1d::ops::prefill));
+  library.impl("fused_forward", TORCH_BOX(&causal_conv1d::ops::fused_forward));
+  library.impl("fused_backward", TORCH_BOX(&causal_conv1d::ops::fused_backward));
+  library.impl("fused_update", TORCH_BOX(&causal_conv1d::ops::fused_update));
+  library.impl("fused_prefill", TORCH_BOX(&causal_conv1d::ops::fused_prefill));
   library.impl("varlen_states", TORCH_BOX(&causal_conv1d::ops::varlen_states));
 }
 

@@ -107,4 +107,8 @@ void backward(const Conv& conv, const Gradients& gradients, Context& context) {
   if (conv.channels > 0) kernels().backward(with_int32_ids(conv, context), gradients, context);
 }
 
+bool fused_forward(const Conv&, const Fused&, const View&, Context&) { return false; }
+bool fused_backward(const Conv&, const Fused&, const Gradients&, Context&) { return false; }
+bool fused_update(const Conv&, const Fused&, Context&) { return false; }
+
 }  // namespace causal_conv1d

@@ -1,4 +1,8 @@
 // The GPU backend: it describes the card, asks plan.h what to launch, and launches that.
+#include <map>
+#include <mutex>
+#include <stdexcept>
+
 #include "../backend.h"
 #include "common/launch.h"
 #include "route.h"
@@ -6,6 +10,16 @@
 namespace causal_conv1d {
 namespace gpu {
 namespace {
+
+// Asks once for each device. Each caller's lambda has its own type, and so its own answers.
+template <typename Ask>
+auto remember(int device, Ask ask) {
+  static std::mutex mutex;
+  static std::map<int, decltype(ask())> answers;
+  const std::lock_guard lock(mutex);
+  const auto known = answers.find(device);
+  return known != answers.end() ? known->second : answers.emplace(device, ask()).first->second;
+}
 
 Device describe_device(int index) {
   const auto attribute = [&](cudaDeviceAttr which) {
@@ -25,7 +39,8 @@ Device describe_device(int index) {
           cycles > 0 ? static_cast<int>(bytes / cycles) : 0};
 }
 
-void run(Call call, Context& context) {
+// False where the plan has no main kernel.
+bool run(Call&& call, Context& context) {
   const Device device = remember(context.device, [&] { return describe_device(context.device); });
   const Plan plan = context.forced_route.empty()
                         ? make_plan(call, device, tuning_for(device.family))
@@ -47,9 +62,23 @@ void run(Call call, Context& context) {
     call.gradients.dout.data = scratch(plan.copy_dout);
   }
   plan.for_each_launch([&](const auto& each) { launch(each, call, workspace); });
+  return plan.main.has_value();
 }
 
 }  // namespace
+
+void check(cudaError_t error) {
+  if (error != cudaSuccess)
+    throw std::runtime_error(std::string("causal_conv1d: ") + cudaGetErrorString(error));
+}
+
+// All kernels are compiled for the same architectures, so the first answers for the rest.
+bool can_launch_with_pdl(const void* kernel, int device) {
+  if (!kernel)
+    throw std::logic_error("causal_conv1d: the plan names a kernel that is not compiled");
+  return remember(device, [&] { return supports_pdl(kernel); });
+}
+
 }  // namespace gpu
 
 void forward(const Conv& conv, const View& out, const View& final_states, Context& context) {
@@ -66,6 +95,23 @@ void update(const Conv& conv, const View& out, Context& context) {
 
 void last_inputs(const Conv& conv, const View& final_states, Context& context) {
   gpu::run({gpu::Op::kLastInputs, conv, {}, final_states, {}}, context);
+}
+
+bool fused_forward(const Conv& conv, const Fused& fused, const View& final_states,
+                   Context& context) {
+  return gpu::run({gpu::Op::kForward, conv, fused.parts[0].view, final_states, {}, fused}, context);
+}
+
+bool fused_backward(const Conv& conv, const Fused& fused, const Gradients& gradients,
+                    Context& context) {
+  gpu::Call call = {gpu::Op::kBackward, conv, {}, {}, gradients, fused};
+  call.gradients.dout = fused.parts[0].view;
+  return gpu::run(std::move(call), context);
+}
+
+bool fused_update(const Conv& conv, const Fused& fused, Context& context) {
+  return gpu::run({gpu::Op::kUpdate, conv, fused.parts[0].view, conv.states.values, {}, fused},
+                  context);
 }
 
 }  // namespace causal_conv1d

@@ -13,6 +13,9 @@ struct Call {
   View out;
   View final_states;  // in an update, the pool itself
   Gradients gradients;
+  Fused fused;  // with a fusion, `out` or `dout` is its first part
+
+  bool is_fused() const { return fused.fusion != Fusion::kNone; }
 
   // What the main kernel writes, with the shape of `x`. It is absent where `x` is empty.
   const View& result() const { return op == Op::kBackward ? gradients.dx : out; }
@@ -29,6 +32,7 @@ enum Option : Options {
   kSlots = 1 << 5,         // `conv_state_indices`
   kHasInitialState = 1 << 6,
   kRing = 1 << 7,  // `cache_seqlens`
+  kFused = 1 << 8,
 };
 
 // What a kernel supports by finding its sequences with sequence_at().
@@ -37,7 +41,7 @@ constexpr Options kSequenceOptions =
 
 inline Options options_of(const Call& call) {
   // These name every field, so a new one doesn't compile until someone has looked at it here.
-  const auto& [op, conv, out, final_states, gradients] = call;
+  const auto& [op, conv, out, final_states, gradients, fused] = call;
   const auto& [x, batch_size, channels, length, sequences, filter, seq_idx, cu_seqlens, states] =
       conv;
   const auto& [weight, bias, width, dilation, activation] = filter;
@@ -54,6 +58,7 @@ inline Options options_of(const Call& call) {
   if (slot_of) options |= kSlots;
   if (has_values) options |= kHasInitialState;
   if (ring_position) options |= kRing;
+  if (call.is_fused()) options |= kFused;
   return options;
 }
 

@@ -9,27 +9,34 @@ namespace {
 
 class Planner {
  public:
-  Planner(const Call& call, const Device& device, const Tuning& tuning, std::string_view forced)
-      : call_(call), device_(device), tuning_(tuning), forced_(forced) {}
+  Planner(const Call& call, const Device& device, const Tuning& tuning, std::string_view forced,
+          Plan& plan)
+      : call_(call), device_(device), tuning_(tuning), forced_(forced), plan_(plan) {}
 
-  Plan plan() {
+  // False for a fused call that no kernel serves.
+  bool fill_plan() {
+    const Activation activation = call_.conv.filter.activation;
+    if (compiled_activation(call_.fused.fusion, activation) != activation) return false;
     if (call_.result() && !choose_main_kernel()) {
+      if (call_.is_fused()) return false;
       throw std::runtime_error(forced_.empty() ? "causal_conv1d: no kernel supports this call"
                                                : "the forced kernel '" + std::string(forced_) +
                                                      "' is unknown or cannot serve this call");
     }
     add_auxiliary_launches();
-    return plan_;
+    return !call_.is_fused() || auxiliary_launches_fuse();
   }
 
  private:
   bool choose_main_kernel() {
     if (call_.op == Op::kBackward) {
-      if (needs_dout_copy()) {
+      if (!plan_.copy_dout && needs_dout_copy()) {
         // The fast backward can read a channel-first `dout` where it lies.
         if (consider<ChannelLastFastBackward>(!runs_along_time())) return true;
         plan_.copy_dout = CopyDout::plan(call_);
-        call_.gradients.dout = plan_.copy_dout->copy;
+        Call copied = call_;
+        copied.gradients.dout = plan_.copy_dout->copy;
+        return Planner(copied, device_, tuning_, forced_, plan_).choose_main_kernel();
       }
       return choose_among<ChannelLastFastBackward, ChannelLastBackward, ChannelFirstBackward,
                           StagedBackward, GenericBackward>(tuning_.brief_backward_tokens);
@@ -85,7 +92,7 @@ class Planner {
   // enough to prefetch.
   bool needs_dout_copy() const {
     const Conv& conv = call_.conv;
-    if (!runs_along_time() && conv.x.dtype == DType::kFloat32) return false;
+    if (call_.is_fused() || (!runs_along_time() && conv.x.dtype == DType::kFloat32)) return false;
     const auto is_contiguous = [&](const View& view) {
       return (runs_along_time() ? view.time_stride : view.channel_stride) == 1;
     };
@@ -117,23 +124,29 @@ class Planner {
     if (main.handles_states) return;
     if (call_.gradients.dinitial || call_.gradients.dfinal)
       plan_.state_gradients = StateGradients::plan(conv);
-    if (call_.final_states) plan_.save_states = SaveStates::plan(conv);
+    if (call_.final_states) plan_.save_states = SaveStates::plan(call_);
   }
 
-  Call call_;
+  bool auxiliary_launches_fuse() const {
+    return !plan_.state_gradients &&
+           (!plan_.save_states || SaveStates::Compiled::has(plan_.save_states->keys));
+  }
+
+  const Call& call_;
   const Device& device_;
   const Tuning& tuning_;
   std::string_view forced_;
-  Plan plan_;
+  Plan& plan_;
 };
 
 }  // namespace
 
 Plan make_plan(const Call& call, const Device& device, const Tuning& tuning,
                std::string_view forced_kernel) {
+  Plan plan;
   // An update with no tokens leaves the pool as it is.
-  if (call.conv.channels == 0 || (call.op == Op::kUpdate && !call.out)) return {};
-  const Plan plan = Planner(call, device, tuning, forced_kernel).plan();
+  if (call.conv.channels == 0 || (call.op == Op::kUpdate && !call.out)) return plan;
+  if (!Planner(call, device, tuning, forced_kernel, plan).fill_plan()) plan = {};
   plan.for_each_launch([&](const Launch& launch) {
     if (launch.blocks > device.max_blocks(kThreads)) {
       throw std::runtime_error("x is too large: it needs " + std::to_string(launch.blocks) +

@@ -40,7 +40,7 @@ struct Plan {
 };
 
 // `forced_kernel` names the main kernel, with or without its "_forward" or "_backward". It is an
-// error if that one cannot serve the call.
+// error if that one cannot serve the call. A fused call that no kernel serves gets an empty plan.
 Plan make_plan(const Call& call, const Device& device, const Tuning& tuning,
                std::string_view forced_kernel = {});
 

@@ -68,8 +68,8 @@ std::string describe(const Plan& plan) {
     text << launch.kName << ' ' << launch.blocks << ' '
          << kDTypeNames[static_cast<int>(launch.keys.dtype)];
     std::istringstream names(launch.kKeyNames);
-    const int* value = launch.keys.values.data();
-    for (std::string name; names >> name;) text << ' ' << name << '=' << *value++;
+    int index = 0;
+    for (std::string name; names >> name;) text << ' ' << name << '=' << launch.keys[index++];
     text << '\n';
   });
   return text.str();

@@ -2,6 +2,7 @@
 // cards.
 #pragma once
 
+#include "../problem.h"
 #include "device.h"
 
 namespace causal_conv1d::gpu {
@@ -40,14 +41,18 @@ constexpr int kPartialSumsInFlight = 16;
 
 // NVIDIA's launch bounds, in blocks for each SM. They hold a kernel's registers to what its main
 // loop needs, which its rare branches would exceed.
-template <int kWeights, bool kIsVarlen>
-constexpr int kFastForwardMinBlocks = kWeights > 16  ? 3
-                                      : kWeights > 8 ? 4
-                                      : kIsVarlen    ? 6
-                                                     : 8;
-constexpr int kChannelLastForwardMinBlocks = 5;
+template <int kWeights, bool kIsVarlen, Fusion kFusion>
+constexpr int kFastForwardMinBlocks = kWeights > 16                            ? 3
+                                      : kWeights > 8 || slices_of(kFusion) > 1 ? 4
+                                      : kIsVarlen || kFusion != Fusion::kNone  ? 6
+                                                                               : 8;
+template <Fusion kFusion>
+constexpr int kChannelLastForwardMinBlocks = kFusion == Fusion::kNone ? 5 : 4;
 constexpr int kChannelLastBackwardMinBlocks = 3;
 constexpr int kChannelFirstBackwardMinBlocks = 8;  // on the fast path
+// 0 leaves it to ptxas, which would spill a word to fit one more block of the others.
+template <bool kOneToken, Fusion kFusion>
+constexpr int kFastDecodeMinBlocks = kOneToken || kFusion == Fusion::kNone ? 0 : 3;
 template <int kWeights>
 constexpr int kGeneralDecodeMinBlocks = kWeights == 4 ? 12 : 8;
 
@@ -180,11 +185,9 @@ struct Rdna : Amd {
   }
 };
 
-constexpr Tuning tuning_for(Family family) {
-  if (family == Family::kHopper) return Hopper();
-  if (family == Family::kOtherNvidia) return OtherNvidia();
-  if (family == Family::kCdna) return Cdna();
-  return Rdna();
+inline const Tuning& tuning_for(Family family) {
+  static constexpr Tuning kByFamily[] = {Hopper(), OtherNvidia(), Cdna(), Rdna()};
+  return kByFamily[static_cast<int>(family)];
 }
 
 }  // namespace causal_conv1d::gpu

@@ -39,7 +39,7 @@ def test_planted_faults(tmp_path):
     (tmp_path / "planted.cu").write_text(SOURCE)
     command = nvcc, "-arch=sm_90", "-cubin", "-Xptxas=-v", "planted.cu"
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    budgets = {"sum<float, [02]>": 16, "renamed<*>": 1}
+    budgets = {"sum<float, [02]>": 16, "sum<*>": 1, "renamed<*>": 1}
     local, shared, missing = faults(list(parse(report.stderr)), budgets)
     assert local == "sum<float, 1> keeps 1024 bytes in local memory"
     assert shared.startswith("sum<float, 2> fits 5 blocks on an SM, not 16")

@@ -1,7 +1,7 @@
 """Runs a model's calls at full size, and prints what each cost as JSON. run_amd.py starts it.
 
 Counts are those of all of a call's launches, for each element of `x`. Waves are those that a SIMD
-holds of the launch with the most slots. Each call is bfloat16, of width 4, with SiLU.
+holds of the launch with the most slots. Each call is bfloat16, and by default of width 4 with SiLU.
 """
 
 import json
@@ -42,6 +42,18 @@ def convolution(name, batch, channels, length, channel_last=True, sequence_lengt
     yield f"{name} backward", cost(call, x.numel())[1]
 
 
+def fused(name, fuse, channels, slices=1, width=WIDTH, activation="silu"):
+    """An element is one of the convolution's."""
+    x = ones(4, 4096, slices * channels).mT
+    inputs, elements = [x.requires_grad_(), ones(channels, width)], x.numel() // slices
+    call = partial(kernel.causal_conv1d_fn, *inputs, activation=activation, fuse=fuse)
+    outs, forward = cost(call, elements)
+    yield f"{name} forward", forward
+    outs = outs if isinstance(outs, tuple) else (outs,)
+    call = partial(torch.autograd.grad, outs, x, [torch.ones_like(out) for out in outs])
+    yield f"{name} backward", cost(call, elements)[1]
+
+
 def decode(name, batch, channels):
     x, state = ones(batch, channels, 1), ones(batch, channels, WIDTH)
     filter = ones(channels, WIDTH), ones(channels)
@@ -54,8 +66,15 @@ WORKLOADS = {
     "Channel-first": partial(convolution, batch=8, channels=5120, length=2048, channel_last=False),
     "Decode": partial(decode, batch=1024, channels=8192),
 }
+QKV = kernel.Split((2048, 2048, 4096), l2norm=(128, 128, None))
+ON_REQUEST = {
+    "Gated": partial(fused, fuse=kernel.Gated(), channels=2048, slices=3, width=3, activation=None),
+    "Residual": partial(fused, fuse=kernel.Residual(), channels=4096),
+    "Split": partial(fused, fuse=QKV, channels=8192),
+}
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(WORKLOADS):
-        sys.exit(f"no workload is called {unknown.pop()}: choose from {', '.join(WORKLOADS)}")
-    print(json.dumps(dict(row for n in sys.argv[1:] or WORKLOADS for row in WORKLOADS[n](n))))
+    known = WORKLOADS | ON_REQUEST
+    if unknown := set(sys.argv[1:]) - set(known):
+        sys.exit(f"no workload is called {unknown.pop()}: choose from {', '.join(known)}")
+    print(json.dumps(dict(row for n in sys.argv[1:] or WORKLOADS for row in known[n](n))))

@@ -64,6 +64,16 @@ Step decode_permute(Instruction& instruction) {
   };
 }
 
+// Only the form in which each lane trades with the one whose number differs in one bit.
+Step decode_swizzle(Instruction& instruction) {
+  std::string pattern = instruction.take("offset");
+  if (!remove_prefix(pattern, "swizzle(SWAP,")) throw Unknown{};
+  const auto [target, data] = sources_of<2>(instruction, 0);
+  return [=, mask = std::stoi(pattern)](Wave& wave) {
+    wave.write(target, gather(wave, data.index, [&](int lane) { return lane ^ mask; }));
+  };
+}
+
 // Each lane reads from the other row of its pair, where its 4 bits of two scalars say.
 Step decode_cross_rows(Instruction& instruction) {
   constexpr int kOffReadsZero = 2;
@@ -95,6 +105,7 @@ Step decode_cross_lane(Instruction& instruction) {
   std::string& name = instruction.name;
   if (remove_suffix(name, "_dpp")) return remove_suffix(name, "_e64"), decode_dpp(instruction);
   if (name == "ds_bpermute_b32") return decode_permute(instruction);
+  if (name == "ds_swizzle_b32") return decode_swizzle(instruction);
   if (name == "permlanex16_b32") return decode_cross_rows(instruction);
   if (name == "mbcnt_lo_u32_b32") return decode_mask_count(instruction, 0);
   if (name == "mbcnt_hi_u32_b32") return decode_mask_count(instruction, 32);

@@ -71,7 +71,8 @@ Step Program::decode(const Line& line) {
   Step step = decode_control(instruction, line.address);
   if (!step) {
     std::string& name = instruction.name;
-    step = name == "ds_bpermute_b32"    ? decode_cross_lane(instruction)
+    const bool is_shuffle = starts_with_any(name, {"ds_bpermute", "ds_swizzle"});
+    step = is_shuffle                   ? decode_cross_lane(instruction)
            : name.starts_with("s_load") ? decode_memory(instruction)
            : remove_prefix(name, "s_")  ? decode_scalar(instruction)
            : remove_prefix(name, "v_")  ? decode_vector(instruction)

@@ -1,12 +1,13 @@
 // Runs a grid on the host: one block at a time, with a fiber for each thread.
 //
-// A thread runs until it reaches a barrier, and then the next one does. So threads drift as far
-// apart as the barriers allow, and a missing barrier shows in one order or the other.
+// A thread runs until it reaches a barrier or a shuffle, and then the next one does. So threads
+// drift as far apart as the barriers allow, and a missing barrier shows in one order or the other.
 // Built without sanitizers, which don't expect the stack to change.
 #include <cuda_runtime.h>
 #include <sanitizer/common_interface_defs.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
@@ -20,7 +21,7 @@ extern "C" char shared_begin[], shared_end[];
 namespace emulator {
 namespace {
 
-constexpr int kMaxThreads = 1024;
+constexpr int kMaxThreads = 1024, kShuffleLanes = 32;
 constexpr size_t kStackBytes = 256 << 10;
 constexpr char kPoison = ~0;  // NaN in every float type
 
@@ -47,6 +48,8 @@ struct Thread {
   void* resume[5];
   std::unique_ptr<char[]> stack;
   bool has_finished;
+  int shuffle_xor;  // while it waits at a shuffle, and otherwise 0
+  float shuffled;
   std::deque<PendingCopy> copies;
   int committed_groups;
 };
@@ -95,7 +98,38 @@ void resume(Thread& thread) {
   thread.stack ? switch_fiber(scheduler, thread.resume) : start_fiber(thread);
 }
 
+// Exchanges the values of a group of lanes, if they wait at a shuffle.
+bool complete_shuffle(Thread* lanes) {
+  const auto waits_like_first = [&](const Thread& lane) {
+    return lane.shuffle_xor == lanes->shuffle_xor;
+  };
+  if (!std::all_of(lanes, lanes + kShuffleLanes, waits_like_first)) {
+    std::fputs("\nemulator: only some of a group's lanes came to a shuffle", stderr);
+    print_position();
+    std::_Exit(1);
+  }
+  const int mask = lanes->shuffle_xor;
+  for (int lane = 0; lane < kShuffleLanes; ++lane) {
+    if (lane < (lane ^ mask)) std::swap(lanes[lane].shuffled, lanes[lane ^ mask].shuffled);
+    lanes[lane].shuffle_xor = 0;
+  }
+  return mask != 0;
+}
+
+// Runs a group of lanes until each is at a barrier or has finished. Returns whether any is left.
+bool run_lanes(Thread* lanes) {
+  do {
+    for (int n = 0; n < kShuffleLanes; ++n) {
+      Thread& thread = lanes[card.nth(n, kShuffleLanes)];
+      if (!thread.has_finished) resume(thread);
+    }
+  } while (complete_shuffle(lanes));
+  return std::any_of(lanes, lanes + kShuffleLanes,
+                     [](const Thread& lane) { return !lane.has_finished; });
+}
+
 void run_block(int count) {
+  const int groups = count / kShuffleLanes;
   for (int id = 0; id < count; ++id) {
     threads[id].has_finished = false;
     threads[id].copies.clear();
@@ -103,11 +137,8 @@ void run_block(int count) {
   }
   for (bool is_running = true; is_running;) {
     is_running = false;
-    for (int n = 0; n < count; ++n) {
-      Thread& thread = threads[card.nth(n, count)];
-      if (!thread.has_finished) resume(thread);
-      is_running |= !thread.has_finished;
-    }
+    for (int n = 0; n < groups; ++n)
+      is_running |= run_lanes(threads + card.nth(n, groups) * kShuffleLanes);
     vote = std::exchange(next_vote, false);
     met_barrier |= is_running;
   }
@@ -122,8 +153,8 @@ void run_block(int count) {
 
 cudaError_t launch(dim3 grid, dim3 block, const std::function<void()>& thread) {
   // The stricter of each pair of limits: ROCm counts a grid's threads in 32 bits.
-  if (grid.x == 0 || block.x == 0 || block.x > kMaxThreads || grid.x >> 31 ||
-      uint64_t{grid.x} * block.x >> 32) {
+  if (grid.x == 0 || block.x == 0 || block.x % kShuffleLanes || block.x > kMaxThreads ||
+      grid.x >> 31 || uint64_t{grid.x} * block.x >> 32) {
     return cudaErrorInvalidConfiguration;
   }
   // Lets a test see the routes of calls that are too large to run here.
@@ -163,6 +194,14 @@ int __syncthreads_or(int predicate) {
   emulator::next_vote |= predicate != 0;
   emulator::yield();
   return emulator::vote;
+}
+
+float __shfl_xor_sync(unsigned, float value, int mask) {
+  emulator::Thread& thread = *emulator::current;
+  thread.shuffled = value;
+  thread.shuffle_xor = mask;
+  emulator::yield();
+  return thread.shuffled;
 }
 
 const char* cudaGetErrorString(cudaError_t error) {

@@ -1,6 +1,6 @@
 #include "plan.h"
 
-#include "../common/layout.h"
+#include "../fusion/plan.h"
 
 namespace causal_conv1d::gpu {
 
@@ -73,9 +73,11 @@ StateGradients StateGradients::plan(const Conv& conv) {
   return launch;
 }
 
-SaveStates SaveStates::plan(const Conv& conv) {
+SaveStates SaveStates::plan(const Call& call) {
+  const Conv& conv = call.conv;
+  const Fusion fusion = call.fused.fusion;
   SaveStates launch;
-  launch.keys = {conv.x.dtype};
+  launch.keys = {conv.x.dtype, has_prologue(fusion) ? fusion : Fusion::kNone};
   launch.grid = ItemGrid(conv.channels, kThreads);
   launch.blocks = launch.grid.blocks(conv.sequences);
   return launch;

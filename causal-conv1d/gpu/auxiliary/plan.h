@@ -87,12 +87,12 @@ struct StateGradients : Launch {
 // Writes each sequence's last inputs to the final states, which may be the initial ones.
 struct SaveStates : Launch {
   static constexpr const char* kName = "save_states";
-  static constexpr const char* kKeyNames = "";
-  using Compiled = InstanceList<Instance<kAnyType>>;
+  static constexpr const char* kKeyNames = "fusion";
+  using Compiled = InstanceList<Instance<kAnyType>, Instance<k16Bit, Fusion::kGated>>;
 
   ItemGrid grid;
 
-  static SaveStates plan(const Conv& conv);
+  static SaveStates plan(const Call& call);
 };
 
 }  // namespace causal_conv1d::gpu

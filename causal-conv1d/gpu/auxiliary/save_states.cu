@@ -1,8 +1,8 @@
 // Moves the last inputs of each sequence into its state, for any strides and dtypes. A thread owns
 // one channel of one sequence, and moves an element at a time.
-#include "../common/element.h"
 #include "../common/indexing.h"
 #include "../common/launch.h"
+#include "../fusion/seam.h"
 
 namespace causal_conv1d::gpu {
 namespace {
@@ -11,8 +11,10 @@ struct Args {
   Conv conv;
   View final_states;
   ItemGrid grid;
+  FusionArgs fusion;
 };
 
+template <typename T, Fusion kFusion = Fusion::kNone>
 __global__ void __launch_bounds__(kThreads) save_states_kernel(const Args args) {
   pdl_wait();
   const Conv& conv = args.conv;
@@ -22,15 +24,17 @@ __global__ void __launch_bounds__(kThreads) save_states_kernel(const Args args) 
   // In place, an empty sequence leaves its slot alone, even one that `has_initial_state` hides.
   const bool keeps_slot = sequence.length == 0 && args.final_states.data == conv.states.values.data;
   if (sequence.status == Status::kLive && !keeps_slot)
-    save_state(conv, args.final_states, sequence, cell.group);
+    save_state<kFusion, T>(conv, args.fusion, args.final_states, sequence, cell.group);
 }
 
 }  // namespace
 
 template <>
 void launch(const SaveStates& plan, const Call& call, const Workspace& workspace) {
-  launch_instance(plan, Args{call.conv, call.final_states, plan.grid}, workspace,
-                  [](auto) { return save_states_kernel; });
+  const Args args = {call.conv, call.final_states, plan.grid, FusionArgs(call)};
+  launch_instance(plan, args, workspace, [](auto type, auto... keys) {
+    return save_states_kernel<TypeOf<decltype(type)>, keys...>;
+  });
 }
 
 }  // namespace causal_conv1d::gpu

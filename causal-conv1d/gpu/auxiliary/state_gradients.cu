@@ -56,8 +56,8 @@ __global__ void __launch_bounds__(kThreads) state_gradients_kernel(const Args ar
     for (int lag = 0; conv.seq_idx && taps >> lag != 0; ++lag) {
       if (!same_id(conv, sequence.batch, position - lag * dilation, position)) taps &= ~(1 << lag);
     }
-    window.step(conv.filter.activation, taps, &douts[i], false);
-    results[i] = window.finished_dinput()[0];
+    window.step(conv.filter.activation, taps, &douts[i], false, [](auto&...) {});
+    results[i] = window.dinputs[kTaps - 1][0];
   }
 #pragma unroll
   for (int i = 0; i < kOutputs; ++i) {

@@ -19,18 +19,22 @@ struct Args {
   TapMasks masks;
   ThreadTiling tiling;
   FilterGradient filter_gradient;
+  FusionArgs fusion;
 };
 
-template <typename Access, int kTaps, int kChannels>
-CONV_DEVICE void tile_backward(const Args& args, GradientWindow<kTaps, kChannels>& window,
-                               const Sequence& sequence, int64_t channel, int64_t first,
-                               int tokens) {
-  using T = typename Access::T;
-  using Token = typename Access::Token;
+template <Fusion kFusion, typename T, int kTaps, int kChannels>
+CONV_DEVICE void tile_backward(
+    const Args& args, const Seam<kFusion, T, kChannels>& seam,
+    FusedGradientWindow<Seam<kFusion, T, kChannels>, kTaps, kChannels>& window,
+    const Sequence& sequence, int64_t channel, int64_t first, int tokens) {
+  using Token = Vec<T, kChannels>;
   constexpr int kDelay = kTaps - 1;
   const Conv& conv = args.conv;
   const TileStart start = {sequence, channel, first, conv.filter.dilation};
-  if (sequence.status != Status::kLive)
+  // A fusion's gradient may read `dout` even in padding, which is then masked like that of
+  // `seq_idx`.
+  const bool is_live = sequence.status == Status::kLive;
+  if (!is_live && kFusion == Fusion::kNone)
     return fill_tokens<T, kChannels>(start.cursor<T>(args.dx), tokens, 0.0f);
 
   const int steps = tokens + kDelay, dilation = conv.filter.dilation;
@@ -40,22 +44,25 @@ CONV_DEVICE void tile_backward(const Args& args, GradientWindow<kTaps, kChannels
       remaining >= steps * dilation
           ? steps
           : args.tiling.dilation.quotient(static_cast<int>(remaining) + dilation - 1);
-  TokenPipeline<Access, 2> pipeline({start.cursor<T>(conv.x), start.cursor<T>(args.dout)}, outputs);
-  TapMaskReader reader(args.masks, args.layout.taps, sequence.batch, first);
-  begin_tile<Access>(window, conv, args.layout, start);
+  TokenPipeline<T, kChannels, 2, slices_of(kFusion)> pipeline(
+      {start.cursor<T>(conv.x), start.cursor<T>(seam.own_part(args.dout))}, seam.slice_bytes,
+      outputs);
+  TapMaskReader reader(args.masks, is_live ? args.layout.taps : 0, sequence.batch, first);
+  begin_tile(window, seam, conv, args.layout, start);
   window.clear_dinputs();
   TokenCursor dx = start.cursor<T>(args.dx).moved(-kDelay);
 
-  // Stores the gradient of the next input, which is `position` tokens from the start.
+  // Stores the gradient of the next input, which is `age` steps back and `position` tokens from the
+  // start.
   const int history = conv.filter.history();
-  const bool fills_dinitial = first == 0 && args.dinitial;
-  const auto store_gradient = [&](int position, const float (&gradients)[kChannels]) {
+  const bool fills_dinitial = is_live && first == 0 && args.dinitial;
+  const auto store_gradient = [&](int position, int age) {
     char* target = dx.take();
     if (position >= 0) {
-      Token::round(gradients).store(target);
+      seam.store(window.dx(seam, age), target);
     } else if (fills_dinitial && position >= -history) {
-      Token::round(gradients).store(
-          args.dinitial.at<T>(sequence.slot, channel, history + position));
+      Token::round(window.dinputs[age])
+          .store(args.dinitial.at<T>(sequence.slot, channel, history + position));
     }
   };
 
@@ -65,23 +72,22 @@ CONV_DEVICE void tile_backward(const Args& args, GradientWindow<kTaps, kChannels
     auto chunk = pipeline.next();
     if (done + kChunkTokens <= outputs && masks.bytes == EightMasks::all(taps).bytes &&
         !(done == 0 && fills_dinitial)) {
-      with_activation(conv.filter.activation, [&](Activation activation) {
+      with_activation(seam.compiled(conv.filter.activation), [&](Activation activation) {
 #pragma unroll
         for (int i = 0; i < kChunkTokens; ++i) {
-          window.push(chunk.tokens[i][0]);
-          window.step(activation, taps, chunk.tokens[i][1],
+          window.step(seam, chunk.tokens[i], activation, taps,
                       i < kChunkTokens - kDelay || done + i < tokens);
-          const Token rounded = Token::round(window.finished_dinput());
+          const auto finished = window.dx(seam, kDelay);
           char* target = dx.take();
-          if (i >= kDelay || done > 0) rounded.store(target);
+          if (i >= kDelay || done > 0) seam.store(finished, target);
         }
       });
     } else {
 #pragma unroll 1
       for (int i = 0; i < min(outputs - done, kChunkTokens); ++i, chunk.drop_first()) {
-        window.push(chunk.tokens[0][0]);
-        window.step(conv.filter.activation, masks[i], chunk.tokens[0][1], done + i < tokens);
-        store_gradient(done + i - kDelay, window.finished_dinput());
+        window.step(seam, chunk.tokens[0], seam.compiled(conv.filter.activation), masks[i],
+                    done + i < tokens);
+        store_gradient(done + i - kDelay, kDelay);
       }
     }
   }
@@ -91,32 +97,33 @@ CONV_DEVICE void tile_backward(const Args& args, GradientWindow<kTaps, kChannels
   Token dfinal[kDelay] = {};
 #pragma unroll
   for (int age = 0; age < kDelay; ++age) {
-    if (args.dfinal && age < history)
+    if (is_live && args.dfinal && age < history)
       dfinal[age] = Token::load(args.dfinal.at<T>(sequence.slot, channel, history - 1 - age));
   }
 #pragma unroll
   for (int age = kDelay - 1; age >= 0; --age) {
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) window.dinputs[age][c] += dfinal[age][c];
-    if (outputs - 1 - age < tokens) store_gradient(outputs - 1 - age, window.dinputs[age]);
+    if (outputs - 1 - age < tokens) store_gradient(outputs - 1 - age, age);
   }
 }
 
-template <typename T, int kTaps, int kChannels>
+template <typename T, int kTaps, int kChannels, Fusion kFusion = Fusion::kNone>
 __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
     channel_last_backward_kernel(const Args args) {
   const ItemGrid& grid = args.tiling.grid;
   const ItemCell cell = cell_in(grid, blockIdx.x);
   const int64_t channel = cell.group * kChannels;
+  const Seam<kFusion, T, kChannels> seam(args.fusion, channel);
   pdl_wait();
   pdl_launch_dependents();
 
-  GradientWindow<kTaps, kChannels> window = {};
+  FusedGradientWindow<Seam<kFusion, T, kChannels>, kTaps, kChannels> window = {};
   // An empty sequence still hands the final state's gradient to the initial state.
-  for_each_sequence<true>(
-      args.tiling, args.conv, cell.item, [&](const Sequence& sequence, int64_t first, int tokens) {
-        tile_backward<TokenAccess<T, kChannels>>(args, window, sequence, channel, first, tokens);
-      });
+  for_each_sequence<true>(args.tiling, args.conv, cell.item,
+                          [&](const Sequence& sequence, int64_t first, int tokens) {
+                            tile_backward(args, seam, window, sequence, channel, first, tokens);
+                          });
   // Threads whose indices have the same low `width_bits` share their channels.
   args.filter_gradient.reduce_and_store({grid.width_bits, kThreadBits}, cell.split, channel,
                                         args.layout.taps, window.dfilter);
@@ -135,7 +142,8 @@ void launch(const ChannelLastBackward& plan, const Call& call, const Workspace& 
                      {call.conv, plan.channels},
                      workspace.tap_masks,
                      plan.tiling,
-                     {call, plan.splits, workspace}};
+                     {call, plan.splits, workspace},
+                     FusionArgs(call)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
     return channel_last_backward_kernel<TypeOf<decltype(type)>, keys...>;
   });

@@ -14,11 +14,15 @@ namespace causal_conv1d::gpu {
 struct VarlenIndex {
   IndexView seq_idx, cu_seqlens;
   int sequences;
+  IndexView slot_of;
+  int64_t slots;
 
   explicit VarlenIndex(const Conv& conv)
       : seq_idx(conv.seq_idx),
         cu_seqlens(conv.cu_seqlens),
-        sequences(static_cast<int>(conv.sequences)) {}
+        sequences(static_cast<int>(conv.sequences)),
+        slot_of(conv.states.slot_of),
+        slots(conv.states.slots) {}
 };
 
 // Only the narrow window takes varlen batches.
@@ -33,7 +37,8 @@ struct TokenMasks {
   }
 };
 
-template <Varlen kVarlen, int kTokens>
+// With kSlots, a sequence's slot may mark it as padding or as wrong.
+template <Varlen kVarlen, int kTokens, bool kSlots = false>
 struct Boundaries {
   CONV_DEVICE explicit Boundaries(const VarlenIndex&) {}
   // Moves to the run that starts at token `first`.
@@ -89,10 +94,11 @@ class Boundaries<Varlen::kSeqIdx, kTokens> {
 
 // On a busy card, each step of a binary search in global memory would take as long as loading the
 // tokens does. So the block copies all the offsets to shared memory, and searches there.
-template <int kTokens>
-class Boundaries<Varlen::kCuSeqlens, kTokens> {
+template <int kTokens, bool kSlots>
+class Boundaries<Varlen::kCuSeqlens, kTokens, kSlots> {
  public:
-  CONV_DEVICE explicit Boundaries(const VarlenIndex& index) : sequences_(index.sequences) {
+  CONV_DEVICE explicit Boundaries(const VarlenIndex& index)
+      : index_(index), sequences_(index.sequences) {
     // The low word of either type holds a valid offset. A wrong one leads to no wrong access.
     const IndexView& offsets = index.cu_seqlens;
     const int64_t stride = offsets.batch_stride * (offsets.type == IndexType::kInt64 ? 2 : 1);
@@ -110,6 +116,11 @@ class Boundaries<Varlen::kCuSeqlens, kTokens> {
     offsets_ = opaque_shared(offsets);
 #pragma unroll
     for (int i = 0; i < kEach; ++i) offsets_[i * kThreads + threadIdx.x] = max(own_[i], 0);
+    if (kSlots && index_.slot_of) {
+#pragma unroll 1
+      for (int i = threadIdx.x; i < sequences_; i += kThreads)
+        statuses()[i] = slot_status(index_.slots, index_.slot_of(i));
+    }
     __syncthreads();
   }
 
@@ -117,16 +128,22 @@ class Boundaries<Varlen::kCuSeqlens, kTokens> {
   CONV_DEVICE bool none_in_reach() {
     sequence_ = last_start_up_to(first_, sequences_ + 1, [&](int i) { return offsets_[i]; });
     return sequence_ < sequences_ && start_of(sequence_) <= 1 - kNarrowWindow &&
-           start_of(sequence_ + 1) >= kTokens;
+           start_of(sequence_ + 1) >= kTokens && status_of(sequence_) == Status::kLive;
   }
 
   CONV_DEVICE TokenMasks masks() const {
     TokenMasks masks;
 #pragma unroll 1
     for (int i = sequence_; i < sequences_ && start_of(i) < kTokens; ++i) {
+      const Status status = status_of(i);
 #pragma unroll
-      for (int lag = 0; lag < kNarrowWindow; ++lag)
-        masks.tokens_by_lag[lag] |= bits_before(start_of(i + 1)) & ~bits_before(start_of(i) + lag);
+      for (int lag = 0; lag < kNarrowWindow; ++lag) {
+        // Each token of a wrong slot gets one tap, like a first token, and so is left to
+        // begin_sequence.
+        if (status == Status::kLive || (status == Status::kBadSlot && lag == 0))
+          masks.tokens_by_lag[lag] |=
+              bits_before(start_of(i + 1)) & ~bits_before(start_of(i) + lag);
+      }
     }
     return masks;
   }
@@ -140,6 +157,15 @@ class Boundaries<Varlen::kCuSeqlens, kTokens> {
   // Counted from the run's first token.
   CONV_DEVICE int start_of(int sequence) const { return offsets_[sequence] - first_; }
 
+  static CONV_DEVICE Status* statuses() {
+    __shared__ Status statuses[kMaxSharedOffsets];
+    return statuses;
+  }
+  CONV_DEVICE Status status_of(int sequence) const {
+    return kSlots && index_.slot_of ? statuses()[sequence] : Status::kLive;
+  }
+
+  const VarlenIndex& index_;
   int sequences_, first_, sequence_;
   int32_t own_[kEach] = {};  // this thread's part of the offsets, until it shares them
   int32_t* offsets_;

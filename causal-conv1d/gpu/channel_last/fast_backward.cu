@@ -5,7 +5,7 @@
 // The window lags: the step at token t completes `dx` at t - kDelay. The pipeline runs on from one
 // tile into the next, and every chunk is whole.
 #include "../common/filter_gradient.h"
-#include "../common/window.h"
+#include "../fusion/seam.h"
 #include "boundaries.h"
 #include "pipeline.h"
 
@@ -21,6 +21,7 @@ struct Args {
   FilterLayout layout;
   VarlenIndex varlen;
   FilterGradient filter_gradient;
+  FusionArgs fusion;
 };
 
 // A tile writes `dx` for `tokens` from `first`, and steps over those and its halo.
@@ -45,21 +46,23 @@ CONV_DEVICE ThreadTile tile_at(const Tiling& tiling, uint32_t index) {
   return tile;
 }
 
-template <typename T, int kWidth, int kChannels, Varlen kVarlen, bool kTransposedDout>
+template <typename T, int kWidth, int kChannels, Varlen kVarlen, bool kTransposedDout,
+          Fusion kFusion = Fusion::kNone>
 __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
     channel_last_fast_backward_kernel(const Args args) {
   constexpr int kDelay = kWidth - 1;
   constexpr TapMask kAllTaps = (1 << kWidth) - 1;
-  using Access = TokenAccess<T, kChannels>;
-  using Token = typename Access::Token;
+  using ThreadSeam = Seam<kFusion, T, kChannels>;
+  using Slices = typename ThreadSeam::Slices;
   const Tiling& tiling = args.tiling;
   const ItemCell cell = cell_in(tiling.grid, blockIdx.x);
   const uint32_t channel = static_cast<uint32_t>(cell.group) * kChannels;
+  const ThreadSeam seam(args.fusion, channel);
   const auto cursor = [&](const View& view, const ThreadTile& tile) {
     return TokenCursor::at<T>(view, tile.batch, channel, tile.first, 1);
   };
   const auto dout_cursor = [&](const ThreadTile& tile) {
-    TokenCursor dout = cursor(args.dout, tile);
+    TokenCursor dout = cursor(seam.own_part(args.dout), tile);
     if (kTransposedDout) dout.step = static_cast<int>(args.dout.channel_stride * sizeof(T));
     return dout;
   };
@@ -68,13 +71,13 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
       cell.item < tiling.threads ? static_cast<uint32_t>(cell.item) : tiling.tiles;
   uint32_t round_size = tiling.threads;  // the threads that get a tile in `next`'s round
   ThreadTile next = tile_at(tiling, next_index);
-  Token next_history[kDelay];  // newest first
+  Slices next_history[kDelay];  // newest first
   const auto load_next_history = [&] {
     TokenCursor x = cursor(args.x, next).before();
 #pragma unroll
     for (int age = 0; age < kDelay; ++age) {
       const char* source = x.take();
-      next_history[age] = next.steps > 0 && age < next.first ? Access::load(source) : Token{};
+      next_history[age] = next.steps > 0 && age < next.first ? seam.load(source) : Slices{};
     }
   };
   pdl_wait();
@@ -90,26 +93,27 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
   RawFilter<T, kWidth, kChannels> raw = {};
   if (loads_raw_filter) raw = raw.load(args.filter.weight.data, args.filter.bias.data, channel);
   load_next_history();
-  TokenPipeline<Access, 2, kTransposedDout> pipeline({cursor(args.x, next), dout_cursor(next)},
-                                                     next.steps);
-  GradientWindow<kWidth, kChannels> window = {};
+  TokenPipeline<T, kChannels, 2, ThreadSeam::kSlices, kTransposedDout> pipeline(
+      {cursor(args.x, next), dout_cursor(next)}, seam.slice_bytes, next.steps);
+  FusedGradientWindow<ThreadSeam, kWidth, kChannels> window = {};
   if (loads_raw_filter) window.filter.unpack(raw);
   if (!loads_raw_filter) window.filter.template load<T>(args.filter, args.layout, channel);
   boundaries.share();
 
   loop_with_activation(args.filter.activation, [&](Activation activation) {
+    if (seam.compiled(activation) != activation) return;  // drops this copy of the loop
 #pragma unroll 1
     while (next.steps > 0) {
       const ThreadTile tile = next;
       // The window still holds the previous tile's gradients. They leave it in the first kDelay
       // steps, which store nothing.
 #pragma unroll
-      for (int age = kDelay - 1; age >= 0; --age) window.push(next_history[age]);
+      for (int age = kDelay - 1; age >= 0; --age) window.push(seam.prologue(next_history[age].of));
       TokenCursor dx = cursor(args.dx, tile).moved(-kDelay);
-      const auto store_dx = [&](const float (&gradients)[kChannels], bool is_own) {
-        const Token rounded = Token::round(gradients);
+      const auto store_dx = [&](int age, bool is_own) {
+        const Slices finished = window.dx(seam, age);
         char* target = dx.take();
-        if (is_own) rounded.store(target);
+        if (is_own) seam.store(finished, target);
       };
 #pragma unroll 1
       for (int done = 0; done < tile.steps; done += kChunkTokens) {
@@ -133,10 +137,9 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
         }
         auto chunk = pipeline.next();
         const int own_left = tile.tokens - done;
-        const auto step = [&](const Token(&x_and_dout)[2], TapMask taps, int i) {
-          window.push(x_and_dout[0]);
-          window.step(activation, taps, x_and_dout[1], i < own_left);
-          store_dx(window.finished_dinput(), (i >= kDelay || done > 0) && i - kDelay < own_left);
+        const auto step = [&](const auto& x_and_dout, TapMask taps, int i) {
+          window.step(seam, x_and_dout, activation, taps, i < own_left);
+          store_dx(kDelay, (i >= kDelay || done > 0) && i - kDelay < own_left);
         };
         if (kIdsAhead ? is_unmasked : boundaries.none_in_reach()) {
 #pragma unroll
@@ -154,7 +157,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
       if (tile.has_halo()) continue;
       // The sequence has ended. No later output reads its last tokens, so their sums are complete.
 #pragma unroll
-      for (int age = kDelay - 1; age >= 0; --age) store_dx(window.dinputs[age], true);
+      for (int age = kDelay - 1; age >= 0; --age) store_dx(age, true);
     }
   });
   // Threads whose indices have the same low `width_bits` share their channels.
@@ -168,8 +171,9 @@ template <>
 void launch(const ChannelLastFastBackward& plan, const Call& call, const Workspace& workspace) {
   const Conv& conv = call.conv;
   const Args args = {
-      plan.tiling, conv.x,           call.gradients.dout, call.gradients.dx,
-      conv.filter, {conv.filter, 1}, VarlenIndex(conv),   {call, plan.splits, workspace}};
+      plan.tiling,     conv.x,           call.gradients.dout, call.gradients.dx,
+      conv.filter,     {conv.filter, 1}, VarlenIndex(conv),   {call, plan.splits, workspace},
+      FusionArgs(call)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
     return channel_last_fast_backward_kernel<TypeOf<decltype(type)>, keys...>;
   });

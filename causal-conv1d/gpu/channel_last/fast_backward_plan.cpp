@@ -8,7 +8,8 @@ using Tiling = ChannelLastFastBackward::Tiling;
 
 bool has_transposed_dout(const Call& call) {
   const View& dout = call.gradients.dout;
-  return dout.time_stride == 1 && dout.channel_stride != 1 && has_aligned_ends(call.conv, dout) &&
+  return !call.is_fused() && dout.time_stride == 1 && dout.channel_stride != 1 &&
+         has_aligned_ends(call.conv, dout) &&
          dout.channel_stride <= INT32_MAX / size_of(dout.dtype);
 }
 
@@ -20,9 +21,11 @@ class Tiler {
         tuning_(tuning),
         channels_(channels),
         token_bytes_(channels * size_of(conv_.x.dtype)),
+        slices_(slices_of(call.fused.fusion)),
         is_transposed_(has_transposed_dout(call)),
         halo_(conv_.filter.history()),
-        block_width_(backward_block_width(call.gradients.dx, tuning)),
+        block_width_(backward_block_width(call, tuning)),
+        min_block_width_(std::max(tuning.min_backward_block_width, lanes_of(call.fused.fusion))),
         blocks_per_sm_(backward_blocks_per_sm(conv_.filter.width * channels, tuning)) {}
 
   // Beside the usual tiling, it tries spreading a small input evenly over one wave of blocks, and
@@ -41,8 +44,7 @@ class Tiler {
     const int widest = 1 << best.grid.width_bits;
     for (int blocks = 1; blocks <= blocks_per_sm_; ++blocks)
       consider(widest, int64_t{device_.sm_count} * blocks * widest * channels_ / conv_.channels);
-    for (int width = widest; width >= tuning_.min_backward_block_width; width /= 2)
-      consider(width, 1);
+    for (int width = widest; width >= min_block_width_; width /= 2) consider(width, 1);
     return best;
   }
 
@@ -80,7 +82,7 @@ class Tiler {
 
   int preferred_steps() const {
     if (is_transposed_) return tuning_.transposed_dout_steps;
-    if (token_bytes_ < 8) return tuning_.narrow_backward_steps;
+    if (slices_ * token_bytes_ < 8) return tuning_.narrow_backward_steps;
     if (is_issue_bound())
       return is_varlen(conv_) ? tuning_.issue_bound_varlen_steps : tuning_.issue_bound_steps;
     return conv_.x.dtype == DType::kFloat32 && !is_varlen(conv_) ? tuning_.float_backward_steps
@@ -134,9 +136,9 @@ class Tiler {
   const Conv& conv_;
   const Device& device_;
   const Tuning& tuning_;
-  const int channels_, token_bytes_;
+  const int channels_, token_bytes_, slices_;
   const bool is_transposed_;
-  const int halo_, block_width_, blocks_per_sm_;
+  const int halo_, block_width_, min_block_width_, blocks_per_sm_;
 };
 
 }  // namespace
@@ -154,11 +156,12 @@ std::optional<ChannelLastFastBackward> ChannelLastFastBackward::plan(const Call&
   // Lanes that each read a line of a transposed `dout` gain more by occupancy than by wider loads.
   const int channels = is_transposed
                            ? aligned_channels(conv, {conv.x, dx}, 2)
-                           : aligned_channels(conv, {conv.x, dout, dx},
-                                              channels_that_fill(conv, most, 2, device, tuning));
+                           : thread_channels(call, {conv.x, dout, dx},
+                                             channels_that_fill(conv, most, 2, device, tuning));
 
   ChannelLastFastBackward launch;
-  launch.keys = {conv.x.dtype, conv.filter.width, channels, varlen_of(conv), is_transposed};
+  launch.keys = {conv.x.dtype,    conv.filter.width, channels,
+                 varlen_of(conv), is_transposed,     call.fused.fusion};
   if (!Compiled::has(launch.keys)) return {};
   launch.tiling = Tiler(call, channels, device, tuning).cheapest();
   launch.blocks = launch.tiling.grid.blocks(launch.tiling.threads);

@@ -3,9 +3,12 @@
 //
 // Every tile is whole, so no token needs a bounds check. A sequence's last tile is moved back to
 // end with it, and where it overlaps the one before, both store the same values.
+//
+// With `cu_seqlens` and states, the first blocks run begin_sequence, and the tiles leave out the
+// outputs that it writes.
 #include "../common/launch.h"
 #include "boundaries.h"
-#include "tile.h"
+#include "varlen_states.h"
 
 namespace causal_conv1d::gpu {
 namespace {
@@ -15,23 +18,45 @@ struct Args {
   WindowLayout layout;
   View out;
   Conv conv;
-  View final_states;  // optional
+  StateTarget final_states;
   VarlenIndex varlen;
   // Where two warps each write part of a sector, it is faster if they do so at the same time. A
   // barrier after the loads lines them up.
   bool syncs_stores;
+  ChannelLastFastForward::StateBlocks state_blocks;
+  FusionArgs fusion;
 };
 
-template <typename T, int kTaps, int kChannels, int kTokens, Varlen kVarlen, bool kSimple>
+// A thread past the `last` can't return, since all must reach the barriers. It repeats the work of
+// its own lane in the last group of kLanes.
+template <uint32_t kLanes>
+CONV_DEVICE uint32_t clamp_thread(uint32_t thread, uint32_t last) {
+  const uint32_t later_lanes = kLanes - 1 - thread % kLanes;
+  return thread <= last ? thread : last - min(last, later_lanes);
+}
+
+template <typename T, int kTaps, int kChannels, int kTokens, Varlen kVarlen, bool kSimple,
+          Fusion kFusion = Fusion::kNone>
 __global__ void CONV_LAUNCH_BOUNDS(
-    kThreads, (kFastForwardMinBlocks<kTaps * kChannels, kVarlen != Varlen::kNone>))
+    kThreads, (kFastForwardMinBlocks<kTaps * kChannels, kVarlen != Varlen::kNone, kFusion>))
     channel_last_fast_forward_kernel(const Args args) {
-  using Access = TokenAccess<T, kChannels>;
-  using Token = typename Access::Token;
+  using ThreadSeam = Seam<kFusion, T, kChannels>;
   const Conv& conv = args.conv;
   const auto& tiling = args.tiling;
-  // Threads past the last repeat its work rather than return, since all must reach the barriers.
-  const uint32_t index = min(blockIdx.x * kThreads + threadIdx.x, tiling.last_thread);
+  constexpr bool kServesStates = kVarlen == Varlen::kCuSeqlens && !kSimple;
+  if (kServesStates && blockIdx.x < args.state_blocks.count) {
+    const ItemCell cell = cell_in(args.state_blocks.grid, blockIdx.x);
+    const int64_t channel = cell.group * kChannels;
+    pdl_wait();
+    if (cell.item >= conv.sequences) return;
+    return begin_sequence<kTaps>(ThreadSeam(args.fusion, channel), conv, args.layout,
+                                 sequence_at(conv, cell.item), channel, args.out,
+                                 args.final_states);
+  }
+
+  const uint32_t state_blocks = kServesStates ? args.state_blocks.count : 0;
+  const uint32_t index = clamp_thread<lanes_of(kFusion)>(
+      (blockIdx.x - state_blocks) * kThreads + threadIdx.x, tiling.last_thread);
   const uint32_t tile = tiling.groups.quotient(index);
   const uint32_t channel = tiling.groups.remainder(index) * kChannels;
   const uint32_t batch = tiling.tiles_per_sequence.quotient(tile);
@@ -42,44 +67,47 @@ __global__ void CONV_LAUNCH_BOUNDS(
   sequence.batch = sequence.slot = batch;
   sequence.has_state = !kSimple && kVarlen != Varlen::kCuSeqlens && conv.states.values;
   const TileStart start = {sequence, channel, first, 1};
+  const ThreadSeam seam(args.fusion, channel);
   TokenCursor x = start.cursor<T>(conv.x);
   pdl_wait();
 
-  Boundaries<kVarlen, kTokens> boundaries(args.varlen);
+  Boundaries<kVarlen, kTokens, kServesStates> boundaries(args.varlen);
   boundaries.load(batch, first);
-  Token inputs[kTokens];
+  typename ThreadSeam::Slices inputs[kTokens];
 #pragma unroll
-  for (int i = 0; i < kTokens; ++i) inputs[i] = Access::load(x.take());
+  for (int i = 0; i < kTokens; ++i) inputs[i] = seam.load(x.take());
   Window<kTaps, kChannels> window = {};
-  begin_tile<Access, kSimple>(window, conv, args.layout, start);
+  begin_tile<kSimple>(window, seam, conv, args.layout, start);
   const bool is_last_tile = first == tiling.last_tile_start;
-  if (kVarlen == Varlen::kNone && !kSimple && is_last_tile && args.final_states) {
-    store_final_state<T, kTaps>(conv, args.final_states, batch, channel,
-                                [&](int lag) { return inputs[kTokens - lag]; });
+  if (kVarlen == Varlen::kNone && !kSimple && is_last_tile && args.final_states.view) {
+    store_final_state<T, kTaps, false>(conv, args.final_states, batch, channel, [&](int lag) {
+      return seam.prologue(inputs[kTokens - lag].of);
+    });
   }
 
   boundaries.share();  // a barrier itself, for `cu_seqlens`
   if (kVarlen != Varlen::kCuSeqlens && args.syncs_stores) __syncthreads();
 
-  TokenCursor out = start.cursor<T>(args.out);
-  const auto step = [&](Token input, Activation activation, TapMask taps) {
-    float outputs[kChannels];
-    window.push(input);
-    window.output(activation, taps, outputs);
-    Token::round(outputs).store(out.take());
-  };
-
+  TokenCursor out = start.cursor<T>(seam.own_part(args.out));
   if (!boundaries.none_in_reach()) {
     const TokenMasks masks = boundaries.masks();
 #pragma unroll
-    for (int i = 0; i < kTokens; ++i)
-      step(inputs[i], conv.filter.activation, args.layout.taps & masks[i]);
+    for (int i = 0; i < kTokens; ++i) {
+      const TapMask taps = args.layout.taps & masks[i];
+      const auto result =
+          seam.step(window, inputs[i].of, seam.compiled(conv.filter.activation), taps);
+      char* target = out.take();
+      // An output that has some taps, but not all, is one of begin_sequence's.
+      const bool is_left_out = state_blocks > 0 && taps != 0 && taps != args.layout.taps;
+      if (!is_left_out) result.store(target);
+    }
     return;
   }
   const TapMask taps = kSimple ? ~TapMask{0} : unmasked_taps<kTaps>(args.layout);
-  with_activation(conv.filter.activation, [&](Activation activation) {
+  with_activation(seam.compiled(conv.filter.activation), [&](Activation activation) {
 #pragma unroll
-    for (int i = 0; i < kTokens; ++i) step(inputs[i], activation, taps);
+    for (int i = 0; i < kTokens; ++i)
+      seam.step(window, inputs[i].of, activation, taps).store(out.take());
   });
 }
 
@@ -91,9 +119,11 @@ void launch(const ChannelLastFastForward& plan, const Call& call, const Workspac
                      {call.conv, plan.channels},
                      call.out,
                      call.conv,
-                     plan.handles_states ? call.final_states : View{},
+                     {call.conv, plan.handles_states ? call.final_states : View{}, plan.channels},
                      VarlenIndex(call.conv),
-                     plan.syncs_stores};
+                     plan.syncs_stores,
+                     plan.state_blocks,
+                     FusionArgs(call)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
     return channel_last_fast_forward_kernel<TypeOf<decltype(type)>, keys...>;
   });

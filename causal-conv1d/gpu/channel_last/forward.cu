@@ -17,16 +17,18 @@ struct Args {
   WindowLayout layout;
   TapMasks masks;
   ThreadTiling tiling;
-  View final_states;
+  StateTarget final_states;
   ChannelLastForward::StateWork state_work;
+  FusionArgs fusion;
 };
 
-template <typename Access, int kTaps>
+template <typename T, int kTaps, int kChannels, Fusion kFusion>
 CONV_DEVICE void save_last_tokens(const Args& args, const Sequence& sequence, int64_t channel) {
-  typename Access::Token last[kTaps] = {};
-  load_history<Access>(last, args.conv, args.layout, {sequence, channel, sequence.length, 1});
-  store_final_state<typename Access::T, kTaps>(args.conv, args.final_states, sequence.slot, channel,
-                                               [&](int lag) { return last[lag]; });
+  const Seam<kFusion, T, kChannels> seam(args.fusion, channel);
+  Vec<T, kChannels> last[kTaps];
+  load_history<true>(last, seam, args.conv, args.layout, {sequence, channel, sequence.length, 1});
+  store_final_state<T, kTaps>(args.conv, args.final_states, sequence.slot, channel,
+                              [&](int lag) { return last[lag]; });
 }
 
 // A sequence's first tile overwrites the state in place, so no other tile may read it. This moves
@@ -42,47 +44,55 @@ CONV_DEVICE void keep_state_in_first_tile(const Conv& conv, const Sequence& sequ
 }
 
 // The work of the blocks after the tiles: a thread saves its channels of one sequence.
-template <typename Access, int kTaps>
+template <typename T, int kTaps, int kChannels, Fusion kFusion>
 CONV_DEVICE void save_final_states(const Args& args) {
   const Conv& conv = args.conv;
   const auto& work = args.state_work;
   const ItemCell cell = cell_in(work.grid, blockIdx.x - work.first_block);
   if (cell.item >= conv.sequences) return;
   const Sequence sequence = sequence_at(conv, cell.item);
-  if (!work.moves_tokens) return save_state(conv, args.final_states, sequence, cell.group);
-  save_last_tokens<Access, kTaps>(args, sequence, cell.group * Access::kChannels);
+  if (work.moves_tokens)
+    return save_last_tokens<T, kTaps, kChannels, kFusion>(args, sequence, cell.group * kChannels);
+  save_state<kFusion, T>(conv, args.fusion, args.final_states.view, sequence, cell.group);
 }
 
-template <typename T, int kTaps, int kChannels, int kLoads>
-__global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastForwardMinBlocks)
+template <typename T, int kTaps, int kChannels, Fusion kFusion = Fusion::kNone>
+__global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastForwardMinBlocks<kFusion>)
     channel_last_forward_kernel(const Args args) {
   pdl_wait();
-  using Access = TokenAccess<T, kChannels, kLoads>;
-  using Token = typename Access::Token;
+  using Token = Vec<T, kChannels>;
   const Conv& conv = args.conv;
-  if (blockIdx.x >= args.state_work.first_block) return save_final_states<Access, kTaps>(args);
+  if (blockIdx.x >= args.state_work.first_block)
+    return save_final_states<T, kTaps, kChannels, kFusion>(args);
   const ItemCell cell = cell_in(args.tiling.grid, blockIdx.x);
   const int64_t channel = cell.group * kChannels;
+  const Seam<kFusion, T, kChannels> seam(args.fusion, channel);
 
   const auto convolve = [&](const Sequence& sequence, int64_t first, int tokens) {
     if (args.state_work.by_tiles) keep_state_in_first_tile(conv, sequence, first, tokens);
     if (tokens == 0) return;
     const TileStart start = {sequence, channel, first, conv.filter.dilation};
-    TokenCursor out = start.cursor<T>(args.out);
-    if (sequence.status != Status::kLive)
+    TokenCursor out = start.cursor<T>(seam.own_part(args.out));
+    const bool is_live = sequence.status == Status::kLive;
+    if (!is_live && kFusion == Fusion::kNone)
       return fill_tokens<T, kChannels>(out, tokens, skipped_output(sequence.status));
 
-    TokenPipeline<Access, 1> pipeline({start.cursor<T>(conv.x)}, tokens);
-    TapMaskReader reader(args.masks, args.layout.taps, sequence.batch, first);
+    TokenPipeline<T, kChannels, 1, slices_of(kFusion)> pipeline({start.cursor<T>(conv.x)},
+                                                                seam.slice_bytes, tokens);
+    // An epilogue may read `x` even in a skipped sequence. So there, padding is masked, and a bad
+    // slot gets a bias of NaN.
+    const bool is_padding = sequence.status == Status::kPadding;
+    TapMaskReader reader(args.masks, is_padding ? 0 : args.layout.taps, sequence.batch, first);
     Window<kTaps, kChannels> window = {};
-    begin_tile<Access>(window, conv, args.layout, start);
-    if (args.state_work.by_tiles && first == 0)
-      save_last_tokens<Access, kTaps>(args, sequence, channel);
-    const auto step = [&](Token input, Activation activation, TapMask taps) {
-      float outputs[kChannels];
-      window.push(input);
-      window.output(activation, taps, outputs);
-      Token::round(outputs).store(out.take());
+    begin_tile<false, true>(window, seam, conv, args.layout, start);
+    if (!is_live) {
+#pragma unroll
+      for (float& bias : window.filter.biases) bias = skipped_output(sequence.status);
+    }
+    if (is_live && args.state_work.by_tiles && first == 0)
+      save_last_tokens<T, kTaps, kChannels, kFusion>(args, sequence, channel);
+    const auto step = [&](const Token* x, Activation activation, TapMask taps) {
+      seam.step(window, x, activation, taps).store(out.take());
     };
 
     const TapMask taps = unmasked_taps<kTaps>(args.layout);
@@ -90,14 +100,14 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastForwardMinBlocks)
       const EightMasks masks = reader.next();
       auto chunk = pipeline.next();
       if (left >= kChunkTokens && masks.bytes == EightMasks::all(taps).bytes) {
-        with_activation(conv.filter.activation, [&](Activation activation) {
+        with_activation(seam.compiled(conv.filter.activation), [&](Activation activation) {
 #pragma unroll
-          for (int i = 0; i < kChunkTokens; ++i) step(chunk.tokens[i][0], activation, taps);
+          for (int i = 0; i < kChunkTokens; ++i) step(chunk.tokens[i], activation, taps);
         });
       } else {
 #pragma unroll 1
         for (int i = 0; i < min(left, kChunkTokens); ++i, chunk.drop_first())
-          step(chunk.tokens[0][0], conv.filter.activation, masks[i]);
+          step(chunk.tokens[0], seam.compiled(conv.filter.activation), masks[i]);
       }
     }
   };
@@ -108,9 +118,10 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastForwardMinBlocks)
 
 template <>
 void launch(const ChannelLastForward& plan, const Call& call, const Workspace& workspace) {
-  const Args args = {call.conv,           call.out,    {call.conv, plan.channels},
-                     workspace.tap_masks, plan.tiling, call.final_states,
-                     plan.state_work};
+  const Args args = {
+      call.conv,           call.out,        {call.conv, plan.channels},
+      workspace.tap_masks, plan.tiling,     {call.conv, call.final_states, plan.channels},
+      plan.state_work,     FusionArgs(call)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
     return channel_last_forward_kernel<TypeOf<decltype(type)>, keys...>;
   });

@@ -7,25 +7,6 @@
 
 namespace causal_conv1d::gpu {
 
-// A thread's channels of one token, which it loads in kLoads aligned pieces.
-template <typename Element, int kCount, int kLoads = 1>
-struct TokenAccess {
-  using T = Element;
-  using Token = Vec<T, kCount>;
-  using Piece = Vec<T, kCount / kLoads>;
-  static constexpr int kChannels = kCount;
-
-  static CONV_DEVICE Token load(const char* source) {
-    Token token;
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const Piece piece = Piece::load(source + i * Piece::kBytes);
-      copy_bytes<sizeof(Piece)>(&token.words[i * sizeof(Piece) / 4], &piece);
-    }
-    return token;
-  }
-};
-
 // Each token's address is the last one's plus a step. Left to itself, nvcc would multiply each out.
 struct TokenCursor {
   char* address;
@@ -52,30 +33,34 @@ struct TokenCursor {
   CONV_DEVICE TokenCursor before() const { return {address - step, -step}; }
 };
 
-template <typename Token, int kTensors>
+template <typename Token, int kStreams>
 struct Chunk {
-  Token tokens[kChunkTokens][kTensors];
+  Token tokens[kChunkTokens][kStreams];
 
   // Lets a rolled loop find each token at index 0, and so keep the chunk in registers.
   CONV_DEVICE void drop_first() {
 #pragma unroll
-    for (int i = 0; i < (kChunkTokens - 1) * kTensors; ++i)
-      tokens[i / kTensors][i % kTensors] = tokens[i / kTensors + 1][i % kTensors];
+    for (int i = 0; i < (kChunkTokens - 1) * kStreams; ++i)
+      tokens[i / kStreams][i % kStreams] = tokens[i / kStreams + 1][i % kStreams];
   }
 };
 
 // Chunks arrive in shared memory where the card has cp.async, and otherwise in registers. Each
 // thread has slots of its own, so there is no barrier.
 //
-// With kLastTransposed the last tensor is channel-first, and its cursor steps from channel to
-// channel. Its tiles must be whole chunks.
-template <typename Access, int kTensors, bool kLastTransposed = false>
+// The first tensor has kSlices, `slice_bytes` apart, and a chunk holds a stream for each. With
+// kLastTransposed the last tensor is channel-first, and its cursor steps from channel to channel.
+// Its tiles must be whole chunks.
+template <typename T, int kChannels, int kTensors, int kSlices, bool kLastTransposed = false>
 class TokenPipeline {
  public:
-  using Token = typename Access::Token;
+  using Token = Vec<T, kChannels>;
+  static constexpr int kStreams = kSlices + kTensors - 1;
 
   // Only `tokens` are read. Later ones have unspecified values.
-  CONV_DEVICE TokenPipeline(const TokenCursor (&cursors)[kTensors], int tokens) {
+  CONV_DEVICE TokenPipeline(const TokenCursor (&cursors)[kTensors], const int64_t& slice_bytes,
+                            int tokens)
+      : slice_bytes_(slice_bytes) {
     continue_with(cursors, tokens);
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) fetch(stage);
@@ -92,14 +77,14 @@ class TokenPipeline {
   }
 
   // Waits for the oldest chunk, and refills its stage.
-  CONV_DEVICE Chunk<Token, kTensors> next() {
+  CONV_DEVICE Chunk<Token, kStreams> next() {
     auto chunk = prefetched_;
     if constexpr (kAsync) {
       AsyncCopy::wait<kStages - 1>();
 #pragma unroll
       for (int i = 0; i < kChunkTokens * kDirect; ++i) {
-        const int token = i / kDirect, tensor = i % kDirect;
-        chunk.tokens[token][tensor] = Token::load(slot(stage_, token, tensor));
+        const int token = i / kDirect, stream = i % kDirect;
+        chunk.tokens[token][stream] = Token::load(slot(stage_, token, stream));
       }
     }
     if constexpr (kLastTransposed)
@@ -110,23 +95,22 @@ class TokenPipeline {
   }
 
  private:
-  static constexpr int kDirect = kTensors - kLastTransposed;  // the channel-last tensors
-  static constexpr int kPieceBytes = Access::Piece::kBytes;
-  static constexpr bool kAsync = AsyncCopy::kAvailable && kPieceBytes >= 4;
+  static constexpr int kDirect = kStreams - kLastTransposed;  // the channel-last streams
+  static constexpr bool kAsync = AsyncCopy::kAvailable && Token::kBytes >= 4;
   static constexpr int kStages = kAsync ? kPipelineStages : 1;
 
-  static CONV_DEVICE char* slot(int stage, int token, int tensor) {
+  static CONV_DEVICE char* slot(int stage, int token, int stream) {
     alignas(kMaxVecBytes) __shared__ Token slots[kStages][kChunkTokens][kDirect][kThreads];
-    return reinterpret_cast<char*>(&slots[stage][token][tensor][threadIdx.x]);
+    return reinterpret_cast<char*>(&slots[stage][token][stream][threadIdx.x]);
   }
 
   CONV_DEVICE void fetch(int stage) {
     if (unfetched_ >= kChunkTokens) {
       fetch_tokens(stage, kChunkTokens);
       if constexpr (kLastTransposed) {
-        TokenCursor& cursor = cursors_[kDirect];
+        TokenCursor& cursor = cursors_[kTensors - 1];
         transposed_.fetch(stage, cursor.address, cursor.step);
-        cursor.address += kChunkTokens * sizeof(typename Access::T);
+        cursor.address += kChunkTokens * sizeof(T);
       }
     } else if (!kLastTransposed && unfetched_ > 0) {
       fetch_tokens(stage, unfetched_);
@@ -136,29 +120,26 @@ class TokenPipeline {
   }
 
   CONV_DEVICE void fetch_tokens(int stage, int count) {
+    const char* source = nullptr;
 #pragma unroll
     for (int i = 0; i < kChunkTokens * kDirect; ++i) {
-      const int token = i / kDirect, tensor = i % kDirect;
-      const char* source = cursors_[tensor].take();
+      const int token = i / kDirect, stream = i % kDirect;
+      const bool is_later_slice = stream > 0 && stream < kSlices;
+      source =
+          is_later_slice ? source + slice_bytes_ : cursors_[max(stream - kSlices + 1, 0)].take();
       if (token >= count) continue;
-      if constexpr (kAsync) {
-#pragma unroll
-        for (int byte = 0; byte < Token::kBytes; byte += kPieceBytes)
-          AsyncCopy::start<kPieceBytes>(slot(stage, token, tensor) + byte, source + byte);
-      } else {
-        prefetched_.tokens[token][tensor] = Access::load(source);
-      }
+      if constexpr (kAsync) AsyncCopy::start<Token::kBytes>(slot(stage, token, stream), source);
+      if constexpr (!kAsync) prefetched_.tokens[token][stream] = Token::load(source);
     }
   }
 
   TokenCursor cursors_[kTensors];
+  const int64_t& slice_bytes_;
   int unfetched_;
   int stage_ = 0;
-  Chunk<Token, kTensors> prefetched_ = {};
+  Chunk<Token, kStreams> prefetched_ = {};
   struct Nothing {};
-  std::conditional_t<kLastTransposed,
-                     TransposedSource<typename Access::T, Access::kChannels, kStages>, Nothing>
-      transposed_;
+  std::conditional_t<kLastTransposed, TransposedSource<T, kChannels, kStages>, Nothing> transposed_;
 };
 
 }  // namespace causal_conv1d::gpu

@@ -55,7 +55,7 @@ ThreadTiling cheapest_backward_tiles(const Call& call, int taps, int channels, c
   const Conv& conv = call.conv;
   const bool is_narrow = size_of(conv.x.dtype) == 2 && channels < 4;
   const int max_steps = is_narrow ? tuning.max_narrow_backward_steps : tuning.max_backward_steps;
-  const int block_width = backward_block_width(call.gradients.dx, tuning);
+  const int block_width = backward_block_width(call, tuning);
   const int blocks_per_sm = backward_blocks_per_sm(taps * channels, tuning);
   ThreadTiling best;
   int64_t least_cost = INT64_MAX;
@@ -78,12 +78,15 @@ std::optional<ChannelLastFastForward> ChannelLastFastForward::plan(const Call& c
   const Conv& conv = call.conv;
   const Filter& filter = conv.filter;
   if (!fits_fast_kernels(conv) || !has_32_bit_steps(conv, {conv.x, call.out})) return {};
+  if (conv.states.slot_of && !conv.cu_seqlens) return {};
   const auto has_fewer = [&](int elements) {
     return element_count(conv) < threads_to_fill(device, tuning) * elements;
   };
 
   const int taps = window_for(filter.width);
-  const bool is_small = taps == kNarrowWindow && has_fewer(tuning.long_tile_elements);
+  const Fusion fusion = call.fused.fusion;
+  const bool is_small =
+      !call.is_fused() && taps == kNarrowWindow && has_fewer(tuning.long_tile_elements);
   const int tokens = is_small                                                   ? 4
                      : taps == kNarrowWindow && conv.x.dtype == DType::kFloat32 ? 8
                                                                                 : 16;
@@ -96,18 +99,19 @@ std::optional<ChannelLastFastForward> ChannelLastFastForward::plan(const Call& c
   const int most = std::min(is_wide ? tuning.wide_forward_channels : tuning.fast_forward_channels,
                             channels_in_8_bytes(conv));
   const int channels =
-      aligned_channels(conv, {conv.x, call.out}, channels_that_fill(conv, most, 2, device, tuning));
+      thread_channels(call, {conv.x, call.out}, channels_that_fill(conv, most, 2, device, tuning));
 
   ChannelLastFastForward launch;
   launch.channels = channels;
   launch.syncs_stores = splits_sectors(call.out, tuning);
   // A simple kernel would reach the barrier before its loads arrive, so it wouldn't line up stores.
-  const bool is_simple = !conv.states.values && !call.final_states && !launch.syncs_stores &&
+  const bool is_simple = !(options_of(call) & (kStates | kSlots)) && !launch.syncs_stores &&
                          filter.width == taps && filter.weight.dtype == conv.x.dtype &&
                          FilterLayout(filter, 1).vectorizes;
-  launch.keys = {conv.x.dtype, taps, channels, tokens, varlen_of(conv), is_simple};
-  if (!Compiled::has(launch.keys))
-    launch.keys = {conv.x.dtype, taps, channels, tokens, varlen_of(conv), false};
+  const auto keys = [&](bool simple) {
+    return Keys(conv.x.dtype, taps, channels, tokens, varlen_of(conv), simple, fusion);
+  };
+  launch.keys = keys(is_simple && Compiled::has(keys(true)));
 
   const int64_t groups = conv.channels / channels, tiles = ceil_div(conv.length, tokens);
   const int64_t threads = conv.batch_size * tiles * groups;
@@ -115,8 +119,15 @@ std::optional<ChannelLastFastForward> ChannelLastFastForward::plan(const Call& c
                    static_cast<uint32_t>(conv.length - tokens)};
   launch.blocks = ceil_div(threads, kThreads);
   // A sequence's last tile saves its state, which its first may not have read yet.
-  launch.handles_states =
-      final_state_is_tokens(call, channels) && !overlaps_initial_states(conv, call.final_states);
+  const bool overlaps = overlaps_initial_states(conv, call.final_states);
+  launch.handles_states = final_state_is_tokens(call, channels) && !overlaps;
+  if (options_of(call) & (kVarlenStates | kSlots)) {
+    auto& [count, grid] = launch.state_blocks;
+    grid = ItemGrid(groups, kThreads);
+    launch.blocks += count = static_cast<uint32_t>(grid.blocks(conv.sequences));
+    launch.handles_states =
+        final_state_is_tokens(call, 1) && (!overlaps || is_initial_states(conv, call.final_states));
+  }
   return launch;
 }
 
@@ -126,13 +137,11 @@ std::optional<ChannelLastForward> ChannelLastForward::plan(const Call& call, con
   if (!fits_thread_tiling(conv) || !has_32_bit_steps(conv, {conv.x, call.out})) return {};
   const int taps = window_for(conv.filter.width);
   const int most = std::min(channels_in_8_bytes(conv), tuning.forward_weights / taps);
-  const int stored =
-      aligned_channels(conv, {call.out}, channels_that_fill(conv, most, 1, device, tuning));
-  const int loaded = aligned_channels(conv, {conv.x}, stored);
-  const int channels = stored == 4 && loaded == 2 ? stored : loaded;
+  const int channels =
+      thread_channels(call, {conv.x, call.out}, channels_that_fill(conv, most, 1, device, tuning));
 
   ChannelLastForward launch;
-  launch.keys = {conv.x.dtype, taps, channels, channels / loaded};
+  launch.keys = {conv.x.dtype, taps, channels, call.fused.fusion};
   launch.channels = channels;
   launch.tiling =
       cut_tiles(conv, channels, kThreads, forward_tile_tokens(conv, channels, device, tuning));
@@ -141,7 +150,7 @@ std::optional<ChannelLastForward> ChannelLastForward::plan(const Call& call, con
   launch.mask_spacing = conv.seq_idx ? conv.filter.dilation : 0;
 
   StateWork& work = launch.state_work;
-  work.moves_tokens = final_state_is_tokens(call, channels);
+  work.moves_tokens = final_state_is_tokens(call, 1);
   work.by_tiles = work.moves_tokens && is_initial_states(conv, call.final_states);
   work.first_block = static_cast<uint32_t>(launch.blocks);
   work.grid = ItemGrid(conv.channels / (work.moves_tokens ? channels : 1), kThreads);
@@ -159,11 +168,12 @@ std::optional<ChannelLastBackward> ChannelLastBackward::plan(const Call& call, c
   if (!fits_thread_tiling(conv) || !has_32_bit_steps(conv, views)) return {};
   const int taps = window_for(conv.filter.width);
   const int most = std::min(channels_in_8_bytes(conv), tuning.backward_weights / taps);
-  const int channels =
-      aligned_channels(conv, views, channels_that_fill(conv, most, 1, device, tuning));
+  int channels = thread_channels(call, views, channels_that_fill(conv, most, 1, device, tuning));
+  if (call.is_fused() && channels != fused_channels(call.fused.fusion)) return {};
+  if (call.is_fused() && taps == kWideWindow) channels = kWideFusedChannels;
 
   ChannelLastBackward launch;
-  launch.keys = {conv.x.dtype, taps, channels};
+  launch.keys = {conv.x.dtype, taps, channels, call.fused.fusion};
   launch.channels = channels;
   launch.tiling = cheapest_backward_tiles(call, taps, channels, device, tuning);
   launch.blocks = launch.tiling.grid.blocks(launch.tiling.tiles(conv));

@@ -5,8 +5,8 @@
 #pragma once
 
 #include "../common/kernel.h"
-#include "../common/layout.h"
 #include "../common/tiling.h"
+#include "../fusion/plan.h"
 
 namespace causal_conv1d::gpu {
 
@@ -16,15 +16,21 @@ enum class Varlen { kNone, kSeqIdx, kCuSeqlens };
 // The most of `cu_seqlens` that a fast kernel's block copies to shared memory.
 constexpr int kMaxSharedOffsets = 4 * kThreads;
 
-// The forward of training and of prefill without a pool: transformers, mamba_ssm, fla, Megatron.
+// The forward of training, and of prefill with or without a pool.
 struct ChannelLastFastForward : MainLaunch {
   static constexpr const char* kName = "channel_last_fast_forward";
-  static constexpr Options kSupports = kSeqIdx | kCuSeqlens | kStates;
+  static constexpr Options kSupports =
+      kSeqIdx | kCuSeqlens | kStates | kVarlenStates | kSlots | kHasInitialState | kFused;
   // A simple call has no states, and a vectorizable filter of the window's width and `x`'s type.
-  static constexpr const char* kKeyNames = "taps channels tokens varlen simple";
+  static constexpr const char* kKeyNames = "taps channels tokens varlen simple fusion";
   template <CompiledFor kTypes, int kChannels, int kTokens, Varlen kVarlen>
   using SimpleOrNot = InstanceList<Instance<kTypes, 4, kChannels, kTokens, kVarlen, true>,
                                    Instance<kTypes, 4, kChannels, kTokens, kVarlen, false>>;
+  template <int kChannels, int kTokens, Fusion kFusion>
+  using Fusing =
+      InstanceList<Instance<k16Bit, 4, kChannels, kTokens, Varlen::kNone, false, kFusion>,
+                   Instance<k16Bit, 4, kChannels, kTokens, Varlen::kSeqIdx, false, kFusion>,
+                   Instance<k16Bit, 4, kChannels, kTokens, Varlen::kCuSeqlens, false, kFusion>>;
   using Compiled = InstanceList<
       // Large inputs.
       SimpleOrNot<k16Bit, 2, 16, Varlen::kNone>,       //
@@ -42,13 +48,22 @@ struct ChannelLastFastForward : MainLaunch {
       Instance<kAnyType, 4, 2, 4, Varlen::kCuSeqlens, false>,
       // LFM3's 7 taps.
       Instance<k16Bit, 8, 4, 16, Varlen::kNone, false>,
-      Instance<kAnyType, 8, 2, 16, Varlen::kNone, false>>;
+      Instance<kAnyType, 8, 2, 16, Varlen::kNone, false>,
+      Instance<k16Bit, 8, 2, 16, Varlen::kNone, false, Fusion::kGated>,
+      // LFM2, Canon layers, and Qwen3-Next with its kin.
+      Fusing<2, 16, Fusion::kGated>, Fusing<2, 16, Fusion::kResidual>,
+      Fusing<4, 16, Fusion::kSplit>>;
 
   struct Tiling {
     FastDivmod groups, tiles_per_sequence;
     uint32_t last_thread;
     uint32_t last_tile_start;
   } tiling;
+  // Those that serve the states of a varlen batch. They come first, as they take longest.
+  struct StateBlocks {
+    uint32_t count = 0;
+    ItemGrid grid;
+  } state_blocks;
   int channels = 0;
   bool syncs_stores = false;
 
@@ -58,19 +73,28 @@ struct ChannelLastFastForward : MainLaunch {
 // The backward of the same calls, where they have no states.
 struct ChannelLastFastBackward : MainLaunch {
   static constexpr const char* kName = "channel_last_fast_backward";
-  static constexpr Options kSupports = kSeqIdx | kCuSeqlens;
+  static constexpr Options kSupports = kSeqIdx | kCuSeqlens | kFused;
   // transformers sends a channel-first `dout` whenever it trains with `use_cache`.
-  static constexpr const char* kKeyNames = "width channels varlen transposed_dout";
+  static constexpr const char* kKeyNames = "width channels varlen transposed_dout fusion";
   template <CompiledFor kTypes, int kChannels, bool kTransposed>
   using EachFilter = InstanceList<Instance<kTypes, 4, kChannels, Varlen::kNone, kTransposed>,
                                   Instance<kTypes, 3, kChannels, Varlen::kNone, kTransposed>,
                                   Instance<kTypes, 4, kChannels, Varlen::kSeqIdx, kTransposed>,
                                   Instance<kTypes, 4, kChannels, Varlen::kCuSeqlens, kTransposed>>;
+  template <int kWidth, int kChannels, Fusion kFusion>
+  using Fusing =
+      InstanceList<Instance<k16Bit, kWidth, kChannels, Varlen::kNone, false, kFusion>,
+                   Instance<k16Bit, kWidth, kChannels, Varlen::kSeqIdx, false, kFusion>,
+                   Instance<k16Bit, kWidth, kChannels, Varlen::kCuSeqlens, false, kFusion>>;
   using Compiled = InstanceList<EachFilter<kNvidia16Bit, 4, false>, EachFilter<kAnyType, 2, false>,
                                 EachFilter<k16Bit, 2, true>,
                                 // LFM3
                                 Instance<kNvidia16Bit, 7, 2, Varlen::kNone, false>,
-                                Instance<kNvidia16Bit, 7, 2, Varlen::kNone, true>>;
+                                Instance<kNvidia16Bit, 7, 2, Varlen::kNone, true>,
+                                Instance<kNvidia16Bit, 7, 2, Varlen::kNone, false, Fusion::kGated>,
+                                // LFM2, Canon layers, and Qwen3-Next with its kin
+                                Fusing<3, 2, Fusion::kGated>, Fusing<4, 2, Fusion::kResidual>,
+                                Fusing<4, 4, Fusion::kSplit>>;
 
   // A sequence here is a whole batch entry, packed or not. It is cut into tiles from its end, so
   // that only its first is short. A tile's `steps` are its own tokens and a halo of later ones,
@@ -104,16 +128,22 @@ struct ThreadTiling {
   int64_t tiles(const Conv& conv) const { return scheduler.ranges(conv) * dilation.value; }
 };
 
-// Every option, at up to 8 taps: above all the prefill into vLLM's and SGLang's pools. It is right
-// for nearly any strides.
+// The fused instances of the next two kernels, by taps and channels.
+template <int kWideChannels>
+using EachFusion =
+    InstanceList<Instance<k16Bit, 4, 2, Fusion::kGated>,
+                 Instance<k16Bit, 8, kWideChannels, Fusion::kGated>,
+                 Instance<k16Bit, 4, 2, Fusion::kResidual>, Instance<k16Bit, 4, 4, Fusion::kSplit>>;
+
+// Every option, at up to 8 taps: dilation, LFM3's packed sequences, and a prefill of very many. It
+// is right for nearly any strides.
 struct ChannelLastForward : MainLaunch {
   static constexpr const char* kName = "channel_last_forward";
-  static constexpr Options kSupports = kDilation | kSeqIdx | kSequenceOptions;
-  // A slice of a projection may be less aligned than the output, and take two loads for a token.
-  static constexpr const char* kKeyNames = "taps channels loads";
-  using Compiled = InstanceList<Instance<k16Bit, 4, 4, 1>, Instance<k16Bit, 4, 4, 2>,
-                                Instance<kAnyType, 4, 2, 1>, Instance<kAnyType, 4, 1, 1>,
-                                Instance<kAnyType, 8, 2, 1>, Instance<kAnyType, 8, 1, 1>>;
+  static constexpr Options kSupports = kDilation | kSeqIdx | kSequenceOptions | kFused;
+  static constexpr const char* kKeyNames = "taps channels fusion";
+  using Compiled =
+      InstanceList<Instance<k16Bit, 4, 4>, Instance<kAnyType, 4, 2>, Instance<kAnyType, 4, 1>,
+                   Instance<kAnyType, 8, 2>, Instance<kAnyType, 8, 1>, EachFusion<2>>;
 
   // Who writes the final states.
   struct StateWork {
@@ -121,7 +151,7 @@ struct ChannelLastForward : MainLaunch {
     // Otherwise the blocks from here on, which saves a small input a launch.
     uint32_t first_block;
     ItemGrid grid;
-    bool moves_tokens;  // as vectors of a thread's channels, and otherwise by elements
+    bool moves_tokens;  // a thread's channels of a column together, and otherwise by elements
   };
 
   ThreadTiling tiling;
@@ -135,11 +165,14 @@ struct ChannelLastForward : MainLaunch {
 // for.
 struct ChannelLastBackward : MainLaunch {
   static constexpr const char* kName = "channel_last_backward";
-  static constexpr Options kSupports = kDilation | kSeqIdx | kCuSeqlens | kStates | kVarlenStates;
-  static constexpr const char* kKeyNames = "taps channels";
-  using Compiled =
-      InstanceList<Instance<kNvidia16Bit, 4, 4>, Instance<kAnyType, 4, 2>, Instance<kAnyType, 4, 1>,
-                   Instance<kNvidiaAnyType, 8, 2>, Instance<kAnyType, 8, 1>>;
+  static constexpr Options kSupports =
+      kDilation | kSeqIdx | kCuSeqlens | kStates | kVarlenStates | kFused;
+  static constexpr const char* kKeyNames = "taps channels fusion";
+  // Without cp.async, two gated channels of 8 taps would spill on a Radeon.
+  static constexpr int kWideFusedChannels = kBuiltForAmd ? 1 : 2;
+  using Compiled = InstanceList<Instance<kNvidia16Bit, 4, 4>, Instance<kAnyType, 4, 2>,
+                                Instance<kAnyType, 4, 1>, Instance<kNvidiaAnyType, 8, 2>,
+                                Instance<kAnyType, 8, 1>, EachFusion<kWideFusedChannels>>;
 
   ThreadTiling tiling;
   int channels = 0;

@@ -30,6 +30,14 @@ inline int channels_that_fill(const Conv& conv, int channels, int fewest, const 
   return channels;
 }
 
+// How many channels a thread takes: at most `wanted`, or for a fused call the one count that its
+// kernel is compiled for. A fused call that doesn't allow that gets fewer, and so finds no
+// instance.
+inline int thread_channels(const Call& call, std::initializer_list<View> views, int wanted) {
+  if (call.is_fused()) wanted = fused_channels(call.fused.fusion);
+  return fits_parts(call, wanted) ? aligned_channels(call.conv, views, wanted) : 1;
+}
+
 // A thread steps from token to token with a 32-bit count of bytes.
 inline bool has_32_bit_steps(const Conv& conv, std::initializer_list<View> views) {
   return std::all_of(views.begin(), views.end(), [&](const View& view) {
@@ -56,8 +64,10 @@ inline bool splits_sectors(const View& result, const Tuning& tuning) {
 
 // A backward block is a few tiles deep, and adds up their sums for the filter. Where its edges
 // split sectors it is wider, and so has fewer edges.
-inline int backward_block_width(const View& dx, const Tuning& tuning) {
-  if (!splits_sectors(dx, tuning)) return tuning.backward_block_width;
+inline int backward_block_width(const Call& call, const Tuning& tuning) {
+  const View& dx = call.gradients.dx;
+  if (!splits_sectors(dx, tuning))
+    return std::max(tuning.backward_block_width, lanes_of(call.fused.fusion));
   return dx.time_stride * size_of(dx.dtype) % 8 == 0 ? kThreads / 2 : kThreads;
 }
 

@@ -1,9 +1,8 @@
 // How a thread begins its tile of a sequence, and saves a state at its end.
 #pragma once
 
-#include "../common/element.h"
 #include "../common/indexing.h"
-#include "../common/window.h"
+#include "../fusion/seam.h"
 #include "pipeline.h"
 #include "plan.h"
 
@@ -47,70 +46,103 @@ CONV_DEVICE void fill_tokens(TokenCursor target, int tokens, float value) {
   for (int i = 0; i < tokens; ++i) Vec<T, kChannels>::round(values).store(target.take());
 }
 
-// `token_at(lag)` is the token that many before the sequence's end.
-template <typename T, int kTaps, typename TokenAt>
-CONV_DEVICE void store_final_state(const Conv& conv, const View& final_states, int64_t slot,
-                                   int64_t channel, TokenAt token_at) {
-#pragma unroll
-  for (int lag = 1; lag < kTaps; ++lag) {
-    const int column = conv.filter.width - 1 - lag;
-    if (column >= 0) token_at(lag).store(final_states.at<T>(slot, channel, column));
-  }
-}
-
 // How a kernel loads its filter and its initial state.
 struct WindowLayout : FilterLayout {
   bool state_moves_like_x;
+  // It has the type of `x`, but its channels lie apart, as in SGLang's pool.
+  bool state_is_scattered;
 
   WindowLayout(const Conv& conv, int channels)
       : FilterLayout(conv.filter, 1),
-        state_moves_like_x(moves_like_x(conv, conv.states.values, channels)) {}
+        state_moves_like_x(moves_like_x(conv, conv.states.values, channels)),
+        state_is_scattered(!state_moves_like_x && moves_like_x(conv, conv.states.values, 1)) {}
+
+  // Gathering costs registers, so only the code that serves a pool does it.
+  template <bool kGathers>
+  CONV_DEVICE bool loads_state_as_tokens() const {
+    return state_moves_like_x || (kGathers && state_is_scattered);
+  }
 };
 
-// Loads the tokens before the start, by lag: from `x`, and from a state that moves like it.
-template <typename Access, int kTaps>
-CONV_DEVICE void load_history(typename Access::Token (&tokens)[kTaps], const Conv& conv,
+// Where a kernel writes the final states.
+struct StateTarget {
+  View view;  // optional
+  bool is_scattered;
+
+  StateTarget(const Conv& conv, const View& view, int channels)
+      : view(view), is_scattered(!moves_like_x(conv, view, channels)) {}
+};
+
+// `token_at(lag)` is the token that many before the sequence's end.
+template <typename T, int kTaps, bool kScatters = true, typename TokenAt>
+CONV_DEVICE void store_final_state(const Conv& conv, const StateTarget& states, int64_t slot,
+                                   int64_t channel, TokenAt token_at) {
+  const bool scatters = kScatters && states.is_scattered;
+#pragma unroll
+  for (int lag = 1; lag < kTaps; ++lag) {
+    const int column = conv.filter.width - 1 - lag;
+    if (column < 0) continue;
+    T* target = states.view.at<T>(slot, channel, column);
+    if (scatters) token_at(lag).scatter(target, states.view.channel_stride);
+    if (!scatters) token_at(lag).store(target);
+  }
+}
+
+// Loads the inputs before the start, by lag: from `x`, and from a state that loads as tokens.
+template <bool kGathers, typename T, int kChannels, int kTaps, Fusion kFusion>
+CONV_DEVICE void load_history(Vec<T, kChannels> (&tokens)[kTaps],
+                              const Seam<kFusion, T, kChannels>& seam, const Conv& conv,
                               const WindowLayout& layout, const TileStart& start) {
-  using T = typename Access::T;
+  using Token = Vec<T, kChannels>;
   const Sequence& sequence = start.sequence;
   const int history = (conv.filter.width - 1) * start.dilation;
   const int in_x = static_cast<int>(start.first < history ? start.first : history);
   TokenCursor x = start.cursor<T>(conv.x).before();
+  typename Seam<kFusion, T, kChannels>::Slices slices[kTaps] = {};
 #pragma unroll
   for (int lag = 1; lag < kTaps; ++lag) {
     const char* source = x.take();
-    if (in_x >= lag * start.dilation) tokens[lag] = Access::load(source);
+    if (in_x >= lag * start.dilation) slices[lag] = seam.load(source);
   }
-  if (!sequence.has_state || in_x == history || !layout.state_moves_like_x) return;
+#pragma unroll
+  for (int lag = 1; lag < kTaps; ++lag) tokens[lag] = seam.prologue(slices[lag].of);
+  if (!sequence.has_state || in_x == history || !layout.loads_state_as_tokens<kGathers>()) return;
   const States& states = conv.states;
   const T* state = states.values.at<T>(sequence.slot, start.channel, 0);
 #pragma unroll
   for (int lag = 1; lag < kTaps; ++lag) {
     const int position = in_x - lag * start.dilation;
     if (position < 0 && position >= -history) {
-      tokens[lag] = Access::Token::load(state + sequence.state_column(position, states.columns) *
-                                                    states.values.time_stride);
+      const T* source =
+          state + sequence.state_column(position, states.columns) * states.values.time_stride;
+      tokens[lag] = kGathers && layout.state_is_scattered
+                        ? Token::gather(source, states.values.channel_stride)
+                        : Token::load(source);
     }
   }
 }
 
 // Fills the window with the filter and the inputs before the start. Those are loaded first and
 // unpacked last, so that everything is in flight together.
-template <typename Access, bool kVectorizedFilter = false, int kTaps, int kChannels>
-CONV_DEVICE void begin_tile(Window<kTaps, kChannels>& window, const Conv& conv,
+template <bool kVectorizedFilter = false, bool kGathers = false, typename T, int kChannels,
+          int kTaps, Fusion kFusion>
+CONV_DEVICE void begin_tile(Window<kTaps, kChannels>& window,
+                            const Seam<kFusion, T, kChannels>& seam, const Conv& conv,
                             const WindowLayout& layout, const TileStart& start) {
-  typename Access::Token tokens[kTaps] = {};
-  load_history<Access>(tokens, conv, layout, start);
+  Vec<T, kChannels> tokens[kTaps];
+  load_history<kGathers>(tokens, seam, conv, layout, start);
   if constexpr (kVectorizedFilter) {
-    window.filter.template load_vectorized<typename Access::T>(conv.filter, start.channel);
+    window.filter.template load_vectorized<T>(conv.filter, start.channel);
   } else {
-    window.filter.template load<typename Access::T>(conv.filter, layout, start.channel);
+    window.filter.template load<T>(conv.filter, layout, start.channel);
   }
 #pragma unroll
   for (int lag = kTaps - 1; lag > 0; --lag) window.push(tokens[lag]);
 
   const int history = conv.filter.history();
-  if (!start.sequence.has_state || start.first >= history || layout.state_moves_like_x) return;
+  if (!start.sequence.has_state || start.first >= history ||
+      layout.loads_state_as_tokens<kGathers>())
+    return;
   // Any other state comes an element at a time, in a rolled loop to save registers. Each turn
   // pushes the window's oldest input back in, or in its place the state's.
 #pragma unroll 1

@@ -65,8 +65,10 @@ CONV_DEVICE bool reaches_final_state(const Conv& conv, const Sequence& sequence,
 }
 
 // Goes from the oldest column up, so a state that shifts in place is read before it is overwritten.
+// `input(position, wanted)` does the work of input_at.
+template <typename Input>
 CONV_DEVICE void save_state(const Conv& conv, const View& target, const Sequence& sequence,
-                            int64_t channel) {
+                            int64_t channel, Input input) {
   constexpr int kInFlight = 4;
   const int64_t columns = conv.states.columns, oldest = sequence.length - columns;
   // A ring keeps the columns that no new input replaces.
@@ -79,7 +81,7 @@ CONV_DEVICE void save_state(const Conv& conv, const View& target, const Sequence
     for (int i = 0; i < kInFlight; ++i) {
       const bool shows =
           position + i < sequence.length && reaches_final_state(conv, sequence, position + i);
-      values[i] = input_at(conv, sequence, channel, position + i, shows);
+      values[i] = input(position + i, shows);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {

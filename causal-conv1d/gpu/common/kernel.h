@@ -7,7 +7,7 @@
 //   plan()       its launch for a call, or nothing where it can't serve that shape or layout
 #pragma once
 
-#include <array>
+#include <algorithm>
 #include <optional>
 
 #include "../call.h"
@@ -15,14 +15,20 @@
 
 namespace causal_conv1d::gpu {
 
-// A kernel's template arguments, as run-time values.
+// A kernel's template arguments, as run-time values. Each takes a byte, so that finding an
+// instantiation costs one comparison for each.
 struct Keys {
   DType dtype = DType::kFloat32;
-  std::array<int, 6> values = {};
+  uint64_t bytes = 0;
 
   Keys() = default;
   template <typename... Values>
-  Keys(DType dtype, Values... keys) : dtype(dtype), values{static_cast<int>(keys)...} {}
+  constexpr Keys(DType dtype, Values... keys) : dtype(dtype) {
+    [[maybe_unused]] int index = 0;
+    ((bytes |= std::min<uint64_t>(static_cast<uint64_t>(keys), 255) << 8 * index++), ...);
+  }
+
+  int operator[](int index) const { return static_cast<uint8_t>(bytes >> 8 * index); }
 };
 
 // Which builds compile an instantiation, and for which types of `x`.
@@ -41,7 +47,8 @@ constexpr bool includes(CompiledFor types, DType dtype) {
 template <CompiledFor kTypes, auto... kKeys>
 struct Instance {
   static bool has(const Keys& keys) {
-    return includes(kTypes, keys.dtype) && keys.values == Keys(keys.dtype, kKeys...).values;
+    constexpr uint64_t kBytes = Keys(DType{}, kKeys...).bytes;
+    return keys.bytes == kBytes && includes(kTypes, keys.dtype);
   }
 };
 

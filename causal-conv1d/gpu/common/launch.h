@@ -1,11 +1,6 @@
 // Launches the instantiation that a plan names.
 #pragma once
 
-#include <map>
-#include <mutex>
-#include <stdexcept>
-#include <string>
-
 #include "../auxiliary/plan.h"
 #include "vec.h"
 
@@ -23,21 +18,10 @@ struct Workspace {
 template <typename Kernel>
 void launch(const Kernel& plan, const Call& call, const Workspace& workspace);
 
-inline void check(cudaError_t error) {
-  if (error != cudaSuccess) {
-    throw std::runtime_error(std::string("causal_conv1d: ") + cudaGetErrorString(error));
-  }
-}
-
-// Asks once for each device. Each caller's lambda has its own type, and so its own answers.
-template <typename Ask>
-auto remember(int device, Ask ask) {
-  static std::mutex mutex;
-  static std::map<int, decltype(ask())> answers;
-  const std::lock_guard lock(mutex);
-  const auto known = answers.find(device);
-  return known != answers.end() ? known->second : answers.emplace(device, ask()).first->second;
-}
+// These are in backend.cu, since their standard headers would slow down every kernel's compilation.
+void check(cudaError_t error);
+// Throws if `kernel` is null.
+bool can_launch_with_pdl(const void* kernel, int device);
 
 template <typename T>
 struct TypeTag {
@@ -49,22 +33,23 @@ using TypeOf = typename Tag::Type;
 
 // Calls `found(type, keys...)` where an instance has the `wanted` keys, with them as constants.
 template <CompiledFor kTypes, auto... kKeys, typename Found>
-void find_instance(Instance<kTypes, kKeys...> instance, const Keys& wanted, Found found) {
+bool find_instance(Instance<kTypes, kKeys...> instance, const Keys& wanted, Found found) {
+  if (!instance.has(wanted)) return false;
   const auto try_type = [&](auto type) {
     constexpr DType kDType = kDTypeOf<TypeOf<decltype(type)>>;
     if constexpr (includes(kTypes, kDType)) {
-      if (wanted.dtype == kDType && instance.has(wanted))
-        found(type, std::integral_constant<decltype(kKeys), kKeys>{}...);
+      if (wanted.dtype == kDType) found(type, std::integral_constant<decltype(kKeys), kKeys>{}...);
     }
   };
   try_type(TypeTag<float>{});
   try_type(TypeTag<Half>{});
   try_type(TypeTag<BFloat16>{});
+  return true;
 }
 
 template <typename... Instances, typename Found>
-void find_instance(InstanceList<Instances...>, const Keys& wanted, Found found) {
-  (find_instance(Instances{}, wanted, found), ...);
+bool find_instance(InstanceList<Instances...>, const Keys& wanted, Found found) {
+  return (find_instance(Instances{}, wanted, found) || ...);
 }
 
 // `kernel_for(type, keys...)` returns the kernel with those template arguments. It is instantiated
@@ -76,8 +61,7 @@ void launch_instance(const Kernel& plan, const Args& args, const Workspace& work
   void (*kernel)(Args) = nullptr;
   find_instance(typename Kernel::Compiled{}, plan.keys,
                 [&](auto... keys) { kernel = kernel_for(keys...); });
-  if (!kernel) throw std::logic_error(std::string(Kernel::kName) + " lacks the planned keys");
-  const bool pdl = remember(workspace.device, [&] { return supports_pdl(kernel); });
+  const bool pdl = can_launch_with_pdl(reinterpret_cast<const void*>(kernel), workspace.device);
   check(launch_kernel(kernel, dim3(static_cast<unsigned>(plan.blocks)), dim3(kThreads), args,
                       workspace.stream, pdl));
 }

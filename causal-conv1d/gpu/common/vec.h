@@ -63,6 +63,14 @@ struct Vec {
     return vec;
   }
 
+  template <typename Value>
+  static CONV_DEVICE Vec round_each(Value value) {
+    float values[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = value(i);
+    return round(values);
+  }
+
   CONV_DEVICE float operator[](int i) const {
     if constexpr (std::is_same_v<T, BFloat16>) {
       return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
@@ -93,10 +101,23 @@ struct Vec {
 #pragma unroll
     for (int i = 0; i < kCount; i += kPairs ? 2 : 1) {
       const uint32_t bits = elements[i].words[0];
-      if constexpr (kPairs) vec.words[i / 2] = (bits & 0xffffu) | elements[i + 1].words[0] << 16;
+      if constexpr (kPairs) vec.words[i / 2] = (bits & 0xffffu) | elements[(i + 1) % kCount].words[0] << 16;
       if constexpr (!kPairs) vec.words[i] = bits;
     }
     return vec;
+  }
+
+  // For elements that lie `stride` apart.
+  static CONV_DEVICE Vec gather(const T* source, int64_t stride) {
+    Vec<T, 1> elements[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) elements[i] = Vec<T, 1>::load(source + i * stride);
+    return join(elements);
+  }
+
+  CONV_DEVICE void scatter(T* target, int64_t stride) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) element(i).store(target + i * stride);
   }
 
  private:

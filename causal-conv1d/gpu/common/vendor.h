@@ -230,6 +230,23 @@ CONV_DEVICE uint32_t round_pair(float low, float high) {
 #endif
 }
 
+// The sum over an aligned group of up to 32 lanes, which must all call it. Each gets the same bits.
+template <int kLanes>
+CONV_DEVICE float sum_of_lanes(float value) {
+  if constexpr (kLanes == 1) {
+    return value;
+  } else {
+    constexpr int kXor = kLanes / 2;
+#if defined(__HIP_DEVICE_COMPILE__)
+    constexpr int kPattern = kXor << 10 | 31;  // within each 32 lanes, whatever the wave size
+    value += bit_cast<float>(__builtin_amdgcn_ds_swizzle(bit_cast<int>(value), kPattern));
+#elif !defined(__HIPCC__)
+    value += __shfl_xor_sync(0xffffffff, value, kXor);
+#endif
+    return sum_of_lanes<kXor>(value);
+  }
+}
+
 // cp.async: copies from global to shared memory that hold no register while they are in flight.
 #if defined(CONV_EMULATED)
 using emulator::AsyncCopy;
@@ -296,8 +313,7 @@ CONV_DEVICE void pdl_launch_dependents() {
 }
 
 // Whether the code that the driver picked for `kernel` holds pdl_wait.
-template <typename Args>
-bool supports_pdl([[maybe_unused]] void (*kernel)(Args)) {
+inline bool supports_pdl([[maybe_unused]] const void* kernel) {
 #if defined(__NVCC__)
   cudaFuncAttributes attributes;
   return cudaFuncGetAttributes(&attributes, kernel) == cudaSuccess && attributes.ptxVersion >= 90;

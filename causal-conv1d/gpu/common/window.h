@@ -65,19 +65,24 @@ struct GradientWindow : Window<kTaps, kChannels> {
     for (int i = 0; i < kTaps * kChannels; ++i) dinputs[i / kChannels][i % kChannels] = 0.0f;
   }
 
-  CONV_DEVICE const float (&finished_dinput() const)[kChannels] { return dinputs[kTaps - 1]; }
-
-  // Takes the gradient of the output at the newest input. The outputs in a tile's halo are also the
-  // next tile's, and only the thread that `owns` an output adds it to the filter's gradient.
-  template <typename Values>
-  CONV_DEVICE void step(Activation activation, TapMask taps, const Values& dout, bool owns) {
+  // Takes the gradient of the output at the newest input, which `adjust(outputs, douts)` may
+  // change. The outputs in a tile's halo are also the next tile's, and only the thread that `owns`
+  // an output adds it to the filter's gradient.
+  template <typename Values, typename Adjust>
+  CONV_DEVICE void step(Activation activation, TapMask taps, const Values& dout, bool owns,
+                        Adjust adjust) {
     float dsums[kChannels];  // the gradient before the activation
     with_activation(activation, [&](Activation constant) {
-      this->sum(taps, dsums);
+      float sums[kChannels], outputs[kChannels], douts[kChannels];
+      this->sum(taps, sums);
+      this->output(constant, taps, outputs);  // shares all its work with the rest
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) douts[c] = dout[c];
+      adjust(outputs, douts);
 #pragma unroll
       for (int c = 0; c < kChannels; c += Channels::kFloats) {
-        const auto sum = Channels::get(dsums, c);
-        Channels::set(dsums, c, activation_gradient<Math>(constant, sum, Channels::get(dout, c)));
+        const auto sum = Channels::get(sums, c);
+        Channels::set(dsums, c, activation_gradient<Math>(constant, sum, Channels::get(douts, c)));
       }
     });
     const auto add_to_weight = [&](int lag, int c) {

@@ -4,9 +4,8 @@
 //
 // A thread moves so few bytes that its instructions set the speed. So every size is a template
 // parameter, and the arguments are few.
-#include "../common/element.h"
-#include "../common/filter.h"
 #include "../common/launch.h"
+#include "../fusion/seam.h"
 #include "register_state.h"
 
 namespace causal_conv1d::gpu {
@@ -17,7 +16,7 @@ struct Tensor {
   void* data;
   int64_t batch_stride, time_stride;
 
-  explicit Tensor(const View& view)
+  CONV_INLINE explicit Tensor(const View& view)
       : data(view.data), batch_stride(view.batch_stride), time_stride(view.time_stride) {}
 
   template <typename T>
@@ -35,54 +34,67 @@ struct Args {
   const void *weight, *bias;
   IndexView slot_of;
   int64_t slots;
+  FusionArgs fusion;
 };
 
-template <typename T, int kWidth, int kColumns, Pool kPool, Float32 kFloat32, bool kOneToken>
-__global__ void __launch_bounds__(kThreads) fast_decode_kernel(const Args args) {
+template <typename T, int kWidth, int kColumns, Pool kPool, Float32 kFloat32, bool kOneToken,
+          Fusion kFusion = Fusion::kNone>
+__global__ void CONV_LAUNCH_BOUNDS(kThreads, (kFastDecodeMinBlocks<kOneToken, kFusion>))
+    fast_decode_kernel(const Args args) {
   using Stored = std::conditional_t<(kFloat32 & kFloat32Pool) != 0, float, T>;
   using Weight = std::conditional_t<(kFloat32 & kFloat32Filter) != 0, float, T>;
-  constexpr int kChannels = fast_decode_channels(kPool, kColumns, sizeof(Stored));
+  constexpr int kChannels = fast_decode_channels(kPool, kColumns, sizeof(Stored), kFusion);
   constexpr int kInFlight = kOneToken ? 1 : kTokensInFlight;
   using Token = Vec<T, kChannels>;
+  using ThreadSeam = Seam<kFusion, T, kChannels>;
+  using Slices = typename ThreadSeam::Slices;
   using State = RegisterState<Stored, kColumns, kChannels, kPool>;
   const uint32_t batch = args.blocks_per_entry.quotient(blockIdx.x);
   const uint32_t channel =
       (args.blocks_per_entry.remainder(blockIdx.x) * kThreads + threadIdx.x) * kChannels;
   if (channel >= args.channels) return;
   const int length = kOneToken ? 1 : args.length;
+  const ThreadSeam seam(args.fusion, channel);
   const T* x = args.x.entry<T>(batch) + channel;
-  T* out = args.out.entry<T>(batch) + channel;
-  const auto store_output = [&](const float (&values)[kChannels]) {
-    Token::round(values).store(out);
-    out += args.out.time_stride;
+  const Tensor& part = seam.own_part(args.out);
+  T* out = part.entry<T>(batch) + channel;
+  const auto store_output = [&](const Slices& token, const float (&values)[kChannels]) {
+    seam.epilogue(token.of, Token::round(values)).store(out);
+    out += part.time_stride;
   };
   pdl_wait();
   pdl_launch_dependents();
 
-  Token tokens[kInFlight];
+  Slices tokens[kInFlight];
   const auto load_tokens = [&](int count) {
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i, x += args.x.time_stride) {
-      if (i == 0 || i < count) tokens[i] = Token::load(x);
+      if (i == 0 || i < count) tokens[i] = seam.load(x);
     }
   };
   load_tokens(length);
   int64_t slot = batch;
   if (args.slot_of) {
     slot = args.slot_of(batch);
-    if (const Status status = slot_status(args.slots, slot); status != Status::kLive)
-      return put_skipped_outputs<kChannels>(status, length, store_output);
+    if (const Status status = slot_status(args.slots, slot); status != Status::kLive) {
+      x = args.x.entry<T>(batch) + channel;
+      return put_skipped_outputs<kChannels>(status, length, [&](const auto& values) {
+        store_output(seam.load(x), values);
+        x += args.x.time_stride;
+      });
+    }
   }
   Stored* stored = args.pool.entry<Stored>(slot) + State::offset_of(channel);
   const auto filter = RawFilter<Weight, kWidth, kChannels>::load(args.weight, args.bias, channel);
   State state(stored, args.pool.time_stride);
   end_loads();
 
-  with_activation(args.activation, [&](Activation activation) {
+  with_activation(seam.compiled(args.activation), [&](Activation activation) {
 #pragma unroll 1
     for (int left = length;; load_tokens(left -= kInFlight)) {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
+        const Token token = seam.prologue(tokens[i].of);
         float outputs[kChannels];
 #pragma unroll
         for (int c = 0; c < kChannels; ++c) {
@@ -91,13 +103,13 @@ __global__ void __launch_bounds__(kThreads) fast_decode_kernel(const Args args) 
           for (int tap = 0; tap < kWidth; ++tap) {
             // The newest tap reads the token, and the others the state's last columns.
             const int column = kColumns - kWidth + 1 + tap;
-            const float input = column < kColumns ? state.columns[column][c] : tokens[i][c];
+            const float input = column < kColumns ? state.columns[column][c] : token[c];
             sum = fmaf(filter.weight[c * kWidth + tap], input, sum);
           }
           outputs[c] = activate<Math>(activation, sum);
         }
-        store_output(outputs);
-        state.push(tokens[i]);
+        store_output(tokens[i], outputs);
+        state.push(token);
         if (left == i + 1) return;
       }
     }
@@ -120,7 +132,8 @@ void launch(const FastDecode& plan, const Call& call, const Workspace& workspace
                      conv.filter.weight.data,
                      conv.filter.bias.data,
                      conv.states.slot_of,
-                     conv.states.slots};
+                     conv.states.slots,
+                     FusionArgs(call)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
     return fast_decode_kernel<TypeOf<decltype(type)>, keys...>;
   });

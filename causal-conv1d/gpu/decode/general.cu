@@ -70,13 +70,14 @@ struct ThreadState {
 };
 
 // 0 unless the state is a ring.
-CONV_DEVICE int oldest_column(const Args& args, uint32_t batch) {
-  const States& states = args.conv.states;
-  if (!states.ring_position) return 0;
-  const int64_t position = states.ring_position(batch);
+CONV_DEVICE int64_t ring_position(const States& states, uint32_t batch) {
+  return states.ring_position ? states.ring_position(batch) : 0;
+}
+
+CONV_DEVICE int oldest_column(const Args& args, int64_t position) {
   if (position >= 0 && position <= INT32_MAX)
     return args.columns.remainder(static_cast<uint32_t>(position));
-  return static_cast<int>(floor_modulo(position, states.columns));
+  return static_cast<int>(floor_modulo(position, args.conv.states.columns));
 }
 
 // For a contiguous, undilated filter of the type of `x`.
@@ -116,6 +117,7 @@ CONV_DEVICE void update_channels(const Args& args, uint32_t batch, uint32_t chan
   };
   load_tokens(length);
 
+  const int64_t position = ring_position(states, batch);  // in flight together with the slot
   const int64_t slot = states.slot_of ? states.slot_of(batch) : batch;
   if (const Status status = slot_status(states.slots, slot); status != Status::kLive)
     return put_skipped_outputs<kChannels>(status, length, put);
@@ -124,7 +126,7 @@ CONV_DEVICE void update_channels(const Args& args, uint32_t batch, uint32_t chan
       opaque(reinterpret_cast<char*>(states.values.at<Stored>(slot, channel, 0))),
       args.column_bytes, stride, static_cast<int>(states.columns)};
   const bool is_ring = static_cast<bool>(states.ring_position);
-  const int oldest = oldest_column(args, batch);
+  const int oldest = oldest_column(args, position);
   Elements<Stored, kChannels> by_lag[kTaps];
 #pragma unroll
   for (int lag = 1; lag < kTaps; ++lag) {
@@ -178,7 +180,10 @@ CONV_DEVICE void write_states_as_block(const Args& args, uint32_t batch, uint32_
   T* state = conv.states.values.at<T>(slot, first_channel, 0) + threadIdx.x;
   const bool is_ring = static_cast<bool>(conv.states.ring_position);
   const int columns = args.columns.value;
-  const int new_oldest = is_ring ? args.columns.remainder(oldest_column(args, batch) + length) : 0;
+  const int new_oldest =
+      is_ring
+          ? args.columns.remainder(oldest_column(args, ring_position(conv.states, batch)) + length)
+          : 0;
 #pragma unroll 1
   for (int done = 0; done < count; done += kInFlight * kThreads) {
     Vec<T, 1> values[kInFlight] = {};
@@ -208,7 +213,8 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kGeneralDecodeMinBlocks<kTaps * kCh
     general_decode_kernel(const Args args) {
   using Stored = std::conditional_t<kFloatPool, float, T>;
   constexpr int kBlockChannels = kThreads * kChannels;
-  __shared__ T staged[kBlockChannels * kMaxStagedOutputs];
+  __shared__ T
+      staged[can_stage_output(kChannels * sizeof(T)) ? kBlockChannels * kMaxStagedOutputs : 1];
   const Conv& conv = args.conv;
   const uint32_t batch = args.blocks_per_entry.quotient(blockIdx.x);
   const uint32_t first_channel = args.blocks_per_entry.remainder(blockIdx.x) * kBlockChannels;

@@ -56,15 +56,20 @@ std::optional<FastDecode> FastDecode::plan(const Call& call, const Device&, cons
     return {};
   const int columns = static_cast<int>(states.columns);
   const Pool pool = states.values.channel_stride == 1 ? Pool::kChannelLast : Pool::kChannelFirst;
-  const int channels = fast_decode_channels(pool, columns, size_of(states.values.dtype));
+  const Fusion fusion = call.fused.fusion;
+  const int channels = fast_decode_channels(pool, columns, size_of(states.values.dtype), fusion);
   if (conv.channels % channels != 0 || std::max(conv.channels, conv.length) > INT32_MAX ||
       !FilterLayout(conv.filter, 1).vectorizes || !vectorizes_pool(states, pool, channels) ||
-      !vectorizes_channels(conv.x, channels) || !vectorizes_channels(call.out, channels))
+      !vectorizes_channels(conv.x, channels) || !vectorizes_channels(call.out, channels) ||
+      !fits_parts(call, channels))
     return {};
 
   FastDecode launch;
   const int float32 = *float_filter * kFloat32Filter | *float_pool * kFloat32Pool;
-  launch.keys = {conv.x.dtype, conv.filter.width, columns, pool, float32, conv.length == 1};
+  const auto keys = [&](bool one_token) {
+    return Keys(conv.x.dtype, conv.filter.width, columns, pool, float32, one_token, fusion);
+  };
+  launch.keys = keys(conv.length == 1 && Compiled::has(keys(true)));
   launch.blocks_per_entry = FastDivmod(ceil_div(conv.channels, channels * kThreads));
   launch.blocks = conv.batch_size * launch.blocks_per_entry.value;
   launch.handles_states = true;
@@ -85,7 +90,9 @@ std::optional<GeneralDecode> GeneralDecode::plan(const Call& call, const Device&
   // them.
   const int taps = window_for(conv.filter.history() + 1);
   const int64_t sm_channels = conv.batch_size * conv.channels / device.sm_count;
-  const bool can_pair = taps == kNarrowWindow && !*float_pool && conv.channels % 2 == 0 &&
+  const bool stages_output = should_stage_output(call, sm_channels, tuning);
+  const bool can_pair = (!stages_output || can_stage_output(2 * size_of(conv.x.dtype))) &&
+                        taps == kNarrowWindow && !*float_pool && conv.channels % 2 == 0 &&
                         conv.filter.weight.dtype == conv.x.dtype &&
                         FilterLayout(conv.filter, conv.filter.dilation).vectorizes;
   const bool takes_pairs =
@@ -97,7 +104,7 @@ std::optional<GeneralDecode> GeneralDecode::plan(const Call& call, const Device&
   launch.blocks_per_entry = FastDivmod(ceil_div(conv.channels, channels * kThreads));
   launch.blocks = conv.batch_size * launch.blocks_per_entry.value;
   launch.handles_states = true;
-  launch.stages_output = should_stage_output(call, sm_channels, tuning);
+  launch.stages_output = stages_output;
   launch.block_writes_state = should_write_as_block(conv, sm_channels, tuning);
   return launch;
 }

@@ -5,8 +5,8 @@
 #pragma once
 
 #include "../common/kernel.h"
-#include "../common/layout.h"
 #include "../common/tiling.h"
+#include "../fusion/plan.h"
 
 namespace causal_conv1d::gpu {
 
@@ -19,18 +19,30 @@ enum class Pool {
 enum Float32 { kNoFloat32 = 0, kFloat32Filter = 1, kFloat32Pool = 2, kFloat32Both = 3 };
 
 // Enough for 16 bytes of a channel-first pool. More would scatter a warp's accesses.
-CONV_INLINE constexpr int fast_decode_channels(Pool pool, int columns, int element_bytes) {
+CONV_INLINE constexpr int fast_decode_channels(Pool pool, int columns, int element_bytes,
+                                               Fusion fusion) {
+  if (fusion == Fusion::kSplit) return kHeadLaneChannels;
   return pool == Pool::kChannelLast || 2 * columns * element_bytes < kMaxVecBytes ? 4 : 2;
 }
 
 struct FastDecode : MainLaunch {
   static constexpr const char* kName = "fast_decode";
-  static constexpr Options kSupports = kStates | kSlots;
-  static constexpr const char* kKeyNames = "width columns pool float32 one_token";
+  static constexpr Options kSupports = kStates | kSlots | kFused;
+  static constexpr const char* kKeyNames = "width columns pool float32 one_token fusion";
   template <int kWidth, int kColumns, Pool kPool>
   using OneOrMoreTokens =
       InstanceList<Instance<kAnyType, kWidth, kColumns, kPool, kNoFloat32, true>,
                    Instance<kAnyType, kWidth, kColumns, kPool, kNoFloat32, false>>;
+  template <int kWidth, int kColumns, Pool kPool, Fusion kFusion>
+  using Fusing =
+      InstanceList<Instance<k16Bit, kWidth, kColumns, kPool, kNoFloat32, true, kFusion>,
+                   Instance<k16Bit, kWidth, kColumns, kPool, kNoFloat32, false, kFusion>,
+                   Instance<k16Bit, kWidth, kColumns, kPool, kFloat32Filter, false, kFusion>>;
+  // The pools of transformers, SGLang and vLLM.
+  template <int kWidth, Fusion kFusion>
+  using EachPool = InstanceList<Fusing<kWidth, kWidth, Pool::kChannelFirst, kFusion>,
+                                Fusing<kWidth, kWidth - 1, Pool::kChannelFirst, kFusion>,
+                                Fusing<kWidth, kWidth - 1, Pool::kChannelLast, kFusion>>;
   using Compiled = InstanceList<
       // transformers, fla, Megatron, and Mamba in mamba_ssm
       OneOrMoreTokens<4, 4, Pool::kChannelFirst>, OneOrMoreTokens<3, 3, Pool::kChannelFirst>,
@@ -48,12 +60,20 @@ struct FastDecode : MainLaunch {
       Instance<k16Bit, 4, 3, Pool::kChannelLast, kFloat32Filter, true>,
       // vLLM with a float32 cache
       Instance<k16Bit, 4, 3, Pool::kChannelLast, kFloat32Pool, true>,
-      Instance<k16Bit, 4, 3, Pool::kChannelLast, kFloat32Both, true>>;
+      Instance<k16Bit, 4, 3, Pool::kChannelLast, kFloat32Both, true>,
+      // LFM2 and LFM3, Canon layers, and Qwen3-Next with its kin
+      EachPool<3, Fusion::kGated>, Fusing<7, 7, Pool::kChannelFirst, Fusion::kGated>,
+      Fusing<7, 6, Pool::kChannelLast, Fusion::kGated>, EachPool<4, Fusion::kResidual>,
+      EachPool<4, Fusion::kSplit>>;
 
   FastDivmod blocks_per_entry;
 
   static std::optional<FastDecode> plan(const Call&, const Device&, const Tuning&);
 };
+
+// Whether a general thread's outputs may go through shared memory. The buffer for a pair of floats
+// would leave too little L1 for the strided loads of the state.
+CONV_INLINE constexpr bool can_stage_output(int token_bytes) { return token_bytes <= 4; }
 
 // Any strides, any length of state, and rings, with a history of up to 7.
 struct GeneralDecode : MainLaunch {

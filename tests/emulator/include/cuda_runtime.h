@@ -74,6 +74,8 @@ struct AsyncCopy {
 
 int __syncthreads_or(int predicate);
 inline void __syncthreads() { __syncthreads_or(0); }
+// All 32 lanes of a group must call it.
+float __shfl_xor_sync(unsigned lanes, float value, int mask);
 
 // Both arguments have one type, as mixing them picks different overloads under CUDA and HIP.
 template <typename T>
@@ -86,6 +88,7 @@ T max(T a, T b) {
 }
 
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 inline int __popc(unsigned value) { return __builtin_popcount(value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 

@@ -24,9 +24,7 @@ def load(device: torch.device) -> Backend:
 
 
 def _bare_ops(namespace: str) -> dict[str, Callable[..., Any]]:
-    names = [*OPS, *FUSED_OPS]
-    names = [op for op in names if hasattr(getattr(torch.ops, namespace), op)]  # TODO: delete
-    ops = {op: getattr(getattr(torch.ops, namespace), op).default for op in names}
+    ops = {op: getattr(getattr(torch.ops, namespace), op).default for op in (*OPS, *FUSED_OPS)}
     # Registrations outlive `sys.modules`, so an earlier import may have made them.
     if not ops["forward"].has_kernel_for_dispatch_key(torch.DispatchKey.Meta):
         library, fakes = torch.library.Library(namespace, "IMPL"), python_backend("fake", fake)
