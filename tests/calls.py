@@ -5,27 +5,40 @@ import torch
 ROWS, CHANNELS, LENGTH, WIDTH, SLOTS = 2, 8, 12, 4, 5
 
 
-def valid_call(kernel, memory, name, layout="cl", dilation=1, length=LENGTH):
+def valid_call(
+    kernel,
+    memory,
+    name,
+    layout="cl",
+    dilation=1,
+    length=LENGTH,
+    fusion=None,
+    channels=CHANNELS,
+    width=WIDTH,
+):
     """The function and its keyword arguments."""
 
     def indices(*values):
         return memory.place(values, torch.int32)
 
-    history = (WIDTH - 1) * dilation
+    history = (width - 1) * dilation
     rows = 1 if name in ("ragged", "prefill") else ROWS
-    shape, state_shape = (rows, CHANNELS, length), (ROWS, CHANNELS, history)
+    streams = fusion.streams if fusion else 1
+    shape, state_shape = (rows, channels, length), (ROWS, channels, history)
     conv = {
-        "x": memory.randn(shape, layout=layout),
-        "weight": memory.randn((CHANNELS, WIDTH)),
-        "bias": memory.randn((CHANNELS,)),
+        "x": memory.randn((rows, streams * channels, length), layout=layout),
+        "weight": memory.randn((channels, width)),
+        "bias": memory.randn((channels,)),
     }
     options = {"activation": "silu", "dilation": dilation}
+    if fusion:
+        options |= {"activation": fusion.activation, "fuse": fusion.of(kernel)}
     initial = {"initial_states": memory.randn(state_shape)}
     final = {"return_final_states": True, "final_states_out": memory.randn(state_shape)}
     ids = {"seq_idx": indices(*[[0] * length] * rows)}
     offsets = {"cu_seqlens": indices(0, 5, length)}
     pool = {
-        "conv_state": memory.randn((SLOTS, CHANNELS, history + 1)),
+        "conv_state": memory.randn((SLOTS, channels, history + 1)),
         "conv_state_indices": indices(3, 1),
     }
     backward = {
@@ -52,7 +65,7 @@ def valid_call(kernel, memory, name, layout="cl", dilation=1, length=LENGTH):
         ),
         "varlen_states": (
             kernel.causal_conv1d_varlen_states,
-            {"x": memory.randn((length, CHANNELS)), "state_len": 3} | offsets,
+            {"x": memory.randn((length, channels)), "state_len": 3} | offsets,
         ),
     }[name]
 

@@ -3,6 +3,7 @@
 A case's shape is the convolution's, so a gated `x` has three times its channels.
 """
 
+import contextlib
 import dataclasses
 from functools import partial
 
@@ -42,6 +43,20 @@ def assert_replaces(fusion, outs, wanted, x):
         assert_dense_like(out, x)
     storages = [tensor.untyped_storage().data_ptr() for tensor in (x, *outs) if tensor.numel()]
     assert len(set(storages)) == len(storages)
+
+
+def are_fused(launches):
+    """Whether fused kernels did all the convolving. A composition launches unfused ones."""
+    main = [each for each in launches if each.kernel.endswith(("forward", "backward", "decode"))]
+    return bool(main) and all(each.keys.get("fusion") for each in main)
+
+
+@contextlib.contextmanager
+def on_fused_kernels(kernel, native):
+    """Asserts that they serve every call in the block, unless the CPU's backend does."""
+    with kernel.routes.record(native.device) as launches:
+        yield
+    assert native.checks_index_values or are_fused(launches), launches
 
 
 @dataclasses.dataclass(frozen=True)

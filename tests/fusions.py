@@ -13,6 +13,7 @@ class Fusion:
     streams = 1  # channels of x for each of the convolution's
     reads_padding = True  # so its result there is specified only for finite x
     normalised = (False,)  # for each output
+    activation = "silu"  # of its models, and so of its fused kernels
 
     def __str__(self):
         return type(self).__name__.lower()
@@ -28,6 +29,7 @@ class Fusion:
 
 class Gated(Fusion):
     streams = 3
+    activation = None
 
     def around(self, conv, x):
         b, c, v = x.chunk(3, dim=1)
@@ -72,6 +74,13 @@ class Split(Fusion):
         return h.flatten(1, 2).to(part.dtype)
 
 
-QKV = Split((128, 128, 256), (128, 128, None))
+QKV = Split((128, 128, 128), (128, 128, None))
 # One of each, with the channels and the width that its fused kernels serve.
-MODELS = [(Gated(), 16, 3), (Residual(), 16, 4), (Split((128, 128, 8), (128, 128, None)), 264, 4)]
+MODELS = [(Gated(), 16, 3), (Residual(), 16, 4), (QKV, 384, 4)]
+# LFM2, LFM3, a Canon layer and Qwen3-Next, likewise.
+REAL_MODELS = {
+    "LFM2": (Gated(), 2048, 3),
+    "LFM3": (Gated(), 2048, 7),
+    "Canon": (Residual(), 4096, 4),
+    "Qwen3-Next": (Split((2048, 2048, 4096), (128, 128, None)), 8192, 4),
+}

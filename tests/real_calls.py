@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from fusions import REAL_MODELS
+
 
 class Step(NamedTuple):
     kernel: str
@@ -25,6 +27,7 @@ SEQ_IDX, CU_SEQLENS = 1, 2  # the key `varlen`
 FAST, UNMASKED = range(2)  # `path`
 FIRST, LAST = range(2)  # `pool`
 FILTER, POOL = 1, 2  # `float32`
+FUSION_KEYS = {"Gated": 1, "Residual": 2, "Split": 3}  # `fusion`
 HALF, FLOAT = torch.float16, torch.float32
 
 
@@ -50,17 +53,29 @@ def ids(tokens):
     return torch.arange(tokens, dtype=torch.int32)[None] // 700
 
 
-def conv(make_x, width=4, weight_dtype=None, dout=None, **make_options):
-    """A forward, and with `dout`, which makes one from the output, its backward."""
+def activation_and_fuse(kernel, fusion):
+    if fusion is None:
+        return {"activation": "silu"}
+    return {"activation": fusion.activation, "fuse": fusion.of(kernel)}
+
+
+def streams(fusion):
+    return fusion.streams if fusion else 1
+
+
+def conv(make_x, width=4, weight_dtype=None, dout=None, fusion=None, **make_options):
+    """A forward, and with `dout`, which makes one from an output, its backward."""
 
     def call(kernel):
         x = make_x().requires_grad_(dout is not None)
-        weight = empty(x.shape[1], width, dtype=weight_dtype or x.dtype)
+        weight = empty(x.shape[1] // streams(fusion), width, dtype=weight_dtype or x.dtype)
         options = {name: make() for name, make in make_options.items()}
-        result = kernel.causal_conv1d_fn(x, weight, activation="silu", **options)
+        result = kernel.causal_conv1d_fn(
+            x, weight, **activation_and_fuse(kernel, fusion), **options
+        )
         if dout is not None:
-            out = result[0] if isinstance(result, tuple) else result
-            torch.autograd.grad(out, x, dout(out))
+            outs = result if isinstance(result, tuple) else [result]
+            torch.autograd.grad(outs, x, [dout(out) for out in outs])
 
     return call
 
@@ -95,27 +110,38 @@ def vllm_pool(columns, drafts=0):
     return make
 
 
-def update(batch, channels, pool, width=4, tokens=1, slots=False, weight_dtype=None, **pool_dtype):
+def update(
+    batch,
+    channels,
+    pool,
+    width=4,
+    tokens=1,
+    slots=False,
+    weight_dtype=None,
+    fusion=None,
+    **pool_dtype,
+):
     def call(kernel):
-        x = projection(batch, channels, tokens, of=channels + 4096)
+        x = projection(batch, streams(fusion) * channels, tokens, of=channels + 4096)
         weight = empty(channels, width, dtype=weight_dtype or x.dtype)
         indices = torch.arange(batch, dtype=torch.int32) if slots else None
         state = pool(batch, channels, **pool_dtype)
-        kernel.causal_conv1d_update(x, state, weight, activation="silu", conv_state_indices=indices)
+        options = activation_and_fuse(kernel, fusion)
+        kernel.causal_conv1d_update(x, state, weight, conv_state_indices=indices, **options)
 
     return call
 
 
-def prefill(sequences, tokens, channels, pool, width=4):
+def prefill(sequences, tokens, channels, pool, width=4, fusion=None):
     def call(kernel):
         kernel.causal_conv1d_prefill(
-            projection(1, channels, tokens, of=channels + 4096),
+            projection(1, streams(fusion) * channels, tokens, of=channels + 4096),
             pool(sequences, channels),
             empty(channels, width),
-            activation="silu",
             cu_seqlens=offsets(sequences, tokens),
             conv_state_indices=torch.arange(sequences, dtype=torch.int32),
             has_initial_state=torch.ones(sequences, dtype=torch.bool),
+            **activation_and_fuse(kernel, fusion),
         )
 
     return call
@@ -307,9 +333,16 @@ REAL_CALLS = {
         update(64, 5376, contiguous_pool(4), slots=True),
         decode(columns=4, pool=FIRST),
     ),
-    "vLLM: prefills": (prefill(4, 8192, 8192, vllm_pool(3)), forward(taps=4, channels=4)),
+    "vLLM: prefills": (
+        prefill(4, 8192, 8192, vllm_pool(3)),
+        fast_forward(channels=4, varlen=CU_SEQLENS, simple=0),
+    ),
     "vLLM: prefills a mixed batch, with room for drafts": (
         prefill(101, 4096, 8192, vllm_pool(3, drafts=3)),
+        fast_forward(channels=4, varlen=CU_SEQLENS, simple=0),
+    ),
+    "vLLM: prefills beside hundreds of decodes": (
+        prefill(512, 8192, 8192, vllm_pool(3)),
         forward(taps=4, channels=4),
     ),
     "vLLM: LFM3 prefills": (prefill(4, 8192, 2048, vllm_pool(6), width=7), forward(taps=8)),
@@ -335,8 +368,7 @@ REAL_CALLS = {
     ),
     "SGLang: prefills": (
         prefill(4, 8192, 8192, contiguous_pool(3)),
-        forward(taps=4, channels=4),
-        SAVE,
+        fast_forward(channels=4, varlen=CU_SEQLENS, simple=0),
     ),
     "SGLang: decodes": (
         update(256, 8192, contiguous_pool(3), slots=True),
@@ -355,3 +387,43 @@ REAL_CALLS = {
         decode(pool=LAST, float32=FILTER),
     ),
 }
+
+
+def fused_calls(fusion, channels, width):
+    """A model's training, and its prefill and decode in each library's pool."""
+    key, options = FUSION_KEYS[type(fusion).__name__], {"width": width, "fusion": fusion}
+    is_wide = width > 4  # The fast kernels take no such filter with packed sequences.
+
+    def train(batch, **varlen):
+        size = batch, fusion.streams * channels, 8192 // batch
+        return conv(lambda: projection(*size), dout=same, **options, **varlen)
+
+    yield "trains", (train(2), fast_forward(fusion=key), fast_backward(fusion=key), SUM)
+    for name, varlen, make in (
+        ("seq_idx", SEQ_IDX, lambda: ids(8192)),
+        ("cu_seqlens", CU_SEQLENS, lambda: offsets(16, 8192)),
+    ):
+        steps = fast_forward(varlen=varlen, fusion=key), fast_backward(varlen=varlen, fusion=key)
+        if is_wide:
+            masks = [MASKS] * (varlen == SEQ_IDX)
+            steps = *masks, forward(fusion=key), *masks, backward(fusion=key)
+        yield f"trains with {name}", (train(1, **{name: make}), *steps, SUM)
+
+    for library, pool, saves_apart in (
+        ("transformers", contiguous_pool(width), True),
+        ("vLLM", vllm_pool(width - 1), False),
+        ("SGLang", contiguous_pool(width - 1), False),
+    ):
+        steps = (forward if is_wide else fast_forward)(fusion=key), *[SAVE] * saves_apart
+        yield f"prefills in {library}", (prefill(4, 8192, channels, pool, **options), *steps)
+        step = forward if is_wide and library == "SGLang" else decode
+        call = update(64, channels, pool, slots=library != "transformers", **options)
+        yield f"decodes in {library}", (call, step(fusion=key))
+
+
+FUSED_CALLS = {
+    f"fused: {model} {what}": pinned
+    for model, shape in REAL_MODELS.items()
+    for what, pinned in fused_calls(*shape)
+}
+REAL_CALLS |= FUSED_CALLS

@@ -31,32 +31,31 @@ RAGGED = [  # lengths, and the columns of padding after them
     ((0, 0), 9),
     ((77,), 0),
 ]
-# What the fused GPU kernels serve: a kind of fusion, and a width.
-FUSED_FORMS = [
-    ("gated", 3),
-    ("gated", 4),
-    ("gated", 7),
-    ("residual", 4),
-    ("heads", 4),
-    ("parts", 4),
-]
+# A kind of fusion and a width. The models' have the fast kernels, and the others only some.
+MODEL_FORMS = [("gated", 3), ("gated", 7), ("residual", 4), ("heads", 4)]
+FUSED_FORMS = [*MODEL_FORMS, ("gated", 4), ("parts", 4)]
 FUSIONS = {
     "gated": [Gated()],
     "residual": [Residual()],
     "heads": [
         QKV,
-        Split((256, 128, 12), (128, 128, None)),
-        Split((128, 8, 128, 24), (128, None, 128, None), eps=0.25),
+        Split((256, 128), (128, None)),
+        Split((128, 128), (None, 128), eps=0.25),
         Split((128,), (128,)),
     ],
     "parts": [Split((16, 8, 40)), Split((12, 132)), Split((8, 4, 16, 4)), Split((24,))],
     "composed": [
+        Split((8, 128, 12), (None, 128, None)),
         Split((64, 128, 8), (64, 64, None)),
         Split((96, 96, 12), (96, 96, None)),
         Split((5, 6, 1), (None, 3, 1)),
         Split((8, 8, 8, 8, 8), (None, 4, None, 8, None)),
     ],
 }
+
+
+def like_its_model(fusion, width):
+    return {"fusion": fusion, "width": width, "activation": fusion.activation}
 
 
 class Draw(random.Random):
@@ -104,17 +103,19 @@ class Draw(random.Random):
         shape = 1, channels, sum(lengths) + padding
         return Prefill(shape, layout, **self.common() | drawn | fixed)
 
-    def fused(self, kind, width, **fixed):
+    def fused(self, kind, width, channels=None, **fixed):
         """The convolution's channels, and the options of a channel-last 16-bit call."""
         fusion = self.choice(FUSIONS[kind])
-        channels = sum(getattr(fusion, "sizes", ())) or self.choice([8, 16, 20, 72, 136, 264])
+        channels = (
+            channels or sum(getattr(fusion, "sizes", ())) or self.choice([8, 16, 20, 72, 264])
+        )
         weights = self.choice([None, None, torch.float32])
         drawn = {
             "fusion": fusion,
             "width": width,
             "layout": self.choice(["cl", "cl_slice"]),
             "dtype": self.choice(DTYPES[:2]),
-            "activation": self.choice([None, None if kind == "gated" else "silu", "silu", "relu"]),
+            "activation": self.choice([fusion.activation, *[None] * (kind == "residual")]),
             "bias": self.random() < 0.5,
             "weight_dtype": weights,
             "bias_dtype": weights,
@@ -154,7 +155,7 @@ def models(draw):
     yield Update((3, 64, 1), "cl_slice", spare_columns=1, state_layout="cf")
     yield VarlenStates((20, 16), "cf", lengths=(9, 2, 9))
     for fusion, channels, width in MODELS:
-        yield FusedConv((2, channels, 40), width=width, fusion=fusion)
+        yield FusedConv((2, channels, 40), **like_its_model(fusion, width))
 
 
 def tile_edges(draw):
@@ -378,6 +379,35 @@ def varlen_batches(draw):
     yield draw.prefill(8, RAGGED[3], "cl", width=40, spare_columns=300)
 
 
+def prefill_options(draw):
+    """For the fast forward, whose tiles of 4, 8 or 16 tokens leave each sequence's head out."""
+    pools = [{}, {}, {"spare_columns": 1}, {"spare_columns": 5}, {"state_dtype": torch.float32}]
+    for pool, layout in product(pools, MAIN_LAYOUTS):
+        # A head lies across a border between tiles, and the padding slot covers a whole tile.
+        across = 15 - draw.choice([0, 1]), 0, 1, 2, 38, 7, 1, 3, 0, 24
+        slots = draw.sample(range(12), len(across))
+        slots[4] = slots[draw.choice([1, 2, 5])] = -1
+        options = {"lengths": across, "slots": tuple(slots), "state_layout": layout}
+        options["resumed"] = draw.choice([None, *[tuple(draw.choices([0, 1], k=len(across)))] * 2])
+        yield sum(across) + draw.choice([0, 2, 21]), {"spare_columns": 0} | options | pool
+
+
+def fast_prefills(draw):
+    for width, channels in product((2, 3, 4), (8, 72)):
+        for length, options in prefill_options(draw):
+            layout = draw.choice(["cl", "cl_slice", "cl_by2"])
+            yield Prefill((1, channels, length), layout, width=width, **draw.common() | options)
+    ends = [(True, None), (False, "new"), (True, "new"), (True, "given"), (True, "aliased")]
+    for (initial, final), layout, width in product(ends, MAIN_LAYOUTS, (2, 3, 4)):
+        lengths = (15, *draw.sample([0, 1, 2, 3, 14, 25], 6))
+        states = {"initial": initial, "final": final, "state_layout": layout}
+        yield draw.conv((1, draw.choice([8, 72]), 63), "cl", width=width, lengths=lengths, **states)
+    for count, pool in product((511, 512), MAIN_LAYOUTS):  # a block copies up to 512 offsets
+        lengths = tuple(draw.choices((0, 1, 1, 2, 3, 4), k=count - 1))
+        options = {"state_layout": pool, "slots": draw.slots(count), "spare_columns": 0}
+        yield draw.prefill(8, ((*lengths, 21), 3), "cl", **options)
+
+
 def types(draw):
     for dtype, other in product(DTYPES, DTYPES):
         mix = {"dtype": dtype, "weight_dtype": other}
@@ -516,65 +546,88 @@ def empty(draw):
         yield Conv((1, 8, 0), "cf", lengths=(0, 0), **states)
 
 
+def fused_instantiations(draw):
+    for form, dtype in product(MODEL_FORMS, DTYPES[:2]):
+        types = {"dtype": dtype, "index_dtype": torch.int32}
+        for varlen in ({}, {"ids": "padded"}, {"lengths": (15, 0, 2, 26)}):
+            yield draw.fused_conv(form, 1, draw.choice([44, 48]), **types, **varlen)
+        yield draw.fused_conv(form, 2, 11, **types)  # too short for the fast kernels
+        # The pools of transformers, SGLang and vLLM.
+        for pool, spare_columns in (("cf", 1), ("cf", 0), ("cl", 0)):
+            state = {"state_layout": pool, "spare_columns": spare_columns}
+            for tokens, weights in ((1, None), (draw.randint(2, 6), None), (1, torch.float32)):
+                types |= {"weight_dtype": weights, "bias_dtype": weights}
+                yield draw.fused_update(form, 3, tokens, **types, **state)
+
+
 def fused_training(draw):
     lengths = [(1, 2, 3, 5), (7, 8, 9, 15), (16, 17, 23, 24, 25), (31, 32, 33, 63, 64, 65)]
     for form, choices in product(FUSED_FORMS, lengths):
-        for dtype, length in zip(DTYPES[:2], draw.sample(choices, 2), strict=True):
-            yield draw.fused_conv(form, draw.choice([1, 2, 3]), length, dtype=dtype)
+        yield draw.fused_conv(form, draw.choice([1, 2, 3]), draw.choice(choices))
     for form in FUSED_FORMS:
         yield draw.fused_conv(form, 1, draw.choice([127, 128, 129, 150]))
+        yield draw.fused_conv(form, 2, 27, dilation=2, ids=draw.choice([None, "padded"]))
         yield draw.fused_conv(form, 2, 19, dout_layout=draw.choice(["cf", "constant", "cl_slice"]))
     # Several of a backward's tiles, and several blocks of channels.
     for fusion, channels, width in MODELS:
-        yield FusedConv((1, channels, 270), width=width, fusion=fusion, large_plans=True)
-    yield FusedConv((1, 1032, 9), width=3, fusion=Gated())
-    yield FusedConv((1, 1160, 9), fusion=Split((512, 640, 8), (128, 128, None)))
-    yield FusedConv((2, 512, 11), fusion=QKV, unused=1)
+        yield FusedConv((1, channels, 270), large_plans=True, **like_its_model(fusion, width))
+    yield FusedConv((1, 1032, 16), **like_its_model(Gated(), 3))
+    yield FusedConv((1, 1152, 16), fusion=Split((512, 128, 384, 128), (128, None, 128, 128)))
+    yield FusedConv((2, 384, 11), fusion=QKV, unused=1)
 
 
 def fused_packed(draw):
     for form in FUSED_FORMS:
         for ids, length in (("padded", draw.choice([41, 72])), ("scattered", draw.choice([7, 33]))):
             yield draw.fused_conv(form, 2, length, ids=ids)
-        for dtype, count in zip(DTYPES[:2], draw.sample([4, 14], 2), strict=True):
-            lengths = tuple(draw.choices((0, 1, 2, 3, 8, 21), k=count))
-            length = sum(lengths) + draw.choice([0, 5, 11])
-            yield draw.fused_conv(form, 1, length, lengths=lengths, dtype=dtype)
+        lengths = tuple(draw.choices((0, 1, 2, 3, 8, 21), k=14))
+        yield draw.fused_conv(form, 1, sum(lengths) + draw.choice([0, 5, 11]), lengths=lengths)
 
 
 def fused_states(draw):
     for form in FUSED_FORMS:
 
         def states(final=("new", "given", "aliased"), initial=True):
-            layout = draw.choice(MAIN_LAYOUTS)
+            layout = draw.choice(["cl", *MAIN_LAYOUTS])
             return {"initial": initial, "final": draw.choice(final), "state_layout": layout}
 
         yield draw.fused_conv(form, 3, draw.choice([1, 2, 5]), **states())
         yield draw.fused_conv(form, 2, draw.choice([16, 37]), **states([None]))
         yield draw.fused_conv(form, 2, draw.choice([2, 24]), **states(["new"], initial=False))
+        yield draw.fused_conv(form, 2, 31, initial=True, final="new")  # saved by the last tile
         yield draw.fused_conv(form, 2, 29, ids="padded", **states())
-        yield draw.fused_conv(form, 1, 50, lengths=(9, 0, 1, 2, 33), **states())
+        for final in ("new", "given", "aliased"):
+            yield draw.fused_conv(form, 1, 48, lengths=(15, 0, 1, 2, 27), **states([final]))
         yield draw.fused_conv(form, 1, 20, state_dtype=torch.float32, **states())
 
 
 def fused_prefills(draw):
+    for kind, widths in (("gated", (2, 3, 4)), ("residual", (2, 3, 4)), ("heads", (3, 4))):
+        for length, options in prefill_options(draw):
+            lengths = options.pop("lengths")
+            form = kind, draw.choice(widths)
+            yield draw.fused_prefill(form, lengths, length - sum(lengths), **options)
     for form, pool in product(FUSED_FORMS, MAIN_LAYOUTS):
         mixed = (1,) * 9 + tuple(draw.sample([0, 2, 3, 5, 17, 41], 6))
         yield draw.fused_prefill(form, mixed, draw.choice([0, 7]), state_layout=pool)
-        lengths = tuple(draw.choices((6, 8, 15, 64), k=2))
-        drawn = {"slots": draw.choice([None, (2, 0)]), "resumed": draw.choice([None, (0, 1)])}
-        yield draw.fused_prefill(form, lengths, 0, state_layout=pool, spare_columns=1, **drawn)
+        # Too short for the fast forward.
+        state = {"state_layout": pool, "spare_columns": draw.choice([0, 1])}
+        yield draw.fused_prefill(form, (2, 0, 8, 1), 2, **state)
+    for form, count in product([("gated", 3), ("parts", 4)], (511, 512)):
+        lengths = tuple(draw.choices((0, 0, 1, 2, 4), k=count))
+        few = {"fusion": Split((4, 4))} if form[0] == "parts" else {}
+        yield draw.fused_prefill(form, lengths, 3, channels=8, **few)
 
 
 def fused_decodes(draw):
-    for form, pool, spare_columns in product(FUSED_FORMS, MAIN_LAYOUTS, (0, 1)):
-        state = {"state_layout": pool, "spare_columns": spare_columns}
-        for dtype, tokens in zip(draw.sample(DTYPES[:2], 2), (1, draw.randint(2, 5)), strict=True):
-            yield draw.fused_update(form, 3, tokens, dtype=dtype, **state)
+    """Beside those of `fused_instantiations`."""
     for form in FUSED_FORMS:  # With two axes, "cf" has channel stride 1.
         layouts = {"layout": draw.choice(["cf", "cf_slice"]), "state_layout": "cf"}
         yield draw.fused_update(form, 5, slots=None, **layouts)
         yield draw.fused_update(form, 2, 3, ring=(1, 7), spare_columns=4)
+        yield draw.fused_update(form, 3, draw.choice([1, 2]), state_dtype=torch.float32)
+        yield draw.fused_update(form, 3, draw.choice([9, 15]), spare_columns=draw.choice([0, 1]))
+        yield draw.fused_update(form, 2, 32, slots=draw.choice([None, (-1, 1)]))
 
 
 def fused_by_composition(draw):
@@ -587,11 +640,14 @@ def fused_by_composition(draw):
             yield draw.fused_conv((kind, 4), 2, 19, dtype=dtype)
         yield draw.fused_update((kind, 4), 3, layout="cl")
         yield draw.fused_prefill((kind, 2), (3, 0, 9), 2, layout="cf")
+    for kind, activation in (("gated", "silu"), ("residual", "relu"), ("heads", None)):
+        yield draw.fused_conv((kind, 4), 1, 16, activation=activation)
+        yield draw.fused_update((kind, 4), 2, 1, activation=activation)
     for fusion in FUSIONS["composed"]:
         yield FusedConv((2, sum(fusion.sizes), 9), fusion=fusion)
         yield FusedUpdate((1, sum(fusion.sizes), 1), fusion=fusion)
     for fusion, channels, width in MODELS:
-        options = {"fusion": fusion, "width": width}
+        options = like_its_model(fusion, width)
         yield FusedConv((2, channels, 0), initial=True, final="new", **options)
         yield FusedUpdate((0, channels, 1), pool=2, **options)
 
@@ -617,6 +673,7 @@ GROUPS = {
         short_chunks,
         sequence_ids,
         varlen_batches,
+        fast_prefills,
         types,
         instantiations,
         masked_instantiations,
@@ -625,6 +682,7 @@ GROUPS = {
         general_decodes,
         varlen_states,
         empty,
+        fused_instantiations,
         fused_training,
         fused_packed,
         fused_states,

@@ -19,22 +19,23 @@ from torch.utils.flop_counter import FlopCounterMode
 import fusions
 import oracle
 from calls import CHANNELS, ERRORS, valid_call
-from fused_cases import FusedConv, FusedPrefill, FusedUpdate, replaced
+from fused_cases import FusedConv, FusedPrefill, FusedUpdate, on_fused_kernels, replaced
 from graphs import capture
 from memory import Memory
 from oracle import assert_close, assert_same, exact
+from table import like_its_model
 
-GATED, RESIDUAL, SPLIT = ({"fusion": fusion, "width": width} for fusion, _, width in fusions.MODELS)
+GATED, RESIDUAL, SPLIT = (like_its_model(fusion, width) for fusion, _, width in fusions.MODELS)
 SMALL_SPLIT = fusions.Split((4, 3, 1), (2, None, 1), eps=0.1)
 SMALL = [fusions.Gated(), fusions.Residual(), SMALL_SPLIT]  # for `CHANNELS` channels
 CONVS = [
     FusedConv((2, 16, 20), "cl_slice", initial=True, final="new", ids="padded", **GATED),
     FusedConv((2, 16, 20), bias=False, **RESIDUAL),
-    FusedConv((1, 264, 20), lengths=(9, 0, 7), dout_layout="cf", **SPLIT),
+    FusedConv((1, 384, 20), lengths=(9, 0, 7), dout_layout="cf", **SPLIT),
 ]
 POOL_CASES = [
     FusedUpdate((3, 16), "cf", slots=(2, -1, 0), **GATED),
-    FusedPrefill((1, 264, 20), lengths=(9, 2, 7), slots=(2, 3, 0), resumed=(1, 0, 1), **SPLIT),
+    FusedPrefill((1, 384, 20), lengths=(9, 2, 7), slots=(2, 3, 0), resumed=(1, 0, 1), **SPLIT),
 ]
 
 each_model = pytest.mark.parametrize(("fusion", "channels", "width"), fusions.MODELS, ids=str)
@@ -63,14 +64,6 @@ def wrapped(kernel, wrap):
     return SimpleNamespace(**vars(kernel) | functions)
 
 
-def fused_call(kernel, memory, name, fusion):
-    """As `valid_call`."""
-    function, arguments = valid_call(kernel, memory, name)
-    batch, _, length = arguments["x"].shape
-    x = memory.randn((batch, fusion.streams * CHANNELS, length), layout="cl")
-    return function, arguments | {"x": x, "fuse": fusion.of(kernel)}
-
-
 def leaves(memory, fusion, channels=CHANNELS, width=4, dtype=torch.bfloat16, length=6):
     """x, weight, bias and initial_states."""
     x = (1, fusion.streams * channels, length)
@@ -84,7 +77,7 @@ def flat_conv(kernel, fusion):
 
     def conv(x, weight, bias, states):
         out, final = kernel.causal_conv1d_fn(
-            x, weight, bias, None, states, True, None, "silu", fuse=fuse
+            x, weight, bias, None, states, True, None, fusion.activation, fuse=fuse
         )
         return *fusion.outputs(out), final
 
@@ -137,7 +130,7 @@ class TestBadInput:
     def refuses(self, kernel, target, name, way):
         def check(fusion, argument, spoil, message):
             memory = Memory(target.device)
-            function, arguments = fused_call(kernel, memory, name, fusion)
+            function, arguments = valid_call(kernel, memory, name, fusion=fusion)
             arguments[argument] = spoil(arguments[argument])
             arguments["bias"].requires_grad_(way == "training")
             mode = FlopCounterMode(display=False) if way == "op" else torch.enable_grad()
@@ -190,14 +183,15 @@ class TestCompilers:
             "_prefill": (x, states, weight, bias, offsets, None, None),
         }
         op = getattr(kernel._ops.ops, f"conv_fused{name}").default
-        torch.library.opcheck(op, (*arguments[name], 1, 1, *fusion.of(kernel)._options()))
+        activation = int(fusion.activation == "silu")
+        torch.library.opcheck(op, (*arguments[name], activation, 1, *fusion.of(kernel)._options()))
 
     @each(
         [
             *CONVS,
             *POOL_CASES,
             FusedConv((2, 16, 20), final="aliased", **GATED),
-            FusedConv((2, 264, 20), "cf", **SPLIT),
+            FusedConv((2, 384, 20), "cf", **SPLIT),
         ]
     )
     def test_compile(self, kernel, device, case):
@@ -253,7 +247,7 @@ class TestCompilers:
             return counter.get_total_flops()
 
         want = flops(*valid_call(kernel, Memory(device), name))
-        assert flops(*fused_call(kernel, Memory(device), name, fusion)) == want > 0
+        assert flops(*valid_call(kernel, Memory(device), name, fusion=fusion)) == want > 0
 
 
 @pytest.fixture(params=["eager", "op", "served"])
@@ -279,7 +273,7 @@ def way(request, kernel, device, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:causal_conv1d uses its slower")
 class TestGradients:
-    @each([*CONVS, FusedConv((2, 264, 9), final="given", unused=1, **SPLIT), *POOL_CASES])
+    @each([*CONVS, FusedConv((2, 384, 9), final="given", unused=1, **SPLIT), *POOL_CASES])
     def test_a_case(self, kernel, device, way, case):
         case.check(kernel, device)
 
@@ -324,7 +318,7 @@ class TestGradients:
     @pytest.mark.parametrize("name", ["update", "prefill"])
     @each_fusion
     def test_a_call_on_a_pool_has_none(self, kernel, device, way, fusion, name, source):
-        function, arguments = fused_call(kernel, Memory(device), name, fusion)
+        function, arguments = valid_call(kernel, Memory(device), name, fusion=fusion)
         pool, version = arguments["conv_state"], arguments["conv_state"]._version
         arguments[source].requires_grad_()
         outs = fusion.outputs(function(**arguments))
@@ -353,7 +347,7 @@ class TestGradients:
             return torch.vmap(torch.func.grad(loss, (0, 1)), in_dims)(x.unsqueeze(1), *others)
 
         def written_out(x, weight, bias, states):
-            options = {"bias": bias, "initial_states": states, "activation": "silu"}
+            options = {"bias": bias, "initial_states": states, "activation": fusion.activation}
             return replaced(fusion, oracle.conv, x, weight=weight, **options)
 
         x, *others = leaves(Memory(device), fusion, dtype=torch.float32)
@@ -367,10 +361,10 @@ class TestGradients:
 class TestKernels:
     @pytest.mark.parametrize("pool_layout", ["cl", "cf"])
     def test_streaming(self, kernel, native, fusion, channels, width, pool_layout):
-        memory, cuts = Memory(native.device), [0, 1, 3, 3, 4, 8, 29, 40]
+        memory, cuts = Memory(native.device), [0, 1, 3, 3, 4, 8, 29, 61]
         x = memory.randn((1, fusion.streams * channels, cuts[-1]), layout="cl")
         weight = memory.randn((channels, width))
-        options = {"weight": weight, "activation": "silu", "fuse": fusion.of(kernel)}
+        options = {"weight": weight, "activation": fusion.activation, "fuse": fusion.of(kernel)}
 
         def by_states(chunk, state):
             states = {"initial_states": state, "final_states_out": state}
@@ -381,14 +375,21 @@ class TestKernels:
             return kernel.causal_conv1d_prefill(chunk, state, cu_seqlens=offsets, **options)
 
         by_update = functools.partial(kernel.causal_conv1d_update, **options)
-        with kernel.routes.record(native.device) as launches:
+        with on_fused_kernels(kernel, native):
             whole = fusion.outputs(kernel.causal_conv1d_fn(x, **options))
-        has_kernel = bool(launches)  # The CPU's composition sums a head in any order.
-        for step, ends in ((by_states, cuts), (by_prefill, cuts), (by_update, [*range(9), 13])):
+        tokens = [*range(9), 13]
+        for step, ends in (
+            (by_states, cuts),
+            (by_prefill, cuts),
+            (by_update, cuts),
+            (by_update, tokens),
+        ):
             state = memory.place(torch.zeros(1, channels, width - 1), x.dtype, pool_layout)
-            chunks = [fusion.outputs(step(x[..., a:b], state)) for a, b in pairwise(ends)]
+            with on_fused_kernels(kernel, native):
+                chunks = [fusion.outputs(step(x[..., a:b], state)) for a, b in pairwise(ends)]
             for parts, want, normalised in zip(zip(*chunks), whole, fusion.normalised, strict=True):
-                compare = assert_close if normalised and not has_kernel else assert_same
+                # The CPU's composition sums a head in any order.
+                compare = assert_close if normalised and native.checks_index_values else assert_same
                 compare(torch.cat(parts, 2), want[..., : ends[-1]])
 
     @pytest.mark.parametrize("cut_by", ["seq_idx", "cu_seqlens"])
@@ -403,12 +404,10 @@ class TestKernels:
             def spoil(tensor):
                 return tensor.clone().masked_fill_(is_spoiled, junk)
 
-            outs = fusion.outputs(
-                kernel.causal_conv1d_fn(
-                    spoil(x), weight, activation="silu", fuse=fusion.of(kernel), **cuts
-                )
-            )
-            (dx,) = torch.autograd.grad(outs, x, [spoil(torch.ones_like(out)) for out in outs])
+            options = {"activation": fusion.activation, "fuse": fusion.of(kernel), **cuts}
+            with on_fused_kernels(kernel, native):
+                outs = fusion.outputs(kernel.causal_conv1d_fn(spoil(x), weight, **options))
+                (dx,) = torch.autograd.grad(outs, x, [spoil(torch.ones_like(out)) for out in outs])
             return [result[..., ~is_spoiled] for result in (*outs, dx)]
 
         for got, want in zip(run(torch.nan), run(1.0), strict=True):
@@ -420,14 +419,15 @@ class TestKernels:
         memory = Memory(native.device)
         inputs = [each.detach() for each in leaves(memory, fusion, channels, width, length=70)]
         x, weight, _, states = inputs
-        offsets, fuse = memory.place([0, 70], torch.int32), fusion.of(kernel)
+        offsets = memory.place([0, 70], torch.int32)
+        options = {"weight": weight, "activation": fusion.activation, "fuse": fusion.of(kernel)}
 
         def step():
             learned = [each.detach().requires_grad_() for each in inputs]
             results, pool = flat_conv(kernel, fusion)(*learned), states.clone()
             values = [result.detach() for result in results]
-            prefilled = kernel.causal_conv1d_prefill(x, pool, weight, cu_seqlens=offsets, fuse=fuse)
-            decoded = kernel.causal_conv1d_update(x[..., 0], pool, weight, fuse=fuse)
+            prefilled = kernel.causal_conv1d_prefill(x, pool, cu_seqlens=offsets, **options)
+            decoded = kernel.causal_conv1d_update(x[..., 0], pool, **options)
             gradients = torch.autograd.grad(results, learned, values)
             return *values, *gradients, *fusion.outputs(prefilled), *fusion.outputs(decoded), pool
 

@@ -1,6 +1,7 @@
 """Model sizes, offsets past 32 bits, and more rows or channels than one axis of a grid holds."""
 
 import mmap
+from functools import partial
 
 import pytest
 import torch
@@ -8,8 +9,10 @@ from filelock import FileLock
 
 import oracle
 from cases import Conv, Update, for_oracle
+from fused_cases import assert_replaces, on_fused_kernels, replaced
+from fusions import REAL_MODELS, Split
 from memory import Memory
-from oracle import assert_close, assert_same, exact
+from oracle import assert_as_close, assert_close, assert_same, exact
 from table import MAIN_LAYOUTS
 
 MANY = 70_000
@@ -84,6 +87,19 @@ def test_a_long_history_with_strides_past_32_bits(kernel, target, alone, strides
     assert_close(out, want)
     (dx,) = torch.autograd.grad(out, x, x.detach())
     assert_close(dx, oracle.gradients([want], [exact_x], [exact_x.detach()])[0])
+
+
+@pytest.mark.parametrize("strides", [(2**32, 1, 4), (4, 1, 2**29)], ids=["batch", "times"])
+def test_a_later_parts_gradient_with_strides_past_32_bits(kernel, native, alone, strides):
+    memory, fusion = Memory(native.device), Split((4, 4))
+    x, weight = memory.randn((2, 8, 10), layout="cl").requires_grad_(), memory.randn((8, 4))
+    douts = memory.randn((2, 4, 10), layout="cl"), spread_out(memory, (2, 4, 10), strides)
+    options = {"activation": "silu", "dilation": 2}
+    outs = kernel.causal_conv1d_fn(x, weight, **options, fuse=fusion.of(kernel))
+    exact_x = exact(x).requires_grad_()
+    wanted = replaced(fusion, oracle.conv, exact_x, weight=exact(weight), **options)[:2]
+    (want,) = oracle.gradients(wanted, [exact_x], map(exact, douts))
+    assert_close(torch.autograd.grad(outs, x, douts)[0], want)
 
 
 @pytest.mark.large
@@ -251,6 +267,71 @@ def test_many_waves_of_blocks(kernel, shape, layout, option, dtype):
     wanted += oracle.gradients(wanted, list(leaves.values()), [exact(dout[:, some])])
     for got, want in zip((out, *gradients), wanted, strict=True):
         assert_close(got[..., some, :], want)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("fusion", "channels", "width"), REAL_MODELS.values(), ids=REAL_MODELS)
+class TestFusionsAtModelSizes:
+    """Each is compared with the code that it replaces."""
+
+    LENGTH, OFFSETS = 2051, (0, 1, 700, 700, 703, 1023, 2042)
+
+    @pytest.fixture
+    def randn(self, native):
+        if native.device == "cpu":
+            pytest.skip("only a GPU has fused kernels")
+        generator = torch.Generator(native.device).manual_seed(0)
+        return partial(torch.randn, generator=generator, dtype=torch.bfloat16, device=native.device)
+
+    @pytest.mark.parametrize("cut_by", ["batch", "seq_idx", "cu_seqlens"])
+    def test_training(self, kernel, native, randn, fusion, channels, width, cut_by):
+        batch = 2 if cut_by == "batch" else 1
+        x, weight = randn(batch, self.LENGTH, fusion.streams * channels).mT, randn(channels, width)
+        leaves = [tensor.requires_grad_() for tensor in (x, weight / 2, randn(channels))]
+        offsets, tokens = torch.tensor(self.OFFSETS), torch.arange(self.LENGTH)
+        cuts = {
+            "cu_seqlens": offsets,
+            "seq_idx": torch.bucketize(tokens, offsets, right=True)[None],
+        }
+        options = {"activation": fusion.activation}
+        if cut_by != "batch":
+            options[cut_by] = cuts[cut_by].to(x.device, torch.int32)
+
+        with on_fused_kernels(kernel, native):
+            result = kernel.causal_conv1d_fn(*leaves, **options, fuse=fusion.of(kernel))
+            outs = fusion.outputs(result)
+            douts = [randn(out.mT.shape).mT for out in outs]
+            gradients = torch.autograd.grad(outs, leaves, douts)
+
+        def written_out(dtype):
+            x, weight, bias = copies = [each.detach().to(dtype).requires_grad_() for each in leaves]
+            outs = replaced(fusion, kernel.causal_conv1d_fn, x, weight=weight, bias=bias, **options)
+            return outs, torch.autograd.grad(outs, copies, [dout.to(dtype) for dout in douts])
+
+        (wanted, peers), (_, ideals) = written_out(x.dtype), written_out(torch.float32)
+        assert_replaces(fusion, outs, wanted, x)
+        for got, peer, ideal in zip(gradients, peers, ideals, strict=True):
+            assert_as_close(got, peer, ideal)
+
+    @pytest.mark.parametrize("pool_layout", MAIN_LAYOUTS)
+    def test_prefill_and_decode(self, kernel, native, randn, fusion, channels, width, pool_layout):
+        x = randn(1, self.LENGTH, fusion.streams * channels).mT
+        pool = randn(8, width - 1, channels).mT
+        pool = pool.contiguous() if pool_layout == "cf" else pool
+        want_pool, indices = pool.clone(), partial(torch.tensor, device=x.device)
+        options = {"weight": randn(channels, width), "activation": fusion.activation}
+        options["conv_state_indices"] = indices([5, 0, 7, 2, -1, 3])
+        prefill = partial(
+            kernel.causal_conv1d_prefill,
+            cu_seqlens=indices(self.OFFSETS),
+            has_initial_state=indices([1, 1, 0, 0, 1, 1]),
+        )
+        for function, tokens in ((prefill, x), (kernel.causal_conv1d_update, x[0].T[:6])):
+            with on_fused_kernels(kernel, native):
+                result = function(tokens, pool, **options, fuse=fusion.of(kernel))
+            wanted = replaced(fusion, function, tokens, conv_state=want_pool, **options)
+            assert_replaces(fusion, fusion.outputs(result), wanted, tokens)
+            assert_same(pool, want_pool)
 
 
 @pytest.mark.large

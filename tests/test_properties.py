@@ -1,17 +1,21 @@
 """Drawn calls. Right ones match the oracle; wrong ones fail clearly and keep to their memory."""
 
+from itertools import product
+
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_leaves
 
 import oracle
 from calls import ERRORS, LENGTH, NAMES, SLOTS, valid_call
 from cases import Conv, Prefill, Update, VarlenStates, for_oracle
-from fused_cases import FusedConv, FusedPrefill, FusedUpdate
+from fused_cases import FusedConv, FusedPrefill, FusedUpdate, assert_replaces, replaced
+from fusions import MODELS
 from memory import LAYOUTS, Memory, Strides
 from oracle import assert_close, assert_same
-from table import ACTIVATIONS, DTYPES, FUSIONS, IDS, INDEX_DTYPES
+from table import ACTIVATIONS, DTYPES, FUSIONS, IDS, INDEX_DTYPES, MAIN_LAYOUTS, like_its_model
 
 # `--hypothesis-profile thorough` explores further.
 quick = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
@@ -86,7 +90,7 @@ def fused_cases(draw):
     options = {"fusion": fusion, "shape": shape}
     if draw(st.booleans()):
         options |= {"layout": "cl" if len(shape) == 3 else "cf", "width": 4, "dilation": 1}
-        options["dtype"] = draw(st.sampled_from(DTYPES[:2]))
+        options |= {"dtype": draw(st.sampled_from(DTYPES[:2])), "activation": fusion.activation}
     kind = {Conv: FusedConv, Update: FusedUpdate, Prefill: FusedPrefill}[type(case)]
     return kind(**vars(case) | options)
 
@@ -139,22 +143,34 @@ def hostile_values(dtype, length):
     return st.integers(-2, SLOTS + 1) | st.integers(-3, length + 3) | st.sampled_from(edges)
 
 
-@quick
-@given(
-    name=st.sampled_from(["fn", "ragged", "update", "prefill", "varlen_states"]),
-    dtype=st.sampled_from(INDEX_DTYPES),
-    margin=MARGINS,
-    layout=st.sampled_from(["cf", "cl"]),
-    dilation=st.sampled_from([1, 2, 4]),
-    data=st.data(),
-)
-def test_no_index_value_leads_outside_a_tensor(
-    kernel, target, name, dtype, margin, layout, dilation, data
-):
-    memory = Memory(target.device, margin=margin)
+def unfused_call(kernel, memory, draw):
+    name = draw(st.sampled_from(["fn", "ragged", "update", "prefill", "varlen_states"]))
+    layout, dilation = draw(st.sampled_from(MAIN_LAYOUTS)), draw(st.sampled_from([1, 1, 2, 4]))
     # Long sequences have kernels of their own.
-    length = data.draw(st.sampled_from([LENGTH, 300])) if name in ("ragged", "prefill") else LENGTH
-    function, arguments = valid_call(kernel, memory, name, layout, dilation, length)
+    length = draw(st.sampled_from([LENGTH, 300])) if name in ("ragged", "prefill") else LENGTH
+    return name, length, None, *valid_call(kernel, memory, name, layout, dilation, length)
+
+
+def fused_call(kernel, memory, draw):
+    name = draw(st.sampled_from(["fn", "ragged", "update", "prefill"]))
+    fusion, channels, width = draw(st.sampled_from(MODELS))
+    length = draw(st.sampled_from({"fn": [LENGTH, 16], "update": [1, 3]}.get(name, [LENGTH, 45])))
+    function, arguments = valid_call(kernel, memory, name, "cl", 1, length, fusion, channels, width)
+    if draw(st.booleans()):  # These keep a call off the fast backward and the fast decode.
+        for key in ("initial_states", "return_final_states", "cache_seqlens"):
+            arguments.pop(key, None)
+    if name == "ragged" and memory.device == "cpu":
+        # To size them, Python checks a CPU tensor's offsets, which would stop the emulator's call.
+        arguments.pop("return_final_states", None)
+    return name, length, fusion, function, arguments
+
+
+@quick
+@pytest.mark.parametrize("make_call", [unfused_call, fused_call], ids=["unfused", "fused"])
+@given(dtype=st.sampled_from(INDEX_DTYPES), margin=MARGINS, data=st.data())
+def test_no_index_value_leads_outside_a_tensor(kernel, target, make_call, dtype, margin, data):
+    memory = Memory(target.device, margin=margin)
+    name, length, fusion, function, arguments = make_call(kernel, memory, data.draw)
     arguments.pop("final_states_out", None)
     indices = [key for key, value in arguments.items() if getattr(value, "dtype", 0) == torch.int32]
     for key in data.draw(st.sets(st.sampled_from(indices), min_size=1).map(sorted)):
@@ -175,12 +191,12 @@ def test_no_index_value_leads_outside_a_tensor(
 
     pool, wanted = arguments.get("conv_state"), for_oracle(arguments)
     wanted.pop("return_final_states", None)
-    if name in ("fn", "ragged"):
-        leaves = [arguments[key].requires_grad_() for key in ("x", "weight", "initial_states")]
-        results = function(**arguments)
+    pool_copy = {} if pool is None else {"conv_state": pool.clone()}
+    trained = ("x", "weight", "initial_states") if name in ("fn", "ragged") else ()
+    leaves = [arguments[key].requires_grad_() for key in trained if key in arguments]
+    results = tree_leaves(function(**arguments))
+    if leaves:
         torch.autograd.grad(results, leaves, [torch.ones_like(result) for result in results])
-    else:
-        results = function(**arguments), pool
     memory.assert_unchanged(but=pool)
 
     repeated_slot = len(slots) == 2 and 0 <= slots[0] == slots[1] < SLOTS
@@ -188,10 +204,36 @@ def test_no_index_value_leads_outside_a_tensor(
         return
     if name == "varlen_states":
         assert_same(results[0], oracle.varlen_states(**wanted))
+    elif fusion:
+        wanted = replaced(fusion, function, **arguments | pool_copy | {"fuse": None})
+        count = len(fusion.normalised)
+        assert_replaces(fusion, results[:count], wanted[:count], arguments["x"])
+        states = results[count:] if pool is None else [pool]
+        for got, want in zip(states, [*wanted[count:], *pool_copy.values()], strict=True):
+            assert_same(got, want)
     else:
         want, want_states = getattr(oracle, "conv" if pool is None else name)(**wanted)
         assert_close(results[0], want)
-        assert_same(results[1], want_states)
+        assert_same(results[1] if pool is None else pool, want_states)
+
+
+def prefills_with_slots_past_the_pool():
+    """One such sequence covers a whole tile, and another is shorter than the history."""
+    sequences = {"lengths": (15, 37, 2, 0, 9), "slots": (1, 3, 4, 3, 0), "pool": 3}
+    for width, layout in product((2, 4, 7), MAIN_LAYOUTS):
+        yield Prefill((1, 8, 64), width=width, state_layout=layout, **sequences)
+    for (fusion, channels, width), dilation in product(MODELS, (1, 2)):
+        options = like_its_model(fusion, width) | sequences
+        yield FusedPrefill((1, channels, 64), dilation=dilation, **options)
+
+
+@pytest.mark.parametrize("case", list(prefills_with_slots_past_the_pool()), ids=str)
+def test_a_slot_past_the_pool_gives_nan_and_spares_the_others(kernel, target, case):
+    if target.checks_index_values:
+        with pytest.raises(ERRORS, match="conv_state_indices"):
+            case.check(kernel, target.device)
+    else:
+        case.check(kernel, target.device)
 
 
 @pytest.mark.parametrize("offsets", [(0, 5, 300), (290, 7, 2**31 - 1), (-9, 400, 20)], ids=str)

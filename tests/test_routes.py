@@ -11,7 +11,8 @@ import torch
 import cases
 import fused_cases
 from cases import Conv, Prefill, Update
-from real_calls import REAL_CALLS
+from fused_cases import are_fused
+from real_calls import FUSED_CALLS, REAL_CALLS
 from table import GROUPS
 
 pytestmark = pytest.mark.own_plans
@@ -63,12 +64,18 @@ def test_no_real_call_falls_to_a_general_kernel(kernel, dry_run, card):
         assert not [each for each in launches if re.match("gener|staged", each.kernel)], name
 
 
+@pytest.mark.parametrize("card", CARDS)
+def test_no_real_fused_call_is_composed(kernel, dry_run, card):
+    for name, (call, *_) in FUSED_CALLS.items():
+        assert are_fused(launches_of(kernel, dry_run, call, **CARDS[card])), name
+
+
 def compiled_instantiations(kernel):
     """From the library's symbols: each kernel's name, dtype if it has one, and other keys."""
     dtypes = {"float": "float32", "__half": "float16", "__nv_bfloat16": "bfloat16"}
     (library,) = Path(kernel.__path__[0]).glob("*.so")
     symbols = subprocess.run(["nm", "-C", library], capture_output=True, text=True, check=True)
-    for name, keys in re.findall(r"::(\w+)_kernel(?:<(.*?)>)?\(", symbols.stdout):
+    for name, keys in re.findall(r"namespace\)::(\w+)_kernel(?:<(.*?)>)?\(", symbols.stdout):
         words = re.sub(r"\(.*?\)", "", keys).replace("true", "1").replace("false", "0").split(", ")
         yield name, dtypes.get(words[0]), tuple(int(word) for word in words if word.isdigit())
 
