@@ -492,6 +492,11 @@ def fast_decodes(draw):
         for pool, spare_columns in (("cl_slice", 0), ("cf", 1)):
             state = {"spare_columns": spare_columns, "state_layout": pool, "ring": None}
             yield draw.update((3, 16, 1), "cl", dtype=dtype, **types, **state)
+    for width, spare_columns, pool, tokens in product((3, 4), (0, 1), MAIN_LAYOUTS, (1, 2, 7)):
+        state = {"spare_columns": spare_columns, "state_layout": pool, "state_dtype": None}
+        types = {"weight_dtype": None, "bias_dtype": None}
+        ring = 0, 1, 2, -5, 2**31 - 1
+        yield draw.update((5, 8, tokens), "cl", width=width, ring=ring, **types, **state)
 
 
 def general_decodes(draw):

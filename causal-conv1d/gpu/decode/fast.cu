@@ -34,6 +34,7 @@ struct Args {
   const void *weight, *bias;
   IndexView slot_of;
   int64_t slots;
+  IndexView ring_position;
   FusionArgs fusion;
 };
 
@@ -73,6 +74,8 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, (kFastDecodeMinBlocks<kOneToken, kF
     }
   };
   load_tokens(length);
+  const bool is_ring = !kOneToken && args.ring_position;
+  const int64_t position = is_ring ? args.ring_position(batch) : 0;
   int64_t slot = batch;
   if (args.slot_of) {
     slot = args.slot_of(batch);
@@ -88,6 +91,8 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, (kFastDecodeMinBlocks<kOneToken, kF
   const auto filter = RawFilter<Weight, kWidth, kChannels>::load(args.weight, args.bias, channel);
   State state(stored, args.pool.time_stride);
   end_loads();
+  const int oldest = is_ring ? static_cast<int>(floor_modulo(position, kColumns)) : 0;
+  state.rotate(oldest);
 
   with_activation(seam.compiled(args.activation), [&](Activation activation) {
 #pragma unroll 1
@@ -114,6 +119,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, (kFastDecodeMinBlocks<kOneToken, kF
       }
     }
   });
+  if (is_ring) state.rotate(kColumns - (oldest + length % kColumns) % kColumns);
   state.store(stored, args.pool.time_stride);
 }
 
@@ -133,6 +139,7 @@ void launch(const FastDecode& plan, const Call& call, const Workspace& workspace
                      conv.filter.bias.data,
                      conv.states.slot_of,
                      conv.states.slots,
+                     conv.states.ring_position,
                      FusionArgs(call)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
     return fast_decode_kernel<TypeOf<decltype(type)>, keys...>;

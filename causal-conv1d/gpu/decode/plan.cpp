@@ -69,7 +69,7 @@ std::optional<FastDecode> FastDecode::plan(const Call& call, const Device&, cons
   const auto keys = [&](bool one_token) {
     return Keys(conv.x.dtype, conv.filter.width, columns, pool, float32, one_token, fusion);
   };
-  launch.keys = keys(conv.length == 1 && Compiled::has(keys(true)));
+  launch.keys = keys(conv.length == 1 && !states.ring_position && Compiled::has(keys(true)));
   launch.blocks_per_entry = FastDivmod(ceil_div(conv.channels, channels * kThreads));
   launch.blocks = conv.batch_size * launch.blocks_per_entry.value;
   launch.handles_states = true;

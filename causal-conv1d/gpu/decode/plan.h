@@ -27,7 +27,8 @@ CONV_INLINE constexpr int fast_decode_channels(Pool pool, int columns, int eleme
 
 struct FastDecode : MainLaunch {
   static constexpr const char* kName = "fast_decode";
-  static constexpr Options kSupports = kStates | kSlots | kFused;
+  static constexpr Options kSupports = kStates | kSlots | kRing | kFused;
+  // An instance for one token takes no ring.
   static constexpr const char* kKeyNames = "width columns pool float32 one_token fusion";
   template <int kWidth, int kColumns, Pool kPool>
   using OneOrMoreTokens =

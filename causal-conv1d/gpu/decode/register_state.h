@@ -49,6 +49,12 @@ struct RegisterState {
     }
   }
 
+  // Moves the first `count` columns to the end. That puts a ring in order, or back.
+  CONV_DEVICE void rotate(int count) {
+#pragma unroll 1
+    for (; count > 0; --count) push(Column(columns[0]));
+  }
+
   // Drops the oldest column. The token has the pool's type, or is widened to a float32 pool's.
   template <typename Token>
   CONV_DEVICE void push(const Token& token) {
