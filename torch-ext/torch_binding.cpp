@@ -17,10 +17,8 @@
   "Tensor? dfinal_states, Tensor(a!) dx, Tensor(b!) dweight, Tensor(c!)? dbias, " \
   "Tensor(d!)? dinitial_states, " OPTIONS
 #define UPDATE POOL_TENSORS "Tensor? cache_seqlens, Tensor? conv_state_indices, " OPTIONS
-#define PREFILL                                                 \
-  POOL_TENSORS                                                  \
-      "Tensor cu_seqlens, Tensor? conv_state_indices, Tensor? " \
-      "has_initial_state, " OPTIONS
+#define SEQUENCES "Tensor cu_seqlens, Tensor? conv_state_indices, Tensor? has_initial_state, "
+#define PREFILL POOL_TENSORS SEQUENCES OPTIONS
 
 STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, library) {
   library.def("forward(" FORWARD ") -> Tensor");

@@ -106,7 +106,7 @@ def test_a_copy_uses_the_kernel_and_its_own_weights(name, duplicate, pair, devic
 def test_a_saved_model_loads_as_a_stock_one(pair, device, calls, tmp_path):
     stock, model = pair("lfm2")
     model.save_pretrained(tmp_path)
-    loaded = type(stock).from_pretrained(tmp_path).to(device)
+    loaded = type(stock).from_pretrained(tmp_path, use_kernels=False).to(device)
     assert_match(train(loaded, tokens(device)), train(stock, tokens(device)))
     assert not calls
 

@@ -101,7 +101,8 @@ struct Vec {
 #pragma unroll
     for (int i = 0; i < kCount; i += kPairs ? 2 : 1) {
       const uint32_t bits = elements[i].words[0];
-      if constexpr (kPairs) vec.words[i / 2] = (bits & 0xffffu) | elements[(i + 1) % kCount].words[0] << 16;
+      if constexpr (kPairs)
+        vec.words[i / 2] = (bits & 0xffffu) | elements[(i + 1) % kCount].words[0] << 16;
       if constexpr (!kPairs) vec.words[i] = bits;
     }
     return vec;
