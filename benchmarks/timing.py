@@ -16,10 +16,17 @@ SAMPLES = 9
 Timer = Callable[[], float]
 
 
+def last_cache_bytes() -> int:
+    card = torch.cuda.get_device_properties()
+    # HIP doesn't report the Infinity Cache behind L2, so this is a bound: the largest has 256 MiB,
+    # and a card has at least 128 times as much memory.
+    infinity_cache = min(2**28, card.total_memory // 128) if torch.version.hip else 0
+    return int(max(card.L2_cache_size, infinity_cache))
+
+
 def copies_past_cache(bytes_moved: int) -> int:
-    """How many sets of tensors to rotate through, so that none is still in the L2 cache."""
-    size = torch.cuda.get_device_properties().L2_cache_size
-    return min(max(4 * size // bytes_moved + 1, 2), 64)
+    """How many sets of tensors to rotate through, so that none is still in a cache."""
+    return min(max(4 * last_cache_bytes() // bytes_moved + 1, 2), 64)
 
 
 @cache

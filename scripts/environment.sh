@@ -100,6 +100,10 @@ print(*(card(index).gcnArchName for index in range(device_count())))')
   esac
 }
 
+# Up to 8 processes. Each keeps the memory of the model-sized tests, so it gets 3 GiB of a GPU.
 run_tests() {
-  python -m pytest --quiet --numprocesses auto --maxprocesses 8 "$@"
+  local most
+  most=$(python -c 'from torch import cuda
+print(min(8, max(1, cuda.mem_get_info()[0] // (3 << 30))) if cuda.is_available() else 8)')
+  python -m pytest --quiet --numprocesses auto --maxprocesses "$most" "$@"
 }
