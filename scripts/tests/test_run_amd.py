@@ -111,7 +111,14 @@ def test_occupancy_is_the_compilers(runtime, arch, tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "faults"),
-    [({}, 0), ({"slots": 19}, 0), ({"slots": 20.1}, 1), ({"waves": 2.5}, 1), ({"accesses": 2}, 1)],
+    [
+        ({}, 0),
+        ({"slots": 19}, 0),
+        ({"slots": 20.1}, 1),
+        ({"waves": 2.5}, 1),
+        ({"accesses": 2}, 1),
+        ({"stalls": 2}, 1),
+    ],
 )
 def test_a_worse_count_is_over_budget(change, faults):
     budget = {"slots": 20, "waves": 3, "accesses": 1, "stalls": 1}
