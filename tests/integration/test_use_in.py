@@ -1,6 +1,7 @@
 """What `use_in` promises, and its hub layer."""
 
 import copy
+import functools
 import importlib
 import inspect
 import pickle
@@ -141,6 +142,64 @@ def test_other_hub_kernels_stay_through_train_and_eval(name, kernel, device, cal
         assert norms and calls.pop("forward") == 1
 
 
+@needs_forward
+@gated_and_not
+def test_it_comes_before_the_default_hub_convolution(
+    name, kernel, device, calls, monkeypatch, tmp_path
+):
+    """`from_pretrained` kernelizes by default, and again at each `train()` and `eval()`."""
+    hub_calls = []
+
+    class Convolution(torch.nn.Module):
+        can_torch_compile = True
+
+        def forward(self, hidden_states, weight, bias=None, activation=None, dilation=1, **kwargs):
+            hub_calls.append(None)
+            return hidden_states
+
+    class Repository:
+        def load(self):
+            return Convolution
+
+    mapping = {"causal_conv1d_fn": {device: Repository()}}
+    monkeypatch.setattr("transformers.integrations.hub_kernels._KERNEL_MAPPING_CACHE", mapping)
+    stock, ids = tiny_model(name, device), tokens(device)
+    stock.save_pretrained(tmp_path)
+    with torch.device(device):
+        model = type(stock).from_pretrained(tmp_path)
+    model(ids)
+    assert len(hub_calls) == 1
+
+    kernel.use_in(model)
+    for run, mode in [(train, Mode.TRAINING), (generate, Mode.INFERENCE), (train, Mode.TRAINING)]:
+        assert_match(run(model, ids), run(stock, ids))
+        assert mode in model.kernels_mode and calls.pop("forward") == 1
+    assert len(hub_calls) == 1
+
+
+def test_a_forward_that_was_wrapped_first_is_refused(kernel, device, calls):
+    model = tiny_model("zamba2", device)
+    twin = copy.deepcopy(model)
+    *_, last = kernel.use_in(twin)
+    for each in (model, twin):
+        block = each.get_submodule(last)
+        block.forward = functools.partial(block.forward)
+
+    with pytest.raises(ValueError, match=f"model has a wrapper around the forward of '{last}'"):
+        kernel.use_in(model)
+    model(tokens(device))
+    assert not calls
+    blocks = kernel.use_in(twin)
+    twin(tokens(device))
+    assert calls == {"forward": len(blocks)}
+
+
+def test_a_copy_keeps_a_later_subclass(pair):
+    block = pair("lfm2")[1].model.layers[0].conv
+    block.__class__ = type("Later", (type(block),), {})
+    assert type(copy.deepcopy(block)) is type(block)
+
+
 @gated_and_not
 def test_needs_no_kernels_library(name, pair, device, calls, monkeypatch):
     for module, decorator in product(
@@ -213,11 +272,19 @@ def test_fusing_changes_no_bit(name, pair, device):
 
 
 @needs_forward
-@pytest.mark.parametrize("has_source", [True, False])
-def test_an_unknown_lfm_block_gets_the_unfused_layer(has_source, kernel, device, calls, tmp_path):
-    stock = tiny_model("lfm2", device)
-    block, path = stock.model.layers[0].conv, tmp_path / "later.py"
-    source = inspect.getsource(type(block)).replace("B * x", "B * x.tanh()")
+@pytest.mark.parametrize(
+    ("name", "old", "new", "has_source"),
+    [
+        ("Lfm2ShortConv", "B * x", "B * x.tanh()", True),
+        ("Lfm2ShortConv", "B * x", "B * x.tanh()", False),
+        ("apply_mask_to_padding_states", "return hidden_states", "return 2 * hidden_states", True),
+    ],
+)
+def test_an_unknown_lfm_block_gets_the_unfused_layer(
+    name, old, new, has_source, kernel, device, calls, tmp_path
+):
+    stock, path = tiny_model("lfm2", device), tmp_path / "later.py"
+    source = inspect.getsource(getattr(inspect.getmodule(stock), name)).replace(old, new)
     if has_source:
         path.write_text(source)
     exec(compile(source, path, "exec"), vars(inspect.getmodule(stock)))

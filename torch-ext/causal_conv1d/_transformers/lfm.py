@@ -12,16 +12,20 @@ from torch import Tensor
 from .._fusions import Gated
 from .convolution import causal_conv1d_forward
 
-# The SHA-256 of the source of Lfm2ShortConv.forward in transformers 5.27, which LFM3, LFM2-MoE and
-# Liquid Codec share. Add a later version's only if `gated_forward` still does all that it does.
-_KNOWN_VERSIONS = {"ab35322f9346b8a5c85247c403f6955734aff5dcfc4a4c9047a43e219c889e52"}
+# The SHA-256 of the source of Lfm2ShortConv.forward and of its masking function in transformers
+# 5.27, which LFM3, LFM2-MoE and Liquid Codec share. Add a later version's only if `gated_forward`
+# still does all that they do.
+_KNOWN_VERSIONS = {"a7cf67502447fa4d36bd8902a9feaafbbef28b58433e2a584a2fbd96f428f12f"}
 
 _GATED = Gated()
 
 
 def is_gated_forward(function: FunctionType) -> bool:
+    mask = function.__globals__.get("apply_mask_to_padding_states")
+    if not isinstance(mask, FunctionType):
+        return False
     try:
-        source = inspect.getsource(function.__code__)
+        source = inspect.getsource(function.__code__) + inspect.getsource(mask.__code__)
     except OSError:
         return False
     return hashlib.sha256(source.encode()).hexdigest() in _KNOWN_VERSIONS

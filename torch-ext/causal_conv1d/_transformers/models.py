@@ -36,6 +36,8 @@ def use_in(model: nn.Module) -> dict[str, tuple[str, ...]]:
             "transformers' causal_conv1d_forward, causal_conv1d_fn or causal_conv1d_update"
         )
     for name, block in blocks.items():
+        _check_unwrapped(name, block)
+    for name, block in blocks.items():
         _change_class(block, subclasses[type(block)])
         backbone = _backbone(modules, name)
         if backbone is not None:
@@ -61,7 +63,8 @@ def _subclass(cls: type, callers: tuple[tuple[str, FunctionType], ...]) -> type:
     """It has the name of `cls`, by which transformers and accelerate find some modules."""
 
     def reduce(block: nn.Module, protocol: int) -> Any:
-        return _new_block, (cls,), block.__getstate__()
+        is_subclassed_again = "_replaced_convolutions" not in vars(type(block))
+        return _new_block, (type(block) if is_subclassed_again else cls,), block.__getstate__()
 
     members = {name: methods.redirected(method) for name, method in callers}
     members |= {
@@ -74,6 +77,18 @@ def _subclass(cls: type, callers: tuple[tuple[str, FunctionType], ...]) -> type:
 
 def _new_block(cls: type) -> Any:
     return object.__new__(_with_kernel(cls))
+
+
+def _check_unwrapped(name: str, block: nn.Module) -> None:
+    """A wrapper on the instance would go on calling the old class's forward."""
+    own = vars(block)
+    forward = own.get("_old_forward", own.get("forward"))  # accelerate's wrapper calls the first.
+    is_wrapped = forward is not None and not isinstance(forward, MethodType)
+    if is_wrapped and not hasattr(block, "_replaced_convolutions"):
+        raise ArgumentError(
+            f"model has a wrapper around the forward of {name!r}, which would keep the old "
+            "convolution: call use_in before you wrap or compile that method"
+        )
 
 
 def _change_class(block: nn.Module, subclass: Any) -> None:
