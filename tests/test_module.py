@@ -140,6 +140,27 @@ def test_bad_options(kernel, options, error, message):
         kernel.CausalConv1d(**{"channels": CHANNELS} | options)
 
 
+def test_a_split_must_cover_the_channels(kernel):
+    with pytest.raises(ValueError, match=r"fuse must add up to the 8 channels, got \(2, 2\)"):
+        kernel.CausalConv1d(CHANNELS, fuse=kernel.Split((2, 2)))
+
+
+def test_the_batch_of_a_new_state(kernel):
+    module = kernel.CausalConv1d(CHANNELS)
+    assert module.new_state(0).shape == (0, CHANNELS, 3)
+    with pytest.raises(ValueError, match="batch must be at least 0, got -1"):
+        module.new_state(-1)
+    with pytest.raises(TypeError, match="batch must be an integer, got float"):
+        module.new_state(2.0)
+
+    torch.compiler.reset()
+    options = {"fullgraph": True, "dynamic": True, "backend": "eager"}
+    compiled = torch.compile(lambda x: module.new_state(x.shape[0]), **options)
+    compiled(torch.empty(2))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert compiled(torch.empty(5)).shape == (5, CHANNELS, 3)
+
+
 @pytest.mark.parametrize(
     ("x", "state", "message"),
     [

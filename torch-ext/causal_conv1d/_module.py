@@ -44,6 +44,10 @@ class CausalConv1d(nn.Module):
         _checks.activation_code(activation)
         if fuse is not None:
             check_type(fuse)
+        if isinstance(fuse, Split) and sum(fuse.sizes) != self.channels:
+            raise ArgumentError(
+                f"the sizes of fuse must add up to the {self.channels} channels, got {fuse.sizes}"
+            )
         self.activation, self.fuse = activation, fuse
 
         def parameter(*shape: int) -> nn.Parameter:
@@ -62,6 +66,7 @@ class CausalConv1d(nn.Module):
 
     def new_state(self, batch: int) -> Tensor:
         """The zero state of `batch` sequences, with the device and dtype of the weight."""
+        _in_range("batch", batch, math.inf, least=0)  # Its result would freeze a traced size.
         shape = (batch, self.channels, self._history())
         like_weight: dict[str, Any] = {"device": self.weight.device, "dtype": self.weight.dtype}
         return torch.empty_permuted(shape, (0, 2, 1), **like_weight).zero_()
@@ -138,9 +143,9 @@ class CausalConv1d(nn.Module):
             )
 
 
-def _in_range(name: str, value: int, most: float) -> int:
+def _in_range(name: str, value: int, most: float, least: int = 1) -> int:
     value = _checks.as_integer(name, value)
-    if not 1 <= value <= most:
-        wanted = "at least 1" if most == math.inf else f"1 to {most}"
+    if not least <= value <= most:
+        wanted = f"at least {least}" if most == math.inf else f"{least} to {most}"
         raise ArgumentError(f"{name} must be {wanted}, got {value}")
     return value
