@@ -8,13 +8,21 @@ from kernels.benchmark import Benchmark
 from torch import Tensor
 
 WIDTH = 4
+TOKENS = 2048
+QKV_SIZES, HEAD_SIZE = (2048, 2048, 4096), 128
 
 
-class CausalConv1d(Benchmark):
-    seed = 0
+class Workloads:
+    """Not a `Benchmark`, as the runner raises for one that has no workload."""
 
-    def uniform(self, *shape: int, dtype: torch.dtype) -> Tensor:
+    device: str
+
+    def uniform(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         return torch.empty(shape, device=self.device, dtype=dtype).uniform_(-1, 1)
+
+
+class CausalConv1d(Workloads, Benchmark):
+    seed = 0
 
     def prepare(self, x: Tensor) -> None:
         # Sums stay below 1, where PyTorch's two roundings fit the runner's tolerance of 0.01.
@@ -32,7 +40,7 @@ class CausalConv1d(Benchmark):
         self.prepare(self.uniform(8, 1024, 2048, dtype=torch.float16))
 
     def setup_prefill(self) -> None:
-        self.prepare(self.uniform(1, 2048, 8192, dtype=torch.bfloat16).mT)
+        self.prepare(self.uniform(1, TOKENS, 8192, dtype=torch.bfloat16).mT)
 
     def setup_decode(self) -> None:
         self.prepare(self.uniform(64, 8192, 1, dtype=torch.bfloat16))
@@ -61,3 +69,76 @@ class CausalConv1d(Benchmark):
         window = torch.cat([self.first_state[..., 1:], self.x], dim=2)
         self.next_state.copy_(window)
         return F.silu(self.conv1d(window, 0))
+
+
+class Fused(Workloads, Benchmark):
+    """The blocks of LFM2, of Canon layers and of Qwen3-Next, which fused GPU kernels serve."""
+
+    seed = 0
+
+    def prepare(self, channels: int, width: int, fuse: object) -> None:
+        self.weight, self.fuse = self.uniform(channels, width) / width, fuse
+
+    def setup_gated(self) -> None:
+        self.x = self.uniform(1, TOKENS, 3 * 2048).mT
+        self.prepare(2048, 3, self.kernel.Gated())
+
+    def setup_residual(self) -> None:
+        self.x = self.uniform(1, TOKENS, 4096).mT
+        self.prepare(4096, WIDTH, self.kernel.Residual())
+
+    def setup_gated_decode(self) -> None:
+        self.x = self.uniform(64, 1, 3 * 2048)
+        self.prepare(2048, 3, self.kernel.Gated())
+        self.module = self.kernel.CausalConv1d(2048, 3, bias=False, fuse=self.fuse).to(self.x)
+        self.module.load_state_dict({"weight": self.weight[:, None]})
+        self.state = self.module.new_state(64).uniform_(-1, 1)
+        self.first_state, self.next_state = self.state.clone(), self.state.clone()
+
+    def benchmark_gated(self) -> None:
+        self.out = self.kernel.causal_conv1d_fn(self.x, self.weight, fuse=self.fuse)
+
+    def verify_gated(self) -> Tensor:
+        b, c, v = self.x.chunk(3, dim=1)
+        return c * causal_conv1d(b * v, self.weight)
+
+    benchmark_residual = benchmark_gated
+
+    def verify_residual(self) -> Tensor:
+        return self.x + causal_conv1d(self.x, self.weight)
+
+    @torch.no_grad()
+    def benchmark_gated_decode(self) -> None:
+        self.out = self.module(self.x, self.state)
+
+    def verify_gated_decode(self) -> Tensor:
+        b, c, v = self.x.mT.chunk(3, dim=1)
+        window = torch.cat([self.first_state, b * v], dim=2)
+        self.next_state.copy_(window[..., 1:])
+        return (c * F.conv1d(window, self.weight[:, None], groups=window.shape[1])).mT
+
+    def setup_split(self) -> None:
+        self.x = self.uniform(1, TOKENS, sum(QKV_SIZES)).mT
+        qkv = self.kernel.Split(QKV_SIZES, l2norm=(HEAD_SIZE, HEAD_SIZE, None))
+        self.prepare(sum(QKV_SIZES), WIDTH, qkv)
+
+    def benchmark_split(self) -> None:
+        # The runner checks one tensor, and joining the three would add a copy to the time.
+        _, self.out, _ = self.kernel.causal_conv1d_fn(
+            self.x, self.weight, activation="silu", fuse=self.fuse
+        )
+
+    def verify_split(self) -> Tensor:
+        q, k, _ = F.silu(causal_conv1d(self.x, self.weight)).split(QKV_SIZES, dim=1)
+        _, k = normalize_heads(q), normalize_heads(k)
+        return k
+
+
+def causal_conv1d(x: Tensor, weight: Tensor) -> Tensor:
+    channels, width = weight.shape
+    return F.conv1d(x, weight[:, None], padding=width - 1, groups=channels)[..., : x.shape[2]]
+
+
+def normalize_heads(x: Tensor) -> Tensor:
+    heads = x.float().unflatten(1, (-1, HEAD_SIZE))
+    return (heads * (heads.square().sum(2, keepdim=True) + 1e-6).rsqrt()).flatten(1, 2).to(x.dtype)

@@ -15,4 +15,5 @@ def test_every_workload_is_verified(kernel, tmp_path, monkeypatch):
     results = json.loads((tmp_path / "results.json").read_text())["results"]
     verified = {result["workload"] for result in results if result["verified"]}
     names = ("base", "large", "xlarge", "prefill", "decode")
-    assert verified == {f"CausalConv1d.{name}" for name in names}
+    fused = ("gated", "residual", "split", "gated_decode")
+    assert verified == {f"CausalConv1d.{name}" for name in names} | {f"Fused.{n}" for n in fused}
