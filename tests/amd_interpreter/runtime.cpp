@@ -129,14 +129,6 @@ hipError_t hipLaunchKernel(const void* stub, dim3 grid, dim3 size, void** argume
   });
 }
 
-hipError_t hipOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const void* stub, int threads,
-                                                        size_t lds_bytes) {
-  return amd::with_kernel(stub, [&](amd::Kernel& kernel) {
-    *blocks = card().blocks_per_unit(amd::footprint(kernel.code(), threads, lds_bytes));
-    return hipSuccess;
-  });
-}
-
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int) {
   hipDeviceProp_t& p = *properties = {};
   card().name.copy(p.name, sizeof(p.name) - 1);
