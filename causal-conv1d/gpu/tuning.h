@@ -17,6 +17,8 @@ constexpr int kThreads = 1 << kThreadBits;
 // brief, and long ones save instructions.
 constexpr int kChunkTokens = 8;     // tokens that a thread prefetches, and unrolls, at a time
 constexpr int kPipelineStages = 2;  // chunks in flight with cp.async
+// Tokens in a tile of the fast forward: as a rule, in float32 at 4 taps, and of a small input.
+constexpr int kTileTokens = 16, kFloatTileTokens = 8, kShortTileTokens = 4;
 
 // Channel-first.
 constexpr int kVecsInFlight = 4;    // of a forward thread
@@ -32,12 +34,17 @@ constexpr int kGenericForwardFloats = 5120, kGenericBackwardFloats = 10240;  // 
 constexpr int kMaxGenericChannels = 16;                                      // of a block
 // Sums that a thread slides along together. It is odd, to put its neighbours in other banks.
 constexpr int kSlide = 7;
+constexpr int kMaxSlidDilation = 16;
+constexpr int kGenericLoadsInFlight = 8;
 
 // Decode.
 constexpr int kTokensInFlight = 4;
 constexpr int kMaxStagedOutputs = 24;  // the longest output that goes through shared memory
 
-constexpr int kPartialSumsInFlight = 16;
+// The auxiliary kernels, and the sums over a block.
+constexpr int kPartialSumsInFlight = 16, kStateColumnsInFlight = 4;
+constexpr int kCopyTileSize = 64;  // channels, and tokens
+constexpr int kFoldBits = 3;       // a thread first adds up 2^kFoldBits terms of a long sum
 
 // NVIDIA's launch bounds, in blocks for each SM. They hold a kernel's registers to what its main
 // loop needs, which its rare branches would exceed.
@@ -100,6 +107,7 @@ struct Tuning {
   // The fast forward. With fewer elements for each of `fill_threads`, it takes short tiles, and a
   // varlen call fewer channels.
   int long_tile_elements = 96, wide_thread_elements = 512;
+  int max_overlap_percent = 25;  // of a sequence, that its last tile may compute again
 
   // The fast backward: a tile's steps, which are its tokens and the halo after them.
   int backward_steps = 24, float_backward_steps = 16;
@@ -112,16 +120,21 @@ struct Tuning {
   int backward_block_width = 32;     // threads across channels; the rest stack tiles
   int min_backward_block_width = 8;
   int min_tapered_waves = 3, tapered_waves = 2;
+  int min_tapered_rounds = 2, max_tapered_rounds = 4;  // unless instructions are the limit
+  int narrow_block_percent = 25;  // what it adds if a block is narrower than a cache line
+  int channel_step_bytes = 4;     // a step's time for each channel, in bytes that take as long
   int block_start_steps = 12;     // what beginning a block costs
   int second_launch_cost = 1536;  // of adding up partial sums, in the units of Tiler::cost
 
   // The other channel-last kernels: tokens in a thread tile.
   int forward_tile_tokens = 24, varlen_tile_tokens = 32, narrow_tile_tokens = 48;
+  int small_forward_blocks = 2;  // for each SM, where the input is too small for such tiles
   int max_backward_steps = 128, max_narrow_backward_steps = 256;
   int tile_start_steps = 8;  // what beginning a backward tile costs, besides its filter
 
   // Channel-first.
   int channel_first_fill_blocks = 8;  // for each SM, before a forward thread takes more vectors
+  int short_sequence_lanes = 4;       // that a forward keeps, so that their loads still coalesce
   // A long split spreads the cost of beginning it, and a short one keeps the last wave brief.
   int max_split_rounds = 16, max_wide_split_rounds = 32;
   int second_launch_rounds = 3, float_second_launch_rounds = 7;  // what it costs, in rounds
@@ -129,6 +142,7 @@ struct Tuning {
 
   // Tiles for each block.
   int staged_forward_tiles = 2, staged_backward_tiles = 16, masked_staged_backward_tiles = 2;
+  int staged_waves = 2;            // a block takes fewer where the grid would otherwise be smaller
   int generic_backward_waves = 4;  // few, to keep the partial sums small
 
   int paired_decode_fills = 4;  // of `fill_threads`, before a general decode thread takes a pair

@@ -11,7 +11,7 @@ struct CopyDout : Launch {
   static constexpr const char* kName = "copy_dout";
   static constexpr const char* kKeyNames = "";
   using Compiled = InstanceList<Instance<kAnyType>>;
-  static constexpr int kTileSize = 64;  // channels, and tokens
+  static constexpr int kTileSize = kCopyTileSize;
 
   View source;
   View copy;  // until the scratch exists, its data is an address that is aligned as that will be

@@ -76,7 +76,7 @@ bool fits_staging(const Conv& conv, std::initializer_list<View> views) {
 
 // A tile needs `halo` inputs besides its own. A block takes up to `max_tiles` full ones.
 template <typename Staged>
-Staged plan_staged(const Conv& conv, int halo, int max_tiles, int64_t wave) {
+Staged plan_staged(const Conv& conv, int halo, int max_tiles, int64_t min_blocks) {
   static_assert((kLaneElements - kLaneBatch) * kThreads >= 2 * kMaxHistory + kQuad,
                 "a tile must hold a batch beside the longest halo");
   Staged launch;
@@ -99,10 +99,10 @@ Staged plan_staged(const Conv& conv, int halo, int max_tiles, int64_t wave) {
     tiling.tile_tokens = static_cast<int>(ceil_div(conv.length, tiles * step)) * step;
     scheduler.gap = static_cast<int>(floor_modulo(-conv.length, tiling.tile_tokens));
   }
-  // A block takes fewer tiles where the grid would not otherwise be two waves.
+  // A block takes fewer tiles where the grid would otherwise have under `min_blocks`.
   const int64_t tiles = tiling.grid.blocks(ceil_div(scheduler.positions(conv), tiling.tile_tokens));
   const int64_t block_tiles =
-      std::clamp<int64_t>(tiles / (2 * wave), 1, max_tiles * max_tokens / tiling.tile_tokens);
+      std::clamp<int64_t>(tiles / min_blocks, 1, max_tiles * max_tokens / tiling.tile_tokens);
   scheduler.range_size = tiling.tile_tokens * static_cast<int>(block_tiles);
 
   launch.keys = {conv.x.dtype, window_for(conv.filter.width), static_cast<bool>(conv.seq_idx)};
@@ -125,9 +125,8 @@ std::optional<ChannelFirstForward> ChannelFirstForward::plan(const Call& call, c
       int64_t{device.sm_count} * tuning.channel_first_fill_blocks * tuning.fill_threads;
   const int64_t thread_vecs = std::clamp<int64_t>(filling ? pairs * vecs / filling : INT64_MAX, 1,
                                                   max_thread_vecs(taps, path_of(conv)));
-  // A short sequence keeps up to 4 lanes, so that their loads still coalesce.
-  const int64_t lanes =
-      std::max(ceil_div(vecs, thread_vecs), std::min<int64_t>(ceil_div(vecs, 2), 4));
+  const int64_t lanes = std::max(ceil_div(vecs, thread_vecs),
+                                 std::min<int64_t>(ceil_div(vecs, 2), tuning.short_sequence_lanes));
   const bool channels_are_inner = conv.x.channel_stride <= conv.x.batch_stride;
 
   ChannelFirstForward launch;
@@ -161,8 +160,9 @@ std::optional<StagedForward> StagedForward::plan(const Call& call, const Device&
                                                  const Tuning& tuning) {
   const Conv& conv = call.conv;
   if (!fits_staging(conv, {conv.x, call.out})) return {};
-  return plan_staged<StagedForward>(conv, conv.filter.history(), tuning.staged_forward_tiles,
-                                    device.sm_count * tuning.resident.staged_forward);
+  return plan_staged<StagedForward>(
+      conv, conv.filter.history(), tuning.staged_forward_tiles,
+      device.sm_count * tuning.resident.staged_forward * tuning.staged_waves);
 }
 
 std::optional<StagedBackward> StagedBackward::plan(const Call& call, const Device& device,
@@ -171,8 +171,9 @@ std::optional<StagedBackward> StagedBackward::plan(const Call& call, const Devic
   if (!fits_staging(conv, {conv.x, call.gradients.dout, call.gradients.dx})) return {};
   const int max_tiles =
       conv.seq_idx ? tuning.masked_staged_backward_tiles : tuning.staged_backward_tiles;
-  auto launch = plan_staged<StagedBackward>(conv, 2 * conv.filter.history(), max_tiles,
-                                            device.sm_count * tuning.resident.staged_backward);
+  auto launch = plan_staged<StagedBackward>(
+      conv, 2 * conv.filter.history(), max_tiles,
+      device.sm_count * tuning.resident.staged_backward * tuning.staged_waves);
   launch.reads_reach_masks = static_cast<bool>(conv.seq_idx);
   return launch;
 }

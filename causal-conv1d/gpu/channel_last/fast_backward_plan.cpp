@@ -106,8 +106,9 @@ class Tiler {
   void taper(Tiling& tiling, int usual_rounds) const {
     const int64_t resident_threads = int64_t{device_.sm_count} * blocks_per_sm_ * kThreads;
     const int64_t group_wave = ceil_div(resident_threads, tiling.grid.groups);
-    const int fewest = is_issue_bound() ? usual_rounds : 2;
-    const int most = is_issue_bound() ? 2 * usual_rounds : std::min(usual_rounds, 4);
+    const int fewest = is_issue_bound() ? usual_rounds : tuning_.min_tapered_rounds;
+    const int most =
+        is_issue_bound() ? 2 * usual_rounds : std::min(usual_rounds, tuning_.max_tapered_rounds);
     const int64_t rounds =
         std::min<int64_t>(tiling.tiles / (tuning_.min_tapered_waves * group_wave), most);
     if (rounds < fewest) return;
@@ -126,9 +127,10 @@ class Tiler {
                               : grid_time(blocks, device_, blocks_per_sm_);
     const int64_t thread_steps = int64_t{tiling.steps} * ceil_div(tiling.tiles, tiling.threads);
     int64_t cost = turns * (thread_steps + tuning_.block_start_steps);
-    if (token_bytes_ << tiling.grid.width_bits < tuning_.cache_line_bytes) cost += cost / 4;
+    if (token_bytes_ << tiling.grid.width_bits < tuning_.cache_line_bytes)
+      cost += cost * tuning_.narrow_block_percent / 100;
     // A step takes its time partly by its channels, and partly by its bytes.
-    const int step_time = 4 * channels_ + token_bytes_;
+    const int step_time = tuning_.channel_step_bytes * channels_ + token_bytes_;
     const bool needs_second_launch = tiling.grid.splits(tiling.threads) > 1;
     return cost + (needs_second_launch ? tuning_.second_launch_cost / step_time : 0);
   }

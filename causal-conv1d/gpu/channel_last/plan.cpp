@@ -32,7 +32,7 @@ ThreadTiling cut_tiles(const Conv& conv, int channels, int block_width, int toke
   return {{conv.channels / channels, block_width}, scheduler, FastDivmod(conv.filter.dilation)};
 }
 
-// A small input is cut so as to give each SM two blocks. For a larger one, a tile takes one chunk
+// A small input is cut so as to give each SM a few blocks. For a larger one, a tile takes one chunk
 // more than usual where that saves a second wave.
 int forward_tile_tokens(const Conv& conv, int channels, const Device& device,
                         const Tuning& tuning) {
@@ -44,7 +44,8 @@ int forward_tile_tokens(const Conv& conv, int channels, const Device& device,
     const int64_t threads = int64_t{device.sm_count} * blocks_per_sm * kThreads;
     return ceil_div(element_count(conv) / channels, threads * kChunkTokens) * kChunkTokens;
   };
-  if (tokens_for(2) <= most) return static_cast<int>(tokens_for(2));
+  const int64_t spread = tokens_for(tuning.small_forward_blocks);
+  if (spread <= most) return static_cast<int>(spread);
   return tokens_for(tuning.resident.channel_last_forward) == most ? most : usual;
 }
 
@@ -87,12 +88,12 @@ std::optional<ChannelLastFastForward> ChannelLastFastForward::plan(const Call& c
   const Fusion fusion = call.fused.fusion;
   const bool is_small =
       !call.is_fused() && taps == kNarrowWindow && has_fewer(tuning.long_tile_elements);
-  const int tokens = is_small                                                   ? 4
-                     : taps == kNarrowWindow && conv.x.dtype == DType::kFloat32 ? 8
-                                                                                : 16;
+  const bool is_float = taps == kNarrowWindow && conv.x.dtype == DType::kFloat32;
+  const int tokens = is_small ? kShortTileTokens : is_float ? kFloatTileTokens : kTileTokens;
   // Every tile is whole, so a sequence's last overlaps the one before. That work is wasted.
   const int64_t overlap = floor_modulo(-conv.length, tokens);
-  if (conv.length < tokens || (!is_small && overlap > conv.length / 4)) return {};
+  const bool wastes = !is_small && 100 * overlap > tuning.max_overlap_percent * conv.length;
+  if (conv.length < tokens || wastes) return {};
 
   const bool is_wide =
       taps > kNarrowWindow || (is_varlen(conv) && !has_fewer(tuning.wide_thread_elements));

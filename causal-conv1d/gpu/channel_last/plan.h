@@ -33,26 +33,26 @@ struct ChannelLastFastForward : MainLaunch {
                    Instance<k16Bit, 4, kChannels, kTokens, Varlen::kCuSeqlens, false, kFusion>>;
   using Compiled = InstanceList<
       // Large inputs.
-      SimpleOrNot<k16Bit, 2, 16, Varlen::kNone>,       //
-      SimpleOrNot<k16Bit, 4, 16, Varlen::kSeqIdx>,     //
-      SimpleOrNot<k16Bit, 4, 16, Varlen::kCuSeqlens>,  //
-      SimpleOrNot<kFloat, 2, 8, Varlen::kNone>,        //
-      SimpleOrNot<kFloat, 2, 8, Varlen::kSeqIdx>,      //
-      SimpleOrNot<kFloat, 2, 8, Varlen::kCuSeqlens>,
+      SimpleOrNot<k16Bit, 2, kTileTokens, Varlen::kNone>,         //
+      SimpleOrNot<k16Bit, 4, kTileTokens, Varlen::kSeqIdx>,       //
+      SimpleOrNot<k16Bit, 4, kTileTokens, Varlen::kCuSeqlens>,    //
+      SimpleOrNot<kFloat, 2, kFloatTileTokens, Varlen::kNone>,    //
+      SimpleOrNot<kFloat, 2, kFloatTileTokens, Varlen::kSeqIdx>,  //
+      SimpleOrNot<kFloat, 2, kFloatTileTokens, Varlen::kCuSeqlens>,
       // Packed prompts of a few hundred tokens.
-      Instance<k16Bit, 4, 2, 16, Varlen::kSeqIdx, false>,
-      Instance<k16Bit, 4, 2, 16, Varlen::kCuSeqlens, false>,
+      Instance<k16Bit, 4, 2, kTileTokens, Varlen::kSeqIdx, false>,
+      Instance<k16Bit, 4, 2, kTileTokens, Varlen::kCuSeqlens, false>,
       // Short prompts.
-      Instance<kAnyType, 4, 2, 4, Varlen::kNone, false>,
-      Instance<kAnyType, 4, 2, 4, Varlen::kSeqIdx, false>,
-      Instance<kAnyType, 4, 2, 4, Varlen::kCuSeqlens, false>,
+      Instance<kAnyType, 4, 2, kShortTileTokens, Varlen::kNone, false>,
+      Instance<kAnyType, 4, 2, kShortTileTokens, Varlen::kSeqIdx, false>,
+      Instance<kAnyType, 4, 2, kShortTileTokens, Varlen::kCuSeqlens, false>,
       // LFM3's 7 taps.
-      Instance<k16Bit, 8, 4, 16, Varlen::kNone, false>,
-      Instance<kAnyType, 8, 2, 16, Varlen::kNone, false>,
-      Instance<k16Bit, 8, 2, 16, Varlen::kNone, false, Fusion::kGated>,
+      Instance<k16Bit, 8, 4, kTileTokens, Varlen::kNone, false>,
+      Instance<kAnyType, 8, 2, kTileTokens, Varlen::kNone, false>,
+      Instance<k16Bit, 8, 2, kTileTokens, Varlen::kNone, false, Fusion::kGated>,
       // LFM2, Canon layers, and Qwen3-Next with its kin.
-      Fusing<2, 16, Fusion::kGated>, Fusing<2, 16, Fusion::kResidual>,
-      Fusing<4, 16, Fusion::kSplit>>;
+      Fusing<2, kTileTokens, Fusion::kGated>, Fusing<2, kTileTokens, Fusion::kResidual>,
+      Fusing<4, kTileTokens, Fusion::kSplit>>;
 
   struct Tiling {
     FastDivmod groups, tiles_per_sequence;

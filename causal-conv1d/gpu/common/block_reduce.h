@@ -32,7 +32,7 @@ CONV_DEVICE void block_reduce(ThreadGroup group, const float (&values)[kRows][kC
     exchange[i % kColumns][i / kColumns][threadIdx.x] = values[i / kColumns][i % kColumns];
   __syncthreads();
   // In a large group a few threads would each add a long row, so all of them shorten it first.
-  constexpr int kFoldBits = 3, kFold = 1 << kFoldBits;
+  constexpr int kFold = 1 << kFoldBits;
   int terms = group.size();
   if (kColumns == 1 && terms > 2 * kFold) {
     terms /= kFold;

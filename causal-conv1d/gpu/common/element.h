@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../../sequence.h"
+#include "../tuning.h"
 #include "vec.h"
 
 namespace causal_conv1d::gpu {
@@ -69,7 +70,7 @@ CONV_DEVICE bool reaches_final_state(const Conv& conv, const Sequence& sequence,
 template <typename Input>
 CONV_DEVICE void save_state(const Conv& conv, const View& target, const Sequence& sequence,
                             int64_t channel, Input input) {
-  constexpr int kInFlight = 4;
+  constexpr int kInFlight = kStateColumnsInFlight;
   const int64_t columns = conv.states.columns, oldest = sequence.length - columns;
   // A ring keeps the columns that no new input replaces.
   const bool is_ring = static_cast<bool>(conv.states.ring_position);

@@ -12,7 +12,6 @@ namespace causal_conv1d::gpu {
 // The floats after an array that `slide` may read, for sums that it then drops. It is 0 for a
 // dilation that would need too many, and there the sums go one at a time.
 CONV_INLINE int slide_slack(const Filter& filter) {
-  constexpr int kMaxSlidDilation = 16;
   return filter.dilation <= kMaxSlidDilation ? (kSlide - 1) * filter.dilation : 0;
 }
 

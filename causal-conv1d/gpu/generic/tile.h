@@ -82,7 +82,7 @@ struct TileThread {
   // Copies those of `count` tokens from `first` that lie in the sequence.
   CONV_DEVICE void stage(float* target, const View& view, const Sequence& sequence, int64_t first,
                          int count) const {
-    constexpr int kInFlight = 8;
+    constexpr int kInFlight = kGenericLoadsInFlight;
     const int begin = first < 0 ? static_cast<int>(-first) : 0;
     const int end =
         static_cast<int>(sequence.length - first < count ? sequence.length - first : count);
