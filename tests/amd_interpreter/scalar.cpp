@@ -166,6 +166,8 @@ class ScalarUnit : public Decoders {
     add("mul_f32", [](f32 a, f32 b) { return a * b; });
     add("fmamk_f32 fmaak_f32", [](f32 a, f32 b, f32 c) { return std::fma(a, b, c); });
     add_in_place("fmac_f32", [](f32 a, f32 b, f32 old) { return std::fma(a, b, old); });
+    add("cmp_u_f32", [](f32 a, f32 b) { return std::isunordered(a, b); });
+    add("cmp_o_f32", [](f32 a, f32 b) { return !std::isunordered(a, b); });
     add("trunc_f32", [](f32 a) { return std::trunc(a); });
     add("cvt_f32_u32", [](u32 a) -> f32 { return a; });
     add("cvt_f32_i32", [](i32 a) -> f32 { return a; });
