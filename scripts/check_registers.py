@@ -25,7 +25,7 @@ BUDGETS = {
     "channel_last_fast_forward<__*, 4, 2, 16, *, [02]>": 6,
     "channel_last_fast_forward<__*, 4, ?, 16, *>": 4,
     "channel_last_fast_forward<*>": 3,
-    "channel_last_fast_backward<__*, [34], 2, *, [02]>": 4,
+    "channel_last_fast_backward<__*, [34], 2, ?, *, [02]>": 4,
     "channel_last_fast_backward<*>": 3,
     "channel_last_forward<*, 0>": 5,
     "channel_last_forward<*>": 4,
@@ -34,7 +34,7 @@ BUDGETS = {
     "channel_first_backward<*, 4, 0, *>": 8,
     "fast_decode<__*, [34], ?, ?, 0, true, [012]>": 16,
     "fast_decode<__*, 4, 4, 0, 0, false, 0>": 10,
-    "fast_decode<*>": 4,
+    "fast_decode<*>": 3,
 }
 
 
