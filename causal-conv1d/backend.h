@@ -45,12 +45,16 @@ void update(const Conv& conv, const View& out, Context& context);
 // Fills `final_states` with each sequence's last `conv.states.columns` inputs. Ignores the filter.
 void last_inputs(const Conv& conv, const View& final_states, Context& context);
 
-// The first three again with a fusion, whose parts take the place of `out` or `dout`. No size is 0.
+// The first two again with a fusion, whose parts take the place of `out` or `dout`. No size is 0.
 // Where no kernel serves the call they write nothing and return false, and Python composes it.
 bool fused_forward(const Conv& conv, const Fused& fused, const View& final_states,
                    Context& context);
 bool fused_backward(const Conv& conv, const Fused& fused, const Gradients& gradients,
                     Context& context);
-bool fused_update(const Conv& conv, const Fused& fused, Context& context);
+
+// These decline likewise, but the fusion may be none, and a single part may be `x` itself. They
+// serve every call that has tokens, is not fused and is not in place.
+bool try_update(const Conv& conv, const Fused& fused, Context& context);
+bool try_draft(const Conv& conv, const Drafts& drafts, const Fused& fused, Context& context);
 
 }  // namespace causal_conv1d

@@ -8,6 +8,7 @@ namespace causal_conv1d {
 
 constexpr int kMaxWidth = 256;
 constexpr int kMaxHistory = 1024;
+constexpr int kMaxDraftTokens = 1 << 24;
 
 struct Filter {
   View weight;  // (channel, tap), oldest tap first
@@ -27,6 +28,7 @@ struct States {
   IndexView slot_of;        // `conv_state_indices`; absent: sequence i has slot i
   IndexView has_values;     // `has_initial_state`; absent: true
   IndexView ring_position;  // `cache_seqlens`; absent: the newest input is in the last column
+  int64_t pad_slot = -1;  // `pad_slot_id`: an entry of `slot_of` that is padding, as negatives are
 };
 
 // The sequences are the batch entries of `x`, or with `cu_seqlens` the pieces of its only one.
@@ -40,6 +42,25 @@ struct Conv {
   IndexView seq_idx;     // (batch, time), optional
   IndexView cu_seqlens;  // (sequences + 1), optional, never given with `seq_idx`
   States states;
+  bool keeps_padding = false;  // with a pool and `out=`: the output of padding is not written
+};
+
+// The state just after each draft token.
+struct Windows {
+  bool is_given = false;  // `values` has no data where the history is empty
+  View values;            // (row, channel, column), at each row's first step
+  int64_t step_stride = 0;
+  int64_t rows = 0, steps = 0;
+  IndexView row_of;  // `window_indices`; absent: sequence i has row i
+};
+
+// What a call on draft tokens adds to a Conv. Its slots keep their history at the front.
+struct Drafts {
+  IndexView num_accepted;  // (sequence), optional
+  IndexView parents;       // (batch, time); absent: every sequence is a chain
+  // (batch, time), optional, never with `cu_seqlens`. The call then fills `parents` from them.
+  IndexView first_child, next_sibling;
+  Windows windows;
 };
 
 // The elementwise steps around a fused call's convolution. docs/api.md defines them.

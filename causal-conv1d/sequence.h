@@ -7,7 +7,7 @@ namespace causal_conv1d {
 
 enum class Status : int32_t {
   kLive,
-  kPadding,  // a negative slot, or the tokens past the last offset: the output is 0
+  kPadding,  // a padding slot, or the tokens past the last offset: the output is 0
   kBadSlot,  // a slot past the pool: the output is NaN
 };
 
@@ -32,11 +32,14 @@ CONV_INLINE int64_t sequences_with_padding(const Conv& conv) {
   return conv.sequences + (conv.cu_seqlens ? 1 : 0);
 }
 
+CONV_INLINE int64_t clamp_offset(const Conv& conv, int64_t offset) {
+  return offset < 0 ? 0 : offset > conv.length ? conv.length : offset;
+}
+
 // Where sequence `index` begins in a varlen batch.
 CONV_INLINE int64_t varlen_begin(const Conv& conv, int64_t index) {
   if (index > conv.sequences) return conv.length;
-  const int64_t offset = conv.cu_seqlens(index);
-  return offset < 0 ? 0 : offset > conv.length ? conv.length : offset;
+  return clamp_offset(conv, conv.cu_seqlens(index));
 }
 
 CONV_INLINE int64_t floor_modulo(int64_t value, int64_t modulus) {
@@ -44,8 +47,18 @@ CONV_INLINE int64_t floor_modulo(int64_t value, int64_t modulus) {
   return remainder < 0 ? remainder + modulus : remainder;
 }
 
-CONV_INLINE Status slot_status(int64_t slots, int64_t slot) {
-  return slot < 0 ? Status::kPadding : slot < slots ? Status::kLive : Status::kBadSlot;
+CONV_INLINE Status slot_status(int64_t slot, int64_t slots, int64_t pad_slot) {
+  if (slot < 0 || slot == pad_slot) return Status::kPadding;
+  return slot < slots ? Status::kLive : Status::kBadSlot;
+}
+
+CONV_INLINE Status slot_status(int64_t slot, const States& states) {
+  return slot_status(slot, states.slots, states.pad_slot);
+}
+
+// Whether a sequence's output is left as it is.
+CONV_INLINE bool is_kept(Status status, bool keeps_padding) {
+  return keeps_padding && status == Status::kPadding;
 }
 
 // `index` is below sequences_with_padding(conv).
@@ -69,7 +82,7 @@ CONV_INLINE Sequence sequence_at(const Conv& conv, int64_t index) {
   if (!states.values && !states.slot_of) return sequence;
   if (states.slot_of) {
     sequence.slot = states.slot_of(index);
-    sequence.status = slot_status(states.slots, sequence.slot);
+    sequence.status = slot_status(sequence.slot, states);
   }
   sequence.has_state = states.values && sequence.status == Status::kLive &&
                        (!states.has_values || states.has_values(index) != 0);

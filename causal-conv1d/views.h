@@ -40,7 +40,7 @@ enum class IndexType : int32_t { kBool, kInt32, kInt64 };
 
 // Integers indexed by batch, or by (batch, time).
 struct IndexView {
-  const void* data = nullptr;
+  void* data = nullptr;
   int64_t batch_stride = 0;
   int64_t time_stride = 0;
   IndexType type = IndexType::kInt32;
@@ -52,6 +52,13 @@ struct IndexView {
     if (type == IndexType::kInt32) return static_cast<const int32_t*>(data)[offset];
     if (type == IndexType::kInt64) return static_cast<const int64_t*>(data)[offset];
     return static_cast<const uint8_t*>(data)[offset];
+  }
+
+  // Not for flags.
+  CONV_INLINE void set(int64_t batch, int64_t time, int32_t value) const {
+    const int64_t offset = batch * batch_stride + time * time_stride;
+    if (type == IndexType::kInt32) static_cast<int32_t*>(data)[offset] = value;
+    if (type == IndexType::kInt64) static_cast<int64_t*>(data)[offset] = value;
   }
 };
 

@@ -37,12 +37,19 @@ class Argument {
   Argument(const char* name, const std::optional<Tensor>& tensor)
       : Argument(name, tensor ? &*tensor : nullptr) {}
 
+  explicit operator bool() const { return tensor_ != nullptr; }
   const char* name() const { return name_; }
   const Tensor& tensor() const { return *tensor_; }
   Sizes sizes() const { return sizes_; }
   int64_t size(int axis) const { return sizes_[axis]; }
   int32_t torch_dtype() const { return dtype_; }
   Device device() const { return device_; }
+
+  // 0 for an axis that the tensor lacks, or of size 1.
+  int64_t stride(int axis) const {
+    const bool steps = axis >= 0 && axis < static_cast<int>(sizes_.size()) && sizes_[axis] > 1;
+    return steps ? strides_[axis] : 0;
+  }
 
   const Argument& shaped(Sizes wanted) const {
     const auto fits = [](int64_t want, int64_t got) { return want == kAny || want == got; };
@@ -127,11 +134,6 @@ class Argument {
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor_->get(), &bytes));
     if (bytes == 0) fail(name_, " must have memory for its elements, got a freed storage");
     return tensor_->data_ptr();
-  }
-
-  int64_t stride(int axis) const {
-    const bool steps = axis >= 0 && axis < static_cast<int>(sizes_.size()) && sizes_[axis] > 1;
-    return steps ? strides_[axis] : 0;
   }
 
   const char* dtype_name() const { return torch::headeronly::toString(tensor_->scalar_type()); }

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "argument.h"
+#include "draft.h"
 #include "ops.h"
-#include "problem.h"
 
 namespace causal_conv1d::ops {
 
@@ -114,6 +114,62 @@ inline Conv describe_prefill(const Argument& x, const Tensor& conv_state, const 
   conv.states.has_values =
       Argument("has_initial_state", has_initial_state).shaped({conv.sequences}).beside(x).flags();
   return conv;
+}
+
+inline Conv describe_draft(const Argument& x, const Tensor& conv_state, const Tensor& weight,
+                           const OptionalTensor& bias, const OptionalTensor& cu_seqlens,
+                           const OptionalTensor& conv_state_indices, int64_t activation,
+                           int64_t dilation, int slices = 1) {
+  Conv conv = describe_batch(x.shaped({kAny, kAny, kAny}), slices);
+  if (conv.length > kMaxDraftTokens)
+    fail("x must have at most ", kMaxDraftTokens, " tokens, got ", conv.length);
+  conv.filter = describe_filter(conv, x, {"weight", weight}, {"bias", bias}, activation, dilation);
+  if (cu_seqlens) cut_into_sequences(conv, x, {"cu_seqlens", cu_seqlens});
+  conv.states = describe_pool(conv, x, {"conv_state", conv_state},
+                              {"conv_state_indices", conv_state_indices});
+  return conv;
+}
+
+inline Windows describe_windows(const Conv& conv, const Argument& x, const Argument& values,
+                                const Argument& row_of) {
+  if (row_of && !values) fail("windows must be given with window_indices");
+  if (!values) return {};
+  values.shaped({kAny, kAny, conv.channels, conv.filter.history()}).beside(x).writable();
+  const Windows windows = {
+      true,           values.view({0, 2, 3}), values.stride(1),
+      values.size(0), values.size(1),         row_of.shaped({conv.sequences}).beside(x).indices()};
+  if (!row_of && windows.rows < conv.sequences)
+    fail("windows must have a row for each of the ", conv.sequences, " sequences");
+  if (!conv.cu_seqlens && windows.steps < conv.length)
+    fail("windows must have a step for each of the ", conv.length, " tokens");
+  return windows;
+}
+
+inline Drafts describe_drafts(const Conv& conv, const Argument& x,
+                              const OptionalTensor& num_accepted, const OptionalTensor& parents,
+                              const OptionalTensor& first_child, const OptionalTensor& next_sibling,
+                              const OptionalTensor& parents_out, const OptionalTensor& windows,
+                              const OptionalTensor& window_indices) {
+  const auto of_tokens = [&](const Argument& argument) {
+    return argument.shaped({conv.batch_size, conv.length}).beside(x).indices();
+  };
+  const int links = first_child.has_value() + next_sibling.has_value() + parents_out.has_value();
+  if (links > 0 && (links < 3 || parents || conv.cu_seqlens))
+    fail(
+        "first_child must come with next_sibling and parents_out, and without parents and "
+        "cu_seqlens");
+  const Drafts drafts = {
+      Argument("num_accepted", num_accepted).shaped({conv.sequences}).beside(x).indices(),
+      links ? of_tokens(Argument("parents_out", parents_out).writable())
+            : of_tokens({"parents", parents}),
+      of_tokens({"first_child", first_child}), of_tokens({"next_sibling", next_sibling}),
+      describe_windows(conv, x, {"windows", windows}, {"window_indices", window_indices})};
+  if (num_accepted && !conv.cu_seqlens && conv.length > slot_tokens(conv))
+    fail("conv_state must have room for ", conv.length, " tokens with num_accepted");
+  if (drafts.parents && drafts.windows.values &&
+      windows_overlap(drafts.windows, conv.filter.history()))
+    fail("windows must not overlap each other for a tree");
+  return drafts;
 }
 
 // All but `dout`.

@@ -35,6 +35,14 @@ Tensor prefill(const Tensor& x, const Tensor& conv_state, const Tensor& weight,
                const OptionalTensor& conv_state_indices, const OptionalTensor& has_initial_state,
                int64_t activation, int64_t dilation);
 
+Tensor draft(const Tensor& x, const Tensor& conv_state, const Tensor& weight,
+             const OptionalTensor& bias, const OptionalTensor& cu_seqlens,
+             const OptionalTensor& conv_state_indices, const OptionalTensor& num_accepted,
+             const OptionalTensor& parents, const OptionalTensor& first_child,
+             const OptionalTensor& next_sibling, const OptionalTensor& parents_out,
+             const OptionalTensor& windows, const OptionalTensor& window_indices,
+             int64_t activation, int64_t dilation);
+
 Tensor varlen_states(const Tensor& x, const Tensor& cu_seqlens, int64_t state_len);
 
 // The same with a fusion. Where no kernel serves the call, they decline: they write nothing, and
@@ -53,15 +61,27 @@ bool fused_backward(const Tensor& x, const Tensor& weight, const OptionalTensor&
                     int64_t activation, int64_t dilation, int64_t fusion, Sizes sizes,
                     Sizes head_sizes, double eps);
 
-Tensors fused_update(const Tensor& x, const Tensor& conv_state, const Tensor& weight,
-                     const OptionalTensor& bias, const OptionalTensor& cache_seqlens,
-                     const OptionalTensor& conv_state_indices, int64_t activation, int64_t dilation,
-                     int64_t fusion, Sizes sizes, Sizes head_sizes, double eps);
+// The ops on a pool decline likewise. Their fusion may be none, and `outs` empty for new outputs.
+Tensors try_update(const Tensor& x, const Tensor& conv_state, const Tensor& weight,
+                   const OptionalTensor& bias, const OptionalTensor& cache_seqlens,
+                   const OptionalTensor& conv_state_indices, int64_t activation, int64_t dilation,
+                   int64_t pad_slot_id, Tensors outs, int64_t fusion, Sizes sizes, Sizes head_sizes,
+                   double eps);
 
-Tensors fused_prefill(const Tensor& x, const Tensor& conv_state, const Tensor& weight,
-                      const OptionalTensor& bias, const Tensor& cu_seqlens,
-                      const OptionalTensor& conv_state_indices,
-                      const OptionalTensor& has_initial_state, int64_t activation, int64_t dilation,
-                      int64_t fusion, Sizes sizes, Sizes head_sizes, double eps);
+Tensors try_prefill(const Tensor& x, const Tensor& conv_state, const Tensor& weight,
+                    const OptionalTensor& bias, const Tensor& cu_seqlens,
+                    const OptionalTensor& conv_state_indices,
+                    const OptionalTensor& has_initial_state, int64_t activation, int64_t dilation,
+                    int64_t pad_slot_id, Tensors outs, int64_t fusion, Sizes sizes,
+                    Sizes head_sizes, double eps);
+
+Tensors try_draft(const Tensor& x, const Tensor& conv_state, const Tensor& weight,
+                  const OptionalTensor& bias, const OptionalTensor& cu_seqlens,
+                  const OptionalTensor& conv_state_indices, const OptionalTensor& num_accepted,
+                  const OptionalTensor& parents, const OptionalTensor& first_child,
+                  const OptionalTensor& next_sibling, const OptionalTensor& parents_out,
+                  const OptionalTensor& windows, const OptionalTensor& window_indices,
+                  int64_t activation, int64_t dilation, int64_t pad_slot_id, Tensors outs,
+                  int64_t fusion, Sizes sizes, Sizes head_sizes, double eps);
 
 }  // namespace causal_conv1d::ops

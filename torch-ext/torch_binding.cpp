@@ -19,16 +19,24 @@
 #define UPDATE POOL_TENSORS "Tensor? cache_seqlens, Tensor? conv_state_indices, " OPTIONS
 #define SEQUENCES "Tensor cu_seqlens, Tensor? conv_state_indices, Tensor? has_initial_state, "
 #define PREFILL POOL_TENSORS SEQUENCES OPTIONS
+#define DRAFT                                                                                     \
+  POOL_TENSORS                                                                                    \
+      "Tensor? cu_seqlens, Tensor? conv_state_indices, Tensor? num_accepted, Tensor? parents, "   \
+      "Tensor? first_child, Tensor? next_sibling, Tensor(b!)? parents_out, Tensor(c!)? windows, " \
+      "Tensor? window_indices, " OPTIONS
+#define OUTPUTS ", int pad_slot_id, Tensor(d!)[] outs" FUSION ") -> Tensor[]"
 
 STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, library) {
   library.def("forward(" FORWARD ") -> Tensor");
   library.def("backward(" CONV_TENSORS "Tensor dout, " GRADIENTS ") -> ()");
   library.def("update(" UPDATE ") -> Tensor");
   library.def("prefill(" PREFILL ") -> Tensor");
+  library.def("draft(" DRAFT ") -> Tensor");
   library.def("fused_forward(" FORWARD FUSION ") -> Tensor[]");
   library.def("fused_backward(" CONV_TENSORS "Tensor[] douts, " GRADIENTS FUSION ") -> bool");
-  library.def("fused_update(" UPDATE FUSION ") -> Tensor[]");
-  library.def("fused_prefill(" PREFILL FUSION ") -> Tensor[]");
+  library.def("try_update(" UPDATE OUTPUTS);
+  library.def("try_prefill(" PREFILL OUTPUTS);
+  library.def("try_draft(" DRAFT OUTPUTS);
   library.def("varlen_states(Tensor x, Tensor cu_seqlens, int state_len) -> Tensor");
   library.def("force_route(str settings) -> str");
   library.def("record_routes(bool begins) -> str");
@@ -50,10 +58,12 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CPU, library) {
   library.impl("backward", TORCH_BOX(&causal_conv1d::ops::backward));
   library.impl("update", TORCH_BOX(&causal_conv1d::ops::update));
   library.impl("prefill", TORCH_BOX(&causal_conv1d::ops::prefill));
+  library.impl("draft", TORCH_BOX(&causal_conv1d::ops::draft));
   library.impl("fused_forward", TORCH_BOX(&causal_conv1d::ops::fused_forward));
   library.impl("fused_backward", TORCH_BOX(&causal_conv1d::ops::fused_backward));
-  library.impl("fused_update", TORCH_BOX(&causal_conv1d::ops::fused_update));
-  library.impl("fused_prefill", TORCH_BOX(&causal_conv1d::ops::fused_prefill));
+  library.impl("try_update", TORCH_BOX(&causal_conv1d::ops::try_update));
+  library.impl("try_prefill", TORCH_BOX(&causal_conv1d::ops::try_prefill));
+  library.impl("try_draft", TORCH_BOX(&causal_conv1d::ops::try_draft));
   library.impl("varlen_states", TORCH_BOX(&causal_conv1d::ops::varlen_states));
 }
 

@@ -51,11 +51,36 @@ void check_indices(const Conv& conv) {
   }
   const States& states = conv.states;
   for (int64_t index = 0; states.slot_of && index < conv.sequences; ++index) {
-    if (slot_status(states.slots, states.slot_of(index)) == Status::kBadSlot) {
+    if (slot_status(states.slot_of(index), states) == Status::kBadSlot) {
       refuse("conv_state_indices must be below the " + to_string(states.slots) +
                  " slots of conv_state",
              states.slot_of(index), index);
     }
+  }
+}
+
+// After check_indices. Python says which value is wrong.
+void check_drafts(const Conv& conv, const Drafts& drafts) {
+  for (int64_t index = 0; index < conv.sequences; ++index) {
+    const DraftSequence sequence = DraftIndices(conv, drafts, index).sequence(conv, drafts);
+    if (sequence.length == 0 || sequence.status == Status::kPadding) continue;
+    if (sequence.status == Status::kBadSlot) {
+      throw std::runtime_error("sequence " + to_string(index) +
+                               " does not fit its num_accepted, conv_state or windows");
+    }
+    for (int token = 1; drafts.parents && !drafts.first_child && token < sequence.length; ++token) {
+      const int64_t parent = drafts.parents(sequence.batch, sequence.begin + token);
+      if (parent != position_before(drafts, sequence, token))
+        refuse("parents must name an earlier token", parent, sequence.begin + token);
+    }
+  }
+}
+
+void fill_parents(const Conv& conv, const Drafts& drafts) {
+  for (int64_t batch = 0; batch < conv.batch_size; ++batch) {
+    if (sequence_at(conv, batch).status != Status::kLive) continue;
+    for (int token = 0; token < conv.length; ++token)
+      drafts.parents.set(batch, token, parent_by_links(drafts, batch, token));
   }
 }
 
@@ -109,6 +134,28 @@ void backward(const Conv& conv, const Gradients& gradients, Context& context) {
 
 bool fused_forward(const Conv&, const Fused&, const View&, Context&) { return false; }
 bool fused_backward(const Conv&, const Fused&, const Gradients&, Context&) { return false; }
-bool fused_update(const Conv&, const Fused&, Context&) { return false; }
+
+bool try_update(const Conv& conv, const Fused& fused, Context& context) {
+  const View& out = fused.parts[0].view;
+  if (fused.fusion != Fusion::kNone) return false;
+  if (out.data != conv.x.data) {
+    update(conv, out, context);
+    return true;
+  }
+  // A forward reads `x` again after it has written outputs. A chain of drafts doesn't, and it does
+  // the same to a slot that holds just the history.
+  const bool is_chain = conv.states.columns == conv.filter.history() &&
+                        !conv.states.ring_position && conv.length <= kMaxDraftTokens;
+  return is_chain && try_draft(conv, {}, fused, context);
+}
+
+bool try_draft(const Conv& conv, const Drafts& drafts, const Fused& fused, Context& context) {
+  if (fused.fusion != Fusion::kNone) return false;
+  check_indices(conv);
+  check_drafts(conv, drafts);
+  if (drafts.first_child) fill_parents(conv, drafts);
+  if (conv.x) kernels().draft(conv, drafts, fused.parts[0].view, context);
+  return true;
+}
 
 }  // namespace causal_conv1d

@@ -4,8 +4,9 @@
 #define CONV_ISA baseline
 #define CONV_LANES 4
 #include "backward.h"
+#include "draft.h"
 #include "forward.h"
 
 namespace causal_conv1d::cpu {
-const Kernels kBaseline = {baseline::forward, baseline::backward};
+const Kernels kBaseline = {baseline::forward, baseline::backward, baseline::draft};
 }

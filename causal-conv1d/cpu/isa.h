@@ -19,6 +19,7 @@
 #endif
 
 #include "../backend.h"
+#include "../draft.h"
 #include "plan.h"
 #include "prefetch.h"
 #include "scalar_math.h"
@@ -46,6 +47,7 @@ struct StateOutput {
 struct Kernels {
   void (*forward)(const Conv&, const View& out, const StateOutput&, Context&);
   void (*backward)(const Conv&, const Gradients&, Context&);
+  void (*draft)(const Conv&, const Drafts&, const View& out, Context&);
 };
 
 extern const Kernels kBaseline, kAvx2, kAvx512;

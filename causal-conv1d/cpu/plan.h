@@ -105,6 +105,22 @@ inline Plan backward_plan(const Conv& conv, const View& dout, int lanes) {
                    kTokensForEachPartial * (conv.filter.width + 1));
 }
 
+// Vectors run across channels, and a tile holds a whole sequence of up to `longest` tokens.
+inline Plan draft_plan(const Conv& conv, int longest, int lanes) {
+  constexpr int kTileFloats = 8192;
+  Plan plan;
+  plan.group_channels = lanes;
+  plan.halo = conv.filter.history();
+  plan.tile_tokens = std::max({plan.halo, longest, 1});
+  plan.groups = divide_up(conv.channels, lanes);
+  const int fitting = kTileFloats / ((plan.tile_tokens + plan.halo) * lanes);
+  plan.block_groups = static_cast<int>(std::clamp<int64_t>(fitting, 1, plan.groups));
+  plan.splits = 1;
+  plan.tokens = start_of(conv, sequences_with_padding(conv));
+  plan.grain = divide_up(kElementsWorthAThread, lanes * std::max<int64_t>(plan.tokens, 1));
+  return plan;
+}
+
 // Neighbouring channels that one thread computes together, over one split.
 struct Block {
   int64_t split = 0;

@@ -39,6 +39,12 @@ Device describe_device(int index) {
           cycles > 0 ? static_cast<int>(bytes / cycles) : 0};
 }
 
+Call on_pool(Op op, const Conv& conv, const Fused& fused, const Drafts& drafts) {
+  const bool is_fused = fused.fusion != Fusion::kNone;
+  return {op,    conv, fused.parts[0].view, conv.states.values, {}, is_fused ? fused : Fused{},
+          drafts};
+}
+
 // False where the plan has no main kernel.
 bool run(Call&& call, Context& context) {
   const Device device = remember(context.device, [&] { return describe_device(context.device); });
@@ -109,9 +115,12 @@ bool fused_backward(const Conv& conv, const Fused& fused, const Gradients& gradi
   return gpu::run(std::move(call), context);
 }
 
-bool fused_update(const Conv& conv, const Fused& fused, Context& context) {
-  return gpu::run({gpu::Op::kUpdate, conv, fused.parts[0].view, conv.states.values, {}, fused},
-                  context);
+bool try_update(const Conv& conv, const Fused& fused, Context& context) {
+  return gpu::run(gpu::on_pool(gpu::Op::kUpdate, conv, fused, {}), context);
+}
+
+bool try_draft(const Conv& conv, const Drafts& drafts, const Fused& fused, Context& context) {
+  return gpu::run(gpu::on_pool(gpu::Op::kDraft, conv, fused, drafts), context);
 }
 
 }  // namespace causal_conv1d

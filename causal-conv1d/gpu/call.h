@@ -5,7 +5,7 @@
 
 namespace causal_conv1d::gpu {
 
-enum class Op { kForward, kBackward, kUpdate, kLastInputs };
+enum class Op { kForward, kBackward, kUpdate, kDraft, kLastInputs };
 
 struct Call {
   Op op;
@@ -14,6 +14,7 @@ struct Call {
   View final_states;  // in an update, the pool itself
   Gradients gradients;
   Fused fused;  // with a fusion, `out` or `dout` is its first part
+  Drafts drafts;
 
   bool is_fused() const { return fused.fusion != Fusion::kNone; }
 
@@ -33,20 +34,26 @@ enum Option : Options {
   kHasInitialState = 1 << 6,
   kRing = 1 << 7,  // `cache_seqlens`
   kFused = 1 << 8,
+  kKeepsPadding = 1 << 9,  // `out=`, where there can be padding
+  kInPlace = 1 << 10,      // `out` is `x`
+  kTree = 1 << 11,
 };
 
-// What a kernel supports by finding its sequences with sequence_at().
+// What a kernel supports by finding its sequences with sequence_at(), and asking is_kept().
 constexpr Options kSequenceOptions =
-    kCuSeqlens | kStates | kVarlenStates | kSlots | kHasInitialState | kRing;
+    kCuSeqlens | kStates | kVarlenStates | kSlots | kHasInitialState | kRing | kKeepsPadding;
 
 inline Options options_of(const Call& call) {
   // These name every field, so a new one doesn't compile until someone has looked at it here.
-  const auto& [op, conv, out, final_states, gradients, fused] = call;
-  const auto& [x, batch_size, channels, length, sequences, filter, seq_idx, cu_seqlens, states] =
-      conv;
+  const auto& [op, conv, out, final_states, gradients, fused, drafts] = call;
+  const auto& [x, batch_size, channels, length, sequences, filter, seq_idx, cu_seqlens, states,
+               keeps_padding] = conv;
   const auto& [weight, bias, width, dilation, activation] = filter;
-  const auto& [initial_states, slots, columns, slot_of, has_values, ring_position] = states;
+  const auto& [initial_states, slots, columns, slot_of, has_values, ring_position, pad_slot] =
+      states;
   const auto& [dout, dfinal, dx, dweight, dbias, dinitial] = gradients;
+  // Only the draft kernels get these, and both take counts and windows.
+  const auto& [num_accepted, parents, first_child, next_sibling, windows] = drafts;
 
   const bool has_states = initial_states || final_states || dfinal || dinitial;
   Options options = 0;
@@ -59,6 +66,9 @@ inline Options options_of(const Call& call) {
   if (has_values) options |= kHasInitialState;
   if (ring_position) options |= kRing;
   if (call.is_fused()) options |= kFused;
+  if (keeps_padding && (slot_of || cu_seqlens)) options |= kKeepsPadding;
+  if (out && out.data == x.data) options |= kInPlace;
+  if (parents) options |= kTree;
   return options;
 }
 

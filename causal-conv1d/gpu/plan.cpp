@@ -13,12 +13,12 @@ class Planner {
           Plan& plan)
       : call_(call), device_(device), tuning_(tuning), forced_(forced), plan_(plan) {}
 
-  // False for a fused call that no kernel serves.
+  // False for a call that is fused or in place, and that no kernel serves.
   bool fill_plan() {
     const Activation activation = call_.conv.filter.activation;
     if (compiled_activation(call_.fused.fusion, activation) != activation) return false;
     if (call_.result() && !choose_main_kernel()) {
-      if (call_.is_fused()) return false;
+      if (options_of(call_) & (kFused | kInPlace)) return false;
       throw std::runtime_error(forced_.empty() ? "causal_conv1d: no kernel supports this call"
                                                : "the forced kernel '" + std::string(forced_) +
                                                      "' is unknown or cannot serve this call");
@@ -41,8 +41,10 @@ class Planner {
       return choose_among<ChannelLastFastBackward, ChannelLastBackward, ChannelFirstBackward,
                           StagedBackward, GenericBackward>(tuning_.brief_backward_tokens);
     }
+    if (call_.op == Op::kDraft) return consider<FastDraft>(true) || consider<GeneralDraft>(true);
     if (call_.op == Op::kUpdate) {
-      const bool is_decode = call_.conv.length <= max_decode_tokens();
+      const bool is_decode =
+          call_.conv.length <= max_decode_tokens() || (options_of(call_) & kInPlace);
       if (consider<FastDecode>(is_decode) || consider<GeneralDecode>(is_decode)) return true;
     }
     return choose_among<ChannelLastFastForward, ChannelLastForward, ChannelFirstForward,
@@ -144,8 +146,9 @@ class Planner {
 Plan make_plan(const Call& call, const Device& device, const Tuning& tuning,
                std::string_view forced_kernel) {
   Plan plan;
-  // An update with no tokens leaves the pool as it is.
-  if (call.conv.channels == 0 || (call.op == Op::kUpdate && !call.out)) return plan;
+  // With no tokens, a pool stays as it is.
+  const bool changes_pool = call.op == Op::kUpdate || call.op == Op::kDraft;
+  if (call.conv.channels == 0 || (changes_pool && !call.out)) return plan;
   if (!Planner(call, device, tuning, forced_kernel, plan).fill_plan()) plan = {};
   plan.for_each_launch([&](const Launch& launch) {
     if (launch.blocks > device.max_blocks(kThreads)) {

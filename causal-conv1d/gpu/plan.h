@@ -9,14 +9,15 @@
 #include "channel_first/plan.h"
 #include "channel_last/plan.h"
 #include "decode/plan.h"
+#include "draft/plan.h"
 #include "generic/plan.h"
 
 namespace causal_conv1d::gpu {
 
-using MainKernel =
-    std::variant<ChannelLastFastForward, ChannelLastFastBackward, ChannelLastForward,
-                 ChannelLastBackward, ChannelFirstForward, ChannelFirstBackward, StagedForward,
-                 StagedBackward, GenericForward, GenericBackward, FastDecode, GeneralDecode>;
+using MainKernel = std::variant<ChannelLastFastForward, ChannelLastFastBackward, ChannelLastForward,
+                                ChannelLastBackward, ChannelFirstForward, ChannelFirstBackward,
+                                StagedForward, StagedBackward, GenericForward, GenericBackward,
+                                FastDecode, GeneralDecode, FastDraft, GeneralDraft>;
 
 // The launches, in order. Those that write scratch give its size.
 struct Plan {
@@ -40,7 +41,8 @@ struct Plan {
 };
 
 // `forced_kernel` names the main kernel, with or without its "_forward" or "_backward". It is an
-// error if that one cannot serve the call. A fused call that no kernel serves gets an empty plan.
+// error if that one cannot serve the call. A call that is fused or in place gets an empty plan if
+// no kernel serves it.
 Plan make_plan(const Call& call, const Device& device, const Tuning& tuning,
                std::string_view forced_kernel = {});
 

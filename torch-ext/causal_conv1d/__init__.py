@@ -11,6 +11,7 @@ from . import (
 )
 from ._backends import backend_for
 from ._distributed.sequence_parallel import causal_conv1d_sequence_parallel
+from ._draft import causal_conv1d_draft
 from ._functions import (
     causal_conv1d_fn,
     causal_conv1d_prefill,
@@ -33,6 +34,7 @@ __all__ = [
     "Residual",
     "Split",
     "backend_for",
+    "causal_conv1d_draft",
     "causal_conv1d_fn",
     "causal_conv1d_prefill",
     "causal_conv1d_sequence_parallel",

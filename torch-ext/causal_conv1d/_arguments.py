@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -68,6 +69,29 @@ class Prefill(NamedTuple):
     dilation: int
 
 
+class Draft(NamedTuple):
+    """A tree comes as `parents`, or as the two links, which are turned into `parents_out`."""
+
+    x: Tensor
+    conv_state: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    cu_seqlens: Tensor | None
+    conv_state_indices: Tensor | None
+    num_accepted: Tensor | None
+    parents: Tensor | None
+    first_child: Tensor | None
+    next_sibling: Tensor | None
+    parents_out: Tensor | None
+    windows: Tensor | None
+    window_indices: Tensor | None
+    activation: int
+    dilation: int
+
+
+PoolCall = Update | Prefill | Draft
+
+
 class VarlenStates(NamedTuple):
     x: Tensor
     cu_seqlens: Tensor
@@ -87,9 +111,23 @@ OPS: dict[str, Any] = {
     "backward": split_conv,
     "update": lambda *arguments: (Update(*arguments),),
     "prefill": lambda *arguments: (Prefill(*arguments),),
+    "draft": lambda *arguments: (Draft(*arguments),),
     "varlen_states": lambda *arguments: (VarlenStates(*arguments),),
 }
 
 # These take the arguments of the op without the prefix, then `Fusion._options`.
-FUSED_OPS = ("fused_forward", "fused_backward", "fused_update", "fused_prefill")
+FUSED_OPS = ("fused_forward", "fused_backward")
 FUSION_OPTION_COUNT = 4
+# The same, with `pad_slot_id` and a list of given outputs before the fusion, which may be none.
+TRIED_OPS = {"update": "try_update", "prefill": "try_prefill", "draft": "try_draft"}
+NO_PAD_SLOT = -1
+NO_FUSION = 0, (), (), 0.0
+
+
+def changed_by(op: str, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
+    """The arguments that "update", "prefill" or "draft" writes to."""
+    if op != "draft":
+        return (arguments[1],)
+    call = Draft(*arguments)
+    written = call.conv_state, call.parents_out, call.windows
+    return tuple(tensor for tensor in written if tensor is not None)

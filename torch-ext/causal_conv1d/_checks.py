@@ -6,24 +6,26 @@ is traced, a condition on an unbacked size passes: the op checks it again at run
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from ._arguments import IDENTITY, RELU, SILU, Conv, Prefill, Update, VarlenStates
+from ._arguments import IDENTITY, RELU, SILU, Conv, Draft, PoolCall, Prefill, Update, VarlenStates
 from ._torch.modes import address_of, as_index, is_eager, is_freed, is_known
 
 MAX_WIDTH = 256
 MAX_HISTORY = 1024
-_MAX_INT64 = 2**63 - 1
+MAX_DRAFT_TOKENS = 2**24
+MAX_INT64 = 2**63 - 1
 
 _ACTIVATIONS = {None: IDENTITY, "identity": IDENTITY, "silu": SILU, "swish": SILU, "relu": RELU}
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-_INDICES = (torch.int32, torch.int64)
-_FLAGS = (torch.bool, *_INDICES)
+INDICES = (torch.int32, torch.int64)
+_FLAGS = (torch.bool, *INDICES)
 
 
 class ArgumentError(ValueError, RuntimeError):
@@ -110,7 +112,7 @@ def _check_weight(x: Tensor, weight: Tensor) -> None:
     check_tensor("weight", weight, (channels, "width"), x)
 
 
-def _check_filter(call: Conv | Update | Prefill) -> int:
+def _check_filter(call: Conv | PoolCall) -> int:
     """Returns the length of the history."""
     x, dilation = call.x, call.dilation
     _check_weight(x, call.weight)
@@ -126,7 +128,7 @@ def _check_filter(call: Conv | Update | Prefill) -> int:
             f"dilation must keep (width - 1) * dilation at most {MAX_HISTORY}, "
             f"got {dilation} with a weight of width {width}"
         )
-    if is_known(dilation > _MAX_INT64):
+    if is_known(dilation > MAX_INT64):
         raise ArgumentError(f"dilation must fit in 64 bits, got {dilation}")
     return history
 
@@ -138,7 +140,7 @@ def _has_readable_values(indices: Tensor) -> bool:
 
 def check_offsets(offsets: Tensor, x: Tensor, name: str = "cu_seqlens") -> int:
     """`x` is (1, channels, tokens) or (tokens, channels). Returns the number of sequences."""
-    check_tensor(name, offsets, ("sequences + 1",), x, _INDICES)
+    check_tensor(name, offsets, ("sequences + 1",), x, INDICES)
     if is_known(offsets.shape[0] == 0):
         raise ArgumentError(f"{name} must hold at least one offset, got none")
     batch_size, tokens = (x.shape[0], x.shape[2]) if x.dim() == 3 else (1, x.shape[0])
@@ -160,7 +162,7 @@ def check_conv(conv: Conv) -> tuple[int, int, int]:
     check_tensor("x", x, ("batch", "channels", "length"), x)
     sequences, channels, length = x.shape
     history = _check_filter(conv)
-    check_tensor("seq_idx", conv.seq_idx, (sequences, length), x, _INDICES, optional=True)
+    check_tensor("seq_idx", conv.seq_idx, (sequences, length), x, INDICES, optional=True)
     if conv.cu_seqlens is not None and conv.seq_idx is None:
         sequences = check_offsets(conv.cu_seqlens, x)
     shape = (sequences, channels, history)
@@ -168,10 +170,10 @@ def check_conv(conv: Conv) -> tuple[int, int, int]:
     return shape
 
 
-def _check_pool(call: Update | Prefill, sequences: int, history: int) -> None:
+def _check_pool(call: PoolCall, sequences: int, history: int) -> None:
     x, slots = call.x, call.conv_state_indices
     check_tensor("conv_state", call.conv_state, ("slots", x.shape[1], "columns"), x, written=True)
-    check_tensor("conv_state_indices", slots, (sequences,), x, _INDICES, optional=True)
+    check_tensor("conv_state_indices", slots, (sequences,), x, INDICES, optional=True)
     pool_size, _, columns = call.conv_state.shape
     if is_known(columns < history):
         raise ArgumentError(
@@ -223,7 +225,7 @@ def update(call: Update) -> None:
     x, axes = call.x, ("batch", "channels", "length")
     check_tensor("x", x, axes[:2] if isinstance(x, Tensor) and x.dim() < 3 else axes, x)
     _check_pool(call, x.shape[0], _check_filter(call))
-    check_tensor("cache_seqlens", call.cache_seqlens, (x.shape[0],), x, _INDICES, optional=True)
+    check_tensor("cache_seqlens", call.cache_seqlens, (x.shape[0],), x, INDICES, optional=True)
 
 
 def prefill(call: Prefill) -> None:
@@ -236,10 +238,97 @@ def prefill(call: Prefill) -> None:
     check_tensor("has_initial_state", flags, (sequences,), x, _FLAGS, optional=True)
 
 
+def draft(call: Draft) -> None:
+    x, axes = call.x, ("batch", "channels", "length")
+    check_tensor("x", x, axes, x)
+    if is_known(x.shape[2] > MAX_DRAFT_TOKENS):
+        raise ArgumentError(f"x must have at most {MAX_DRAFT_TOKENS} tokens, got {x.shape[2]}")
+    history = _check_filter(call)
+    sequences = x.shape[0] if call.cu_seqlens is None else check_offsets(call.cu_seqlens, x)
+    _check_pool(call, sequences, history)
+    for name in ("num_accepted", "window_indices"):
+        check_tensor(name, getattr(call, name), (sequences,), x, INDICES, optional=True)
+    tokens = x.shape[0], x.shape[2]
+    check_tensor("parents", call.parents, tokens, x, INDICES, optional=True)
+    if any(link is not None for link in (call.first_child, call.next_sibling, call.parents_out)):
+        check_tensor("first_child", call.first_child, tokens, x, INDICES)
+        check_tensor("next_sibling", call.next_sibling, tokens, x, INDICES)
+        check_tensor("parents_out", call.parents_out, tokens, x, INDICES, written=True)
+        if call.parents is not None or call.cu_seqlens is not None:
+            raise ArgumentError("first_child must come without parents and cu_seqlens")
+    _check_windows(call, sequences, history)
+    if call.cu_seqlens is None:
+        _check_room(call, x.shape[2], history)
+    if _has_readable_values(x) and x.shape[2] > 0:
+        _check_draft_values(call, sequences, history)
+
+
+def _check_windows(call: Draft, sequences: int, history: int) -> None:
+    x, windows = call.x, call.windows
+    if windows is None:
+        if call.window_indices is not None:
+            raise ArgumentError("windows must be given with window_indices, got None")
+        return
+    check_tensor("windows", windows, ("rows", "steps", x.shape[1], history), x, written=True)
+    rows, steps = windows.shape[:2]
+    if call.window_indices is None and is_known(rows < sequences):
+        raise ArgumentError(
+            f"windows must have a row for each of the {sequences} sequences, got {rows}"
+        )
+    is_tree = call.parents is not None or call.first_child is not None
+    overlaps = is_known(windows.stride(1) == windows.stride(3)) and is_known(windows.numel() > 0)
+    if is_tree and overlaps and is_known(steps > 1) and is_known(history > 1):
+        raise ArgumentError(
+            f"windows must not overlap each other for a tree, got strides {windows.stride()}"
+        )
+
+
+def _check_room(call: Draft, tokens: int, history: int) -> None:
+    """`tokens` are those of the longest sequence."""
+    columns = call.conv_state.shape[2]
+    if call.num_accepted is not None and is_known(columns < history + tokens - 1):
+        raise ArgumentError(
+            f"conv_state must have at least {history + tokens - 1} columns for {tokens} tokens "
+            f"with num_accepted, got {columns}"
+        )
+    if call.windows is not None and is_known(call.windows.shape[1] < tokens):
+        raise ArgumentError(
+            f"windows must have a step for each of {tokens} tokens, got {call.windows.shape[1]}"
+        )
+
+
+def _check_draft_values(call: Draft, sequences: int, history: int) -> None:
+    """Skips padding and empty sequences, whose entries engines leave unset."""
+    length, slots = call.x.shape[2], call.conv_state_indices
+    offsets = torch.arange(sequences + 1) * length if call.cu_seqlens is None else call.cu_seqlens
+    for index, (begin, end) in enumerate(itertools.pairwise(offsets.tolist())):
+        if begin == end or (slots is not None and slots[index] < 0):
+            continue
+        _check_room(call, end - begin, history)
+        most = call.conv_state.shape[2] - history + 1
+        if call.num_accepted is not None and not 1 <= int(call.num_accepted[index]) <= most:
+            _refuse(f"num_accepted must be 1 to {most}", call.num_accepted, index)
+        if call.windows is not None and call.window_indices is not None:
+            rows = call.windows.shape[0]
+            if int(call.window_indices[index]) >= rows:
+                need = f"window_indices must be below the {rows} rows of windows"
+                _refuse(need, call.window_indices, index)
+        if call.parents is not None:
+            parents = call.parents.flatten()
+            for step, parent in enumerate(parents[begin + 1 : end].tolist(), 1):
+                if not 0 <= parent < step:
+                    need = f"parents must name an earlier token of the sequence, 0 to {step - 1}"
+                    _refuse(need, parents, begin + step)
+
+
+def _refuse(need: str, values: Tensor, index: int) -> NoReturn:
+    raise ArgumentError(f"{need}, got {int(values[index])} at index {index}")
+
+
 def varlen_states(call: VarlenStates) -> None:
     check_tensor("x", call.x, ("tokens", "channels"), call.x)
     check_offsets(call.cu_seqlens, call.x)
     if is_known(call.state_len < 0):
         raise ArgumentError(f"state_len must be at least 0, got {call.state_len}")
-    if is_known(call.state_len > _MAX_INT64):
+    if is_known(call.state_len > MAX_INT64):
         raise ArgumentError(f"state_len must fit in 64 bits, got {call.state_len}")

@@ -16,7 +16,7 @@ from ._backends import BACKENDS, formulas
 from ._checks import activation_code, as_integer
 from ._fusions import Gated, Residual, Split
 from ._ops import ops
-from ._torch import dispatch, fused
+from ._torch import dispatch, fused, pool
 from ._torch.modes import (
     any_requires_grad,
     is_eager,
@@ -141,6 +141,8 @@ def causal_conv1d_update(
     *,
     dilation: SupportsIndex = 1,
     fuse: Gated | Residual | Split | None = None,
+    pad_slot_id: SupportsIndex | None = None,
+    out: Tensor | tuple[Tensor, ...] | None = None,
 ) -> Any:
     """Convolves new tokens after the inputs in `conv_state`, and moves them into it.
 
@@ -152,6 +154,9 @@ def causal_conv1d_update(
         cache_seqlens: (B,). Makes each slot a ring: token j goes to column
             `(cache_seqlens[b] + j) % S`.
         conv_state_indices: (B,), each sequence's slot. A negative slot is padding, with output 0.
+        pad_slot_id: one more slot that is padding.
+        out: where to put the output. Its padding is left as it is. It may be `x`, except with
+            `Gated` or `Split`. With `Split` it is a tuple.
 
     Returns:
         The output, with the shape and dtype of `x`.
@@ -160,13 +165,13 @@ def causal_conv1d_update(
     if type(dilation) is not int:
         dilation = as_integer("dilation", dilation)
     arguments = (x, conv_state, weight, bias, cache_seqlens, conv_state_indices, code, dilation)
-    if fuse is not None:
-        return fused.on_pool("update", arguments, fuse)
+    if fuse is not None or pad_slot_id is not None or out is not None:
+        return pool.run("update", arguments, fuse, pad_slot_id, out)
     if not is_eager(x) or (is_grad_enabled() and any_requires_grad(x, conv_state, weight, bias)):
         return run_without_gradient("update", *arguments)
-    out = BACKENDS[x.device].update(*arguments)
+    result = BACKENDS[x.device].update(*arguments)
     mark_changed((conv_state,))
-    return out
+    return result
 
 
 def causal_conv1d_prefill(
@@ -181,6 +186,8 @@ def causal_conv1d_prefill(
     has_initial_state: Tensor | None = None,
     dilation: SupportsIndex = 1,
     fuse: Gated | Residual | Split | None = None,
+    pad_slot_id: SupportsIndex | None = None,
+    out: Tensor | tuple[Tensor, ...] | None = None,
 ) -> Any:
     """`causal_conv1d_update` for a varlen batch, at the speed of `causal_conv1d_fn`.
 
@@ -190,6 +197,7 @@ def causal_conv1d_prefill(
             alone, and columns past the last offset are padding.
         conv_state_indices: (N,), the slot of each sequence.
         has_initial_state: (N,). Where false, the slot counts as zeros.
+        out: as in `causal_conv1d_update`, but never `x`.
 
     Returns:
         The output, with the shape and dtype of `x`.
@@ -199,13 +207,7 @@ def causal_conv1d_prefill(
         dilation = as_integer("dilation", dilation)
     indices = (cu_seqlens, conv_state_indices, has_initial_state)
     arguments = (x, conv_state, weight, bias, *indices, code, dilation)
-    if fuse is not None:
-        return fused.on_pool("prefill", arguments, fuse)
-    if not is_eager(x) or (is_grad_enabled() and any_requires_grad(x, conv_state, weight, bias)):
-        return run_without_gradient("prefill", *arguments)
-    out = BACKENDS[x.device].prefill(*arguments)
-    mark_changed((conv_state,))
-    return out
+    return pool.run("prefill", arguments, fuse, pad_slot_id, out)
 
 
 def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: SupportsIndex) -> Tensor:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ._arguments import FUSION_OPTION_COUNT, OPS, Conv, Prefill, Update
+from ._arguments import FUSION_OPTION_COUNT, OPS, Conv, Draft, Prefill, Update
 from ._checks import ArgumentError, as_integer, check_tensor
 from ._results import as_fused_output
 from ._torch.modes import is_known
@@ -253,7 +253,7 @@ def check_type(fuse: object) -> None:
         raise TypeError(f"fuse must be Gated(), Residual(), Split(...) or None, got {got}")
 
 
-Call = TypeVar("Call", Conv, Update, Prefill)
+Call = TypeVar("Call", Conv, Update, Prefill, Draft)
 
 
 def check_input(call: Call, fuse: Fusion) -> None:

@@ -48,4 +48,4 @@ def causal_conv1d_update_ref(
     code = _checks.activation_code(activation)
     call = _arguments.Update(x, conv_state, weight, bias, cache_seqlens, None, code, dilation=1)
     _checks.update(call)
-    return _backends.formulas.update(call).to(x.dtype)
+    return _backends.pool_formulas.update(call).to(x.dtype)

@@ -15,14 +15,15 @@ struct VarlenIndex {
   IndexView seq_idx, cu_seqlens;
   int sequences;
   IndexView slot_of;
-  int64_t slots;
+  int64_t slots, pad_slot;
 
   explicit VarlenIndex(const Conv& conv)
       : seq_idx(conv.seq_idx),
         cu_seqlens(conv.cu_seqlens),
         sequences(static_cast<int>(conv.sequences)),
         slot_of(conv.states.slot_of),
-        slots(conv.states.slots) {}
+        slots(conv.states.slots),
+        pad_slot(conv.states.pad_slot) {}
 };
 
 // Only the narrow window takes varlen batches.
@@ -119,7 +120,7 @@ class Boundaries<Varlen::kCuSeqlens, kTokens, kSlots> {
     if (kSlots && index_.slot_of) {
 #pragma unroll 1
       for (int i = threadIdx.x; i < sequences_; i += kThreads)
-        statuses()[i] = slot_status(index_.slots, index_.slot_of(i));
+        statuses()[i] = slot_status(index_.slot_of(i), index_.slots, index_.pad_slot);
     }
     __syncthreads();
   }

@@ -97,8 +97,9 @@ __global__ void CONV_LAUNCH_BOUNDS(
       const auto result =
           seam.step(window, inputs[i].of, seam.compiled(conv.filter.activation), taps);
       char* target = out.take();
-      // An output that has some taps, but not all, is one of begin_sequence's.
-      const bool is_left_out = state_blocks > 0 && taps != 0 && taps != args.layout.taps;
+      // An output that has some taps, but not all, is one of begin_sequence's. Padding has none.
+      const bool is_left_out = taps == 0 ? kServesStates && conv.keeps_padding
+                                         : state_blocks > 0 && taps != args.layout.taps;
       if (!is_left_out) result.store(target);
     }
     return;

@@ -106,9 +106,9 @@ std::optional<ChannelLastFastForward> ChannelLastFastForward::plan(const Call& c
   launch.channels = channels;
   launch.syncs_stores = splits_sectors(call.out, tuning);
   // A simple kernel would reach the barrier before its loads arrive, so it wouldn't line up stores.
-  const bool is_simple = !(options_of(call) & (kStates | kSlots)) && !launch.syncs_stores &&
-                         filter.width == taps && filter.weight.dtype == conv.x.dtype &&
-                         FilterLayout(filter, 1).vectorizes;
+  const bool is_simple = !(options_of(call) & (kStates | kSlots | kKeepsPadding)) &&
+                         !launch.syncs_stores && filter.width == taps &&
+                         filter.weight.dtype == conv.x.dtype && FilterLayout(filter, 1).vectorizes;
   const auto keys = [&](bool simple) {
     return Keys(conv.x.dtype, taps, channels, tokens, varlen_of(conv), simple, fusion);
   };

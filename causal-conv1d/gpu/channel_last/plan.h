@@ -19,8 +19,8 @@ constexpr int kMaxSharedOffsets = 4 * kThreads;
 // The forward of training, and of prefill with or without a pool.
 struct ChannelLastFastForward : MainLaunch {
   static constexpr const char* kName = "channel_last_fast_forward";
-  static constexpr Options kSupports =
-      kSeqIdx | kCuSeqlens | kStates | kVarlenStates | kSlots | kHasInitialState | kFused;
+  static constexpr Options kSupports = kSeqIdx | kCuSeqlens | kStates | kVarlenStates | kSlots |
+                                       kHasInitialState | kFused | kKeepsPadding;
   // A simple call has no states, and a vectorizable filter of the window's width and `x`'s type.
   static constexpr const char* kKeyNames = "taps channels tokens varlen simple fusion";
   template <CompiledFor kTypes, int kChannels, int kTokens, Varlen kVarlen>

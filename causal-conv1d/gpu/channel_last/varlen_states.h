@@ -16,7 +16,7 @@ CONV_DEVICE void begin_sequence(const Seam<kFusion, T, kChannels>& seam, const C
   using Token = Vec<T, kChannels>;
   const TileStart start = {sequence, channel, 0, 1};
   TokenCursor x = start.cursor<T>(conv.x), out = start.cursor<T>(seam.own_part(whole_out));
-  if (sequence.status == Status::kPadding) return;  // the tiles write its zeros
+  if (sequence.status == Status::kPadding) return;  // its outputs are left to the tiles
   if (sequence.status == Status::kBadSlot)
     return fill_tokens<T, kChannels>(out, static_cast<int>(sequence.length),
                                      skipped_output(sequence.status));

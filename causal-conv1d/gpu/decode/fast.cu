@@ -1,6 +1,6 @@
 // A thread owns two or four channels of one batch entry, and holds their whole state in registers.
 // The state is read once and written once, as are `x` and `out`. The first loads are all issued
-// before any store.
+// before any store. No token is read after its output is written, so `out` may be `x`.
 //
 // A thread moves so few bytes that its instructions set the speed. So every size is a template
 // parameter, and the arguments are few.
@@ -33,7 +33,8 @@ struct Args {
   Tensor x, out, pool;
   const void *weight, *bias;
   IndexView slot_of;
-  int64_t slots;
+  int64_t slots, pad_slot;
+  bool keeps_padding;
   IndexView ring_position;
   FusionArgs fusion;
 };
@@ -79,7 +80,9 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, (kFastDecodeMinBlocks<kOneToken, kF
   int64_t slot = batch;
   if (args.slot_of) {
     slot = args.slot_of(batch);
-    if (const Status status = slot_status(args.slots, slot); status != Status::kLive) {
+    const Status status = slot_status(slot, args.slots, args.pad_slot);
+    if (status != Status::kLive) {
+      if (is_kept(status, args.keeps_padding)) return;
       x = args.x.entry<T>(batch) + channel;
       return put_skipped_outputs<kChannels>(status, length, [&](const auto& values) {
         store_output(seam.load(x), values);
@@ -139,6 +142,8 @@ void launch(const FastDecode& plan, const Call& call, const Workspace& workspace
                      conv.filter.bias.data,
                      conv.states.slot_of,
                      conv.states.slots,
+                     conv.states.pad_slot,
+                     conv.keeps_padding,
                      conv.states.ring_position,
                      FusionArgs(call)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {

@@ -69,6 +69,10 @@ struct ThreadState {
   }
 };
 
+CONV_DEVICE int64_t slot_of(const States& states, uint32_t batch) {
+  return states.slot_of ? states.slot_of(batch) : batch;
+}
+
 // 0 unless the state is a ring.
 CONV_DEVICE int64_t ring_position(const States& states, uint32_t batch) {
   return states.ring_position ? states.ring_position(batch) : 0;
@@ -118,9 +122,12 @@ CONV_DEVICE void update_channels(const Args& args, uint32_t batch, uint32_t chan
   load_tokens(length);
 
   const int64_t position = ring_position(states, batch);  // in flight together with the slot
-  const int64_t slot = states.slot_of ? states.slot_of(batch) : batch;
-  if (const Status status = slot_status(states.slots, slot); status != Status::kLive)
-    return put_skipped_outputs<kChannels>(status, length, put);
+  const int64_t slot = slot_of(states, batch);
+  const Status status = slot_status(slot, states);
+  if (status != Status::kLive) {
+    if (!is_kept(status, conv.keeps_padding)) put_skipped_outputs<kChannels>(status, length, put);
+    return;
+  }
   const int64_t stride = spacing * states.values.channel_stride;
   const ThreadState<Stored, kChannels> state = {
       opaque(reinterpret_cast<char*>(states.values.at<Stored>(slot, channel, 0))),
@@ -173,8 +180,8 @@ CONV_DEVICE void write_states_as_block(const Args& args, uint32_t batch, uint32_
                                        int channels) {
   constexpr int kInFlight = 2 * kTokensInFlight;
   const Conv& conv = args.conv;
-  const int64_t slot = conv.states.slot_of ? conv.states.slot_of(batch) : batch;
-  if (slot_status(conv.states.slots, slot) != Status::kLive) return;
+  const int64_t slot = slot_of(conv.states, batch);
+  if (slot_status(slot, conv.states) != Status::kLive) return;
   const int length = static_cast<int>(conv.length), count = channels * args.columns.value;
   const T* x = conv.x.at<T>(batch, first_channel, 0);
   T* state = conv.states.values.at<T>(slot, first_channel, 0) + threadIdx.x;
@@ -238,6 +245,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kGeneralDecodeMinBlocks<kTaps * kCh
   if (!kFloatPool && args.block_writes_state)
     write_states_as_block<T>(args, batch, first_channel, channels);
   if (!args.stages_output) return;
+  if (is_kept(slot_status(slot_of(conv.states, batch), conv.states), conv.keeps_padding)) return;
   __syncthreads();
   T* block_out = args.out.at<T>(batch, first_channel, 0);
 #pragma unroll 2

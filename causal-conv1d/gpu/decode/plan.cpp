@@ -105,7 +105,9 @@ std::optional<GeneralDecode> GeneralDecode::plan(const Call& call, const Device&
   launch.blocks = conv.batch_size * launch.blocks_per_entry.value;
   launch.handles_states = true;
   launch.stages_output = stages_output;
-  launch.block_writes_state = should_write_as_block(conv, sm_channels, tuning);
+  // The block reads `x` again, after the outputs are written.
+  launch.block_writes_state =
+      !(options_of(call) & kInPlace) && should_write_as_block(conv, sm_channels, tuning);
   return launch;
 }
 

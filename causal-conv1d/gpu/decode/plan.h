@@ -27,7 +27,7 @@ CONV_INLINE constexpr int fast_decode_channels(Pool pool, int columns, int eleme
 
 struct FastDecode : MainLaunch {
   static constexpr const char* kName = "fast_decode";
-  static constexpr Options kSupports = kStates | kSlots | kRing | kFused;
+  static constexpr Options kSupports = kStates | kSlots | kRing | kFused | kKeepsPadding | kInPlace;
   // An instance for one token takes no ring.
   static constexpr const char* kKeyNames = "width columns pool float32 one_token fusion";
   template <int kWidth, int kColumns, Pool kPool>
@@ -79,7 +79,8 @@ CONV_INLINE constexpr bool can_stage_output(int token_bytes) { return token_byte
 // Any strides, any length of state, and rings, with a history of up to 7.
 struct GeneralDecode : MainLaunch {
   static constexpr const char* kName = "general_decode";
-  static constexpr Options kSupports = kDilation | kStates | kSlots | kRing;
+  static constexpr Options kSupports =
+      kDilation | kStates | kSlots | kRing | kKeepsPadding | kInPlace;
   static constexpr const char* kKeyNames = "taps channels float32_pool";
   using Compiled = InstanceList<Instance<kAnyType, 4, 2, false>, Instance<kAnyType, 4, 1, false>,
                                 Instance<kAnyType, 8, 1, false>, Instance<k16Bit, 4, 1, true>,

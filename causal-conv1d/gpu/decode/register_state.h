@@ -19,6 +19,8 @@ struct RegisterState {
     return uint64_t{channel} * (kPool == Pool::kChannelLast ? 1 : kColumns);
   }
 
+  RegisterState() = default;
+
   // Only a channel-last pool needs `column_stride`.
   CONV_DEVICE RegisterState(const T* source, int64_t column_stride) {
     if constexpr (kPool == Pool::kChannelLast) {

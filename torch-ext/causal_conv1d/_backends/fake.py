@@ -5,15 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._arguments import Conv, Prefill, Update, VarlenStates
+from .._arguments import Conv, PoolCall, VarlenStates
 from .._results import new_states
 
 
-def forward(call: Conv | Update | Prefill, final_states_out: Tensor | None = None) -> Tensor:
+def forward(call: Conv | PoolCall, final_states_out: Tensor | None = None) -> Tensor:
     return torch.empty_like(call.x)
 
 
-update = prefill = forward
+update = prefill = draft = forward
 
 
 def backward(*_: object) -> None:

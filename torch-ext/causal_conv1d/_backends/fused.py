@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _checks
-from .._arguments import OPS, Conv
+from .._arguments import NO_PAD_SLOT, OPS, TRIED_OPS, Conv
 from .._fusions import Fusion, after_prologue, stand_in
 from .._results import Gradients, as_fused_output, as_output, new_conv_states, new_gradients
 from .._torch.modes import is_known
@@ -49,9 +49,8 @@ def forward(
 
 
 def on_pool(backend: Backend, op: str, arguments: Sequence[Any], fuse: Fusion) -> list[Tensor]:
-    """Runs "update" or "prefill"."""
-    run = backend.fused_update if op == "update" else backend.fused_prefill
-    outs = run(*arguments, *fuse._options())
+    """Runs "update", "prefill" or "draft"."""
+    outs = getattr(backend, TRIED_OPS[op])(*arguments, NO_PAD_SLOT, (), *fuse._options())
     if outs:
         return outs
     (call,) = OPS[op](*arguments)

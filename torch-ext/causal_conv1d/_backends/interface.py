@@ -24,11 +24,11 @@ def decline(*_: object) -> list[Tensor]:
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """Five ops and four fused ones, with the schemas in torch_binding.cpp.
+    """Six ops, and five that it may decline, with the schemas in torch_binding.cpp.
 
     They take flat arguments, as building a named tuple would add a tenth to an eager call. Each
-    checks them before it writes. Autograd and version counters are left to callers. A fused op
-    that has no kernel for a call declines: it writes nothing, and its result is empty or false.
+    checks them before it writes. Autograd and version counters are left to callers. An op that
+    declines a call writes nothing, and its result is empty or false.
     """
 
     name: str
@@ -36,11 +36,13 @@ class Backend:
     backward: Callable[..., None]
     update: Callable[..., Tensor]
     prefill: Callable[..., Tensor]
+    draft: Callable[..., Tensor]
     varlen_states: Callable[..., Tensor]
     fused_forward: Callable[..., list[Tensor]] = decline
     fused_backward: Callable[..., object] = decline
-    fused_update: Callable[..., list[Tensor]] = decline
-    fused_prefill: Callable[..., list[Tensor]] = decline
+    try_update: Callable[..., list[Tensor]] = decline
+    try_prefill: Callable[..., list[Tensor]] = decline
+    try_draft: Callable[..., list[Tensor]] = decline
 
     def conv(self, conv: Conv, final_dtype: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
         """Returns the output and new final states."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import _checks
-from .._arguments import FUSED_OPS, OPS
+from .._arguments import FUSED_OPS, OPS, TRIED_OPS
 from .._fusions import split_fused, stand_in
 from .._torch.modes import entry_point
 from .._warnings import warn_float64
@@ -20,11 +20,16 @@ from .interface import Backend, decline, python_backend
 def load(device: torch.device) -> Backend:
     """Raises Unavailable if no library serves `device`."""
     ops = _bare_ops(libraries.namespace_for(device))
-    return Backend(libraries.name_for(device), **{op: _explained(op, ops[op]) for op in ops})
+    wrapped = {
+        op: _declining(run) if op in TRIED_OPS.values() else _explained(op, run)
+        for op, run in ops.items()
+    }
+    return Backend(libraries.name_for(device), **wrapped)
 
 
 def _bare_ops(namespace: str) -> dict[str, Callable[..., Any]]:
-    ops = {op: getattr(getattr(torch.ops, namespace), op).default for op in (*OPS, *FUSED_OPS)}
+    names = *OPS, *FUSED_OPS, *TRIED_OPS.values()
+    ops = {op: getattr(getattr(torch.ops, namespace), op).default for op in names}
     # Registrations outlive `sys.modules`, so an earlier import may have made them.
     if not ops["forward"].has_kernel_for_dispatch_key(torch.DispatchKey.Meta):
         library, fakes = torch.library.Library(namespace, "IMPL"), python_backend("fake", fake)
@@ -68,6 +73,18 @@ def _explained(op: str, run: Callable[..., Any]) -> Callable[..., Any]:
             return decline() if op in FUSED_OPS else getattr(pytorch, op)(*grouped)
         _raise_allocation_error(device, message)
         raise kind(message)
+
+    return call
+
+
+def _declining(run: Callable[..., Any]) -> Callable[..., Any]:
+    """The composition that follows meets the same error, and explains it."""
+
+    def call(*arguments: Any) -> Any:
+        try:
+            return run(*arguments)
+        except (RuntimeError, TypeError, ValueError):
+            return decline()
 
     return call
 

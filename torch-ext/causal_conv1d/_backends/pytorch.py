@@ -1,13 +1,13 @@
-"""The PyTorch backend: the formulas, rounded once into the results of the five ops."""
+"""The PyTorch backend: the formulas, rounded once into the results of the ops."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from .._arguments import Conv, Prefill, Update, VarlenStates
+from .._arguments import Conv, Draft, Prefill, Update, VarlenStates
 from .._results import Gradients
-from . import fake, formulas
+from . import fake, formulas, pool_formulas
 
 
 def _convolve_in_place(conv: Conv) -> Tensor:
@@ -48,11 +48,15 @@ def backward(conv: Conv, dout: Tensor, dfinal_states: Tensor | None, *results: T
 
 
 def update(call: Update) -> Tensor:
-    return torch.empty_like(call.x).copy_(formulas.update(call))
+    return torch.empty_like(call.x).copy_(pool_formulas.update(call))
 
 
 def prefill(call: Prefill) -> Tensor:
-    return torch.empty_like(call.x).copy_(formulas.prefill(call))
+    return torch.empty_like(call.x).copy_(pool_formulas.prefill(call))
+
+
+def draft(call: Draft) -> Tensor:
+    return torch.empty_like(call.x).copy_(pool_formulas.draft(call))
 
 
 def varlen_states(call: VarlenStates) -> Tensor:

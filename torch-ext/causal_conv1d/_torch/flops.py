@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import FUSION_OPTION_COUNT, Prefill, Update, split_conv
+from .._arguments import FUSION_OPTION_COUNT, Draft, Prefill, Update, split_conv
 from .._ops import ops
 from .modes import dispatch_modes
 
@@ -47,6 +47,7 @@ _FORMULAS = {
     "conv_backward": _backward,
     "conv_update": lambda *arguments, out_val: _forward(Update(*arguments)),
     "conv_prefill": lambda *arguments, out_val: _forward(Prefill(*arguments)),
+    "conv_draft": lambda *arguments, out_val: _forward(Draft(*arguments)),
 }
 _FORMULAS |= {name.replace("conv", "conv_fused"): _fused(each) for name, each in _FORMULAS.items()}
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from .. import _checks
-from .._arguments import OPS, Conv
+from .._arguments import OPS, Conv, changed_by
 from .._backends import BACKENDS, fused
 from .._distributed.dtensor import is_dtensor
 from .._fusions import Fusion, after_prologue, check_input, check_type, stand_in
@@ -87,9 +87,8 @@ def convolve(conv: Conv, fuse: Fusion, return_final_states: bool, buffer: Tensor
 
 
 def _eagerly_on_pool(op: str, fuse: Fusion, arguments: tuple[Any, ...]) -> list[Tensor]:
-    x, conv_state = arguments[:2]
-    outs = fused.on_pool(BACKENDS[x.device], op, arguments, fuse)
-    mark_changed((conv_state,))
+    outs = fused.on_pool(BACKENDS[arguments[0].device], op, arguments, fuse)
+    mark_changed(changed_by(op, arguments))
     return outs
 
 
@@ -114,7 +113,7 @@ def _traced_on_pool(op: str, fuse: Fusion, arguments: tuple[Any, ...]) -> list[T
 
 
 def on_pool(op: str, arguments: tuple[Any, ...], fuse: Fusion) -> Any:
-    """Returns what "update" or "prefill" does."""
+    """Returns what "update", "prefill" or "draft" does."""
     check_type(fuse)
     if not is_eager(arguments[0]):
         return fuse._result(_traced_on_pool(op, fuse, arguments))

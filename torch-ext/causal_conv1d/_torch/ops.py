@@ -1,7 +1,7 @@
 """The registered ops, which stand for a call under compile, export, modes and subclasses.
 
-They are defined here, not in C++, so that they exist and do the same on every backend. Only a pool
-is changed in place: selective checkpointing and autograd need ops that return their results.
+They are defined here, not in C++, so that they exist and do the same on every backend. Only the ops
+on a pool write in place: selective checkpointing and autograd need ops that return their results.
 Saved programs hold these names and schemas, so a new argument goes last and has a default.
 """
 
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import split_conv
+from .._arguments import changed_by, split_conv
 from .._backends import BACKENDS, FAKE, Backend, fused
 from .._fusions import split_fused
 from .._ops import add_op_namespace_prefix, ops
@@ -30,10 +30,17 @@ _CONV_TENSORS = (
     "Tensor? initial_states"
 )
 _POOL_TENSORS = "Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias"
-_UPDATE_TENSORS = f"{_POOL_TENSORS}, Tensor? cache_seqlens, Tensor? conv_state_indices"
-_PREFILL_TENSORS = (
-    f"{_POOL_TENSORS}, Tensor cu_seqlens, Tensor? conv_state_indices, Tensor? has_initial_state"
-)
+_POOL_OPS = {
+    "update": f"{_POOL_TENSORS}, Tensor? cache_seqlens, Tensor? conv_state_indices",
+    "prefill": (
+        f"{_POOL_TENSORS}, Tensor cu_seqlens, Tensor? conv_state_indices, Tensor? has_initial_state"
+    ),
+    "draft": (
+        f"{_POOL_TENSORS}, Tensor? cu_seqlens, Tensor? conv_state_indices, Tensor? num_accepted, "
+        "Tensor? parents, Tensor? first_child, Tensor? next_sibling, Tensor(b!)? parents_out, "
+        "Tensor(c!)? windows, Tensor? window_indices"
+    ),
+}
 _OPTIONS = "int activation, int dilation"
 _FUSED_OPTIONS = f"{_OPTIONS}, int fusion, int[] sizes, int[] head_sizes, float eps"
 _FUSED_OUTPUTS = ", ".join(["Tensor"] * MAX_OUTPUTS)
@@ -52,10 +59,10 @@ def _conv_backward(backend: Backend, *arguments: Any) -> tuple[Tensor, ...]:
     return _as_tensors(backend.conv_backward(*split_conv(*arguments)))
 
 
-def _on_pool(op: str, backend: Backend, x: Tensor, conv_state: Tensor, *others: Any) -> Tensor:
-    out = getattr(backend, op)(x, conv_state, *others)
+def _on_pool(op: str, backend: Backend, *arguments: Any) -> Tensor:
+    out = getattr(backend, op)(*arguments)
     if backend is not FAKE:
-        mark_changed((conv_state,))
+        mark_changed(changed_by(op, arguments))
     return out
 
 
@@ -82,7 +89,7 @@ def _fused_on_pool(op: str, backend: Backend, *arguments: Any) -> tuple[Tensor, 
     fuse, call = split_fused(op, arguments)
     outs = fused.on_pool(backend, op, call, fuse)
     if backend is not FAKE:
-        mark_changed((call.conv_state,))
+        mark_changed(changed_by(op, call))
     return _as_tensors(_padded(outs))
 
 
@@ -119,7 +126,7 @@ def _register_fused() -> None:
         f"{_FUSED_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)",
         _conv_fused_backward,
     )
-    for op, tensors in (("update", _UPDATE_TENSORS), ("prefill", _PREFILL_TENSORS)):
+    for op, tensors in _POOL_OPS.items():
         _define_on_backends(
             f"conv_fused_{op}",
             f"({tensors}, {_FUSED_OPTIONS}) -> ({_FUSED_OUTPUTS})",
@@ -142,16 +149,10 @@ def _register() -> None:
         "-> (Tensor, Tensor, Tensor, Tensor)",
         _conv_backward,
     )
-    _define_on_backends(
-        "conv_update",
-        f"({_UPDATE_TENSORS}, {_OPTIONS}) -> Tensor",
-        functools.partial(_on_pool, "update"),
-    )
-    _define_on_backends(
-        "conv_prefill",
-        f"({_PREFILL_TENSORS}, {_OPTIONS}) -> Tensor",
-        functools.partial(_on_pool, "prefill"),
-    )
+    for op, tensors in _POOL_OPS.items():
+        _define_on_backends(
+            f"conv_{op}", f"({tensors}, {_OPTIONS}) -> Tensor", functools.partial(_on_pool, op)
+        )
     _define_on_backends(
         "conv_varlen_states",
         "(Tensor x, Tensor cu_seqlens, SymInt state_len) -> Tensor",

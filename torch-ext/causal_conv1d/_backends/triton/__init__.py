@@ -12,7 +12,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ..._arguments import Conv, Prefill, Update
+from ..._arguments import Conv, Draft, Prefill, Update
 from ..._results import Gradients
 from ..._torch.modes import EAGER_TYPES
 from ..._warnings import warn_float64, warn_slow
@@ -209,3 +209,8 @@ def update(call: Update) -> Tensor:
 def prefill(call: Prefill) -> Tensor:
     _declines(call.x, "causal_conv1d_prefill")
     return pytorch.prefill(call)
+
+
+def draft(call: Draft) -> Tensor:
+    _declines(call.x, "causal_conv1d_draft")
+    return pytorch.draft(call)
