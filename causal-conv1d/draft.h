@@ -1,5 +1,6 @@
 // Where a sequence of draft tokens lies, and which inputs each token follows. No index value leads
-// outside a tensor.
+// outside a tensor. The host builds these classes, so that a GPU thread has little left to work
+// out.
 //
 // A position is a token of the sequence, or from -1 back a value of its history.
 #pragma once
@@ -8,88 +9,13 @@
 
 namespace causal_conv1d {
 
-struct DraftSequence {
-  int64_t batch = 0;  // its entry of `x`
-  int begin = 0;      // its first token in that entry
-  int length = 0;
-  int64_t slot = 0;
-  int64_t history_column = 0;     // where its history begins
-  int64_t window_row = -1;        // negative for none
-  Status status = Status::kLive;  // a wrong count or window is a bad slot too
-};
-
-// An index that is loaded now and widened later. Widening waits for the load, and a GPU thread
-// should have all its indices in flight at once.
-class PendingIndex {
- public:
-  // Where it isn't `wanted`, or the view is absent, nothing is read and the value is `otherwise`.
-  CONV_INLINE PendingIndex(const IndexView& view, int64_t index, bool wanted, int64_t otherwise)
-      : wide_(wanted && view ? 0 : otherwise) {
-    const int64_t offset = index * view.batch_stride;
-    const bool is_narrow = view.type == IndexType::kInt32;
-    if (wanted && view && is_narrow) narrow_ = static_cast<const int32_t*>(view.data)[offset];
-    if (wanted && view && !is_narrow) wide_ = static_cast<const int64_t*>(view.data)[offset];
-  }
-
-  CONV_INLINE int64_t value() const { return wide_ + narrow_; }
-
- private:
-  int32_t narrow_ = 0;
-  int64_t wide_;
-};
-
 // The most tokens that a slot has room for with `num_accepted`, and so the largest count.
-CONV_INLINE int64_t slot_tokens(const Conv& conv) {
+inline int64_t slot_tokens(const Conv& conv) {
   return conv.states.columns - conv.filter.history() + 1;
 }
 
-// All the indices of one sequence. `index` is below sequences_with_padding(conv).
-class DraftIndices {
- public:
-  CONV_INLINE DraftIndices(const Conv& conv, const Drafts& drafts, int64_t index)
-      : index_(index),
-        is_real_(index < conv.sequences),
-        begin_(conv.cu_seqlens, index, true, 0),
-        end_(conv.cu_seqlens, index + 1, is_real_, conv.length),
-        slot_(conv.states.slot_of, index, is_real_, is_real_ ? index : -1),
-        accepted_(drafts.num_accepted, index, is_real_, 1),
-        window_row_(drafts.windows.row_of, index, is_real_, drafts.windows.is_given ? index : -1) {}
-
-  CONV_INLINE DraftSequence sequence(const Conv& conv, const Drafts& drafts) const {
-    DraftSequence sequence;
-    sequence.batch = conv.cu_seqlens ? 0 : index_;
-    sequence.begin = static_cast<int>(clamp_offset(conv, begin_.value()));
-    const int end = static_cast<int>(clamp_offset(conv, end_.value()));
-    sequence.length = end > sequence.begin ? end - sequence.begin : 0;
-    sequence.slot = slot_.value();
-    sequence.window_row = window_row_.value();
-    sequence.status = slot_status(sequence.slot, conv.states);
-
-    const int64_t accepted = accepted_.value(), most = slot_tokens(conv);
-    const Windows& windows = drafts.windows;
-    const bool fits_slot =
-        !drafts.num_accepted || (accepted >= 1 && accepted <= most && sequence.length <= most);
-    const bool fits_windows = !windows.is_given || (sequence.window_row < windows.rows &&
-                                                    sequence.length <= windows.steps);
-    if (fits_slot) sequence.history_column = accepted - 1;
-    if (sequence.status == Status::kLive && !(fits_slot && fits_windows))
-      sequence.status = Status::kBadSlot;
-    return sequence;
-  }
-
- private:
-  int64_t index_;
-  bool is_real_;  // not the tokens past the last offset
-  PendingIndex begin_, end_, slot_, accepted_, window_row_;
-};
-
-// The slot gets the history and the tokens, in order, but for this many of the oldest.
-CONV_INLINE int dropped_inputs(const Drafts& drafts, const DraftSequence& sequence) {
-  return drafts.num_accepted ? 1 : sequence.length;
-}
-
 // Whether each window is the one before, moved on by a column, as SGLang lays out a chain's.
-CONV_INLINE bool windows_overlap(const Windows& windows, int history) {
+inline bool windows_overlap(const Windows& windows, int history) {
   return history > 1 && windows.steps > 1 && windows.step_stride == windows.values.time_stride;
 }
 
@@ -100,23 +26,182 @@ CONV_INLINE View windows_at(const Windows& windows, int token) {
   return view;
 }
 
-// The position before `position` on its path. A wrong parent counts as the token just before.
-CONV_INLINE int position_before(const Drafts& drafts, const DraftSequence& sequence, int position) {
-  if (!drafts.parents || position <= 0) return position - 1;
-  const int64_t parent = drafts.parents(sequence.batch, sequence.begin + position);
-  return parent >= 0 && parent < position ? static_cast<int>(parent) : position - 1;
-}
+// Indices of either width, as 32-bit words. Loading one takes no branch and waits for nothing, so a
+// GPU thread can have several in flight.
+class IndexWords {
+ public:
+  struct Loaded {
+    int32_t low, high;
+  };
 
-// Looks back along the token's earlier siblings, for the parent of the first. It is 0 for the root,
-// and for a token that no link reaches.
-CONV_INLINE int parent_by_links(const Drafts& drafts, int64_t batch, int token) {
-  for (int earlier = token - 1; earlier >= 0; --earlier) {
-    const int64_t child = drafts.first_child(batch, earlier);
-    const int64_t sibling = drafts.next_sibling(batch, earlier);
-    if (child == token) return earlier;
-    if (sibling == token) token = earlier;
+  explicit IndexWords(const IndexView& view)
+      : words_(static_cast<int32_t*>(view.data)),
+        is_wide_(view && view.type == IndexType::kInt64),
+        batch_stride_(view.batch_stride << is_wide_),
+        time_stride_(view.time_stride << is_wide_) {}
+
+  CONV_INLINE explicit operator bool() const { return words_ != nullptr; }
+
+  CONV_INLINE Loaded load(uint32_t batch, uint32_t time = 0) const {
+    return {at(batch, time)[0], at(batch, time)[is_wide_]};
   }
-  return 0;
-}
+
+  // Reads nothing where the indices are absent or not `wanted`. `otherwise` is not negative.
+  CONV_INLINE Loaded load_or(int32_t otherwise, uint32_t batch, bool wanted = true) const {
+    return words_ && wanted ? load(batch) : Loaded{otherwise, 0};
+  }
+
+  CONV_INLINE int64_t value(Loaded loaded) const {
+    const uint64_t high = static_cast<uint32_t>(is_wide_ ? loaded.high : loaded.low >> 31);
+    return static_cast<int64_t>(high << 32 | static_cast<uint32_t>(loaded.low));
+  }
+
+  // Negative for a value that is, or that 31 bits can't hold.
+  CONV_INLINE int small_value(Loaded loaded) const {
+    return is_wide_ && loaded.high != 0 ? -1 : loaded.low;
+  }
+
+  // `value` is not negative.
+  CONV_INLINE void store(uint32_t batch, uint32_t time, int value) const {
+    at(batch, time)[0] = value;
+    if (is_wide_) at(batch, time)[1] = 0;
+  }
+
+ private:
+  CONV_INLINE int32_t* at(uint32_t batch, uint32_t time) const {
+    return words_ + batch * batch_stride_ + time * time_stride_;
+  }
+
+  int32_t* words_;
+  uint32_t is_wide_;
+  int64_t batch_stride_, time_stride_;
+};
+
+struct DraftSequence {
+  uint32_t batch;  // its entry of `x`
+  uint32_t begin;  // its first token in that entry
+  int length;
+  Status status;  // a wrong count or window counts as a bad slot
+  int64_t slot;
+  uint32_t history_column;  // where its history begins
+  int dropped;         // the slot gets the history and the tokens, but for this many of the oldest
+  int64_t window_row;  // negative for none
+};
+
+// Finds a sequence in two steps, between which a GPU thread issues its other loads. Without
+// kWindows it doesn't look for any.
+class DraftFinder {
+ public:
+  struct Indices {
+    uint32_t index;
+    IndexWords::Loaded begin, end, slot, accepted, window_row;
+  };
+
+  DraftFinder(const Conv& conv, const Drafts& drafts)
+      : offsets_(conv.cu_seqlens),
+        slot_of_(conv.states.slot_of),
+        num_accepted_(drafts.num_accepted),
+        row_of_(drafts.windows.row_of),
+        slots_(conv.states.slots),
+        pad_slot_(conv.states.pad_slot),
+        window_rows_(drafts.windows.rows),
+        sequences_(static_cast<uint32_t>(conv.sequences)),
+        length_(static_cast<int>(conv.length)),
+        max_accepted_(at_most(slot_tokens(conv), INT32_MAX)),
+        max_length_(length_),
+        has_windows_(drafts.windows.is_given) {
+    if (num_accepted_) max_length_ = at_most(slot_tokens(conv), max_length_);
+    if (has_windows_) max_length_ = at_most(drafts.windows.steps, max_length_);
+  }
+
+  // `index` is below sequences_with_padding(conv).
+  template <bool kWindows = true>
+  CONV_INLINE Indices load(uint32_t index) const {
+    const bool is_real = index < sequences_;
+    return {index,
+            offsets_.load_or(0, index),
+            offsets_.load_or(length_, index + 1, is_real),
+            slot_of_.load_or(index, index, is_real),
+            num_accepted_.load_or(1, index, is_real),
+            row_of_.load_or(index, index, is_real && kWindows)};
+  }
+
+  template <bool kWindows = true>
+  CONV_INLINE DraftSequence find(const Indices& indices) const {
+    const int begin = within(indices.begin.low, 0, length_);
+    const int length = within(indices.end.low, begin, length_) - begin;
+    const int accepted = num_accepted_.small_value(indices.accepted);
+    const int64_t slot = indices.index < sequences_ ? slot_of_.value(indices.slot) : -1;
+    const int64_t row = kWindows && has_windows_ ? row_of_.value(indices.window_row) : -1;
+    const bool fits = accepted >= 1 && accepted <= max_accepted_ && length <= max_length_ &&
+                      (!kWindows || row < window_rows_);
+    const Status status = slot_status(slot, slots_, pad_slot_);
+    return {offsets_ ? 0 : indices.index,
+            static_cast<uint32_t>(begin),
+            length,
+            status == Status::kLive && !fits ? Status::kBadSlot : status,
+            slot,
+            static_cast<uint32_t>(accepted) - 1,
+            num_accepted_ ? 1 : length,
+            row};
+  }
+
+  CONV_INLINE DraftSequence operator()(uint32_t index) const { return find(load(index)); }
+
+ private:
+  static int at_most(int64_t value, int limit) {
+    return value < limit ? static_cast<int>(value) : limit;
+  }
+
+  static CONV_INLINE int within(int value, int low, int high) {
+    const int raised = value > low ? value : low;
+    return raised < high ? raised : high;
+  }
+
+  IndexWords offsets_, slot_of_, num_accepted_, row_of_;
+  int64_t slots_, pad_slot_, window_rows_;
+  uint32_t sequences_;
+  int length_, max_accepted_, max_length_;
+  bool has_windows_;
+};
+
+// Which token follows which. With no parents, every sequence is a chain.
+class DraftTree {
+ public:
+  explicit DraftTree(const Drafts& drafts)
+      : parents_(drafts.parents),
+        first_child_(drafts.first_child),
+        next_sibling_(drafts.next_sibling) {}
+
+  CONV_INLINE bool is_chain() const { return !parents_; }
+  CONV_INLINE bool has_links() const { return static_cast<bool>(first_child_); }
+
+  // The position before `position` on its path. A wrong parent counts as the token just before.
+  CONV_INLINE int before(const DraftSequence& sequence, int position) const {
+    if (is_chain() || position <= 0) return position - 1;
+    const int parent = read(parents_, sequence.batch, sequence.begin + position);
+    return parent >= 0 && parent < position ? parent : position - 1;
+  }
+
+  // Looks back along the token's earlier siblings, for the parent of the first. That of the root,
+  // and of a token that no link reaches, is 0.
+  CONV_INLINE void store_parent(uint32_t batch, int token) const {
+    int earlier = token - 1;
+    for (int sought = token; earlier > 0; --earlier) {
+      const int child = read(first_child_, batch, earlier);
+      const int sibling = read(next_sibling_, batch, earlier);
+      if (child == sought) break;
+      if (sibling == sought) sought = earlier;
+    }
+    parents_.store(batch, token, earlier > 0 ? earlier : 0);
+  }
+
+ private:
+  static CONV_INLINE int read(const IndexWords& indices, uint32_t batch, uint32_t token) {
+    return indices.small_value(indices.load(batch, token));
+  }
+
+  IndexWords parents_, first_child_, next_sibling_;
+};
 
 }  // namespace causal_conv1d

@@ -8,7 +8,7 @@ namespace causal_conv1d {
 
 constexpr int kMaxWidth = 256;
 constexpr int kMaxHistory = 1024;
-constexpr int kMaxDraftTokens = 1 << 24;
+constexpr int kMaxDraftSize = 1 << 24;  // of the tokens on the last axis, and of the sequences
 
 struct Filter {
   View weight;  // (channel, tap), oldest tap first

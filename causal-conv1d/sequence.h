@@ -32,14 +32,11 @@ CONV_INLINE int64_t sequences_with_padding(const Conv& conv) {
   return conv.sequences + (conv.cu_seqlens ? 1 : 0);
 }
 
-CONV_INLINE int64_t clamp_offset(const Conv& conv, int64_t offset) {
-  return offset < 0 ? 0 : offset > conv.length ? conv.length : offset;
-}
-
 // Where sequence `index` begins in a varlen batch.
 CONV_INLINE int64_t varlen_begin(const Conv& conv, int64_t index) {
   if (index > conv.sequences) return conv.length;
-  return clamp_offset(conv, conv.cu_seqlens(index));
+  const int64_t offset = conv.cu_seqlens(index);
+  return offset < 0 ? 0 : offset > conv.length ? conv.length : offset;
 }
 
 CONV_INLINE int64_t floor_modulo(int64_t value, int64_t modulus) {

@@ -53,13 +53,6 @@ struct IndexView {
     if (type == IndexType::kInt64) return static_cast<const int64_t*>(data)[offset];
     return static_cast<const uint8_t*>(data)[offset];
   }
-
-  // Not for flags.
-  CONV_INLINE void set(int64_t batch, int64_t time, int32_t value) const {
-    const int64_t offset = batch * batch_stride + time * time_stride;
-    if (type == IndexType::kInt32) static_cast<int32_t*>(data)[offset] = value;
-    if (type == IndexType::kInt64) static_cast<int64_t*>(data)[offset] = value;
-  }
 };
 
 }  // namespace causal_conv1d

@@ -14,7 +14,7 @@ HOT_FILES = [
         *("channel_last/fast_forward", "channel_last/fast_backward"),
         *("channel_last/forward", "channel_last/backward"),
         *("channel_first/forward", "channel_first/backward"),
-        "decode/fast",
+        *("decode/fast", "draft/fast"),
     )
 ]
 
@@ -35,6 +35,7 @@ BUDGETS = {
     "fast_decode<__*, [34], ?, ?, 0, true, [012]>": 16,
     "fast_decode<__*, 4, 4, 0, 0, false, 0>": 10,
     "fast_decode<*>": 3,
+    "fast_draft<*>": 4,
 }
 
 

@@ -121,10 +121,10 @@ inline Conv describe_draft(const Argument& x, const Tensor& conv_state, const Te
                            const OptionalTensor& conv_state_indices, int64_t activation,
                            int64_t dilation, int slices = 1) {
   Conv conv = describe_batch(x.shaped({kAny, kAny, kAny}), slices);
-  if (conv.length > kMaxDraftTokens)
-    fail("x must have at most ", kMaxDraftTokens, " tokens, got ", conv.length);
   conv.filter = describe_filter(conv, x, {"weight", weight}, {"bias", bias}, activation, dilation);
   if (cu_seqlens) cut_into_sequences(conv, x, {"cu_seqlens", cu_seqlens});
+  if (std::max(conv.length, conv.sequences) > kMaxDraftSize)
+    fail("x must have at most ", kMaxDraftSize, " tokens and as many sequences");
   conv.states = describe_pool(conv, x, {"conv_state", conv_state},
                               {"conv_state_indices", conv_state_indices});
   return conv;

@@ -59,10 +59,11 @@ void check_indices(const Conv& conv) {
   }
 }
 
-// After check_indices. Python says which value is wrong.
+// After check_indices. Python says which count or window is wrong.
 void check_drafts(const Conv& conv, const Drafts& drafts) {
-  for (int64_t index = 0; index < conv.sequences; ++index) {
-    const DraftSequence sequence = DraftIndices(conv, drafts, index).sequence(conv, drafts);
+  const DraftFinder finder(conv, drafts);
+  for (uint32_t index = 0; index < conv.sequences; ++index) {
+    const DraftSequence sequence = finder(index);
     if (sequence.length == 0 || sequence.status == Status::kPadding) continue;
     if (sequence.status == Status::kBadSlot) {
       throw std::runtime_error("sequence " + to_string(index) +
@@ -70,17 +71,16 @@ void check_drafts(const Conv& conv, const Drafts& drafts) {
     }
     for (int token = 1; drafts.parents && !drafts.first_child && token < sequence.length; ++token) {
       const int64_t parent = drafts.parents(sequence.batch, sequence.begin + token);
-      if (parent != position_before(drafts, sequence, token))
+      if (parent < 0 || parent >= token)
         refuse("parents must name an earlier token", parent, sequence.begin + token);
     }
   }
 }
 
-void fill_parents(const Conv& conv, const Drafts& drafts) {
-  for (int64_t batch = 0; batch < conv.batch_size; ++batch) {
+void fill_parents(const Conv& conv, const DraftTree& tree) {
+  for (uint32_t batch = 0; tree.has_links() && batch < conv.batch_size; ++batch) {
     if (sequence_at(conv, batch).status != Status::kLive) continue;
-    for (int token = 0; token < conv.length; ++token)
-      drafts.parents.set(batch, token, parent_by_links(drafts, batch, token));
+    for (int token = 0; token < conv.length; ++token) tree.store_parent(batch, token);
   }
 }
 
@@ -145,7 +145,8 @@ bool try_update(const Conv& conv, const Fused& fused, Context& context) {
   // A forward reads `x` again after it has written outputs. A chain of drafts doesn't, and it does
   // the same to a slot that holds just the history.
   const bool is_chain = conv.states.columns == conv.filter.history() &&
-                        !conv.states.ring_position && conv.length <= kMaxDraftTokens;
+                        !conv.states.ring_position && conv.sequences <= kMaxDraftSize &&
+                        conv.length <= kMaxDraftSize;
   return is_chain && try_draft(conv, {}, fused, context);
 }
 
@@ -153,7 +154,7 @@ bool try_draft(const Conv& conv, const Drafts& drafts, const Fused& fused, Conte
   if (fused.fusion != Fusion::kNone) return false;
   check_indices(conv);
   check_drafts(conv, drafts);
-  if (drafts.first_child) fill_parents(conv, drafts);
+  fill_parents(conv, DraftTree(drafts));
   if (conv.x) kernels().draft(conv, drafts, fused.parts[0].view, context);
   return true;
 }

@@ -10,17 +10,19 @@ class DraftWorker : Worker {
  public:
   DraftWorker(const Conv& conv, const Plan& plan, const Drafts& drafts, const View& out)
       : Worker(conv, plan),
-        drafts_(drafts),
+        finder_(conv, drafts),
+        tree_(drafts),
+        windows_(drafts.windows),
         out_(out),
-        path_buffer_(drafts.parents ? tile_floats() : 0),
+        path_buffer_(tree_.is_chain() ? 0 : tile_floats()),
         output_buffer_(plan.block_groups * kLanes) {}
 
   void run(const Block& block) {
     begin_block(block);
-    if (drafts_.parents) path_ = tile_in(path_buffer_, block);
+    if (!tree_.is_chain()) path_ = tile_in(path_buffer_, block);
     output_ = {output_buffer_.data(), kLanes, kLanes, block.first_channel, block.channels};
-    for (int64_t index = 0; index < sequences_with_padding(conv_); ++index) {
-      const DraftSequence sequence = DraftIndices(conv_, drafts_, index).sequence(conv_, drafts_);
+    for (uint32_t index = 0; index < sequences_with_padding(conv_); ++index) {
+      const DraftSequence sequence = finder_(index);
       if (sequence.length == 0 || is_kept(sequence.status, conv_.keeps_padding)) continue;
       sequence.status == Status::kLive ? write_live(sequence) : write_padding(sequence);
     }
@@ -37,18 +39,20 @@ class DraftWorker : Worker {
     const View& pool = conv_.states.values;
     load(inputs_.from(-history_), pool, sequence.slot, sequence.history_column, history_);
     load(inputs_, conv_.x, sequence.batch, sequence.begin, sequence.length);
-    const int first_kept = dropped_inputs(drafts_, sequence) - history_;
+    const int first_kept = sequence.dropped - history_;
     store(inputs_.from(first_kept), pool, sequence.slot, 0, sequence.length - first_kept);
 
     for (int token = 0; token < sequence.length; ++token) {
-      const FloatTile path = drafts_.parents ? gather_path(sequence, token) : inputs_.from(token);
+      const FloatTile path = tree_.is_chain() ? inputs_.from(token) : gather_path(sequence, token);
       for (int group = 0; group < path.groups(); ++group) {
         convolve(taps_of(group, nullptr), bias_of(group), path.group(group), output_.group(group),
                  0, kLanes);
       }
       activate_all(conv_.filter.activation, output_.data, output_.channels);
       store(output_, out_, sequence.batch, sequence.begin + token, 1);
-      if (sequence.window_row >= 0 && history_ > 0) write_window(sequence, token, path);
+      if (sequence.window_row >= 0 && history_ > 0)
+        store(path.from(1 - history_), windows_at(windows_, token), sequence.window_row, 0,
+              history_);
     }
   }
 
@@ -57,17 +61,14 @@ class DraftWorker : Worker {
     for (int lag = 0; lag <= history_; ++lag) {
       for (int group = 0; group < path_.groups(); ++group)
         write(path_.from(-lag).group(group), read(inputs_.from(position).group(group)));
-      position = position_before(drafts_, sequence, position);
+      position = tree_.before(sequence, position);
     }
     return path_;
   }
 
-  void write_window(const DraftSequence& sequence, int token, const FloatTile& path) {
-    store(path.from(1 - history_), windows_at(drafts_.windows, token), sequence.window_row, 0,
-          history_);
-  }
-
-  const Drafts& drafts_;
+  const DraftFinder finder_;
+  const DraftTree tree_;
+  const Windows& windows_;
   const View& out_;
   AlignedFloats path_buffer_, output_buffer_;
   FloatTile path_ = {}, output_ = {};

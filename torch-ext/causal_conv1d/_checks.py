@@ -18,7 +18,7 @@ from ._torch.modes import address_of, as_index, is_eager, is_freed, is_known
 
 MAX_WIDTH = 256
 MAX_HISTORY = 1024
-MAX_DRAFT_TOKENS = 2**24
+MAX_DRAFT_SIZE = 2**24
 MAX_INT64 = 2**63 - 1
 
 _ACTIVATIONS = {None: IDENTITY, "identity": IDENTITY, "silu": SILU, "swish": SILU, "relu": RELU}
@@ -241,10 +241,11 @@ def prefill(call: Prefill) -> None:
 def draft(call: Draft) -> None:
     x, axes = call.x, ("batch", "channels", "length")
     check_tensor("x", x, axes, x)
-    if is_known(x.shape[2] > MAX_DRAFT_TOKENS):
-        raise ArgumentError(f"x must have at most {MAX_DRAFT_TOKENS} tokens, got {x.shape[2]}")
     history = _check_filter(call)
     sequences = x.shape[0] if call.cu_seqlens is None else check_offsets(call.cu_seqlens, x)
+    for unit, count in (("tokens", x.shape[2]), ("sequences", sequences)):
+        if is_known(count > MAX_DRAFT_SIZE):
+            raise ArgumentError(f"x must have at most {MAX_DRAFT_SIZE} {unit}, got {count}")
     _check_pool(call, sequences, history)
     for name in ("num_accepted", "window_indices"):
         check_tensor(name, getattr(call, name), (sequences,), x, INDICES, optional=True)

@@ -7,65 +7,62 @@
 namespace causal_conv1d::gpu {
 
 // A thread's channels of one slot or window. A history of under kColumns is the last of a State's.
-template <typename T, int kColumns, int kChannels>
+template <typename T, int kColumns, int kChannels, ColumnAccess kAccess>
 class Columns {
  public:
   using State = RegisterState<T, kColumns, kChannels, Pool::kChannelFirst>;
   using Column = typename State::Column;
 
-  CONV_DEVICE Columns(const View& view, ColumnAccess access, int history, int64_t row,
-                      uint32_t channel)
-      : view_(view), access_(access), history_(history), first_(view.at<T>(row, channel, 0)) {}
+  // One that `scatters` is only written, and by element whatever kAccess says.
+  CONV_DEVICE Columns(const View& view, int history, int64_t row, uint32_t channel,
+                      bool scatters = false)
+      : view_(view), history_(history), scatters_(scatters), first_(view.at<T>(row, channel, 0)) {}
 
-  CONV_DEVICE State load(int64_t first_column) const {
-    if constexpr (kChannels > 1) {
-      if (access_ == ColumnAccess::kAsMatrix) return State(first_, 0);
-    }
+  // A matrix holds just the history, so there `first_column` is 0.
+  CONV_DEVICE State load(uint32_t first_column) const {
+    if constexpr (kAccess == ColumnAccess::kAsMatrix) return State(first_, 0);
     State state = {};
-    for_each_column([&](int held, int column) {
-      const T* source = first_ + (first_column + column) * view_.time_stride;
-      state.columns[held] =
-          is_by_column() ? Column::load(source) : Column::gather(source, view_.channel_stride);
-    });
+    for_each_column(first_ + first_column * view_.time_stride,
+                    [&](int held, const T* source) { state.columns[held] = Column::load(source); });
     return state;
   }
 
   // Writes the first columns.
   CONV_DEVICE void store(const State& state) const {
-    if constexpr (kChannels > 1) {
-      if (access_ == ColumnAccess::kAsMatrix) return state.store(first_, 0);
+    if constexpr (kAccess == ColumnAccess::kAsMatrix) {
+      if (!scatters_) return state.store(first_, 0);
     }
-    for_each_column([&](int held, int column) { store_column(state.columns[held], column); });
+    for_each_column(first_, [&](int held, T* target) { put(state.columns[held], target); });
   }
 
   // Writes the newest input alone, `steps` columns past the last that `store` writes.
-  CONV_DEVICE void append(const State& state, int steps) const {
-    store_column(state.columns[kColumns - 1], history_ - 1 + steps);
+  CONV_DEVICE void append(const State& state, uint32_t steps) const {
+    put(state.columns[kColumns - 1], first_ + (history_ + steps - 1) * view_.time_stride);
   }
 
   CONV_DEVICE void advance(int64_t elements) { first_ += elements; }
 
  private:
-  CONV_DEVICE bool is_by_column() const {
-    return kChannels == 1 || access_ == ColumnAccess::kByColumn;
-  }
-
   template <typename Visit>
-  CONV_DEVICE void for_each_column(Visit visit) const {
+  CONV_DEVICE void for_each_column(T* column, Visit visit) const {
 #pragma unroll
     for (int held = 0; held < kColumns; ++held) {
-      if (held >= kColumns - history_) visit(held, held - (kColumns - history_));
+      if (held < kColumns - history_) continue;
+      visit(held, column);
+      column += view_.time_stride;
     }
   }
 
-  CONV_DEVICE void store_column(const Column& values, int column) const {
-    T* target = first_ + column * view_.time_stride;
-    is_by_column() ? values.store(target) : values.scatter(target, view_.channel_stride);
+  CONV_DEVICE void put(const Column& values, T* target) const {
+    if (kAccess == ColumnAccess::kByColumn && !scatters_) return values.store(target);
+    values.scatter(target, view_.channel_stride);
   }
 
+  static_assert(kAccess != ColumnAccess::kByElement || kChannels == 1);
+
   const View& view_;
-  ColumnAccess access_;
   int history_;
+  bool scatters_;
   T* first_;
 };
 

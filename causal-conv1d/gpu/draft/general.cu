@@ -11,33 +11,33 @@ namespace {
 struct Args {
   FastDivmod blocks_per_sequence;
   Conv conv;
-  Drafts drafts;
+  DraftFinder finder;
+  DraftTree tree;
+  Windows windows;
   View out;
 };
 
-CONV_DEVICE int ancestor(const Drafts& drafts, const DraftSequence& sequence, int position,
+CONV_DEVICE int ancestor(const DraftTree& tree, const DraftSequence& sequence, int position,
                          int lag) {
 #pragma unroll 1
-  for (; drafts.parents && position > 0 && lag > 0; --lag)
-    position = position_before(drafts, sequence, position);
+  for (; !tree.is_chain() && position > 0 && lag > 0; --lag)
+    position = tree.before(sequence, position);
   return position - lag;
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads) general_draft_kernel(const Args args) {
   const Conv& conv = args.conv;
-  const Drafts& drafts = args.drafts;
+  const DraftTree& tree = args.tree;
   const Filter& filter = conv.filter;
   const View& pool = conv.states.values;
   const int64_t channel =
       int64_t{args.blocks_per_sequence.remainder(blockIdx.x)} * kThreads + threadIdx.x;
   pdl_wait();
 
-  const DraftSequence sequence =
-      DraftIndices(conv, drafts, args.blocks_per_sequence.quotient(blockIdx.x))
-          .sequence(conv, drafts);
+  const DraftSequence sequence = args.finder(args.blocks_per_sequence.quotient(blockIdx.x));
   if (sequence.length == 0 || is_kept(sequence.status, conv.keeps_padding)) return;
-  fill_parents(drafts, sequence);
+  if (sequence.status == Status::kLive) fill_parents(tree, sequence);
   if (channel >= conv.channels) return;
 
   T* out = args.out.at<T>(sequence.batch, channel, sequence.begin);
@@ -51,7 +51,8 @@ __global__ void __launch_bounds__(kThreads) general_draft_kernel(const Args args
   const int history = filter.history();
   const auto input = [&](int position) {
     if (position < 0)
-      return load(pool, sequence.slot, channel, sequence.history_column + history + position);
+      return load(pool, sequence.slot, channel,
+                  int64_t{sequence.history_column} + history + position);
     return Vec<T, 1>::load(conv.x.at<T>(sequence.batch, channel, sequence.begin + position))[0];
   };
   const float bias = filter.bias ? load(filter.bias, 0, channel, 0) : 0.0f;
@@ -60,20 +61,19 @@ __global__ void __launch_bounds__(kThreads) general_draft_kernel(const Args args
     float sum = bias;
 #pragma unroll 1
     for (int tap = 0; tap < filter.width; ++tap) {
-      const int position = ancestor(drafts, sequence, token, history - tap * filter.dilation);
+      const int position = ancestor(tree, sequence, token, history - tap * filter.dilation);
       sum = fmaf(load(filter.weight, 0, channel, tap), input(position), sum);
     }
     put({activate<Math>(filter.activation, sum)});
     if (sequence.window_row < 0) continue;
 #pragma unroll 1
     for (int column = history - 1, position = token; column >= 0; --column) {
-      store(windows_at(drafts.windows, token), sequence.window_row, channel, column,
-            input(position));
-      position = position_before(drafts, sequence, position);
+      store(windows_at(args.windows, token), sequence.window_row, channel, column, input(position));
+      position = tree.before(sequence, position);
     }
   }
   // Values only move to lower columns, so each is read before it is overwritten.
-  const int first_kept = dropped_inputs(drafts, sequence) - history;
+  const int first_kept = sequence.dropped - history;
 #pragma unroll 1
   for (int position = first_kept; position < sequence.length; ++position)
     store(pool, sequence.slot, channel, position - first_kept, input(position));
@@ -83,7 +83,8 @@ __global__ void __launch_bounds__(kThreads) general_draft_kernel(const Args args
 
 template <>
 void launch(const GeneralDraft& plan, const Call& call, const Workspace& workspace) {
-  const Args args = {plan.blocks_per_sequence, call.conv, call.drafts, call.out};
+  const Args args = {plan.blocks_per_sequence, call.conv,           {call.conv, call.drafts},
+                     DraftTree(call.drafts),   call.drafts.windows, call.out};
   launch_instance(plan, args, workspace,
                   [](auto type) { return general_draft_kernel<TypeOf<decltype(type)>>; });
 }

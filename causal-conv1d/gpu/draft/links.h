@@ -6,13 +6,13 @@
 
 namespace causal_conv1d::gpu {
 
-// The whole block calls it. Every block of a sequence writes the same values, so none waits for
-// another.
-CONV_DEVICE void fill_parents(const Drafts& drafts, const DraftSequence& sequence) {
-  if (!drafts.first_child || sequence.status != Status::kLive) return;
+// The whole block calls it, for a live sequence. Every block of that sequence writes the same
+// values, so none waits for another.
+CONV_DEVICE void fill_parents(const DraftTree& tree, const DraftSequence& sequence) {
+  if (!tree.has_links()) return;
 #pragma unroll 1
   for (int token = threadIdx.x; token < sequence.length; token += kThreads)
-    drafts.parents.set(sequence.batch, token, parent_by_links(drafts, sequence.batch, token));
+    tree.store_parent(sequence.batch, token);
   __syncthreads();
 }
 

@@ -4,15 +4,36 @@ namespace causal_conv1d::gpu {
 namespace {
 
 // A thread's accesses also move by multiples of `step_stride`.
-ColumnAccess column_access(const View& view, int64_t step_stride, bool can_be_matrix, int columns,
-                           int channels) {
+ColumnAccess column_access(const View& view, int64_t step_stride, int columns, int channels) {
   if (vectorizes_channels(view, channels) && step_stride % channels == 0)
     return ColumnAccess::kByColumn;
   const int size = size_of(view.dtype), alignment = access_bytes(columns * channels * size);
-  const bool is_matrix = can_be_matrix && has_contiguous_channels(view, columns) &&
+  const bool is_matrix = has_contiguous_channels(view, columns) &&
                          is_aligned(view.data, alignment) &&
                          (view.batch_stride | step_stride) * size % alignment == 0;
   return is_matrix ? ColumnAccess::kAsMatrix : ColumnAccess::kByElement;
+}
+
+// The keys of the instance for the call's own width and layout, if there is one.
+std::optional<Keys> vectorized_keys(const Call& call) {
+  const Conv& conv = call.conv;
+  const Filter& filter = conv.filter;
+  const int channels = fast_draft_channels(filter.width);
+  const bool is_float_filter = filter.weight.dtype == DType::kFloat32;
+  if (filter.width == 1 || conv.channels % channels != 0 ||
+      !FilterLayout(filter, filter.dilation).vectorizes ||
+      !(is_float_filter || filter.weight.dtype == conv.x.dtype) ||
+      !vectorizes_channels(conv.x, channels) || !vectorizes_channels(call.out, channels) ||
+      !fits_parts(call, channels))
+    return {};
+  const ColumnAccess pool = column_access(conv.states.values, 0, filter.history(), channels);
+  if (pool == ColumnAccess::kAsMatrix && conv.states.columns != filter.history()) return {};
+  const bool needs_windows = call.drafts.windows.is_given || call.drafts.parents;
+  for (const bool windows : {needs_windows, true}) {
+    const Keys keys(conv.x.dtype, filter.width, pool, is_float_filter, windows, call.fused.fusion);
+    if (FastDraft::Compiled::has(keys)) return keys;
+  }
+  return {};
 }
 
 template <typename Kernel>
@@ -37,21 +58,14 @@ std::optional<FastDraft> FastDraft::plan(const Call& call, const Device&, const 
   // A tree reads its tokens again where it branches.
   if (call.drafts.parents && (options_of(call) & kInPlace)) return {};
 
-  const Fusion fusion = call.fused.fusion;
-  int taps = window_for(history + 1), channels = taps == kNarrowWindow ? 4 : 2;
-  if (!Compiled::has(Keys(conv.x.dtype, taps, channels, fusion)) || conv.channels % channels != 0 ||
-      !vectorizes_channels(conv.x, channels) || !vectorizes_channels(call.out, channels) ||
-      !fits_parts(call, channels))
-    taps = kWideWindow, channels = 1;
-
+  const Keys keys = vectorized_keys(call).value_or(
+      Keys(conv.x.dtype, kAnyWidth, ColumnAccess::kByElement, false, true, call.fused.fusion));
+  const int channels = fast_draft_channels(keys[0]);
   FastDraft launch = with_grid<FastDraft>(conv, channels);
-  launch.keys = {conv.x.dtype, taps, channels, fusion};
-  const bool fills_window = history == taps - 1;
-  launch.pool_access =
-      column_access(pool, 0, fills_window && conv.states.columns == history, history, channels);
-  launch.window_access =
-      column_access(windows.values, windows.step_stride,
-                    fills_window && !windows_overlap(windows, history), history, channels);
+  launch.keys = keys;
+  launch.scatters_windows =
+      channels > 1 && column_access(windows.values, windows.step_stride, history, channels) !=
+                          column_access(pool, 0, history, channels);
   return launch;
 }
 

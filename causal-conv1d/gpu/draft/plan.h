@@ -21,22 +21,36 @@ enum class ColumnAccess {
   kByElement,  // any strides
 };
 
-// A history of up to 7, with the pool and the windows in the type of `x`.
+// The width of the instance that takes any filter with a history of up to 7, and any strides.
+constexpr int kAnyWidth = 0;
+
+CONV_INLINE constexpr int fast_draft_channels(int width) {
+  return width == kAnyWidth ? 1 : width <= kNarrowWindow ? 4 : 2;
+}
+
+// The pool and the windows have the type of `x`.
 struct FastDraft : MainLaunch {
   static constexpr const char* kName = "fast_draft";
   static constexpr Options kSupports = kDraftOptions | kFused | kInPlace;
-  static constexpr const char* kKeyNames = "taps channels fusion";
+  // An instance without `windows` takes no tree either.
+  static constexpr const char* kKeyNames = "width pool float32_filter windows fusion";
+  template <int kWidth, bool kFloatFilter = false, Fusion kFusion = Fusion::kNone>
+  using Chains = Instance<k16Bit, kWidth, ColumnAccess::kByColumn, kFloatFilter, false, kFusion>;
   using Compiled = InstanceList<
-      // vLLM and SGLang, and LFM3 in vLLM
-      Instance<k16Bit, 4, 4>, Instance<k16Bit, 8, 2>,
-      // vLLM with a float32 cache, and any strides
-      Instance<kAnyType, 8, 1>,
+      // vLLM: most models, LFM2, LFM3, and Kimi and GLM
+      Chains<4>, Chains<3>, Chains<7>, Chains<4, true>,
+      // SGLang: most models, LFM2, and Kimi and GLM
+      Instance<k16Bit, 4, ColumnAccess::kAsMatrix, false, true>,
+      Instance<k16Bit, 3, ColumnAccess::kAsMatrix, false, true>,
+      Instance<k16Bit, 4, ColumnAccess::kByColumn, true, true>,
+      // vLLM with a float32 cache, or with its other layout
+      Instance<kAnyType, kAnyWidth, ColumnAccess::kByElement, false, true>,
       // LFM2, LFM3, and Qwen3-Next with its kin
-      Instance<k16Bit, 4, 4, Fusion::kGated>, Instance<k16Bit, 8, 2, Fusion::kGated>,
-      Instance<k16Bit, 4, 4, Fusion::kSplit>>;
+      Chains<3, false, Fusion::kGated>, Chains<7, false, Fusion::kGated>,
+      Chains<4, false, Fusion::kSplit>>;
 
   FastDivmod blocks_per_sequence;
-  ColumnAccess pool_access, window_access;
+  bool scatters_windows;  // they can't be moved as the pool is
 
   static std::optional<FastDraft> plan(const Call&, const Device&, const Tuning&);
 };
