@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 OURS = "This kernel"
+TITLES = ["Workload", "Pass", "Floor", "Share"]
+COLOURS = ["#e8710a", "#1f5fa8", "#6fb1e0", "#8c8c8c", "#cccccc", "#f6c08e"]
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Row:
 
 
 def table_head(contenders: list[str]) -> str:
-    titles = ["Workload", "Pass", "Floor", "Share", *contenders]
+    titles = [*TITLES, *contenders]
     return f"| {' | '.join(titles)} |\n|---|---|{'---:|' * (len(titles) - 2)}"
 
 
@@ -32,6 +35,18 @@ def table_line(row: Row, contenders: list[str]) -> str:
     share = f"{row.share(OURS):.0%}" if row.floor else "-"
     times = [cell(row.times.get(name)) for name in contenders]
     return f"| {' | '.join([row.name, row.which, cell(row.floor), share, *times])} |"
+
+
+def read_tables(page: str) -> Iterator[Row]:
+    """The rows of each table that `table_head` and `table_line` wrote into a page."""
+    for paragraph in page.split("\n\n"):
+        lines = [line.strip("| ").split(" | ") for line in paragraph.strip().split("\n")]
+        if lines[0][: len(TITLES)] != TITLES:
+            continue
+        for name, which, floor, _, *cells in lines[2:]:
+            named = zip(lines[0][len(TITLES) :], cells)
+            times = {contender: float(cell) for contender, cell in named if cell != "-"}
+            yield Row(name, which, None if floor == "-" else float(floor), times)
 
 
 def summary(rows: list[Row], peers: list[str]) -> str:
@@ -53,21 +68,21 @@ def draw_chart(rows: list[Row], contenders: list[str], title: str, path: Path) -
     from matplotlib.figure import Figure
 
     passes = list(dict.fromkeys(row.which for row in rows if row.floor))
-    figure = Figure(figsize=(4.2 * len(passes), 5.5), layout="constrained")
-    colours = dict(zip(contenders, ["#e8710a", "#1f5fa8", "#6fb1e0", "#8c8c8c", "#cccccc"]))
-    height = 0.8 / len(contenders)
+    figure = Figure(figsize=(3.8 * len(passes), 5.5), layout="constrained")
+    colours, bars = dict(zip(contenders, COLOURS)), {}
     for axes, which in zip(figure.subplots(1, len(passes), squeeze=False)[0], passes):
         shown = [row for row in rows if row.floor and row.which == which]
-        for place, name in enumerate(contenders):
+        timed = [name for name in contenders if any(name in row.times for row in shown)]
+        height = 0.8 / len(timed)
+        for place, name in enumerate(timed):
             offsets = [line - 0.4 + (place + 0.5) * height for line in range(len(shown))]
             shares = [100 * row.share(name) for row in shown]
-            axes.barh(offsets, shares, height, color=colours[name], label=name)
+            bars[name] = axes.barh(offsets, shares, height, color=colours[name])
         axes.axvline(100, color="black", linewidth=0.8)
         axes.set_yticks(range(len(shown)), [row.name for row in shown])
         axes.set(title=which, xlabel="% of the speed of memory")
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(title)
-    handles, labels = figure.axes[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
+    figure.legend(bars.values(), bars, loc="outside lower center", ncols=len(bars), frameon=False)
     figure.savefig(path, dpi=110)
