@@ -6,6 +6,7 @@ from . import (
     causal_conv1d_interface,  # noqa: F401
     causal_conv1d_varlen,  # noqa: F401
     cpp_functions,
+    engines,
     layers,
     routes,
 )
@@ -41,6 +42,7 @@ __all__ = [
     "causal_conv1d_update",
     "causal_conv1d_varlen_states",
     "cpp_functions",
+    "engines",
     "layers",
     "routes",
     "use_in",

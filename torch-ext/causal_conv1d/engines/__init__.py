@@ -1,0 +1,7 @@
+"""The serving engines' own functions, on these kernels. Neither module imports its engine."""
+
+# As in the package's other public modules, imports take only the forms `from . import name` and
+# `from .. import name`.
+from . import sglang, vllm
+
+__all__ = ["sglang", "vllm"]

@@ -1,0 +1,128 @@
+"""The two functions of vLLM 0.35's `vllm.model_executor.layers.mamba.ops.causal_conv1d`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _checks, _draft, _functions
+from . import _common
+
+__all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
+
+
+@_common.without_autograd
+def causal_conv1d_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    conv_states: Tensor,
+    query_start_loc: Tensor,
+    cache_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    activation: bool | str | None = "silu",
+    pad_slot_id: int = -1,
+    null_block_id: int | None = 0,
+    metadata: Any = None,
+    validate_data: bool = False,
+) -> Tensor:
+    """Convolves the sequences of `x`, (D, T), and returns a new tensor.
+
+    `pad_slot_id`, `metadata` and `validate_data` change no result in vLLM, and are ignored.
+    """
+    _check_width(weight)
+    if cache_indices is None or has_initial_state is None:
+        raise _checks.ArgumentError("cache_indices and has_initial_state must be given, got None")
+    return _common.prefill(
+        _rounded(x, conv_states.dtype)[None],
+        conv_states,
+        weight,
+        bias,
+        _common.lenient_activation(activation),
+        query_start_loc,
+        cache_indices,
+        has_initial_state,
+        pad_slot_id=null_block_id,
+    )[0]
+
+
+@_common.without_autograd
+def causal_conv1d_update(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: bool | str | None = None,
+    conv_state_indices: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    query_start_loc: Tensor | None = None,
+    max_query_len: int = -1,
+    null_block_id: int | None = 0,
+    validate_data: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Decodes `x`: (B, D), (B, D, L), or with `query_start_loc` (T, D).
+
+    Without `out` it overwrites an `x` that has the pool's dtype. `max_query_len` and
+    `validate_data` are ignored.
+    """
+    _check_width(weight)
+    activation = _common.strict_activation(activation)
+    slots = conv_state_indices
+    if slots is None:
+        raise _checks.ArgumentError("conv_state_indices must be given, got None")
+    if slots.dim() == 2:  # a block table
+        slots = slots.select(1, 0)
+    if x.dtype != conv_state.dtype:
+        x, given = _rounded(x, conv_state.dtype), x
+        if out is None and x is given:
+            x = x.clone()
+    if out is None:
+        out = x
+    elif out.shape != x.shape:
+        raise _checks.ArgumentError(
+            f"out must have the shape of x, {tuple(x.shape)}, got {tuple(out.shape)}"
+        )
+
+    if num_accepted_tokens is None and query_start_loc is None:
+        pool, slots = _common.history(conv_state, weight), _common.first(x.shape[0], slots)
+        return _functions.causal_conv1d_update(
+            x, pool, weight, bias, activation, None, slots, pad_slot_id=null_block_id, out=out
+        )
+    is_varlen = query_start_loc is not None
+    sequences = slots.shape[0] if is_varlen else x.shape[0]
+    tokens = _with_three_axes(x, is_varlen)
+    _draft.causal_conv1d_draft(
+        tokens,
+        conv_state,
+        weight,
+        bias,
+        activation,
+        cu_seqlens=_common.first(sequences + 1, query_start_loc),
+        conv_state_indices=_common.first(sequences, slots),
+        num_accepted=_common.first(sequences, num_accepted_tokens),
+        pad_slot_id=null_block_id,
+        out=tokens if out is x else _with_three_axes(out, is_varlen),
+    )
+    return out
+
+
+def _check_width(weight: Tensor) -> None:
+    """The kernels take any, but vLLM's tests look for this error."""
+    if not 2 <= weight.shape[-1] <= 7:
+        raise _checks.ArgumentError(f"vLLM's functions take widths 2 to 7, got {weight.shape[-1]}")
+
+
+def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """vLLM convolves `x` as the pool would hold it. A float32 pool holds it exactly."""
+    if x.dtype == dtype or torch.promote_types(x.dtype, dtype) == dtype:
+        return x
+    return x.to(dtype).to(x.dtype)
+
+
+def _with_three_axes(x: Tensor, is_varlen: bool) -> Tensor:
+    if is_varlen:
+        return x.unsqueeze(0).transpose(1, 2)
+    return x.unsqueeze(2) if x.dim() == 2 else x
