@@ -2,6 +2,10 @@
 
 # As in the package's other public modules, imports take only the forms `from . import name` and
 # `from .. import name`.
-from . import sglang, vllm
+from . import (
+    _sglang_dispatch,  # noqa: F401
+    sglang,
+    vllm,
+)
 
 __all__ = ["sglang", "vllm"]
