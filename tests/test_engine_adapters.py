@@ -113,6 +113,8 @@ def test_parameters_need_no_no_grad(kernel, device, call):
 
 @pytest.mark.parametrize("call", VLLM_STEPS + SGLANG_STEPS, ids=str)
 def test_a_call_is_one_launch_and_allocates_only_its_result(kernel, native, call):
+    if native.checks_index_values:  # The CPU backend records no launches, and composes `Split`.
+        pytest.skip("needs the GPU kernels")
     arguments = call.arguments(native.device, torch.bfloat16)
 
     def step():
@@ -120,10 +122,10 @@ def test_a_call_is_one_launch_and_allocates_only_its_result(kernel, native, call
 
     with kernel.routes.record(native.device) as launches:
         result = step()
-    if native.checks_index_values:  # The CPU backend records nothing, and composes `Split`.
-        pytest.skip("needs the GPU kernels")
     assert len(launches) == 1
-    assert bytes_allocated(native.device, step) <= (0 if result is arguments["x"] else result.nbytes)
+    assert bytes_allocated(native.device, step) <= (
+        0 if result is arguments["x"] else result.nbytes
+    )
 
 
 @pytest.mark.gpu
@@ -142,7 +144,9 @@ def test_a_cuda_graph_captures_it(kernel, call):
 @pytest.mark.parametrize("call", SGLANG_STEPS + DISPATCH_STEPS, ids=str)
 def test_sglangs_functions_compile_whole(kernel, device, call, dynamic):
     torch.compiler.reset()
-    compiled = torch.compile(call.ours(kernel), fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    compiled = torch.compile(
+        call.ours(kernel), fullgraph=True, dynamic=dynamic, backend="aot_eager"
+    )
     arguments = call.arguments(device, torch.bfloat16)
     check(call, compiled(**arguments), arguments, torch.bfloat16)
 

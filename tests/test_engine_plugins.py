@@ -110,7 +110,9 @@ def test_it_registers_once_logs_one_line_and_leaves_cuda_alone(plugin, engine, c
     after = bound_functions()
     register()
     assert after == bound_functions()
-    assert sum(old is not new for old, new in zip(before, after)) == {"vllm": 2, "sglang": 4}[engine]
+    assert (
+        sum(old is not new for old, new in zip(before, after)) == {"vllm": 2, "sglang": 4}[engine]
+    )
     (record,) = caplog.records
     assert record.name.startswith(f"{engine}.") and " is on: " in record.message
 

@@ -120,7 +120,9 @@ def _hook(
     """Returns `hook(original, *arguments, **keywords)`, which torch.compile can trace."""
     import torch
 
-    named = [name for name, kind, _ in _parameters(adapter) if kind != inspect.Parameter.VAR_KEYWORD]
+    named = [
+        name for name, kind, _ in _parameters(adapter) if kind != inspect.Parameter.VAR_KEYWORD
+    ]
     known = frozenset([*named, *forwarded])
     # Dynamo then logs as it traces, and keeps the graph whole.
     warn = torch.compiler.assume_constant_result(_warn_once)

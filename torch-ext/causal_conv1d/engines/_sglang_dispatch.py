@@ -76,7 +76,10 @@ def causal_conv1d_update(
 ) -> Tensor:
     """The package's own update, rings included, in place."""
     activation = _common.strict_activation(activation)
-    indices = _common.first(x.shape[0], cache_seqlens), _common.first(x.shape[0], conv_state_indices)
+    indices = (
+        _common.first(x.shape[0], cache_seqlens),
+        _common.first(x.shape[0], conv_state_indices),
+    )
     return _functions.causal_conv1d_update(
         x, conv_state, weight, bias, activation, *indices, pad_slot_id=pad_slot_id, out=x
     )

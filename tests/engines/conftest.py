@@ -1,0 +1,30 @@
+"""The real engines, with the plug-in loaded by their own loaders. Run scripts/test_engines.sh."""
+
+import sys
+
+import pytest
+import torch
+
+from engine_calls import count_operators
+
+# Each file sets its engine up in its own way, and so needs a process of its own: name it to run it.
+collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _package(kernel):
+    """The installed package gives the entry points, and the variant in build/ the kernels."""
+    sys.modules["causal_conv1d"] = kernel
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_without_autograd():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def calls(kernel, monkeypatch):
+    """A call may go to the engine's own kernels, so each test counts those that reach ours."""
+    return count_operators(kernel, monkeypatch)

@@ -1,0 +1,232 @@
+"""SGLang's loader, kernels and layers."""
+
+import contextlib
+import importlib
+import inspect
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import comparisons
+import engine_setup
+import pytest
+import torch
+from comparisons import compare_layer, indices, on_the_cpu, randomized
+
+import engine_calls
+import engine_oracle
+from engine_calls import DISPATCH, SGLANG, TREES
+
+engine_setup.prepare()
+
+TRITON = "sglang.kernels.ops.mamba.causal_conv1d_triton"
+ATTENTION = "sglang.srt.layers.attention"
+DISPATCHING = f"{ATTENTION}.mamba.causal_conv1d"
+HIDDEN, SLOTS, STEPS = 32, 6, 5
+
+
+class AbsentPackage:
+    """An import hook that gives an empty stand-in for each module of a package."""
+
+    def __init__(self, package):
+        self.package = package
+
+    def find_spec(self, name, *_):
+        if name.partition(".")[0] == self.package:
+            return importlib.machinery.ModuleSpec(name, self, is_package=True)
+        return None
+
+    def create_module(self, spec):
+        return mock.MagicMock(__path__=[], __spec__=spec)
+
+    def exec_module(self, module):
+        pass
+
+
+@pytest.fixture(scope="module", autouse=True)
+def log():
+    from transformers.utils import is_torchvision_available
+
+    sys.modules["vllm"] = None  # SGLang would import it.
+    if not is_torchvision_available():  # transformers remembers the answer, and SGLang doesn't ask.
+        sys.meta_path.append(AbsentPackage("torchvision"))
+    importlib.import_module("sglang.srt.models.lfm2")  # before the plug-in; the other layers after
+    from sglang.srt.plugins import load_plugins
+
+    with comparisons.plugin_log("sglang") as messages:
+        with as_on_nvidia():
+            load_plugins()
+        yield messages
+    assert len(messages) == 1, "a call went to the original"
+
+
+def as_on_nvidia():
+    """Where the plug-in hooks the dispatching pair too, and the Mamba layer imports both pairs."""
+    return mock.patch("sglang.srt.utils.is_cuda", lambda: True)
+
+
+@pytest.fixture(scope="module")
+def mamba():
+    module = importlib.import_module(f"{ATTENTION}.mamba.mamba")
+    with as_on_nvidia():
+        return importlib.reload(module)
+
+
+def test_the_loader_turns_it_on(log):
+    assert [" is on: " in message for message in log] == [True]
+
+
+def test_the_layers_hold_hooked_functions(mamba):
+    names = ["sglang.srt.models.lfm2", f"{ATTENTION}.linear.gdn_backend", mamba.__name__]
+    for module in map(importlib.import_module, names):
+        held = [
+            function
+            for function in vars(module).values()
+            if inspect.isfunction(function) and function.__module__ in (TRITON, DISPATCHING)
+        ]
+        assert len(held) >= 3
+        for function in held:
+            hook = inspect.getclosurevars(function).nonlocals["hook"]
+            assert hook.__module__ == "causal_conv1d_plugin"
+
+
+@comparisons.each_device_and_dtype
+@pytest.mark.parametrize("call", SGLANG, ids=str)
+def test_a_call_matches_sglangs_triton_kernel(call, device, dtype, calls):
+    comparisons.compare_with_original(TRITON, call, device, dtype, calls)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(bool(torch.version.hip), reason="the kernel is for NVIDIA GPUs")
+@pytest.mark.parametrize("call", DISPATCH, ids=str)
+def test_a_call_matches_sglangs_cuda_kernel(call, calls):
+    module = importlib.import_module(DISPATCHING)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            module, "_causal_conv1d_fn_triton", module._causal_conv1d_fn_triton.__wrapped__
+        )
+        comparisons.compare_with_original(DISPATCHING, call, "cuda", torch.bfloat16, calls)
+
+
+@on_the_cpu
+@pytest.mark.parametrize("call", [SGLANG[0], SGLANG[-2], DISPATCH[-1]], ids=str)
+def test_a_hooked_function_compiles_whole(call):
+    module = importlib.import_module(TRITON if call.adapter == "sglang" else DISPATCHING)
+    function, arguments = getattr(module, call.function), call.arguments("cpu", torch.float32)
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    torch.compiler.reset()
+    result = torch.compile(lambda: function(**arguments), fullgraph=True, backend=backend)()
+    want = engine_oracle.run(call, torch.float32)
+    engine_calls.assert_same_effects((result, arguments), want, ~want[0].isnan(), 1e-5)
+    assert ["torch.ops._causal_conv1d" in code for code in graphs] == [True]
+
+
+@pytest.fixture
+def one_rank():
+    from sglang.srt.runtime_context import get_context, get_parallel
+
+    group = SimpleNamespace(world_size=1, rank_in_group=0)
+    with (
+        get_context().override_server_args(),
+        get_parallel().override(tp_size=1, tp_rank=0, tp_group=group),
+    ):
+        yield
+
+
+def speculative_cache(pool, is_tree=False, **others):
+    """With the windows in the layout that SGLang gives them."""
+    from sglang.srt.mem_cache.memory_pool import MambaPool
+
+    _, channels, history = pool.shape
+    windows = torch.zeros(2, STEPS, channels, history)
+    line = windows if is_tree else torch.zeros(2, channels, STEPS + history - 1)
+    if not is_tree:
+        windows = line.unfold(2, history, 1).transpose(1, 2)
+    cache = object.__new__(MambaPool.SpeculativeState)
+    vars(cache).update(conv=[pool], intermediate_conv_window=[windows], **others)
+    return cache, line
+
+
+@on_the_cpu
+@pytest.mark.parametrize(
+    ("mode", "tokens", "operator"),
+    [("EXTEND", 14, "prefill"), ("DECODE", 2, "update"), ("TARGET_VERIFY", 2 * STEPS, "draft")],
+)
+def test_lfm2(one_rank, mode, tokens, operator, calls):
+    from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+    from sglang.srt.model_executor.forward_mode import ForwardMode
+    from sglang.srt.models import lfm2
+
+    options = SimpleNamespace(conv_L_cache=3, conv_bias=True, hidden_size=HIDDEN)
+    layer, x = randomized(lfm2.Lfm2ShortConv(options, 0)), torch.randn(tokens, HIDDEN)
+    pool = torch.randn(SLOTS, HIDDEN, 2)
+    cache, windows = speculative_cache(pool)
+    metadata = SimpleNamespace(
+        layer_cache=cache,
+        cache_indices=indices([4, 0]),
+        query_start_loc=indices([0, 11, 14]),
+        has_initial_state=torch.tensor([True, False]),
+        verify_scratch_rows=None,
+    )
+    backend = SimpleNamespace(conv_state_metadata=lambda *_: metadata)
+    batch = SimpleNamespace(
+        forward_mode=ForwardMode[mode], spec_info=SimpleNamespace(draft_token_num=STEPS)
+    )
+
+    def run():
+        with forward_context(ForwardContext(backend)):
+            return layer(x, batch)
+
+    written = [pool, windows] if operator == "draft" else [pool]
+    assert compare_layer(run, [lfm2, sys.modules[DISPATCHING]], calls, written) == {operator: 1}
+
+
+@on_the_cpu
+@pytest.mark.parametrize("operator", ["update", "draft", "tree"])
+def test_mamba2(one_rank, mamba, operator, calls, monkeypatch):
+    """The recurrence that follows a tree reads the parents that the convolution writes."""
+    from sglang.kernels.ops.mamba.triton_ops import ssu_dispatch
+
+    monkeypatch.setattr(ssu_dispatch, "_mamba_ssu_backend", ssu_dispatch.TritonSSUBackend())
+    monkeypatch.setattr(torch.cpu, "device", contextlib.nullcontext, raising=False)
+    shape = SimpleNamespace(
+        num_heads=4,
+        head_dim=16,
+        ssm_state_size=16,
+        conv_kernel=4,
+        intermediate_size=64,
+        conv_dim=96,
+    )
+    layer = mamba.MambaMixer2(SimpleNamespace(shape=shape), HIDDEN, True, False)
+    randomized(layer).A.abs_().neg_()
+    pool, states = torch.randn(SLOTS, 96, 3), torch.randn(SLOTS, 4, 16, 16)
+    drafted_states, is_tree = torch.zeros(2, STEPS, 4, 16, 16), operator == "tree"
+    cache, windows = speculative_cache(
+        pool, is_tree, temporal=states, intermediate_ssm=drafted_states, replayssm_cursor=None
+    )
+    parents, steps = indices([[9] * STEPS] * 2), 1 if operator == "update" else STEPS
+    metadata = SimpleNamespace(
+        mamba_cache_indices=indices([4, 0]),
+        query_start_loc=None,
+        num_prefills=0,
+        num_prefill_tokens=0,
+        num_decodes=2,
+        is_target_verify=steps > 1,
+        draft_token_num=steps,
+        retrieve_next_token=indices(TREES[0][:2]) if is_tree else None,
+        retrieve_next_sibling=indices(TREES[1][:2]) if is_tree else None,
+        retrieve_parent_token=parents if is_tree else None,
+    )
+    x = torch.randn(2 * steps, HIDDEN)
+
+    def run():
+        options = {"layer_cache": cache, "metadata": metadata, "use_triton_causal_conv": True}
+        return layer(hidden_states=x, **options)[0]
+
+    written = [pool, windows, parents][: 1 + (steps > 1) + is_tree]
+    assert compare_layer(run, [mamba], calls, written, [states, drafted_states]) == {operator: 1}
