@@ -1,19 +1,20 @@
 #!/usr/bin/env bash
 # Tests the plug-ins inside the real vLLM and SGLang, which it installs in .build/engines (1.5 GB).
-# It needs the environment and the variant that run_tests.sh makes. Arguments name the suites in
-# tests/engines. With VLLM_SOURCE, a checkout of vLLM, it runs vLLM's own tests too.
+# Arguments name suites in tests/engines. Given a checkout in $VLLM_SOURCE, it runs vLLM's own too.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 
-[[ -n ${VIRTUAL_ENV:-} ]] || enter_venv test
-cd "$root"
-python -c 'import uv' 2>/dev/null || pip_install uv
+enter_venv test
+pip_install uv
+build_for_this_machine
 venv=$root/.build/engines
 
 # The engines' pins stay out of the main environment, whose torch and pytest this one borrows.
 [[ -e $venv/bin/python ]] || python -m venv --without-pip "$venv"
-python -c 'import site; print(*site.getsitepackages(), sep="\n")' |
-  cat - <(torch_folder python) >"$(echo "$venv"/lib/python*/site-packages)/borrowed.pth"
+{
+  echo "$root"/.venv/lib/python*/site-packages
+  torch_folder python
+} >"$(echo "$venv"/lib/python*/site-packages)/borrowed.pth"
 install() {
   python -m uv pip install --quiet --no-deps --python "$venv/bin/python" "$@"
 }

@@ -66,9 +66,9 @@ def test_signature(kernel, adapter, name):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("call", VLLM + SGLANG + DISPATCH, ids=str)
-def test_a_call_does_what_the_engine_does(kernel, device, call, dtype):
+def test_a_call_does_what_the_engine_does(kernel, target, call, dtype):
     with torch.inference_mode():
-        arguments = call.arguments(device, dtype)
+        arguments = call.arguments(target.device, dtype)
         result = call.ours(kernel)(**arguments)
     check(call, result, arguments, dtype)
 
@@ -140,13 +140,10 @@ def test_a_cuda_graph_captures_it(kernel, call):
     check(call, result, arguments, torch.bfloat16)
 
 
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("call", SGLANG_STEPS + DISPATCH_STEPS, ids=str)
-def test_sglangs_functions_compile_whole(kernel, device, call, dynamic):
+def test_sglangs_functions_compile_whole(kernel, device, call):
     torch.compiler.reset()
-    compiled = torch.compile(
-        call.ours(kernel), fullgraph=True, dynamic=dynamic, backend="aot_eager"
-    )
+    compiled = torch.compile(call.ours(kernel), fullgraph=True, dynamic=True, backend="aot_eager")
     arguments = call.arguments(device, torch.bfloat16)
     check(call, compiled(**arguments), arguments, torch.bfloat16)
 

@@ -55,6 +55,8 @@ def causal_conv1d_fn(
         raise _checks.ArgumentError(
             f"output_split_size must divide the {channels} channels of x, got {size}"
         )
+    if torch.compiler.is_compiling():  # A traced `out=` would add kernels that mask the padding.
+        return prefill(x, conv_states, weight, bias)[0].unflatten(0, (-1, size)).mT.contiguous()
     out = x.new_empty((channels // size, tokens, size))
     parts = out.mT.unsqueeze(1).unbind()
     fits = len(parts) <= _MOST_FUSED_PARTS and weight.shape[1] <= _MOST_FUSED_TAPS

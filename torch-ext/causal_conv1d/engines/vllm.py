@@ -76,9 +76,8 @@ def causal_conv1d_update(
     if slots.dim() == 2:  # a block table
         slots = slots.select(1, 0)
     if x.dtype != conv_state.dtype:
-        x, given = _rounded(x, conv_state.dtype), x
-        if out is None and x is given:
-            x = x.clone()
+        rounded = _rounded(x, conv_state.dtype)
+        x = x.clone() if out is None and rounded is x else rounded  # The caller's must survive.
     if out is None:
         out = x
     elif out.shape != x.shape:
@@ -124,5 +123,5 @@ def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _with_three_axes(x: Tensor, is_varlen: bool) -> Tensor:
     if is_varlen:
-        return x.unsqueeze(0).transpose(1, 2)
+        return x[None].mT
     return x.unsqueeze(2) if x.dim() == 2 else x
