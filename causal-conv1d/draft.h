@@ -56,7 +56,7 @@ class IndexWords {
     return static_cast<int64_t>(high << 32 | static_cast<uint32_t>(loaded.low));
   }
 
-  // Negative for a value that is, or that 31 bits can't hold.
+  // The value if it is from 0 to INT32_MAX, and otherwise a negative number.
   CONV_INLINE int small_value(Loaded loaded) const {
     return is_wide_ && loaded.high != 0 ? -1 : loaded.low;
   }
@@ -84,12 +84,12 @@ struct DraftSequence {
   Status status;  // a wrong count or window counts as a bad slot
   int64_t slot;
   uint32_t history_column;  // where its history begins
-  int dropped;         // the slot gets the history and the tokens, but for this many of the oldest
-  int64_t window_row;  // negative for none
+  int dropped;              // the oldest of the history and the tokens, which the slot doesn't get
+  int64_t window_row;       // negative for none
 };
 
 // Finds a sequence in two steps, between which a GPU thread issues its other loads. Without
-// kWindows it doesn't look for any.
+// kWindows, `window_indices` is not loaded.
 class DraftFinder {
  public:
   struct Indices {

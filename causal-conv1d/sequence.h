@@ -54,7 +54,7 @@ CONV_INLINE Status slot_status(int64_t slot, const States& states) {
 }
 
 // Whether a sequence's output is left as it is.
-CONV_INLINE bool is_kept(Status status, bool keeps_padding) {
+CONV_INLINE bool skips_output(Status status, bool keeps_padding) {
   return keeps_padding && status == Status::kPadding;
 }
 

@@ -145,11 +145,11 @@ inline Windows describe_windows(const Conv& conv, const Argument& x, const Argum
   return windows;
 }
 
-inline Drafts describe_drafts(const Conv& conv, const Argument& x,
-                              const OptionalTensor& num_accepted, const OptionalTensor& parents,
-                              const OptionalTensor& first_child, const OptionalTensor& next_sibling,
-                              const OptionalTensor& parents_out, const OptionalTensor& windows,
-                              const OptionalTensor& window_indices) {
+inline Drafts describe_draft_options(
+    const Conv& conv, const Argument& x, const OptionalTensor& num_accepted,
+    const OptionalTensor& parents, const OptionalTensor& first_child,
+    const OptionalTensor& next_sibling, const OptionalTensor& parents_out,
+    const OptionalTensor& windows, const OptionalTensor& window_indices) {
   const auto of_tokens = [&](const Argument& argument) {
     return argument.shaped({conv.batch_size, conv.length}).beside(x).indices();
   };

@@ -19,9 +19,8 @@ inline Fusion fusion_of(int64_t code) {
 inline std::optional<Fused> describe_fusion(const Conv& conv, int64_t fusion, Sizes sizes,
                                             Sizes head_sizes, double eps) {
   Fused fused = {fusion_of(fusion), {{{}, conv.channels}}, 1, static_cast<float>(eps)};
-  if (!conv.x) return {};
   if (fused.fusion == Fusion::kNone) return fused;
-  if (conv.x.channel_stride != 1 || conv.x.dtype == DType::kFloat32) return {};
+  if (!conv.x || conv.x.channel_stride != 1 || conv.x.dtype == DType::kFloat32) return {};
   if (fused.fusion != Fusion::kSplit) return fused;
   const auto is_size = [&](int64_t size) { return size > 0 && size <= conv.channels; };
   if (sizes.size() != head_sizes.size() || !std::all_of(sizes.begin(), sizes.end(), is_size) ||

@@ -1,4 +1,5 @@
-// The ops on a pool that take `pad_slot_id`, given outputs and a fusion, and the plain draft.
+// The ops on a pool that take `pad_slot_id`, given outputs and a fusion, and the draft without
+// them.
 #include "describe.h"
 #include "outputs.h"
 
@@ -9,7 +10,7 @@ namespace {
 void check_overlap(const Conv& conv, const Fused& fused, bool may_be_x) {
   const View& x = conv.x;
   may_be_x &= fused.fusion == Fusion::kNone || fused.fusion == Fusion::kResidual;
-  for (int i = 0; i < fused.part_count; ++i) {
+  for (int i = 0; x && i < fused.part_count; ++i) {
     const View& out = fused.parts[i].view;
     const bool has_steps_of_x = out.batch_stride == x.batch_stride &&
                                 out.channel_stride == x.channel_stride &&
@@ -74,8 +75,8 @@ Tensors try_draft(const Tensor& x_tensor, const Tensor& conv_state, const Tensor
   const Argument x("x", x_tensor);
   const Conv conv = describe_draft(x, conv_state, weight, bias, cu_seqlens, conv_state_indices,
                                    activation, dilation, slices_of(fusion_of(fusion)));
-  const Drafts drafts = describe_drafts(conv, x, num_accepted, parents, first_child, next_sibling,
-                                        parents_out, windows, window_indices);
+  const Drafts drafts = describe_draft_options(conv, x, num_accepted, parents, first_child,
+                                               next_sibling, parents_out, windows, window_indices);
   return try_on_pool(conv, x, pad_slot_id, std::move(outs),
                      describe_fusion(conv, fusion, sizes, head_sizes, eps), /*may_be_x=*/true,
                      [&](const Conv& padded, const Fused& fused, Context& context) {
@@ -94,7 +95,9 @@ Tensor draft(const Tensor& x, const Tensor& conv_state, const Tensor& weight,
       try_draft(x, conv_state, weight, bias, cu_seqlens, conv_state_indices, num_accepted, parents,
                 first_child, next_sibling, parents_out, windows, window_indices, activation,
                 dilation, /*pad_slot_id=*/-1, {}, static_cast<int64_t>(Fusion::kNone), {}, {}, 0);
-  return outs.empty() ? torch::stable::empty_like(x) : outs[0];  // only an empty `x` is declined
+  if (!outs.empty()) return outs[0];
+  if (x.numel() > 0) fail("no kernel serves this draft");
+  return torch::stable::empty_like(x);
 }
 
 }  // namespace causal_conv1d::ops

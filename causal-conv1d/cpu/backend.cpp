@@ -138,15 +138,17 @@ bool fused_backward(const Conv&, const Fused&, const Gradients&, Context&) { ret
 bool try_update(const Conv& conv, const Fused& fused, Context& context) {
   const View& out = fused.parts[0].view;
   if (fused.fusion != Fusion::kNone) return false;
-  if (out.data != conv.x.data) {
+  if (!out || out.data != conv.x.data) {
     update(conv, out, context);
     return true;
   }
   // A forward reads `x` again after it has written outputs. A chain of drafts doesn't, and it does
   // the same to a slot that holds just the history.
+  constexpr int kMostStagedTokens =
+      64;  // a longer call is no decode, and gets a forward and a copy
   const bool is_chain = conv.states.columns == conv.filter.history() &&
-                        !conv.states.ring_position && conv.sequences <= kMaxDraftSize &&
-                        conv.length <= kMaxDraftSize;
+                        !conv.states.ring_position && conv.length <= kMostStagedTokens &&
+                        conv.sequences <= kMaxDraftSize;
   return is_chain && try_draft(conv, {}, fused, context);
 }
 

@@ -23,7 +23,7 @@ class DraftWorker : Worker {
     output_ = {output_buffer_.data(), kLanes, kLanes, block.first_channel, block.channels};
     for (uint32_t index = 0; index < sequences_with_padding(conv_); ++index) {
       const DraftSequence sequence = finder_(index);
-      if (sequence.length == 0 || is_kept(sequence.status, conv_.keeps_padding)) continue;
+      if (sequence.length == 0 || skips_output(sequence.status, conv_.keeps_padding)) continue;
       sequence.status == Status::kLive ? write_live(sequence) : write_padding(sequence);
     }
   }

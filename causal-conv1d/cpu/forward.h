@@ -31,7 +31,7 @@ class ForwardWorker : Worker {
 
  private:
   void write_outputs(const Tile& tile, const Tile& next) {
-    if (is_kept(tile.sequence.status, conv_.keeps_padding)) return;
+    if (skips_output(tile.sequence.status, conv_.keeps_padding)) return;
     if (tile.sequence.status != Status::kLive) {
       clear(inputs_, tile.length);
       return store(inputs_, out_, tile.sequence.batch, tile.begin_in_x(), tile.length);

@@ -36,10 +36,9 @@ enum Option : Options {
   kFused = 1 << 8,
   kKeepsPadding = 1 << 9,  // `out=`, where there can be padding
   kInPlace = 1 << 10,      // `out` is `x`
-  kTree = 1 << 11,
 };
 
-// What a kernel supports by finding its sequences with sequence_at(), and asking is_kept().
+// What a kernel supports by finding its sequences with sequence_at(), and asking skips_output().
 constexpr Options kSequenceOptions =
     kCuSeqlens | kStates | kVarlenStates | kSlots | kHasInitialState | kRing | kKeepsPadding;
 
@@ -52,7 +51,7 @@ inline Options options_of(const Call& call) {
   const auto& [initial_states, slots, columns, slot_of, has_values, ring_position, pad_slot] =
       states;
   const auto& [dout, dfinal, dx, dweight, dbias, dinitial] = gradients;
-  // Only the draft kernels get these, and both take counts and windows.
+  // Only the draft kernels get these, and both take them all.
   const auto& [num_accepted, parents, first_child, next_sibling, windows] = drafts;
 
   const bool has_states = initial_states || final_states || dfinal || dinitial;
@@ -68,7 +67,6 @@ inline Options options_of(const Call& call) {
   if (call.is_fused()) options |= kFused;
   if (keeps_padding && (slot_of || cu_seqlens)) options |= kKeepsPadding;
   if (out && out.data == x.data) options |= kInPlace;
-  if (parents) options |= kTree;
   return options;
 }
 

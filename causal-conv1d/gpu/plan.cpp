@@ -43,8 +43,7 @@ class Planner {
     }
     if (call_.op == Op::kDraft) return consider<FastDraft>(true) || consider<GeneralDraft>(true);
     if (call_.op == Op::kUpdate) {
-      const bool is_decode =
-          call_.conv.length <= max_decode_tokens() || (options_of(call_) & kInPlace);
+      const bool is_decode = call_.conv.length <= max_decode_tokens();
       if (consider<FastDecode>(is_decode) || consider<GeneralDecode>(is_decode)) return true;
     }
     return choose_among<ChannelLastFastForward, ChannelLastForward, ChannelFirstForward,
@@ -105,6 +104,7 @@ class Planner {
 
   int max_decode_tokens() const {
     const Conv& conv = call_.conv;
+    if (options_of(call_) & kInPlace) return tuning_.max_busy_decode_tokens;  // else it is copied
     const bool has_long_state = conv.states.columns >= conv.length;
     if (call_.out.channel_stride != 1)
       return has_long_state ? tuning_.max_long_state_tokens : tuning_.max_decode_tokens;

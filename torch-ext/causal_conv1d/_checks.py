@@ -170,6 +170,16 @@ def check_conv(conv: Conv) -> tuple[int, int, int]:
     return shape
 
 
+def check_own_slots(call: PoolCall, sequences: int) -> None:
+    """For a call in which sequence i has slot i."""
+    check_tensor("conv_state", call.conv_state, ("slots", "channels", "columns"), call.x)
+    if is_known(call.conv_state.shape[0] < sequences):
+        raise ArgumentError(
+            f"conv_state must have a slot for each of the {sequences} sequences, "
+            f"got {call.conv_state.shape[0]}"
+        )
+
+
 def _check_pool(call: PoolCall, sequences: int, history: int) -> None:
     x, slots = call.x, call.conv_state_indices
     check_tensor("conv_state", call.conv_state, ("slots", x.shape[1], "columns"), x, written=True)
@@ -181,11 +191,7 @@ def _check_pool(call: PoolCall, sequences: int, history: int) -> None:
             f"got {columns}"
         )
     if slots is None:
-        if is_known(pool_size < sequences):
-            raise ArgumentError(
-                f"conv_state must have a slot for each of the {sequences} sequences, "
-                f"got {pool_size}"
-            )
+        check_own_slots(call, sequences)
     elif _has_readable_values(slots) and sequences and int(slots.max()) >= pool_size:
         raise ArgumentError(
             f"conv_state_indices must be below the {pool_size} slots of conv_state, "

@@ -75,7 +75,8 @@ def draft_with_links(
 ) -> Tensor:
     """For SGLang, which gives a tree as links and wants its parents back from the same launch.
 
-    All three are (B, L). The root, and any token that no link reaches, gets the parent 0.
+    All three are (B, L). The root, and any token that no link reaches, gets the parent 0. A link
+    that names no later token is ignored, as SGLang ends its lists with -1.
     """
     sequences = None, conv_state_indices, num_accepted
     tree = None, first_child, next_sibling, parents_out

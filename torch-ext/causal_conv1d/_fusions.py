@@ -234,7 +234,7 @@ def _like_part(heads: Tensor, part: Tensor) -> Tensor:
     return heads.to(part.dtype).reshape(*heads.shape[:-2], part.shape[1]).transpose(1, -1)
 
 
-def _from_options(fusion: int, sizes: list[int], head_sizes: list[int], eps: float) -> Fusion:
+def from_options(fusion: int, sizes: list[int], head_sizes: list[int], eps: float) -> Fusion:
     """The inverse of `Fusion._options`."""
     if fusion == _SPLIT:
         return Split(sizes, [head or None for head in head_sizes], eps)
@@ -244,7 +244,7 @@ def _from_options(fusion: int, sizes: list[int], head_sizes: list[int], eps: flo
 def split_fused(op: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
     """Turns the arguments of the fused `op` into a `Fusion`, followed by those that `OPS` makes."""
     unfused, options = arguments[:-FUSION_OPTION_COUNT], arguments[-FUSION_OPTION_COUNT:]
-    return _from_options(*options), *OPS[op](*unfused)
+    return from_options(*options), *OPS[op](*unfused)
 
 
 def check_type(fuse: object) -> None:

@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kThreads) staged_forward_kernel(const Args arg
   const StagedThread<T, kTaps, kMasked> thread(args.staged);
 
   thread.for_each_own_tile([&](const Sequence& sequence, int64_t first, int count) {
-    if (is_kept(sequence.status, conv.keeps_padding)) return;
+    if (skips_output(sequence.status, conv.keeps_padding)) return;
     T* out = thread.template at<T>(args.out, sequence, first);
     if (sequence.status != Status::kLive)
       return thread.fill(out, count, skipped_output(sequence.status));

@@ -70,7 +70,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastForwardMinBlocks<kFusio
 
   const auto convolve = [&](const Sequence& sequence, int64_t first, int tokens) {
     if (args.state_work.by_tiles) keep_state_in_first_tile(conv, sequence, first, tokens);
-    if (tokens == 0 || is_kept(sequence.status, conv.keeps_padding)) return;
+    if (tokens == 0 || skips_output(sequence.status, conv.keeps_padding)) return;
     const TileStart start = {sequence, channel, first, conv.filter.dilation};
     TokenCursor out = start.cursor<T>(seam.own_part(args.out));
     const bool is_live = sequence.status == Status::kLive;

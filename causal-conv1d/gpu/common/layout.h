@@ -42,6 +42,13 @@ inline bool has_contiguous_channels(const View& view, int64_t columns) {
   return view.channel_stride == columns && (columns == 1 || view.time_stride == 1);
 }
 
+// Whether all the `columns` of each group of `channels` are a few aligned accesses in a row.
+inline bool vectorizes_matrix(const View& view, int columns, int channels) {
+  const int size = size_of(view.dtype), alignment = access_bytes(columns * channels * size);
+  return has_contiguous_channels(view, columns) && is_aligned(view.data, alignment) &&
+         view.batch_stride * size % alignment == 0;
+}
+
 // Whether a thread can move `channels` of a state's column as it does those of a token: in one
 // access, with no conversion.
 inline bool moves_like_x(const Conv& conv, const View& states, int channels) {

@@ -82,7 +82,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, (kFastDecodeMinBlocks<kOneToken, kF
     slot = args.slot_of(batch);
     const Status status = slot_status(slot, args.slots, args.pad_slot);
     if (status != Status::kLive) {
-      if (is_kept(status, args.keeps_padding)) return;
+      if (skips_output(status, args.keeps_padding)) return;
       x = args.x.entry<T>(batch) + channel;
       return put_skipped_outputs<kChannels>(status, length, [&](const auto& values) {
         store_output(seam.load(x), values);

@@ -125,7 +125,8 @@ CONV_DEVICE void update_channels(const Args& args, uint32_t batch, uint32_t chan
   const int64_t slot = slot_of(states, batch);
   const Status status = slot_status(slot, states);
   if (status != Status::kLive) {
-    if (!is_kept(status, conv.keeps_padding)) put_skipped_outputs<kChannels>(status, length, put);
+    if (!skips_output(status, conv.keeps_padding))
+      put_skipped_outputs<kChannels>(status, length, put);
     return;
   }
   const int64_t stride = spacing * states.values.channel_stride;
@@ -245,7 +246,8 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kGeneralDecodeMinBlocks<kTaps * kCh
   if (!kFloatPool && args.block_writes_state)
     write_states_as_block<T>(args, batch, first_channel, channels);
   if (!args.stages_output) return;
-  if (is_kept(slot_status(slot_of(conv.states, batch), conv.states), conv.keeps_padding)) return;
+  if (skips_output(slot_status(slot_of(conv.states, batch), conv.states), conv.keeps_padding))
+    return;
   __syncthreads();
   T* block_out = args.out.at<T>(batch, first_channel, 0);
 #pragma unroll 2

@@ -13,10 +13,7 @@ std::optional<bool> is_wider_than_x(const Conv& conv, const View& view) {
 bool vectorizes_pool(const States& states, Pool pool, int channels) {
   const View& view = states.values;
   if (pool == Pool::kChannelLast) return vectorizes_channels(view, channels);
-  const int size = size_of(view.dtype);
-  const int alignment = access_bytes(static_cast<int>(states.columns) * channels * size);
-  return has_contiguous_channels(view, states.columns) && is_aligned(view.data, alignment) &&
-         view.batch_stride * size % alignment == 0;
+  return vectorizes_matrix(view, static_cast<int>(states.columns), channels);
 }
 
 // A barrier pays only where an SM has some work.

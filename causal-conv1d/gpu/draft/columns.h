@@ -6,19 +6,20 @@
 
 namespace causal_conv1d::gpu {
 
-// A thread's channels of one slot or window. A history of under kColumns is the last of a State's.
+// A thread's channels of one slot or window. A history shorter than kColumns fills the last columns
+// of a State.
 template <typename T, int kColumns, int kChannels, ColumnAccess kAccess>
 class Columns {
  public:
   using State = RegisterState<T, kColumns, kChannels, Pool::kChannelFirst>;
   using Column = typename State::Column;
 
-  // One that `scatters` is only written, and by element whatever kAccess says.
+  // With `scatters`, stores go element by element, and `load` must not be called.
   CONV_DEVICE Columns(const View& view, int history, int64_t row, uint32_t channel,
                       bool scatters = false)
       : view_(view), history_(history), scatters_(scatters), first_(view.at<T>(row, channel, 0)) {}
 
-  // A matrix holds just the history, so there `first_column` is 0.
+  // With kAsMatrix a slot has no columns but the history, so `first_column` is 0.
   CONV_DEVICE State load(uint32_t first_column) const {
     if constexpr (kAccess == ColumnAccess::kAsMatrix) return State(first_, 0);
     State state = {};

@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kThreads) fast_draft_kernel(const Args args) {
     if constexpr (!kIsExact) window.filter.template load<T>(args.filter, args.layout, channel);
   }
   const DraftSequence sequence = args.finder.find<kWindows>(indices);
-  if (sequence.length == 0 || is_kept(sequence.status, args.keeps_padding)) return;
+  if (sequence.length == 0 || skips_output(sequence.status, args.keeps_padding)) return;
 
   const auto first_token = [&](const View& view) {
     return view.at<T>(sequence.batch, kIsExact ? 0 : channel, sequence.begin) +
@@ -141,7 +141,11 @@ __global__ void __launch_bounds__(kThreads) fast_draft_kernel(const Args args) {
     if (past_first_state == 0) slot.store(chain);
     if (past_first_state > 0) slot.append(chain, past_first_state);
     if (!has_windows) return;
-    args.windows_overlap&& token > 0 ? windows.append(path, 0) : windows.store(path);
+    if (args.windows_overlap && token > 0) {
+      windows.append(path, 0);  // the other columns are those of the window before
+    } else {
+      windows.store(path);
+    }
     windows.advance(args.window_step_stride);
   };
   // With windows a step is too long to unroll. A rolled loop can't index registers, so the queue

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads) general_draft_kernel(const Args args
   pdl_wait();
 
   const DraftSequence sequence = args.finder(args.blocks_per_sequence.quotient(blockIdx.x));
-  if (sequence.length == 0 || is_kept(sequence.status, conv.keeps_padding)) return;
+  if (sequence.length == 0 || skips_output(sequence.status, conv.keeps_padding)) return;
   if (sequence.status == Status::kLive) fill_parents(tree, sequence);
   if (channel >= conv.channels) return;
 

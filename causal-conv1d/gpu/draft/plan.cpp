@@ -3,15 +3,16 @@
 namespace causal_conv1d::gpu {
 namespace {
 
-// A thread's accesses also move by multiples of `step_stride`.
-ColumnAccess column_access(const View& view, int64_t step_stride, int columns, int channels) {
-  if (vectorizes_channels(view, channels) && step_stride % channels == 0)
-    return ColumnAccess::kByColumn;
-  const int size = size_of(view.dtype), alignment = access_bytes(columns * channels * size);
-  const bool is_matrix = has_contiguous_channels(view, columns) &&
-                         is_aligned(view.data, alignment) &&
-                         (view.batch_stride | step_stride) * size % alignment == 0;
-  return is_matrix ? ColumnAccess::kAsMatrix : ColumnAccess::kByElement;
+ColumnAccess column_access(const View& view, int columns, int channels) {
+  if (vectorizes_channels(view, channels)) return ColumnAccess::kByColumn;
+  return vectorizes_matrix(view, columns, channels) ? ColumnAccess::kAsMatrix
+                                                    : ColumnAccess::kByElement;
+}
+
+ColumnAccess window_access(const Windows& windows, int columns, int channels) {
+  View every_step = windows.values;
+  every_step.batch_stride |= windows.step_stride;  // as aligned as the worse of the two
+  return column_access(every_step, columns, channels);
 }
 
 // The keys of the instance for the call's own width and layout, if there is one.
@@ -26,7 +27,7 @@ std::optional<Keys> vectorized_keys(const Call& call) {
       !vectorizes_channels(conv.x, channels) || !vectorizes_channels(call.out, channels) ||
       !fits_parts(call, channels))
     return {};
-  const ColumnAccess pool = column_access(conv.states.values, 0, filter.history(), channels);
+  const ColumnAccess pool = column_access(conv.states.values, filter.history(), channels);
   if (pool == ColumnAccess::kAsMatrix && conv.states.columns != filter.history()) return {};
   const bool needs_windows = call.drafts.windows.is_given || call.drafts.parents;
   for (const bool windows : {needs_windows, true}) {
@@ -63,9 +64,8 @@ std::optional<FastDraft> FastDraft::plan(const Call& call, const Device&, const 
   const int channels = fast_draft_channels(keys[0]);
   FastDraft launch = with_grid<FastDraft>(conv, channels);
   launch.keys = keys;
-  launch.scatters_windows =
-      channels > 1 && column_access(windows.values, windows.step_stride, history, channels) !=
-                          column_access(pool, 0, history, channels);
+  launch.scatters_windows = channels > 1 && window_access(windows, history, channels) !=
+                                                column_access(pool, history, channels);
   return launch;
 }
 

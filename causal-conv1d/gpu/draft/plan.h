@@ -12,7 +12,7 @@
 namespace causal_conv1d::gpu {
 
 constexpr Options kDraftOptions =
-    kDilation | kCuSeqlens | kStates | kVarlenStates | kSlots | kKeepsPadding | kTree;
+    kDilation | kCuSeqlens | kStates | kVarlenStates | kSlots | kKeepsPadding;
 
 // How a thread moves its channels of a slot or of a window.
 enum class ColumnAccess {
@@ -43,7 +43,7 @@ struct FastDraft : MainLaunch {
       Instance<k16Bit, 4, ColumnAccess::kAsMatrix, false, true>,
       Instance<k16Bit, 3, ColumnAccess::kAsMatrix, false, true>,
       Instance<k16Bit, 4, ColumnAccess::kByColumn, true, true>,
-      // vLLM with a float32 cache, or with its other layout
+      // float32 models, and vLLM's channel-first pool
       Instance<kAnyType, kAnyWidth, ColumnAccess::kByElement, false, true>,
       // LFM2, LFM3, and Qwen3-Next with its kin
       Chains<3, false, Fusion::kGated>, Chains<7, false, Fusion::kGated>,

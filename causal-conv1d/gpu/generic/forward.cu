@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kThreads) generic_forward_kernel(const Args ar
   thread.stage_filter(weights);
 
   for_each_tile(args.tiling, conv, [&](const Sequence& sequence, int64_t first, int count) {
-    if (is_kept(sequence.status, conv.keeps_padding)) return;
+    if (skips_output(sequence.status, conv.keeps_padding)) return;
     T* out = args.out.at<T>(sequence.batch, thread.channel, sequence.begin + first);
     const auto put = [&](int i, float value) {
       Vec<T, 1>::round({value}).store(out + i * args.out.time_stride);

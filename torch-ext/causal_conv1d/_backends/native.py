@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from .. import _checks
-from .._arguments import FUSED_OPS, OPS, TRIED_OPS
-from .._fusions import split_fused, stand_in
+from .._arguments import FUSED_OPS, FUSION_OPTION_COUNT, NO_FUSION, OPS, TRIED_OPS
+from .._fusions import from_options, split_fused, stand_in
+from .._pool_options import checked_call
 from .._torch.modes import entry_point
 from .._warnings import warn_float64
 from . import fake, libraries, pytorch
@@ -20,11 +21,7 @@ from .interface import Backend, decline, python_backend
 def load(device: torch.device) -> Backend:
     """Raises Unavailable if no library serves `device`."""
     ops = _bare_ops(libraries.namespace_for(device))
-    wrapped = {
-        op: _declining(run) if op in TRIED_OPS.values() else _explained(op, run)
-        for op, run in ops.items()
-    }
-    return Backend(libraries.name_for(device), **wrapped)
+    return Backend(libraries.name_for(device), **{op: _explained(op, ops[op]) for op in ops})
 
 
 def _bare_ops(namespace: str) -> dict[str, Callable[..., Any]]:
@@ -45,6 +42,11 @@ def _bare_ops(namespace: str) -> dict[str, Callable[..., Any]]:
 
 def _checked(op: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """Returns the arguments, grouped as in `OPS`."""
+    if op in TRIED_OPS.values():
+        *own, pad_slot, outs = arguments[:-FUSION_OPTION_COUNT]
+        options = arguments[-FUSION_OPTION_COUNT:]
+        fuse = None if options == NO_FUSION else from_options(*options)
+        return (checked_call(op.removeprefix("try_"), own, fuse, pad_slot, outs),)
     if op in FUSED_OPS:
         op = op.removeprefix("fused_")
         fuse, call, *own = split_fused(op, arguments)
@@ -70,21 +72,9 @@ def _explained(op: str, run: Callable[..., Any]) -> Callable[..., Any]:
         device = grouped[0].x.device
         if any(getattr(argument, "dtype", None) == torch.float64 for argument in arguments):
             warn_float64(device)
-            return decline() if op in FUSED_OPS else getattr(pytorch, op)(*grouped)
+            return getattr(pytorch, op)(*grouped) if op in OPS else decline()
         _raise_allocation_error(device, message)
         raise kind(message)
-
-    return call
-
-
-def _declining(run: Callable[..., Any]) -> Callable[..., Any]:
-    """The composition that follows meets the same error, and explains it."""
-
-    def call(*arguments: Any) -> Any:
-        try:
-            return run(*arguments)
-        except (RuntimeError, TypeError, ValueError):
-            return decline()
 
     return call
 
