@@ -1,6 +1,7 @@
 """A case describes one call; its `check` makes the call and compares it with the oracle."""
 
 import dataclasses
+import math
 import zlib
 from itertools import accumulate
 
@@ -208,70 +209,125 @@ class PoolCase(Case):
     spare_columns: int = 0  # of the state, beyond the history
     slots: tuple | None = None  # conv_state_indices
     pool: int | None = None  # how many slots; defaults to as few as will do
+    pad_slot_id: int | None = None
+    out: str | None = None  # the layout of a given one, or "x" for a call in place
 
-    def _check_pool(self, kernel, name, memory, padding, **arguments):
-        sequences = self.shape[0] if self.lengths is None else len(self.lengths)
-        slots = range(sequences) if self.slots is None else self.slots
-        pool_size = max([-1, *slots]) + 1 if self.pool is None else self.pool
-        pool_shape = pool_size, self.shape[1], self.history + self.spare_columns
-        unread = torch.ones(pool_size, 1, 1, dtype=torch.bool)
-        flags = arguments.get("has_initial_state")
-        for slot, flag in zip(slots, [1] * sequences if flags is None else flags, strict=True):
-            if flag and 0 <= slot < pool_size:
-                unread[slot] = False
+    @property
+    def sequence_lengths(self):
+        return [math.prod(self.shape[2:])] * self.shape[0] if self.lengths is None else self.lengths
 
-        x = self._x(memory, padding)
+    @property
+    def live_slots(self):
+        """Each sequence's slot, negative for padding."""
+        slots = range(len(self.sequence_lengths)) if self.slots is None else self.slots
+        return [-1 if slot == self.pad_slot_id else slot for slot in slots]
+
+    def _padding(self):
+        """A mask that broadcasts to `x`."""
+        padded = torch.tensor([slot < 0 for slot in self.live_slots] + [True])
+        if self.lengths is None:
+            return padded[:-1].view(-1, *[1] * (len(self.shape) - 1))
+        lengths = [*self.lengths, self.shape[2] - sum(self.lengths)]
+        return padded.repeat_interleave(torch.tensor(lengths))
+
+    def _unread(self, pool_shape):
+        """A mask of the pool's elements on which no result depends."""
+        unread = torch.ones(pool_shape, dtype=torch.bool)
+        for sequence, slot in enumerate(self.live_slots):
+            if 0 <= slot < len(unread):
+                self._mark_as_read(unread[slot], sequence)
+        return unread
+
+    def _mark_as_read(self, unread, sequence):
+        unread.fill_(False)
+
+    def arguments(self, memory):
+        """All but `out`."""
+        options = self._options(memory)
+        least = len(self.live_slots) if self.slots is None else max([-1, *self.live_slots]) + 1
+        slots = least if self.pool is None else self.pool
+        pool_shape = slots, self.shape[1], self.history + self.spare_columns
+        unread = self._unread(pool_shape)
+        # In place, padding that holds NaN would hide a write to it.
+        x = self._x(memory, None if self.out == "x" else self._padding())
         pool = self._floats(memory, pool_shape, self.state_dtype, self.state_layout, unread)
-        arguments |= {"x": x, "conv_state": pool, **self._filter(memory)}
-        arguments["conv_state_indices"] = self._indices(memory, self.slots)
-        self._compare(kernel, name, arguments)
-        memory.assert_unchanged(but=pool)
+        return options | {
+            "x": x,
+            "conv_state": pool,
+            **self._filter(memory),
+            "conv_state_indices": self._indices(memory, self.slots),
+            "pad_slot_id": self.pad_slot_id,
+        }
 
-    def _compare(self, kernel, name, arguments):
-        want_out, want_pool = getattr(oracle, name)(**for_oracle(arguments))
-        out = getattr(kernel, f"causal_conv1d_{name}")(**arguments)
-        assert_close(out, want_out, "out")
-        assert_like(out, arguments["x"])
-        assert_same(arguments["conv_state"], want_pool, "conv_state")
+    def _given_outs(self, memory, x, shapes):
+        if self.out in (None, "x"):
+            return [x] if self.out else []
+        return [memory.randn(shape, self.dtype, self.out) for shape in shapes]
+
+    def _check(self, kernel, memory):
+        arguments = self.arguments(memory)
+        wanted, want_written = self._wanted(kernel, arguments)
+        given = self._given_outs(memory, arguments["x"], [want.shape for want in wanted])
+        before = [out.to("cpu", copy=True) for out in given]
+        outs = self._call(kernel, arguments, given)
+        if given:
+            assert all(out is each for out, each in zip(outs, given, strict=True))
+            padding, outs = self._padding(), [out.cpu() for out in outs]
+            for out, old in zip(outs, before):
+                assert_same(out.where(padding, 0), old.where(padding, 0), "the padding of out")
+            outs, wanted = (
+                [each.cpu().where(~padding, 0) for each in tensors] for tensors in (outs, wanted)
+            )
+        self._compare(outs, wanted, arguments["x"])
+        for name, want in want_written.items():
+            assert_same(arguments[name], want, name)
+        memory.assert_unchanged(but=[*given, *(arguments[name] for name in want_written)])
+
+    def function(self, kernel):
+        return getattr(kernel, f"causal_conv1d_{self.name}")
+
+    def _wanted(self, kernel, arguments):
+        """The outputs, and the new values of the arguments that are written."""
+        out, pool = getattr(oracle, self.name)(**for_oracle(arguments))
+        return [out], {"conv_state": pool}
+
+    def _call(self, kernel, arguments, given):
+        return [self.function(kernel)(**arguments, out=given[0] if given else None)]
+
+    def _compare(self, outs, wanted, x):
+        assert_close(outs[0], wanted[0], "out")
+        if not self.out:
+            assert_like(outs[0], x)
 
 
 @dataclasses.dataclass(frozen=True)
 class Update(PoolCase):
     """causal_conv1d_update. The shape has two axes or three."""
 
+    name = "update"
     ring: tuple | None = None  # cache_seqlens
 
-    def _check(self, kernel, memory):
-        padding = None
-        if self.slots is not None:
-            padding = torch.tensor(self.slots).view(-1, *[1] * (len(self.shape) - 1)) < 0
-        self._check_pool(
-            kernel,
-            "update",
-            memory,
-            padding,
-            cache_seqlens=self._indices(memory, self.ring),
-        )
+    def _options(self, memory):
+        return {"cache_seqlens": self._indices(memory, self.ring)}
 
 
 @dataclasses.dataclass(frozen=True)
 class Prefill(PoolCase):
     """causal_conv1d_prefill."""
 
+    name = "prefill"
     resumed: tuple | None = None  # has_initial_state
     flag_dtype: torch.dtype = torch.bool
 
-    def _check(self, kernel, memory):
-        padded = [slot < 0 for slot in self.slots or [0] * len(self.lengths)] + [True]
-        lengths = [*self.lengths, self.shape[2] - sum(self.lengths)]
-        self._check_pool(
-            kernel,
-            "prefill",
-            memory,
-            torch.tensor(padded).repeat_interleave(torch.tensor(lengths)),
-            cu_seqlens=self._offsets(memory),
-            has_initial_state=self._indices(memory, self.resumed, self.flag_dtype),
-        )
+    def _mark_as_read(self, unread, sequence):
+        if self.resumed is None or self.resumed[sequence]:
+            unread.fill_(False)
+
+    def _options(self, memory):
+        return {
+            "cu_seqlens": self._offsets(memory),
+            "has_initial_state": self._indices(memory, self.resumed, self.flag_dtype),
+        }
 
 
 @dataclasses.dataclass(frozen=True)

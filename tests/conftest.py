@@ -73,7 +73,8 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [i for i in items if "cuda-triton" in i.name]
     else:
         small = [i for i in items if not (i.get_closest_marker("large") or "_many_" in i.name)]
-        items[:] = [i for i in small if "cpu-triton" in i.name]
+        # Triton leaves drafts to PyTorch, so the models' cases are enough.
+        items[:] = [i for i in small if "cpu-triton" in i.name and "_drafts-" not in i.name]
     if EMULATED:
         items[:] = [
             i for i in items if "cpu-native" in i.name and not i.get_closest_marker("large")

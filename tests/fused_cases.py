@@ -11,7 +11,9 @@ import torch
 
 import oracle
 from cases import Conv, Prefill, Update, assert_new_states, for_oracle
-from fusions import Fusion
+from draft_cases import Draft
+from fusions import Fusion, Split
+from memory import twin
 from oracle import assert_as_close, assert_close, assert_same, exact
 
 
@@ -36,10 +38,15 @@ def assert_dense_like(out, x):
     assert (out.transpose(1, -1) if x.stride(1) == 1 else out.permute(order)).is_contiguous()
 
 
-def assert_replaces(fusion, outs, wanted, x):
+def assert_same_values(fusion, outs, wanted):
     for index, (out, want) in enumerate(zip(outs, wanted, strict=True)):
         compare = assert_close if fusion.normalised[index] else assert_same
         compare(out, want, f"output {index}")
+
+
+def assert_replaces(fusion, outs, wanted, x):
+    assert_same_values(fusion, outs, wanted)
+    for out in outs:
         assert_dense_like(out, x)
     storages = [tensor.untyped_storage().data_ptr() for tensor in (x, *outs) if tensor.numel()]
     assert len(set(storages)) == len(storages)
@@ -47,7 +54,8 @@ def assert_replaces(fusion, outs, wanted, x):
 
 def are_fused(launches):
     """Whether fused kernels did all the convolving. A composition launches unfused ones."""
-    main = [each for each in launches if each.kernel.endswith(("forward", "backward", "decode"))]
+    passes = "forward", "backward", "decode", "draft"
+    main = [each for each in launches if each.kernel.endswith(passes)]
     return bool(main) and all(each.keys.get("fusion") for each in main)
 
 
@@ -130,13 +138,21 @@ class FusedConv(Fused, Conv):
 
 
 class FusedPool(Fused):
-    def _compare(self, kernel, name, arguments):
-        function, pool = getattr(kernel, f"causal_conv1d_{name}"), arguments["conv_state"]
-        want_pool = pool.clone()
-        wanted = replaced(self.fusion, function, **arguments | {"conv_state": want_pool})
-        outs = self.fusion.outputs(function(**arguments, fuse=self.fusion.of(kernel)))
-        assert_replaces(self.fusion, outs, wanted, arguments["x"])
-        assert_same(pool, want_pool, "conv_state")
+    def _wanted(self, kernel, arguments):
+        names = [name for name in ("conv_state", "windows") if arguments.get(name) is not None]
+        written = {name: twin(arguments[name]) for name in names}
+        return replaced(self.fusion, self.function(kernel), **arguments | written), written
+
+    def _call(self, kernel, arguments, given):
+        out = None if not given else tuple(given) if isinstance(self.fusion, Split) else given[0]
+        fuse = self.fusion.of(kernel)
+        return self.fusion.outputs(self.function(kernel)(**arguments, fuse=fuse, out=out))
+
+    def _compare(self, outs, wanted, x):
+        if self.out:
+            assert_same_values(self.fusion, outs, wanted)
+        else:
+            assert_replaces(self.fusion, outs, wanted, x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,3 +163,8 @@ class FusedUpdate(FusedPool, Update):
 @dataclasses.dataclass(frozen=True)
 class FusedPrefill(FusedPool, Prefill):
     """The shape is (1, channels, tokens)."""
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedDraft(FusedPool, Draft):
+    """The shape has three axes."""

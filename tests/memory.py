@@ -58,6 +58,29 @@ OVERLAPPING_LAYOUTS = {
 }
 
 
+def _stacked(name, spare_steps):
+    def layout(shape):
+        rows, steps, *window = shape
+        (step, *inner), offset = LAYOUTS[name]((rows * (steps + spare_steps), *window))
+        return (step * max(steps + spare_steps, 1), step, *inner), offset
+
+    return layout
+
+
+def _sliding(name):
+    def layout(shape):
+        rows, steps, channels, history = shape
+        (row, channel, column), offset = LAYOUTS[name]((rows, channels, steps + history - 1))
+        return (row, column, channel, column), offset
+
+    return layout
+
+
+# For a draft's (row, step, channel, column) windows. Sliding ones overlap, as SGLang's chains do.
+WINDOW_LAYOUTS = {name: _stacked(name, name not in ("cf", "cl")) for name in LAYOUTS}
+SLIDING_LAYOUTS = {f"sliding_{name}": _sliding(name) for name in ("cf", "cl", "cf_odd", "cl_odd")}
+
+
 class Strides(NamedTuple):
     """Any other layout, for a tensor that is only read."""
 
@@ -89,16 +112,18 @@ class Memory:
     def randn(self, shape, dtype=torch.bfloat16, layout="cf"):
         return self.place(self.values(*shape), dtype, layout)
 
+    def windows(self, shape, dtype=torch.bfloat16, layout="cf"):
+        return self.randn(shape, dtype, (WINDOW_LAYOUTS | SLIDING_LAYOUTS)[layout])
+
     def place(self, values, dtype, layout="cf"):
         """`values` in a layout. With fewer than three axes, it lacks the leading ones."""
         values = torch.as_tensor(values, dtype=dtype)
-        missing = 3 - values.dim()
+        missing = max(3 - values.dim(), 0)
         strides, offset = (LAYOUTS | OVERLAPPING_LAYOUTS).get(layout, layout)(
             (1,) * missing + values.shape
         )
         geometry = values.shape, strides[missing:], offset + self._margin
-        span = 1 + sum((size - 1) * stride for size, stride in zip(*geometry[:2], strict=True))
-        size = geometry[2] + (span if values.numel() else 0) + self._margin
+        size = geometry[2] + _extent(*geometry[:2]) + self._margin
         host = torch.full((size,), _gap_value(dtype), dtype=dtype)
         if layout not in LAYOUTS:
             host[torch.arange(size).as_strided(*geometry)] = values
@@ -110,13 +135,25 @@ class Memory:
         return tensor
 
     def assert_unchanged(self, but=None):
-        """Nothing was written, except to the elements of the tensor `but`."""
+        """Nothing was written, except to the elements of `but`, a tensor or a list of them."""
+        written = but if isinstance(but, list) else [but]
         for tensor, storage, before, geometry in self._storages:
             after = storage.to("cpu", copy=True)
-            if tensor is but:
+            if any(tensor is each for each in written):
                 after.as_strided(*geometry).copy_(before.as_strided(*geometry))
             same = torch.equal(after.view(torch.uint8), before.view(torch.uint8))
             assert same, f"a stray write to the storage of {tensor.dtype} {geometry}"
+
+
+def _extent(shape, strides):
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else last + 1
+
+
+def twin(tensor, copy=torch.clone):
+    """A copy with the same strides, so that it overlaps itself where `tensor` does."""
+    geometry = tensor.shape, tensor.stride()
+    return copy(tensor.as_strided((_extent(*geometry),), (1,))).as_strided(*geometry)
 
 
 def _gap_value(dtype):

@@ -71,6 +71,12 @@ def _conv_rows(x, weight, bias, seq_idx, initial_states, activation, dilation):
     return out, torch.where(kept, inputs[..., length:], 0)
 
 
+def _slots(sequences, conv_state_indices, pad_slot_id):
+    """Each sequence's slot, negative for padding."""
+    slots = range(sequences) if conv_state_indices is None else conv_state_indices.tolist()
+    return [-1 if slot == pad_slot_id else slot for slot in slots]
+
+
 def update(
     x,
     conv_state,
@@ -80,14 +86,14 @@ def update(
     cache_seqlens=None,
     conv_state_indices=None,
     dilation=1,
+    pad_slot_id=None,
 ):
     """The output and the new pool. A slot past the pool gives NaN, as on a GPU."""
     tokens = x if x.dim() == 3 else x[..., None]
     out, pool = torch.zeros_like(tokens), conv_state.clone()
     length, columns = tokens.shape[2], pool.shape[2]
     history = (weight.shape[1] - 1) * dilation
-    slots = range(len(x)) if conv_state_indices is None else conv_state_indices.tolist()
-    for row, slot in enumerate(slots):
+    for row, slot in enumerate(_slots(len(x), conv_state_indices, pad_slot_id)):
         if slot >= len(pool):
             out[row] = torch.nan
         if not 0 <= slot < len(pool):
@@ -113,11 +119,13 @@ def prefill(
     conv_state_indices=None,
     has_initial_state=None,
     dilation=1,
+    pad_slot_id=None,
 ):
     """The output and the new pool."""
     out, pool = torch.zeros_like(x), conv_state.clone()
+    slots = _slots(len(cu_seqlens) - 1, conv_state_indices, pad_slot_id)
     for index, (begin, end) in enumerate(pairwise(cu_seqlens.tolist())):
-        slot = index if conv_state_indices is None else int(conv_state_indices[index])
+        slot = slots[index]
         if slot >= len(pool):
             out[..., begin:end] = torch.nan
         if begin == end or not 0 <= slot < len(pool):
@@ -128,6 +136,70 @@ def prefill(
             x[..., begin:end], pool[slot, None], weight, bias, activation, dilation=dilation
         )
     return out, pool
+
+
+def draft(
+    x,
+    conv_state,
+    weight,
+    bias=None,
+    activation=None,
+    cu_seqlens=None,
+    conv_state_indices=None,
+    num_accepted=None,
+    parents=None,
+    windows=None,
+    window_indices=None,
+    dilation=1,
+    pad_slot_id=None,
+):
+    """The output and the new pool. It fills `windows`, as a copy would lose their overlap.
+
+    A sequence that doesn't fit its slot or its windows gives NaN, as on a GPU.
+    """
+    out, pool = torch.zeros_like(x), conv_state.clone()
+    history, columns = (weight.shape[1] - 1) * dilation, pool.shape[2]
+    places = [(batch, 0, x.shape[2]) for batch in range(len(x))]
+    if cu_seqlens is not None:
+        places = [(0, begin, end) for begin, end in pairwise(cu_seqlens.tolist())]
+    slots = _slots(len(places), conv_state_indices, pad_slot_id)
+    for index, (slot, (batch, begin, end)) in enumerate(zip(slots, places, strict=True)):
+        if slot < 0 or begin == end:
+            continue
+        length = end - begin
+        accepted = 1 if num_accepted is None else int(num_accepted[index])
+        kept = history if num_accepted is None else history + length - 1
+        row = index if window_indices is None else int(window_indices[index])
+        fits = slot < len(pool) and 1 <= accepted <= columns - history + 1 and kept <= columns
+        has_windows = windows is not None and row >= 0
+        if not fits or (has_windows and (row >= len(windows) or length > windows.shape[1])):
+            out[batch, :, begin:end] = torch.nan
+            continue
+
+        past, tokens = pool[slot, :, accepted - 1 :][:, :history], x[batch, :, begin:end]
+        tree = range(-1, length) if parents is None else parents[batch, begin:end].tolist()
+        paths = []  # for each token, the last H inputs up to and including it
+        for token in range(length):
+            before = paths[tree[token]] if token else past
+            inputs = torch.cat([before, tokens[:, token, None]], dim=1)
+            total = (weight * inputs[:, ::dilation]).sum(1) + (0 if bias is None else bias)
+            out[batch, :, begin + token] = ACTIVATIONS[activation](total)
+            paths.append(inputs[:, 1:])
+            if has_windows:
+                windows[row, token] = paths[token]
+        pool[slot, :, :kept] = torch.cat([past, tokens], dim=1)[:, history + length - kept :]
+    return out, pool
+
+
+def linked_parents(first_child, next_sibling):
+    """The parents in one tree, from lists. They are 0 for the root and for an unreached token."""
+    parents = [0] * len(first_child)
+    for token, (child, sibling) in enumerate(zip(first_child, next_sibling, strict=True)):
+        if token < child < len(parents):
+            parents[child] = token
+        if token < sibling < len(parents):
+            parents[sibling] = parents[token]
+    return parents
 
 
 def varlen_states(x, cu_seqlens, state_len):

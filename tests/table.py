@@ -9,9 +9,10 @@ from itertools import product
 import torch
 
 from cases import Conv, Prefill, Update, VarlenStates
-from fused_cases import FusedConv, FusedPrefill, FusedUpdate
+from draft_cases import TREES, Draft, LinkedDraft
+from fused_cases import FusedConv, FusedDraft, FusedPrefill, FusedUpdate
 from fusions import MODELS, QKV, Gated, Residual, Split
-from memory import LAYOUTS, OVERLAPPING_LAYOUTS, Strides
+from memory import LAYOUTS, OVERLAPPING_LAYOUTS, SLIDING_LAYOUTS, Strides
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 INDEX_DTYPES = [torch.int32, torch.int64]
@@ -103,6 +104,44 @@ class Draw(random.Random):
         shape = 1, channels, sum(lengths) + padding
         return Prefill(shape, layout, **self.common() | drawn | fixed)
 
+    def padding_slot(self, slots):
+        """Options in which the padding of `slots` has a slot of its own, in the pool or past it."""
+        pad = self.choice([0, 0, len(slots) + 3, 2**31 - 1])
+        slots = [self.choice([pad, pad, -1]) if slot < 0 else slot + 1 for slot in slots]
+        return {"slots": tuple(slots), "pad_slot_id": pad}
+
+    def draft_options(self, lengths, **fixed):
+        """For sequences of these lengths. The slots and the windows are just large enough."""
+        count, longest = len(lengths), max([1, *lengths])
+        has_counts = fixed.pop("has_counts", self.random() < 0.5)
+        tree = fixed.get("tree", self.choice([None, None, None, *TREES]))
+        spare = self.choice([0, 0, 2]) + (longest - 1) * has_counts
+        layouts = [None, None, *MAIN_LAYOUTS, self.choice(list(LAYOUTS))]
+        windows = fixed.get("windows", self.choice(layouts + [*SLIDING_LAYOUTS] * (not tree)))
+        slots = self.slots(count)
+        drawn = {
+            "accepted": tuple(self.choices(range(1, spare + 2), k=count)) if has_counts else None,
+            "spare_columns": spare,
+            "tree": tree,
+            "windows": windows,
+            "window_rows": self.choice([None, self.slots(count)]) if windows else None,
+            "spare_steps": self.choice([0, 0, 2]) if windows else 0,
+        }
+        return drawn | self.choice([{}, {"slots": slots}, self.padding_slot(slots)]) | fixed
+
+    def draft_tokens(self, longest):
+        """The batch and the length of `x`, and its sequences' lengths if they are ragged."""
+        if self.random() < 0.5:
+            return 3, longest, None
+        lengths = [longest, 0, 1, *self.choices(range(longest + 1), k=2)]
+        self.shuffle(lengths)
+        return 1, sum(lengths) + self.choice([0, 3]), tuple(lengths)
+
+    def draft(self, channels, longest, layout, **fixed):
+        batch, length, lengths = self.draft_tokens(longest)
+        options = self.common() | self.draft_options(lengths or [length] * batch, **fixed)
+        return Draft((batch, channels, length), layout, lengths=lengths, **options)
+
     def fused(self, kind, width, channels=None, **fixed):
         """The convolution's channels, and the options of a channel-last 16-bit call."""
         fusion = self.choice(FUSIONS[kind])
@@ -141,6 +180,12 @@ class Draw(random.Random):
         channels, options = self.fused(*form, **drawn | fixed)
         return FusedPrefill((1, channels, sum(lengths) + padding), **options)
 
+    def fused_draft(self, form, longest, **fixed):
+        batch, length, lengths = self.draft_tokens(longest)
+        drawn = self.draft_options(lengths or [length] * batch, **fixed)
+        channels, options = self.fused(*form, lengths=lengths, **drawn)
+        return FusedDraft((batch, channels, length), **options)
+
 
 def models(draw):
     for layout, dtype in product(MAIN_LAYOUTS, DTYPES):
@@ -156,6 +201,12 @@ def models(draw):
     yield VarlenStates((20, 16), "cf", lengths=(9, 2, 9))
     for fusion, channels, width in MODELS:
         yield FusedConv((2, channels, 40), **like_its_model(fusion, width))
+    vllm = {"slots": (2, 0, 1), "pad_slot_id": 0, "out": "x"}
+    yield Update((3, 64), "cf_slice", **vllm)
+    yield Draft((1, 64, 12), lengths=(4, 4, 3), spare_columns=3, accepted=(2, 1, 4), **vllm)
+    sglang = {"state_layout": "cf", "slots": (2, -1, 0), "window_rows": (0, 1, 2)}
+    yield Draft((3, 64, 4), windows="sliding_cf", **sglang)
+    yield LinkedDraft((3, 64, 4), tree="random", windows="cf", **sglang)
 
 
 def tile_edges(draw):
@@ -271,8 +322,8 @@ def states_like_x(draw):
     # In place, a sequence begins at every distance from the end of a tile.
     for dtype, width in product(DTYPES, (2, 4, 8)):
         lengths = tuple(draw.choices((0, 1, 2, 3, 5, 10, 27), k=60))
-        in_place = {"state_layout": "cl", "dtype": dtype, "width": width, "spare_columns": 0}
-        yield draw.prefill(8, (lengths, 3), draw.choice(["cl", "cl_by2", "cl_odd"]), **in_place)
+        pool = {"state_layout": "cl", "dtype": dtype, "width": width, "spare_columns": 0}
+        yield draw.prefill(8, (lengths, 3), draw.choice(["cl", "cl_by2", "cl_odd"]), **pool)
 
 
 def channel_first_states(draw):
@@ -657,6 +708,168 @@ def fused_by_composition(draw):
         yield FusedUpdate((0, channels, 1), pool=2, **options)
 
 
+# A call for each kernel that serves a pool: the shape of `x`, its layout, and other options.
+LONG = {"lengths": (15, 0, 2, 38, 7, 21)}
+POOL_CALLS = [
+    ((1, 16, 90), "cl", LONG),  # the fast channel-last forward
+    ((1, 72, 85), "cl_slice", LONG | {"state_layout": "cf", "spare_columns": 1}),
+    ((1, 16, 90), "cl", LONG | {"width": 7}),  # the general one
+    ((4, 16, 40), "cl", {"dilation": 2}),
+    ((1, 5, 200), "cf", {"lengths": (64, 0, 3, 40, 77)}),  # channel-first
+    ((4, 5, 48), "cf", {}),
+    ((1, 5, 700), "cf", {"lengths": (290, 3, 140, 250), "width": 7, "dilation": 2}),  # staged
+    ((1, 6, 30), "stepped", {"lengths": (9, 0, 2, 5, 11), "width": 11}),  # generic
+    ((4, 16, 1), "cl", {}),  # the fast decode
+    ((4, 16, 3), "cl", {"state_layout": "cf"}),
+    ((4, 6, 5), "cf", {"state_layout": "cf", "spare_columns": 2}),  # the general decode
+]
+
+
+def with_padding(draw, count):
+    """Some live sequences, one with the padding slot and one with a negative slot."""
+    pad, slots = draw.choice([0, count + 4]), draw.sample(range(1, count + 1), count)
+    slots[draw.choice([0, 2])], slots[draw.choice([1, 3])] = pad, -1
+    return {"slots": tuple(slots), "pad_slot_id": pad}
+
+
+def given_outputs(draw):
+    """`out` like `x`, less aligned than it, and in other layouts."""
+    for shape, layout, options in POOL_CALLS:
+        kind, count = Prefill if "lengths" in options else Update, len(options.get("lengths", ()))
+        like, other = ("cl", "cf") if layout.startswith("cl") else ("cf", "cl")
+        alike = [like + suffix for suffix in ("", "_slice", "_by2", "_odd", "_offset", "_odd_rows")]
+        for out in (None, *alike, other, draw.choice(["stepped", "rows_last", "cl_time_major"])):
+            padding = with_padding(draw, count or shape[0])
+            yield kind(shape, layout, draw.choice(DTYPES), out=out, **options, **padding)
+        yield kind(shape, layout, pad_slot_id=2, out=draw.choice([None, like]), **options)
+    for out in ("cf", "cf_by2", "cl", "stepped"):
+        yield draw.update((5, 16), "cf", out=out, **with_padding(draw, 5))
+    yield Update((2, 8), "cf", slots=(1, 0), pad_slot_id=-1, out="cf")
+    yield Update((2, 8), "cf", slots=(1, 0), pad_slot_id=2**32)
+    yield Update((2, 8), "cf", slots=(2**32, 0), pad_slot_id=2**32, index_dtype=torch.int64)
+    yield Update((2, 8, 2), dtype=torch.float64, out="cf", pad_slot_id=0)
+    yield Update((2, 8, 0), out="cl")
+    yield Prefill((1, 8, 5), lengths=(), pool=2, out="cl")
+    yield Prefill((1, 8, 40), lengths=(0, 0), out="cl")
+
+
+def in_place(draw):
+    """An output overwrites the token that the next outputs need."""
+    for tokens, layout in product((1, 2, 4, 5, 9, 15, 25, 70), ("cl", "cl_odd", "cf")):
+        shape, taps = (4, draw.choice([8, 72]), tokens), {"width": draw.choice([2, 3, 4, 4, 7])}
+        yield draw.update(shape, layout, out="x", **taps, **with_padding(draw, 4))
+    for layout, pool, width in product(("cf", "cf_slice"), MAIN_LAYOUTS, (3, 4, 7)):
+        state = {"state_layout": pool, "spare_columns": 0, "ring": None, "width": width}
+        yield draw.update((4, 520), layout, out="x", **state, **with_padding(draw, 4))
+    for width, dilation in ((1, 1), (4, 3), (9, 1), (19, 2)):
+        shape, layout = (3, 8, draw.choice([3, 40])), draw.choice(MAIN_LAYOUTS)
+        yield draw.update(shape, layout, width=width, dilation=dilation, out="x")
+    yield Update((2, 8, 3), dtype=torch.float64, out="x", pad_slot_id=1)
+
+
+def fused_given_outputs(draw):
+    for form in FUSED_FORMS:
+        for out in (None, "cl", "cl_slice", draw.choice(["cl_by2", "cl_odd", "cl_offset"]), "cf"):
+            pool = {"out": out, "state_layout": draw.choice(MAIN_LAYOUTS)}
+            yield draw.fused_update(form, 4, draw.choice([1, 3]), **pool, **with_padding(draw, 4))
+            yield draw.fused_prefill(form, (15, 2, 19, 7), 5, **pool, **with_padding(draw, 4))
+    for tokens, layout in product((1, 3, 20), MAIN_LAYOUTS):
+        options = {"layout": layout, "out": "x", **with_padding(draw, 4)}
+        yield draw.fused_update(("residual", 4), 4, tokens, **options)
+
+
+def fast_drafts(draw):
+    """Each instantiation, with each way to reach a pool and windows: vectors, matrix, elements."""
+    forms = [*product(DTYPES[:2], (4, 7), ("cl", "cl_odd")), (torch.float32, 4, "cl")]
+    for dtype, width, layout in forms:
+        for pool, windows in ("cl", "cl"), ("cf", "cf"), ("cl_odd", "cf_odd"), ("cf", "sliding_cf"):
+            options = {"dtype": dtype, "width": width, "state_layout": pool, "windows": windows}
+            yield draw.draft(8, 4, layout, tree=None, has_counts=True, **options)
+            tree = None if windows in SLIDING_LAYOUTS else "random"
+            yield draw.draft(8, 5, layout, tree=tree, has_counts=False, spare_columns=0, **options)
+    filters = [*((width, 1) for width in range(1, 9)), (2, 3), (2, 7), (3, 2), (4, 2)]
+    for (width, dilation), pool in product(filters, MAIN_LAYOUTS):
+        options = {"width": width, "dilation": dilation, "state_layout": pool}
+        yield draw.draft(16, draw.choice([1, 2, 3, 6]), "cl", **options)
+        matrix = {"has_counts": False, "spare_columns": 0, "windows": pool}
+        yield draw.draft(16, draw.choice([2, 9]), "cl_slice", **options, **matrix)
+    for longest, has_counts in product((1, 2, 3, 4, 5, 8, 9, 17, 33, 70), (False, True)):
+        yield draw.draft(8, longest, "cl", has_counts=has_counts, out=draw.choice([None, "x"]))
+    for channels in (1, 2, 3, 6, 12, 130, 516, 1032):
+        yield draw.draft(channels, 3, "cl", width=draw.choice([4, 4, 7]))
+    for tree, width, layout in product(TREES, (4, 8), ("cl", "cf")):  # Ancestors are overwritten.
+        yield draw.draft(8, draw.choice([6, 13, 40]), layout, width=width, tree=tree, out="x")
+    for layout in LAYOUTS:
+        state, windows, side, out = (draw.choice(list(LAYOUTS)) for _ in range(4))
+        yield draw.draft(8, 3, layout, state_layout=state, side_layout=side, windows=windows)
+        yield draw.draft(8, 3, "cl", out=layout, state_layout=layout, windows=layout)
+        yield draw.draft(8, 3, layout, out=draw.choice(["x", out]))
+    for layout in OVERLAPPING_LAYOUTS:
+        yield draw.draft(8, 3, layout)
+    for dtype, weights in product(DTYPES, DTYPES):
+        yield draw.draft(8, 3, "cl", dtype=dtype, weight_dtype=weights, bias_dtype=DTYPES[2])
+    lengths = tuple(draw.choices((0, 1, 2, 4), k=130))
+    yield Draft((1, 4, sum(lengths) + 40), lengths=lengths, **draw.draft_options(lengths))
+
+
+def general_drafts(draw):
+    """Long histories, and pools and windows in another type than `x`."""
+    filters = [(9, 1), (4, 3), (7, 2), (19, 2)]
+    for (width, dilation), has_counts, tree in product(filters, (False, True), (None, "deep")):
+        options = {"width": width, "dilation": dilation, "has_counts": has_counts, "tree": tree}
+        options["out"] = draw.choice([None, None, "x", "cf_odd"])
+        longest, layout = draw.choice([1, 4, 15]), draw.choice(MAIN_LAYOUTS)
+        yield draw.draft(draw.choice([5, 8, 130]), longest, layout, **options)
+    for dtype, pool, windows in product(DTYPES, DTYPES, DTYPES):
+        mix = {"dtype": dtype, "state_dtype": pool, "window_dtype": windows}
+        yield draw.draft(8, 4, "cl", windows=draw.choice(MAIN_LAYOUTS), **mix)
+    for layout in SLIDING_LAYOUTS:
+        yield draw.draft(6, 5, "cl", width=10, tree=None, windows=layout)
+    yield draw.draft(4, 3, "cf", width=256, dilation=4)
+    for wide in ("dtype", "state_dtype", "window_dtype", "weight_dtype"):
+        yield draw.draft(8, 3, "cl", windows="cf", **{wide: torch.float64})
+
+
+def empty_drafts(draw):
+    for shape in ((2, 8, 0), (0, 8, 4), (2, 0, 4)):
+        options = {"spare_columns": 3, "accepted": (1,) * shape[0], "tree": "star", "windows": "cf"}
+        yield Draft(shape, pool=2, **options)
+    for (length, lengths), out in product([(0, (0, 0)), (5, ()), (5, (0, 0))], (None, "x")):
+        yield Draft((1, 8, length), lengths=lengths, pool=2, windows="cl", out=out)
+    yield Draft((2, 8, 3), slots=(-1, -1), pool=0, windows="cf", window_rows=(-1, -1))
+
+
+def linked_drafts(draw):
+    for tree, longest in product(TREES, (1, 4, 9, 35)):
+        options = draw.common() | draw.draft_options([longest] * 3, tree=tree)
+        options["width"] = draw.choice([2, 3, 4, 4, 7, 11])
+        options["side_layout"] = draw.choice(["cf", "cf", "cl", "stepped"])
+        shape, layout = (3, draw.choice([8, 520]), longest), draw.choice(["cl", "cl", "cf"])
+        yield LinkedDraft(shape, layout, cut=draw.random() < 0.5, **options)
+
+
+def fused_drafts(draw):
+    for form, dtype in product(FUSED_FORMS, DTYPES[:2]):
+        for pool, windows in ("cl", "cl"), ("cf", "cf"), ("cf", "sliding_cf"):
+            options = {"dtype": dtype, "state_layout": pool, "windows": windows}
+            if windows == "cf":
+                options |= {"has_counts": False, "spare_columns": 0, "tree": "random"}
+            elif windows in SLIDING_LAYOUTS:
+                options["tree"] = None
+            yield draw.fused_draft(form, draw.choice([3, 4, 9]), **options)
+    for form in FUSED_FORMS:
+        for out in ("cl_slice", draw.choice(["cl_odd", "cl_offset", "cf"])):
+            yield draw.fused_draft(form, 3, out=out)
+    for tree, width in product((None, "random"), (4, 7, 9)):
+        yield draw.fused_draft(("residual", width), 6, tree=tree, out="x")
+    for kind in ("gated", "residual", "heads", "composed"):  # What a fused kernel may decline.
+        yield draw.fused_draft((kind, 4), 3, layout="cf")
+        yield draw.fused_draft((kind, 4), 3, dtype=torch.float32)
+        yield draw.fused_draft((kind, 4), 3, state_dtype=torch.float32, out="cl")
+        yield draw.fused_draft((kind, 4), 3, dilation=draw.choice([2, 3]))
+        yield draw.fused_draft((kind, 4), 3, activation="relu")
+
+
 GROUPS = {
     group.__name__: list(dict.fromkeys(group(Draw(group.__name__))))
     for group in (
@@ -694,5 +907,13 @@ GROUPS = {
         fused_prefills,
         fused_decodes,
         fused_by_composition,
+        given_outputs,
+        in_place,
+        fused_given_outputs,
+        fast_drafts,
+        general_drafts,
+        empty_drafts,
+        linked_drafts,
+        fused_drafts,
     )
 }

@@ -55,6 +55,43 @@ def test_shifting_and_ring_states(count, want_out, want_state):
     assert torch.equal(state, row(*want_state))
 
 
+FOUR_DIGITS = torch.tensor([[1000.0, 100.0, 10.0, 1.0]])
+
+
+def test_drafts_with_accepted_counts():
+    pool = row(1, 2, 3, 0, 0)
+    for accepted, tokens, want_out, want_pool in (
+        (1, (4, 5, 6), (1234, 2345, 3456), (2, 3, 4, 5, 6)),
+        (2, (7, 8), (3457, 4578), (4, 5, 7, 8, 6)),
+        (1, (9,), (4579,), (5, 7, 9, 8, 6)),
+    ):
+        counts = torch.tensor([accepted])
+        out, pool = oracle.draft(row(*tokens), pool, FOUR_DIGITS, num_accepted=counts)
+        assert torch.equal(out, row(*want_out))
+        assert torch.equal(pool, row(*want_pool))
+
+
+def test_a_tree_of_drafts():
+    parents = oracle.linked_parents([1, 3, -1, -1], [-1, 2, -1, -1])
+    assert parents == [0, 0, 0, 1]
+    tree = {"parents": torch.tensor([parents]), "windows": torch.zeros(1, 5, 1, 3)}
+    out, pool = oracle.draft(row(4, 5, 6, 7), row(1, 2, 3, 9), FOUR_DIGITS, **tree)
+    assert torch.equal(out, row(1234, 2345, 2346, 3457))
+    assert torch.equal(pool, row(5, 6, 7, 9))
+    windows = tree["windows"][0, :, 0].tolist()
+    assert windows == [[2, 3, 4], [3, 4, 5], [3, 4, 6], [4, 5, 7], [0, 0, 0]]
+
+
+def test_a_dilated_chain_of_drafts_is_a_prefill():
+    values = Memory("cpu").values
+    tensors = [values(*shape).double() for shape in ((1, 3, 12), (3, 3, 4), (3, 3), (3,))]
+    options = {"cu_seqlens": torch.tensor([0, 2, 5, 11]), "dilation": 2, "pad_slot_id": 1}
+    drafted, prefilled = (f(*tensors, "silu", **options) for f in (oracle.draft, oracle.prefill))
+    torch.testing.assert_close(drafted, prefilled)
+    assert not drafted[0][..., 2:5].any()
+    assert torch.equal(drafted[1][1], tensors[1][1])
+
+
 @pytest.mark.parametrize("got", [1.0001, torch.nan, torch.inf])
 def test_the_tolerance_refuses(got):
     with pytest.raises(AssertionError, match="1 of 2 elements"):
