@@ -26,7 +26,7 @@ from buildlib.toolchain import Toolchain, host_toolchain
 from buildlib.variant import build_variant, work_folder
 
 LEVELS = ["default", "avx2", "avx512"]  # as ATEN_CPU_CAPABILITY names them
-TESTS = ["tests/test_cases.py", "tests/test_cpu.py", "tests/test_isolation.py"]
+TESTS = [f"tests/test_{name}.py" for name in ("cases", "cpu", "draft_indices", "isolation")]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 DRIVER = "tests/cpu/dump_results.cpp"
 CROSS = "aarch64-linux-gnu-"
@@ -47,7 +47,7 @@ def run_tests(out: Path, tests: list[str], **variables: str) -> None:
 
 def check_levels(out: Path, jobs: int | None) -> None:
     build_variant(host_toolchain(), out / "plain", jobs)
-    run_tests(out / "plain", [*TESTS, "tests/test_streaming.py"])
+    run_tests(out / "plain", [*TESTS, "tests/test_streaming.py", "tests/test_speculation.py"])
 
 
 def check_sanitizers(out: Path, jobs: int | None) -> None:

@@ -13,6 +13,7 @@ for tool in ${TOOLS:-memcheck racecheck}; do
   [[ $tool != memcheck ]] || options+=(--padding 256 --report-api-errors no)
   compute-sanitizer "${options[@]}" python -m pytest --quiet -k cuda-native "$@" \
     tests/test_cases.py \
+    tests/test_draft_indices.py \
     tests/test_known_faults.py::test_case \
     tests/test_properties.py::test_no_index_value_leads_outside_a_tensor
 done

@@ -48,6 +48,15 @@ def valid_call(
         "return_dinitial_states": True,
         "silu_activation": True,
     }
+    if name == "draft":
+        drafts = {
+            "conv_state": memory.randn((SLOTS, channels, history + length - 1)),
+            "num_accepted": indices(1, length),
+            "parents": indices(*[[token // 2 for token in range(length)]] * rows),
+            "windows": memory.windows((SLOTS, length, channels, history)),
+            "window_indices": indices(0, 2),
+        }
+        return kernel.causal_conv1d_draft, conv | options | pool | drafts
     return {
         "fn": (kernel.causal_conv1d_fn, conv | options | initial | final | ids),
         "ragged": (kernel.causal_conv1d_fn, conv | options | initial | final | offsets),
@@ -70,5 +79,6 @@ def valid_call(
     }[name]
 
 
-NAMES = ["fn", "ragged", "backward", "update", "prefill", "varlen_states"]
+NAMES = ["fn", "ragged", "backward", "update", "prefill", "draft", "varlen_states"]
+POOL_NAMES = ["update", "prefill", "draft"]
 ERRORS = (RuntimeError, ValueError, TypeError, IndexError)

@@ -134,6 +134,11 @@ class Memory:
         self._storages.append((tensor, storage, host, geometry))
         return tensor
 
+    def remember(self):
+        """Takes the present values as those that `assert_unchanged` expects."""
+        for _, storage, before, _ in self._storages:
+            before.copy_(storage)
+
     def assert_unchanged(self, but=None):
         """Nothing was written, except to the elements of `but`, a tensor or a list of them."""
         written = but if isinstance(but, list) else [but]

@@ -171,8 +171,9 @@ def draft(
         kept = history if num_accepted is None else history + length - 1
         row = index if window_indices is None else int(window_indices[index])
         fits = slot < len(pool) and 1 <= accepted <= columns - history + 1 and kept <= columns
-        has_windows = windows is not None and row >= 0
-        if not fits or (has_windows and (row >= len(windows) or length > windows.shape[1])):
+        if windows is not None:
+            fits = fits and row < len(windows) and length <= windows.shape[1]
+        if not fits:
             out[batch, :, begin:end] = torch.nan
             continue
 
@@ -185,7 +186,7 @@ def draft(
             total = (weight * inputs[:, ::dilation]).sum(1) + (0 if bias is None else bias)
             out[batch, :, begin + token] = ACTIVATIONS[activation](total)
             paths.append(inputs[:, 1:])
-            if has_windows:
+            if windows is not None and row >= 0:
                 windows[row, token] = paths[token]
         pool[slot, :, :kept] = torch.cat([past, tokens], dim=1)[:, history + length - kept :]
     return out, pool

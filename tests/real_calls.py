@@ -20,7 +20,7 @@ fast_forward = launch("channel_last_fast_forward")
 fast_backward = launch("channel_last_fast_backward")
 forward, backward = launch("channel_last_forward"), launch("channel_last_backward")
 first_forward, first_backward = launch("channel_first_forward"), launch("channel_first_backward")
-decode = launch("fast_decode")
+decode, fast_draft = launch("fast_decode"), launch("fast_draft")
 SUM, COPY = Step("filter_gradient", {}), Step("copy_dout", {})
 MASKS, SAVE = Step("tap_masks", {}), Step("save_states", {})
 SEQ_IDX, CU_SEQLENS = 1, 2  # the key `varlen`
@@ -108,6 +108,82 @@ def vllm_pool(columns, drafts=0):
         return pages.view(slots, -1, channels)[:, :columns].mT
 
     return make
+
+
+def vllm_slots(count):
+    """A column of the block table. Block 0 is the null block, which pads a graph's batch."""
+    table = torch.arange(count, dtype=torch.int32)[:, None].repeat(1, 4)
+    return {"conv_state_indices": table[:, 0], "pad_slot_id": 0}
+
+
+def vllm_decode(batch, channels, drafts=0):
+    def call(kernel):
+        x, pool = projection(batch, channels, 1, of=channels + 4096)[..., 0], vllm_pool(3, drafts)
+        tensors = x, pool(batch, channels), empty(channels, 4)
+        kernel.causal_conv1d_update(*tensors, activation="silu", **vllm_slots(batch), out=x)
+
+    return call
+
+
+def vllm_prefill(sequences, tokens, channels):
+    def call(kernel):
+        kernel.causal_conv1d_prefill(
+            projection(1, channels, tokens, of=channels + 4096),
+            vllm_pool(3, drafts=3)(sequences, channels),
+            empty(channels, 4),
+            activation="silu",
+            cu_seqlens=offsets(sequences, tokens),
+            has_initial_state=torch.ones(sequences, dtype=torch.bool),
+            **vllm_slots(sequences),
+            out=projection(1, channels, tokens),
+        )
+
+    return call
+
+
+def vllm_drafts(batch, channels, width=4, pool=vllm_pool, weight_dtype=None, fusion=None):
+    """Ragged chains of up to 4 tokens with accepted counts, in place unless they are fused."""
+
+    def call(kernel):
+        x = projection(1, streams(fusion) * channels, 4 * batch, of=channels + 4096)
+        kernel.causal_conv1d_draft(
+            x,
+            pool(width + 2)(batch, channels),
+            empty(channels, width, dtype=weight_dtype or x.dtype),
+            cu_seqlens=offsets(batch, 4 * batch),
+            num_accepted=torch.ones(batch, dtype=torch.int32),
+            **vllm_slots(batch),
+            **activation_and_fuse(kernel, fusion),
+            out=None if fusion else x,
+        )
+
+    return call
+
+
+def sliding_windows(batch, steps, channels):
+    return empty(batch, channels, steps + 2).unfold(2, 3, 1).transpose(1, 2)
+
+
+def contiguous_windows(batch, steps, channels):
+    return empty(batch, steps, channels, 3)
+
+
+def transposed_windows(batch, steps, channels):
+    return empty(batch, steps, 3, channels).mT
+
+
+def sglang_drafts(batch, channels, windows, pool=contiguous_pool, is_tree=False):
+    def call(kernel):
+        rows = torch.arange(batch, dtype=torch.int32)
+        tensors = projection(batch, channels, 4), pool(3)(batch, channels), empty(channels, 4), None
+        options = {"windows": windows(batch, 4, channels), "window_indices": rows}
+        function = kernel.causal_conv1d_draft
+        if is_tree:
+            function, names = kernel._draft.draft_with_links, ("first_child", "next_sibling")
+            options |= {name: torch.full((batch, 4), -1) for name in (*names, "parents_out")}
+        function(*tensors, "silu", conv_state_indices=rows, **options)
+
+    return call
 
 
 def update(
@@ -366,6 +442,37 @@ REAL_CALLS = {
         update(64, 8192, vllm_pool(3), slots=True, dtype=FLOAT),
         decode(pool=LAST, float32=POOL),
     ),
+    "vLLM: prefills into its own output, with the null block": (
+        vllm_prefill(101, 4096, 8192),
+        fast_forward(channels=4, varlen=CU_SEQLENS),
+    ),
+    "vLLM: decodes in place, with the null block": (
+        vllm_decode(256, 8192, drafts=3),
+        decode(columns=3, pool=LAST, one_token=1),
+    ),
+    "vLLM: verifies drafts": (vllm_drafts(64, 8192), fast_draft(taps=4, channels=4)),
+    "vLLM: verifies drafts in its other layout": (
+        vllm_drafts(64, 8192, pool=contiguous_pool),
+        fast_draft(taps=4, channels=4),
+    ),
+    "vLLM: LFM2 verifies drafts": (vllm_drafts(64, 2048, width=3), fast_draft(taps=4, channels=4)),
+    "vLLM: LFM3 verifies drafts": (vllm_drafts(64, 2048, width=7), fast_draft(taps=8, channels=2)),
+    "vLLM: Kimi verifies drafts": (
+        vllm_drafts(64, 12288, weight_dtype=FLOAT),
+        fast_draft(taps=4, channels=4),
+    ),
+    "SGLang: verifies a chain, with windows": (
+        sglang_drafts(64, 8192, sliding_windows),
+        fast_draft(taps=4, channels=4),
+    ),
+    "SGLang: verifies a tree": (
+        sglang_drafts(64, 8192, contiguous_windows, is_tree=True),
+        fast_draft(taps=4, channels=4),
+    ),
+    "SGLang: Kimi verifies a tree": (
+        sglang_drafts(64, 12288, transposed_windows, transposed_pool, is_tree=True),
+        fast_draft(taps=4, channels=4),
+    ),
     "SGLang: prefills": (
         prefill(4, 8192, 8192, contiguous_pool(3)),
         fast_forward(channels=4, varlen=CU_SEQLENS, simple=0),
@@ -419,6 +526,8 @@ def fused_calls(fusion, channels, width):
         step = forward if is_wide and library == "SGLang" else decode
         call = update(64, channels, pool, slots=library != "transformers", **options)
         yield f"decodes in {library}", (call, step(fusion=key))
+    if type(fusion).__name__ != "Residual":
+        yield "verifies drafts", (vllm_drafts(64, channels, **options), fast_draft(fusion=key))
 
 
 FUSED_CALLS = {

@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from cases import Prefill, Update
+from draft_cases import Draft
 from memory import Memory
 
 SHAPE = 1, 512, 4096
@@ -44,6 +46,30 @@ def test_no_copy_of_x(kernel, native, layout, width, dilation):
     }
     for name, call in calls.items():
         assert x.nbytes <= bytes_allocated(native.device, call) < 2 * x.nbytes, name
+
+
+SERVED = {"slots": (2, 0, 1), "pad_slot_id": 0}
+RAGGED = {"lengths": (4, 1, 3), **SERVED}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Update((3, 16), "cf", out="x", **SERVED),
+        Update((3, 16, 2), state_layout="cf", out="cl", **SERVED),
+        Prefill((1, 16, 40), resumed=(1, 0, 1), out="cl", **RAGGED),
+        Prefill((1, 16, 40), state_layout="cf", out="cl", **RAGGED),
+        Draft((1, 16, 9), spare_columns=3, accepted=(2, 1, 4), out="x", **RAGGED),
+        Draft((3, 16, 4), state_layout="cf", tree="random", windows="cf", out="cl", **SERVED),
+    ],
+    ids=str,
+)
+def test_a_call_with_out_allocates_nothing(kernel, native, case):
+    memory = Memory(native.device)
+    arguments, function = case.arguments(memory), case.function(kernel)
+    out = arguments["x"] if case.out == "x" else memory.randn(case.shape, layout=case.out)
+    assert bytes_allocated(native.device, lambda: function(**arguments, out=out)) == 0
+    assert bytes_allocated(native.device, lambda: function(**arguments)) == out.nbytes
 
 
 @pytest.mark.parametrize("layout", ["cf", "cl"])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from calls import ERRORS, NAMES, valid_call
+from calls import ERRORS, NAMES, POOL_NAMES, valid_call
 from memory import Memory
 
 pytestmark = pytest.mark.kernels_ci
@@ -51,6 +51,17 @@ FAULTS = [
     ("update", "conv_state_indices", zeros(1), ["(1,)", "(2,)"]),
     ("prefill", "cu_seqlens", None, ["None", "tensor"]),
     ("prefill", "has_initial_state", zeros(3), ["(3,)", "(2,)"]),
+    ("draft", "x", zeros(2, 8), ["(2, 8)"]),
+    ("draft", "x", lambda x: x[..., :1].expand(2, 8, 2**24 + 1), [str(2**24)]),
+    ("draft", "conv_state", zeros(5, 8, 13), ["13", "14", "num_accepted"]),
+    ("draft", "num_accepted", zeros(3), ["(3,)", "(2,)"]),
+    ("draft", "parents", zeros(2, 11), ["(2, 11)", "(2, 12)"]),
+    ("draft", "windows", zeros(5, 12, 8, 4), ["(5, 12, 8, 4)", "8, 3)"]),
+    ("draft", "windows", zeros(5, 11, 8, 3), ["11", "12"]),
+    ("draft", "windows", lambda old: old[:, :1].expand(5, 12, 8, 3), ["overlap"]),
+    ("draft", "windows", lambda old: old.as_strided(old.shape, (112, 1, 14, 1)), ["tree"]),
+    ("draft", "windows", None, ["window_indices"]),
+    ("draft", "window_indices", zeros(1), ["(1,)", "(2,)"]),
     ("varlen_states", "state_len", -1, ["-1", "at least 0"]),
     ("varlen_states", "state_len", 2**70, [str(2**70), "64 bits"]),
 ]
@@ -78,7 +89,7 @@ def test_message(kernel, target, name, argument, wrong, words, training):
     memory.assert_unchanged()
 
 
-@pytest.mark.parametrize("name", ["fn", "update", "prefill"])
+@pytest.mark.parametrize("name", ["fn", *POOL_NAMES])
 @pytest.mark.parametrize("activation", ["gelu", "SiLU", True, ["silu"]], ids=str)
 def test_an_unknown_activation(kernel, device, name, activation):
     function, arguments = valid_call(kernel, Memory(device), name)
@@ -90,6 +101,12 @@ def test_a_pool_with_too_few_slots(kernel, target):
     update, arguments = valid_call(kernel, Memory(target.device), "update")
     with pytest.raises(ERRORS, match=r"conv_state.*2.*1"):
         update(arguments["x"], arguments["conv_state"][:1], arguments["weight"])
+
+
+def test_windows_with_too_few_rows(kernel, target):
+    draft, arguments = valid_call(kernel, Memory(target.device), "draft")
+    with pytest.raises(ERRORS, match=r"windows.*2.*1"):
+        draft(**arguments | {"windows": arguments["windows"][:1], "window_indices": None})
 
 
 @pytest.mark.parametrize("moved", ["x", "conv_state"])

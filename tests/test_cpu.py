@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from cases import Conv, Prefill, Update, VarlenStates
+from draft_cases import Draft
 from memory import Memory
 from oracle import assert_same
 
@@ -33,6 +34,10 @@ def many_tasks(layout):
     yield Conv((1, 32, TOKENS), layout, torch.float16, lengths=LENGTHS, final="aliased")
     yield Prefill((1, 32, TOKENS), layout, lengths=LENGTHS, spare_columns=1)
     yield Update((2, 32, 2100), layout, spare_columns=70, ring=(5, -1))
+    yield Prefill((1, 32, TOKENS), layout, lengths=LENGTHS, pad_slot_id=0, out="cl_odd")
+    yield Update((2, 32, 2100), layout, out="x")
+    drafts = {"tree": "deep", "windows": layout, "spare_columns": 5, "accepted": (1, 6, 3) * 6}
+    yield Draft((18, 530, 6), layout, state_layout=layout, out="x", **drafts)
     yield VarlenStates((TOKENS, 32), layout, lengths=LENGTHS)
     # Splits that begin just before a sequence, inside its history, and just after that.
     for first in (4070, 4100, 4112, 4114, 4120):

@@ -18,8 +18,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fusions
 import oracle
-from calls import CHANNELS, ERRORS, valid_call
-from fused_cases import FusedConv, FusedPrefill, FusedUpdate, on_fused_kernels, replaced
+from calls import CHANNELS, ERRORS, POOL_NAMES, valid_call
+from fused_cases import FusedConv, FusedDraft, FusedPrefill, FusedUpdate, on_fused_kernels, replaced
 from graphs import capture
 from memory import Memory
 from oracle import assert_close, assert_same, exact
@@ -36,6 +36,7 @@ CONVS = [
 POOL_CASES = [
     FusedUpdate((3, 16), "cf", slots=(2, -1, 0), **GATED),
     FusedPrefill((1, 384, 20), lengths=(9, 2, 7), slots=(2, 3, 0), resumed=(1, 0, 1), **SPLIT),
+    FusedDraft((2, 16, 3), spare_columns=2, accepted=(3, 1), tree="star", windows="cl", **GATED),
 ]
 
 each_model = pytest.mark.parametrize(("fusion", "channels", "width"), fusions.MODELS, ids=str)
@@ -59,7 +60,7 @@ def wrapped(kernel, wrap):
         chosen = function if fuse is None else wrap(functools.partial(function, fuse=fuse))
         return chosen(*arguments, **options)
 
-    names = [f"causal_conv1d_{name}" for name in ("fn", "update", "prefill")]
+    names = [f"causal_conv1d_{name}" for name in ("fn", *POOL_NAMES)]
     functions = {name: functools.partial(choose, getattr(kernel, name)) for name in names}
     return SimpleNamespace(**vars(kernel) | functions)
 
@@ -124,7 +125,7 @@ def freed(tensor):
 
 
 @pytest.mark.parametrize("way", ["inference", "training", "op"])
-@pytest.mark.parametrize("name", ["fn", "ragged", "update", "prefill"])
+@pytest.mark.parametrize("name", ["fn", "ragged", *POOL_NAMES])
 class TestBadInput:
     @pytest.fixture
     def refuses(self, kernel, target, name, way):
@@ -152,7 +153,7 @@ class TestBadInput:
 
     @each_fusion
     def test_another_wrong_argument(self, refuses, name, fusion):
-        states = "conv_state" if name in ("update", "prefill") else "final_states_out"
+        states = "conv_state" if name in POOL_NAMES else "final_states_out"
         for argument, spoil in (
             ("x", torch.Tensor.tolist),
             ("x", torch.Tensor.int),
@@ -186,10 +187,18 @@ class TestCompilers:
         activation = int(fusion.activation == "silu")
         torch.library.opcheck(op, (*arguments[name], activation, 1, *fusion.of(kernel)._options()))
 
+    def test_opcheck_of_a_draft(self, kernel, device):
+        case = FusedDraft((2, 384, 3), tree="star", windows="cf", **SPLIT)
+        arguments = case.arguments(Memory(device)) | {"activation": 1}
+        op_arguments = [arguments.get(name) for name in kernel._arguments.Draft._fields]
+        op = kernel._ops.ops.conv_fused_draft.default
+        torch.library.opcheck(op, (*op_arguments, *case.fusion.of(kernel)._options()))
+
     @each(
         [
             *CONVS,
             *POOL_CASES,
+            FusedUpdate((3, 384, 1), pad_slot_id=1, out="cl", **SPLIT),
             FusedConv((2, 16, 20), final="aliased", **GATED),
             FusedConv((2, 384, 20), "cf", **SPLIT),
         ]
@@ -235,7 +244,7 @@ class TestCompilers:
 
         case.check(wrapped(kernel, exported), device)
 
-    @pytest.mark.parametrize("name", ["fn", "update", "prefill"])
+    @pytest.mark.parametrize("name", ["fn", *POOL_NAMES])
     @each_fusion
     def test_flops_are_those_of_the_convolution(self, kernel, device, fusion, name):
         def flops(function, arguments):
@@ -315,7 +324,7 @@ class TestGradients:
         assert not dweight.any()
 
     @pytest.mark.parametrize("source", ["x", "weight"])
-    @pytest.mark.parametrize("name", ["update", "prefill"])
+    @pytest.mark.parametrize("name", POOL_NAMES)
     @each_fusion
     def test_a_call_on_a_pool_has_none(self, kernel, device, way, fusion, name, source):
         function, arguments = valid_call(kernel, Memory(device), name, fusion=fusion)

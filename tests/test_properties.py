@@ -12,10 +12,19 @@ import oracle
 from calls import ERRORS, LENGTH, NAMES, SLOTS, valid_call
 from cases import Conv, Prefill, Update, VarlenStates, for_oracle
 from fused_cases import FusedConv, FusedPrefill, FusedUpdate, assert_replaces, replaced
-from fusions import MODELS
+from fusions import MODELS, Residual
 from memory import LAYOUTS, Memory, Strides
 from oracle import assert_close, assert_same
-from table import ACTIVATIONS, DTYPES, FUSIONS, IDS, INDEX_DTYPES, MAIN_LAYOUTS, like_its_model
+from table import (
+    ACTIVATIONS,
+    DTYPES,
+    FUSIONS,
+    IDS,
+    INDEX_DTYPES,
+    MAIN_LAYOUTS,
+    Draw,
+    like_its_model,
+)
 
 # `--hypothesis-profile thorough` explores further.
 quick = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
@@ -64,6 +73,8 @@ def cases(draw):
     if kind in (Update, Prefill):
         slots = st.permutations(range(-2, sequences + 1)).map(lambda all_: tuple(all_[:sequences]))
         options["slots"], options["spare_columns"] = maybe(slots), st.integers(0, 9)
+        options["pad_slot_id"] = maybe(st.integers(-1, sequences))
+        options["out"] = maybe(WRITABLE | st.just("x") if kind is Update else WRITABLE)
     if kind is Update:
         shape = draw(st.sampled_from([shape[:2], (rows, channels, length % 21), shape]))
         options["ring"] = maybe(tuples(st.integers(-50, 50), rows))
@@ -88,6 +99,8 @@ def fused_cases(draw):
     channels = sum(getattr(fusion, "sizes", ())) or max(case.shape[1], 8)
     shape = case.shape[0], channels, *case.shape[2:]
     options = {"fusion": fusion, "shape": shape}
+    if getattr(case, "out", None) == "x" and fusion != Residual():
+        options["out"] = "cl"
     if draw(st.booleans()):
         options |= {"layout": "cl" if len(shape) == 3 else "cf", "width": 4, "dilation": 1}
         options |= {"dtype": draw(st.sampled_from(DTYPES[:2])), "activation": fusion.activation}
@@ -98,6 +111,33 @@ def fused_cases(draw):
 @settings(quick, max_examples=quick.max_examples // 2)
 @given(case=fused_cases(), margin=MARGINS)
 def test_any_fused_call_matches_the_code_that_it_replaces(kernel, target, case, margin):
+    case.check(kernel, target.device, margin)
+
+
+@st.composite
+def draft_cases(draw):
+    """The table's generator keeps the slots, counts and windows consistent."""
+    options = {
+        "width": st.integers(1, 8) | st.integers(1, 12),
+        "dilation": st.just(1) | st.integers(1, 3),
+        **{f"{name}_dtype": maybe(st.sampled_from(DTYPES)) for name in ("weight", "bias")},
+        "state_layout": WRITABLE,
+        "side_layout": WRITABLE,
+        "out": maybe(WRITABLE),
+    }
+    if draw(st.booleans()):
+        options |= {f"{name}_dtype": st.sampled_from(DTYPES) for name in ("state", "window")}
+    options = draw(st.fixed_dictionaries(options))
+    layout = draw(READABLE)
+    if layout in LAYOUTS and draw(st.booleans()):
+        options["out"] = "x"
+    generator = Draw(draw(st.integers(0, 2**32)))
+    return generator.draft(draw(CHANNELS), draw(st.integers(1, 12)), layout, **options)
+
+
+@settings(quick, max_examples=quick.max_examples // 2)
+@given(case=draft_cases(), margin=MARGINS)
+def test_any_valid_draft_matches_the_oracle(kernel, target, case, margin):
     case.check(kernel, target.device, margin)
 
 
@@ -116,7 +156,7 @@ SPOILERS = {
 # These would put the blame for a wrong `x` on the others.
 MISMATCHES = {
     "meta": lambda tensor: tensor.to("meta"),
-    "longer": lambda tensor: longer(tensor, 1 if tensor.dim() == 3 else 0),
+    "longer": lambda tensor: longer(tensor, -2 if tensor.dim() > 2 else 0),
 }
 
 

@@ -12,11 +12,13 @@ from torch.utils.checkpoint import (
 )
 
 import oracle
+from calls import POOL_NAMES
 from cases import Conv, Prefill, Update, VarlenStates
+from draft_cases import Draft, LinkedDraft
 from memory import Memory
 from oracle import assert_close, assert_same, exact
 
-FUNCTIONS = [f"causal_conv1d_{name}" for name in ("fn", "update", "prefill", "varlen_states")]
+FUNCTIONS = [f"causal_conv1d_{name}" for name in ("fn", *POOL_NAMES, "varlen_states")]
 CONVS = [
     Conv((2, 8, 20), "cf_slice"),
     Conv((2, 8, 20), "cl_slice", initial=True, final="new", ids="padded"),
@@ -27,6 +29,21 @@ CASES = [
     Update((3, 8), "cf", spare_columns=2, ring=(0, 4, 7), slots=(2, -1, 0)),
     Prefill((1, 8, 20), lengths=(9, 2, 7), slots=(2, 3, 0), resumed=(1, 0, 1)),
     VarlenStates((20, 8), "cf", lengths=(9, 2, 9)),
+    Draft(
+        (1, 8, 9),
+        lengths=(4, 0, 3),
+        spare_columns=3,
+        accepted=(2, 1, 4),
+        tree="random",
+        windows="cf",
+        window_rows=(1, 2, 0),
+    ),
+]
+# A compiler replaces each write with a new tensor, and must then write back all and only these.
+WRITING_CASES = [
+    Update((3, 8), "cf_slice", slots=(2, 0, 1), pad_slot_id=0, out="x"),
+    Prefill((1, 8, 20), lengths=(9, 2, 7), pad_slot_id=1, out="cf"),
+    Draft((3, 8, 4), slots=(2, -1, 0), windows="sliding_cf", spare_steps=1),
 ]
 
 
@@ -67,7 +84,21 @@ def test_opcheck(kernel, device, name, layout):
     torch.library.opcheck(getattr(kernel._ops.ops, name).default, arguments[name])
 
 
-@each([*CASES, Conv((2, 8, 20), final="aliased")])
+@each(
+    [
+        Draft((1, 8, 6), lengths=(3, 2), spare_columns=2, accepted=(1, 3)),
+        LinkedDraft((2, 8, 3), tree="star", windows="cl"),
+    ]
+)
+def test_opcheck_of_a_draft(kernel, device, case):
+    arguments = case.arguments(Memory(device)) | {"activation": 1}
+    for name in ("x", "conv_state"):
+        arguments[name].nan_to_num_()
+    op_arguments = [arguments.get(name) for name in kernel._arguments.Draft._fields]
+    torch.library.opcheck(kernel._ops.ops.conv_draft.default, op_arguments)
+
+
+@each([*CASES, *WRITING_CASES, Conv((2, 8, 20), final="aliased")])
 def test_compile(kernel, device, case):
     compile_ = functools.partial(torch.compile, fullgraph=True, dynamic=True, backend="aot_eager")
     case.check(wrapped(kernel, compile_), device)
@@ -106,6 +137,11 @@ def test_inductor_trains_and_keeps_an_update_whose_output_is_unused(kernel, devi
     gradients = torch.autograd.grad(out, (x, weight), dout)
     for got, want_gradient in zip(gradients, oracle.gradients([want], wanted, [exact(dout)])):
         assert_close(got, want_gradient)
+
+
+@each(WRITING_CASES[::2])
+def test_inductor_writes_in_place_and_to_overlapping_windows(kernel, device, case):
+    case.check(wrapped(kernel, functools.partial(torch.compile, fullgraph=True)), device)
 
 
 def test_a_compiled_update_refuses_a_gradient_only_in_the_backward(kernel, device):
@@ -157,7 +193,7 @@ def test_checkpointing(kernel, device, case, saves_the_op):
     assert any(seen) == (saves_the_op is not None)
 
 
-@each(CASES[len(CONVS) :])
+@each([*CASES[len(CONVS) :], *WRITING_CASES])
 def test_inference_mode(kernel, target, case):
     with torch.inference_mode():
         case.check(kernel, target.device)
@@ -245,3 +281,19 @@ class TestTransforms:
         for out, pool, (want, want_pool) in zip(outs, pools, wanted):
             assert_close(out, want)
             assert_same(pool, want_pool)
+
+    def test_vmap_of_draft(self, kernel, inputs):
+        x, weight, bias, pools = inputs
+        parents = (torch.arange(12, device=x.device) // 2).expand(2, 12)
+
+        def with_windows(draft):
+            return lambda *tensors: draft(*tensors[:-1], parents=parents, windows=tensors[-1])
+
+        tensors = x, pools, weight, bias, x.new_zeros(3, 2, 12, 8, 3)
+        exact_tensors = [exact(tensor) for tensor in tensors]
+        wanted = [with_windows(oracle.draft)(*one) for one in zip(*exact_tensors)]
+        outs = torch.vmap(with_windows(kernel.causal_conv1d_draft))(*tensors)
+        for out, pool, (want, want_pool) in zip(outs, pools, wanted):
+            assert_close(out, want)
+            assert_same(pool, want_pool)
+        assert_same(tensors[-1], exact_tensors[-1])

@@ -11,6 +11,7 @@ import torch
 import cases
 import fused_cases
 from cases import Conv, Prefill, Update
+from draft_cases import Draft, LinkedDraft
 from fused_cases import are_fused
 from real_calls import FUSED_CALLS, REAL_CALLS
 from table import GROUPS
@@ -80,18 +81,32 @@ def compiled_instantiations(kernel):
         yield name, dtypes.get(words[0]), tuple(int(word) for word in words if word.isdigit())
 
 
-def test_the_case_table_reaches_every_instantiation(kernel, dry_run, monkeypatch):
-    """On an H100. Whether each is right is test_cases.py's matter."""
+@pytest.fixture
+def launches_in(kernel, dry_run, monkeypatch):
+    """A function that gives a case's launches on an H100. test_cases.py checks its results."""
     for comparison in ("assert_close", "assert_same"):
         monkeypatch.setattr(cases, comparison, lambda *_: None)
     for comparison in ("assert_close", "assert_same", "assert_as_close"):
         monkeypatch.setattr(fused_cases, comparison, lambda *_: None)
+
+    def run(case):
+        settings = CARDS["H100"] | (cases.LARGE_PLANS if case.stands_in_for_large else {})
+        return launches_of(kernel, dry_run, lambda kernel: case.check(kernel, dry_run), **settings)
+
+    return run
+
+
+def test_the_case_table_gives_each_kernel_of_a_pool_an_out_unlike_x(launches_in):
+    unlike = [case for case in GROUPS["given_outputs"] if case.out not in (None, case.layout)]
+    reached = {launch.kernel for case in unlike for launch in launches_in(case)}
+    forwards = "channel_last_fast", "channel_last", "channel_first", "staged", "generic"
+    assert reached >= {"fast_decode", "general_decode", *(f"{name}_forward" for name in forwards)}
+
+
+def test_the_case_table_reaches_every_instantiation(kernel, launches_in):
     reached = set()
     for case in (case for group in GROUPS.values() for case in group):
-        settings = CARDS["H100"] | (cases.LARGE_PLANS if case.stands_in_for_large else {})
-        with kernel.routes.forced(dry_run, **settings), kernel.routes.record(dry_run) as launches:
-            case.check(kernel, dry_run)
-        for launch in launches:
+        for launch in launches_in(case):
             keys = tuple(launch.keys.values())
             reached |= {(launch.kernel, launch.dtype, keys), (launch.kernel, None, keys)}
     compiled = set(compiled_instantiations(kernel))
@@ -110,6 +125,9 @@ FORCED = [
     ("generic", Conv((2, 8, 70), "cl", **WITH_STATES)),
     ("generic", Prefill((1, 8, 20), lengths=(3, 0, 12), slots=(1, 2, 0), resumed=(1, 0, 0))),
     ("general_decode", Update((3, 8), "cf", spare_columns=1, state_layout="cf")),
+    ("general_decode", Update((3, 8, 3), slots=(2, 0, 1), pad_slot_id=0, out="x")),
+    ("general_draft", Draft((2, 8, 4), spare_columns=3, accepted=(4, 2), tree="random")),
+    ("general_draft", LinkedDraft((2, 8, 5), tree="random", windows="cf")),
 ]
 
 
@@ -117,7 +135,7 @@ FORCED = [
 def test_a_forced_kernel_runs_and_is_right(kernel, gpu, name, case):
     launches = launches_of(kernel, gpu, lambda kernel: case.check(kernel, gpu), kernel=name)
     passes = ["_forward", "_backward"] if isinstance(case, Conv) else ["_forward"]
-    wanted = [name] if "decode" in name else [name + suffix for suffix in passes]
+    wanted = [name] if name.endswith(("decode", "draft")) else [name + suffix for suffix in passes]
     assert [each.kernel for each in launches if each.kernel.startswith(name)] == wanted
 
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import oracle
-from cases import Conv, Prefill, Update, VarlenStates
+from cases import Conv, Prefill, Update, VarlenStates, for_oracle
+from draft_cases import Draft
 from graphs import capture
 from memory import Memory
 from oracle import assert_close, assert_same, exact
@@ -67,6 +68,29 @@ def test_a_graph_replays_with_new_values_and_offsets(kernel, target, layout, wid
         step.check(replay())
 
 
+def test_a_graph_replays_drafts_with_new_trees_counts_and_padding(kernel, target):
+    memory = Memory(target.device)
+    shared = {"spare_columns": 3, "pool": 4, "windows": "cl", "spare_steps": 1, "pad_slot_id": 0}
+    first, second = (
+        Draft((1, 16, 9), lengths=lengths, slots=slots, accepted=counts, tree=tree, **shared)
+        for lengths, slots, counts, tree in (
+            ((4, 4, 1), (1, 2, 3), (1, 1, 1), "chain"),
+            ((2, 1, 4), (3, 0, 1), (4, 1, 2), "star"),
+        )
+    )
+    arguments, out = first.arguments(memory), memory.randn(first.shape, layout="cl")
+    replay = capture(lambda: kernel.causal_conv1d_draft(**arguments, out=out), target.device)
+    for name, value in second.arguments(memory).items():
+        if isinstance(value, torch.Tensor):
+            arguments[name].copy_(value)
+    out.zero_()
+    wanted = for_oracle(arguments)
+    want, want_pool = oracle.draft(**wanted)
+    assert_close(replay(), want)
+    assert_same(arguments["conv_state"], want_pool)
+    assert_same(arguments["windows"], wanted["windows"])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 def test_work_goes_to_the_current_stream(kernel, layout):
@@ -90,6 +114,7 @@ def test_work_goes_to_the_current_stream(kernel, layout):
         Conv((2, 16, 300), initial=True, final="new"),
         Update((2, 16), "cf"),
         Prefill((1, 16, 30), lengths=(9, 21)),
+        Draft((2, 16, 4), tree="random", windows="cf"),
         VarlenStates((30, 16), "cf", lengths=(9, 21)),
     ],
     ids=str,
@@ -114,6 +139,8 @@ def test_each_kernel_waits_for_the_one_before(kernel, native, layout):
             y, _ = kernel.causal_conv1d_fn(y, weight, None, None, states, True, states)
             pause()
             kernel.causal_conv1d_update(y[..., -1], states, weight)
+            pause()
+            kernel.causal_conv1d_draft(y[..., -3:], states, weight, out=y[..., -3:])
             pause()
             y, filters, _, states = kernel.cpp_functions.causal_conv1d_bwd_function(
                 y, weight, None, y, None, states, states, None, True, True

@@ -6,7 +6,7 @@ import torch
 from torch._dynamo.decorators import mark_unbacked
 from torch.utils.flop_counter import FlopCounterMode
 
-from calls import NAMES, valid_call
+from calls import NAMES, POOL_NAMES, valid_call
 from memory import Memory
 from oracle import assert_close
 
@@ -37,6 +37,7 @@ UNBACKED = [
     ("update", {"x": [0]}),
     ("update", {"x": [0, 2], "conv_state": [0, 2], "cache_seqlens": [0]}),
     ("prefill", {"x": [2], "cu_seqlens": [0], "conv_state": [0], "conv_state_indices": [0]}),
+    ("draft", {"x": [0, 2], "conv_state": [0, 2], "parents": [0, 1], "windows": [0, 1]}),
     ("varlen_states", {"x": [0], "cu_seqlens": [0]}),
 ]
 
@@ -183,7 +184,7 @@ def test_flops_are_those_of_conv1d(kernel, device, dilation, frozen):
     assert flops(lambda: ours().sum().backward()) == flops(lambda: theirs().sum().backward())
 
 
-@pytest.mark.parametrize("name", ["update", "prefill"])
+@pytest.mark.parametrize("name", POOL_NAMES)
 def test_flops_with_a_pool(kernel, device, name):
     function, arguments = valid_call(kernel, Memory(device), name)
     assert flops(lambda: function(**arguments)) == 2 * arguments["x"].numel() * 4

@@ -1,0 +1,173 @@
+"""Wrong values in a draft's indices. The CPU raises, and a GPU spoils only their own sequence."""
+
+import dataclasses
+import random
+from itertools import pairwise
+
+import pytest
+import torch
+
+import oracle
+from cases import for_oracle
+from draft_cases import Draft, LinkedDraft
+from fused_cases import FusedDraft
+from fusions import MODELS
+from memory import Memory
+from oracle import assert_close, assert_same
+from table import like_its_model
+
+BASE = {
+    "lengths": (3, 4, 0, 2),
+    "slots": (2, 0, 1, 3),
+    "pool": 4,
+    "spare_columns": 3,
+    "accepted": (4, 1, 1, 2),
+    "windows": "cl",
+    "window_rows": (1, 2, 3, 0),
+    "window_pool": 4,
+}
+# The argument that the error names, and what makes the second sequence wrong.
+FAULTS = [
+    ("conv_state_indices", {"slots": (2, 4, 1, 3)}),
+    ("num_accepted", {"accepted": (4, 0, 1, 2)}),
+    ("num_accepted", {"accepted": (4, 5, 1, 2)}),
+    ("num_accepted", {"accepted": (4, 2**32 + 1, 1, 2), "index_dtype": torch.int64}),
+    ("conv_state", {"spare_columns": 2, "accepted": (3, 1, 1, 2)}),
+    ("windows", {"spare_steps": -1}),
+    ("window_indices", {"window_rows": (1, 4, 3, 0)}),
+]
+CASES = [
+    Draft((1, 8, 10), **BASE),
+    Draft((1, 8, 10), tree="random", out="x", width=7, **BASE),
+    Draft((1, 5, 10), "cf", tree="random", out="cl", width=9, **BASE),
+    *(FusedDraft((1, size, 10), **like_its_model(f, width), **BASE) for f, size, width in MODELS),
+]
+
+
+def short_name(case):
+    return f"{getattr(case, 'fusion', type(case).__name__)}-w{case.width}-{case.shape[0]}"
+
+
+@pytest.mark.parametrize("case", CASES, ids=short_name)
+@pytest.mark.parametrize(("name", "fault"), FAULTS, ids=[name for name, _ in FAULTS])
+def test_a_sequence_that_does_not_fit(kernel, target, case, name, fault):
+    case = dataclasses.replace(case, **fault)
+    if not target.checks_index_values:
+        case.check(kernel, target.device)
+        return
+    memory = Memory(target.device)
+    arguments = case.arguments(memory)
+    if isinstance(case, FusedDraft):
+        arguments["fuse"] = case.fusion.of(kernel)
+    with pytest.raises(ValueError, match=rf"^{name}\b"):
+        kernel.causal_conv1d_draft(**arguments, out=arguments["x"] if case.out == "x" else None)
+    memory.assert_unchanged()
+
+
+def spoil(arguments, draw):
+    """Gives one or two entries of the index tensors any value."""
+    indices = [
+        value
+        for name, value in arguments.items()
+        if isinstance(value, torch.Tensor) and not value.is_floating_point() and "out" not in name
+    ]
+    for tensor in draw.choices(indices, k=draw.choice([1, 1, 2])):
+        limits = torch.iinfo(tensor.dtype)
+        edges = [limits.min, limits.max, 2**31 - 1, *[2**31, 2**32, 2**32 + 1] * (limits.bits > 32)]
+        value = draw.choice(edges) if draw.random() < 0.4 else draw.randint(-2, 11)
+        tensor[tuple(draw.randrange(size) for size in tensor.shape)] = value
+
+
+def hostile_calls(case, device, rounds):
+    draw = random.Random(str(case))
+    for _ in range(rounds):
+        memory = Memory(device, margin=draw.choice([0, 64]))
+        index_dtype = draw.choice([torch.int32, torch.int64])
+        arguments = dataclasses.replace(case, index_dtype=index_dtype).arguments(memory)
+        spoil(arguments, draw)
+        memory.remember()
+        yield memory, arguments
+
+
+class Reading:
+    """What is wrong in a ragged call with every index tensor."""
+
+    def __init__(self, arguments):
+        names = "cu_seqlens", "conv_state_indices", "num_accepted", "window_indices"
+        offsets, slots, counts, rows = (arguments[name].tolist() for name in names)
+        (pool_size, _, columns), windows = arguments["conv_state"].shape, arguments["windows"]
+        most = columns - windows.shape[3] + 1
+        self.names = ["conv_state_indices"] * (max(slots) >= pool_size)
+        self.wrong_trees, self.is_specified = [], False
+        if offsets != sorted(offsets) or offsets[0] or offsets[-1] > arguments["x"].shape[2]:
+            self.names.append("cu_seqlens")
+            return
+        used = []
+        for (begin, end), slot, count, row in zip(pairwise(offsets), slots, counts, rows):
+            if begin == end or slot < 0:
+                continue
+            used += [("slot", slot), *[("row", row)] * (row >= 0)]
+            parents = arguments["parents"][0, begin:end].tolist()
+            faults = {
+                "num_accepted": not 1 <= count <= most,
+                "conv_state": end - begin > most,
+                "windows": end - begin > windows.shape[1],
+                "window_indices": row >= len(windows),
+                "parents": any(not 0 <= parents[t] < t for t in range(1, len(parents))),
+            }
+            self.names += [name for name, is_wrong in faults.items() if is_wrong]
+            if faults["parents"]:
+                self.wrong_trees.append((slice(begin, end), row))
+        self.is_specified = len(set(used)) == len(used)
+
+
+@pytest.mark.parametrize("width", [4, 7, 9])
+@pytest.mark.parametrize("layout", ["cl", "cf"])
+def test_no_index_value_leads_outside_a_tensor(kernel, target, layout, width):
+    layouts = {"state_layout": layout, "windows": layout}
+    case = Draft((1, 8, 10), width=width, tree="random", **BASE | layouts)
+    for memory, arguments in hostile_calls(case, target.device, rounds=25):
+        reading, wanted = Reading(arguments), for_oracle(arguments)
+        if reading.names and target.checks_index_values:
+            with pytest.raises(ValueError, match=rf"^({'|'.join(reading.names)})\b"):
+                kernel.causal_conv1d_draft(**arguments)
+            memory.assert_unchanged()
+            continue
+        out = kernel.causal_conv1d_draft(**arguments)
+        pool, windows = arguments["conv_state"], arguments["windows"]
+        memory.assert_unchanged(but=[pool, windows])
+        if not reading.is_specified:
+            continue
+
+        wanted["parents"] = wanted["parents"].clone()
+        for tokens, _ in reading.wrong_trees:
+            wanted["parents"][0, tokens] = 0
+        want, want_pool = oracle.draft(**wanted)
+        for tokens, row in reading.wrong_trees:
+            out[..., tokens] = want[..., tokens] = 0
+            if 0 <= row < len(windows):
+                windows[row] = wanted["windows"][row] = 0
+        assert_close(out, want, "out")
+        assert_same(pool, want_pool, "conv_state")
+        assert_same(windows, wanted["windows"], "windows")
+
+
+@pytest.mark.parametrize("width", [4, 9])
+def test_no_link_leads_outside_a_tensor(kernel, target, width):
+    """Links may also name a token twice. Whichever wins, it is an earlier token."""
+    case = LinkedDraft((3, 8, 6), width=width, tree="random", windows="cf")
+    for memory, arguments in hostile_calls(case, target.device, rounds=15):
+        names = "x", "conv_state", "weight", "bias", "activation"
+        tree = {name: arguments[name] for name in ("first_child", "next_sibling", "parents_out")}
+        wanted = for_oracle({name: arguments[name] for name in (*names, "windows")})
+        out = kernel._draft.draft_with_links(
+            *(arguments[name] for name in names), **tree, windows=arguments["windows"]
+        )
+        written = [arguments[name] for name in ("conv_state", "windows", "parents_out")]
+        memory.assert_unchanged(but=written)
+        parents = tree["parents_out"].cpu()
+        assert ((parents >= 0) & (parents < torch.arange(6).clamp(min=1))).all()
+        want, want_pool = oracle.draft(**wanted, parents=parents)
+        assert_close(out, want, "out")
+        assert_same(written[0], want_pool, "conv_state")
+        assert_same(written[1], wanted["windows"], "windows")
