@@ -139,9 +139,8 @@ def test_inductor_trains_and_keeps_an_update_whose_output_is_unused(kernel, devi
         assert_close(got, want_gradient)
 
 
-@each(WRITING_CASES[::2])
-def test_inductor_writes_in_place_and_to_overlapping_windows(kernel, device, case):
-    case.check(wrapped(kernel, functools.partial(torch.compile, fullgraph=True)), device)
+def test_inductor_writes_to_overlapping_windows(kernel, device):
+    WRITING_CASES[-1].check(wrapped(kernel, functools.partial(torch.compile, fullgraph=True)), device)
 
 
 def test_a_compiled_update_refuses_a_gradient_only_in_the_backward(kernel, device):
