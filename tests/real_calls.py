@@ -26,6 +26,7 @@ MASKS, SAVE = Step("tap_masks", {}), Step("save_states", {})
 SEQ_IDX, CU_SEQLENS = 1, 2  # the key `varlen`
 FAST, UNMASKED = range(2)  # `path`
 FIRST, LAST = range(2)  # `pool`
+BY_COLUMN, AS_MATRIX, BY_ELEMENT = range(3)  # a draft's `pool`
 FILTER, POOL = 1, 2  # `float32`
 FUSION_KEYS = {"Gated": 1, "Residual": 2, "Split": 3}  # `fusion`
 HALF, FLOAT = torch.float16, torch.float32
@@ -172,10 +173,11 @@ def transposed_windows(batch, steps, channels):
     return empty(batch, steps, 3, channels).mT
 
 
-def sglang_drafts(batch, channels, windows, pool=contiguous_pool, is_tree=False):
+def sglang_drafts(batch, channels, windows, pool=contiguous_pool, is_tree=False, **weight_dtype):
     def call(kernel):
         rows = torch.arange(batch, dtype=torch.int32)
-        tensors = projection(batch, channels, 4), pool(3)(batch, channels), empty(channels, 4), None
+        weight = empty(channels, 4, **weight_dtype)
+        tensors = projection(batch, channels, 4), pool(3)(batch, channels), weight, None
         options = {"windows": windows(batch, 4, channels), "window_indices": rows}
         function = kernel.causal_conv1d_draft
         if is_tree:
@@ -450,28 +452,31 @@ REAL_CALLS = {
         vllm_decode(256, 8192, drafts=3),
         decode(columns=3, pool=LAST, one_token=1),
     ),
-    "vLLM: verifies drafts": (vllm_drafts(64, 8192), fast_draft(taps=4, channels=4)),
+    "vLLM: verifies drafts": (
+        vllm_drafts(64, 8192),
+        fast_draft(width=4, pool=BY_COLUMN, windows=0),
+    ),
     "vLLM: verifies drafts in its other layout": (
         vllm_drafts(64, 8192, pool=contiguous_pool),
-        fast_draft(taps=4, channels=4),
+        fast_draft(pool=BY_ELEMENT),
     ),
-    "vLLM: LFM2 verifies drafts": (vllm_drafts(64, 2048, width=3), fast_draft(taps=4, channels=4)),
-    "vLLM: LFM3 verifies drafts": (vllm_drafts(64, 2048, width=7), fast_draft(taps=8, channels=2)),
+    "vLLM: LFM2 verifies drafts": (vllm_drafts(64, 2048, width=3), fast_draft(width=3, windows=0)),
+    "vLLM: LFM3 verifies drafts": (vllm_drafts(64, 2048, width=7), fast_draft(width=7, windows=0)),
     "vLLM: Kimi verifies drafts": (
         vllm_drafts(64, 12288, weight_dtype=FLOAT),
-        fast_draft(taps=4, channels=4),
+        fast_draft(width=4, float32_filter=1, windows=0),
     ),
     "SGLang: verifies a chain, with windows": (
         sglang_drafts(64, 8192, sliding_windows),
-        fast_draft(taps=4, channels=4),
+        fast_draft(width=4, pool=AS_MATRIX),
     ),
     "SGLang: verifies a tree": (
         sglang_drafts(64, 8192, contiguous_windows, is_tree=True),
-        fast_draft(taps=4, channels=4),
+        fast_draft(width=4, pool=AS_MATRIX),
     ),
     "SGLang: Kimi verifies a tree": (
-        sglang_drafts(64, 12288, transposed_windows, transposed_pool, is_tree=True),
-        fast_draft(taps=4, channels=4),
+        sglang_drafts(64, 12288, transposed_windows, transposed_pool, is_tree=True, dtype=FLOAT),
+        fast_draft(width=4, pool=BY_COLUMN, float32_filter=1),
     ),
     "SGLang: prefills": (
         prefill(4, 8192, 8192, contiguous_pool(3)),

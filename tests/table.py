@@ -778,36 +778,62 @@ def fused_given_outputs(draw):
         yield draw.fused_update(("residual", 4), 4, tokens, **options)
 
 
-def fast_drafts(draw):
-    """Each instantiation, with each way to reach a pool and windows: vectors, matrix, elements."""
-    forms = [*product(DTYPES[:2], (4, 7), ("cl", "cl_odd")), (torch.float32, 4, "cl")]
-    for dtype, width, layout in forms:
-        for pool, windows in ("cl", "cl"), ("cf", "cf"), ("cl_odd", "cf_odd"), ("cf", "sliding_cf"):
-            options = {"dtype": dtype, "width": width, "state_layout": pool, "windows": windows}
-            yield draw.draft(8, 4, layout, tree=None, has_counts=True, **options)
-            tree = None if windows in SLIDING_LAYOUTS else "random"
-            yield draw.draft(8, 5, layout, tree=tree, has_counts=False, spare_columns=0, **options)
+# The engines' calls, which have instantiations of their own in each 16-bit type.
+FLOAT_FILTER = {"weight_dtype": torch.float32, "bias_dtype": torch.float32}
+CHAINS = {"state_layout": "cl", "tree": None, "windows": None}
+MATRIX = {"state_layout": "cf", "has_counts": False, "spare_columns": 0}
+CHAIN_FORMS = [*(CHAINS | {"width": width} for width in (4, 3, 7)), CHAINS | FLOAT_FILTER]
+WINDOW_FORMS = [MATRIX, MATRIX | {"width": 3}, {"state_layout": "cl"} | FLOAT_FILTER]
+
+
+def chain_drafts(draw):
+    """vLLM's: a channel-last pool, and more or fewer tokens than a thread loads at once."""
+    for form, dtype in product(CHAIN_FORMS, DTYPES[:2]):
+        for lengths, has_counts in product([(1, 2, 3), (4, 5), (8, 9, 17)], (False, True)):
+            options = form | {"dtype": dtype, "has_counts": has_counts}
+            options["state_layout"] = draw.choice(["cl", "cl_slice", "cl_by4"])
+            options["out"] = draw.choice([None, "x", "x", "cl_by4"])
+            channels, layout = draw.choice([8, 8, 12, 516]), draw.choice(["cl", "cl_slice"])
+            yield draw.draft(channels, draw.choice(lengths), layout, **options)
+
+
+def window_drafts(draw):
+    """SGLang's, with windows that move as the pool does and windows that don't."""
+    layouts = [*MAIN_LAYOUTS, "cl_slice", "cf_odd", "cl_odd", "sliding_cf", "sliding_cl", None]
+    for form, windows, dtype in product(WINDOW_FORMS, layouts, DTYPES[:2]):
+        options = form | {"dtype": dtype, "windows": windows}
+        if windows not in SLIDING_LAYOUTS:
+            options["tree"] = draw.choice([None, "random", "deep", "star"])
+        options["out"] = draw.choice([None, None, "x", "cl_slice"])
+        channels, longest = draw.choice([8, 8, 12, 516]), draw.choice([2, 4, 5, 9, 14])
+        yield draw.draft(channels, longest, "cl", **options)
+    for form in WINDOW_FORMS:  # A pool that is almost what the instantiation needs.
+        for change in ({"spare_columns": 1, "has_counts": False}, {"state_layout": "cf_odd_rows"}):
+            yield draw.draft(8, 4, "cl", dtype=torch.bfloat16, **form | change)
+
+
+def other_short_drafts(draw):
+    """Any history of up to 7, in any layout."""
     filters = [*((width, 1) for width in range(1, 9)), (2, 3), (2, 7), (3, 2), (4, 2)]
     for (width, dilation), pool in product(filters, MAIN_LAYOUTS):
         options = {"width": width, "dilation": dilation, "state_layout": pool}
-        yield draw.draft(16, draw.choice([1, 2, 3, 6]), "cl", **options)
-        matrix = {"has_counts": False, "spare_columns": 0, "windows": pool}
-        yield draw.draft(16, draw.choice([2, 9]), "cl_slice", **options, **matrix)
-    for longest, has_counts in product((1, 2, 3, 4, 5, 8, 9, 17, 33, 70), (False, True)):
-        yield draw.draft(8, longest, "cl", has_counts=has_counts, out=draw.choice([None, "x"]))
-    for channels in (1, 2, 3, 6, 12, 130, 516, 1032):
+        yield draw.draft(8, draw.choice([1, 2, 3, 6, 9]), "cl", windows=pool, **options)
+    for longest, has_counts in product((1, 4, 5, 70), (False, True)):
+        yield draw.draft(6, longest, "cf", has_counts=has_counts, out=draw.choice([None, "x"]))
+    for channels in (1, 2, 3, 6, 130):
         yield draw.draft(channels, 3, "cl", width=draw.choice([4, 4, 7]))
-    for tree, width, layout in product(TREES, (4, 8), ("cl", "cf")):  # Ancestors are overwritten.
-        yield draw.draft(8, draw.choice([6, 13, 40]), layout, width=width, tree=tree, out="x")
+    for tree, out in product(TREES, (None, "x")):  # In place, a token's ancestors are overwritten.
+        yield draw.draft(6, draw.choice([6, 13, 40]), "cl", width=8, tree=tree, out=out)
     for layout in LAYOUTS:
-        state, windows, side, out = (draw.choice(list(LAYOUTS)) for _ in range(4))
-        yield draw.draft(8, 3, layout, state_layout=state, side_layout=side, windows=windows)
-        yield draw.draft(8, 3, "cl", out=layout, state_layout=layout, windows=layout)
-        yield draw.draft(8, 3, layout, out=draw.choice(["x", out]))
+        state, windows, side = (draw.choice(list(LAYOUTS)) for _ in range(3))
+        layouts = {"state_layout": state, "side_layout": side, "windows": windows}
+        yield draw.draft(8, 3, layout, out=draw.choice([None, "x"]), **layouts)
+        yield draw.draft(8, 3, "cl", dtype=draw.choice(DTYPES[:2]), out=layout, **CHAINS)
     for layout in OVERLAPPING_LAYOUTS:
         yield draw.draft(8, 3, layout)
     for dtype, weights in product(DTYPES, DTYPES):
-        yield draw.draft(8, 3, "cl", dtype=dtype, weight_dtype=weights, bias_dtype=DTYPES[2])
+        types = {"dtype": dtype, "weight_dtype": weights, "bias_dtype": draw.choice(DTYPES)}
+        yield draw.draft(8, 3, "cl", bias=True, **types, **CHAINS)
     lengths = tuple(draw.choices((0, 1, 2, 4), k=130))
     yield Draft((1, 4, sum(lengths) + 40), lengths=lengths, **draw.draft_options(lengths))
 
@@ -840,26 +866,26 @@ def empty_drafts(draw):
 
 
 def linked_drafts(draw):
-    for tree, longest in product(TREES, (1, 4, 9, 35)):
-        options = draw.common() | draw.draft_options([longest] * 3, tree=tree)
-        options["width"] = draw.choice([2, 3, 4, 4, 7, 11])
-        options["side_layout"] = draw.choice(["cf", "cf", "cl", "stepped"])
-        shape, layout = (3, draw.choice([8, 520]), longest), draw.choice(["cl", "cl", "cf"])
-        yield LinkedDraft(shape, layout, cut=draw.random() < 0.5, **options)
+    """A block turns the links into parents together, though it may have few channels."""
+    forms = [*WINDOW_FORMS, {"width": 7}, {"width": 11}]
+    for form, longest in product(forms, (1, 4, 9, 35, 140)):
+        tree = draw.choice(["random", "deep"] if longest == 9 else list(TREES))
+        options = draw.common() | {"dtype": draw.choice(DTYPES[:2]), "cut": draw.random() < 0.5}
+        options |= draw.draft_options([longest] * 2, tree=tree, **form)
+        options["side_layout"] = draw.choice(["cf", "cf", "stepped"])
+        yield LinkedDraft((2, draw.choice([8, 520]) if longest < 10 else 4, longest), **options)
 
 
 def fused_drafts(draw):
-    for form, dtype in product(FUSED_FORMS, DTYPES[:2]):
-        for pool, windows in ("cl", "cl"), ("cf", "cf"), ("cf", "sliding_cf"):
-            options = {"dtype": dtype, "state_layout": pool, "windows": windows}
-            if windows == "cf":
-                options |= {"has_counts": False, "spare_columns": 0, "tree": "random"}
-            elif windows in SLIDING_LAYOUTS:
-                options["tree"] = None
-            yield draw.fused_draft(form, draw.choice([3, 4, 9]), **options)
+    forms = [("gated", 3), ("gated", 7), ("heads", 4), ("parts", 4)]
+    for form, dtype, has_counts in product(forms, DTYPES[:2], (False, True)):
+        options = CHAINS | {"dtype": dtype, "weight_dtype": None, "bias_dtype": None}
+        options["out"] = draw.choice([None, None, "cl", "cl_slice"])
+        yield draw.fused_draft(form, draw.choice([1, 4, 5, 9]), has_counts=has_counts, **options)
     for form in FUSED_FORMS:
-        for out in ("cl_slice", draw.choice(["cl_odd", "cl_offset", "cf"])):
-            yield draw.fused_draft(form, 3, out=out)
+        yield draw.fused_draft(form, 5, tree="random", windows="cf", **MATRIX)
+        yield draw.fused_draft(form, 4, tree=None, windows="sliding_cf")
+        yield draw.fused_draft(form, 3, out=draw.choice(["cl_odd", "cl_offset", "cf"]), **CHAINS)
     for tree, width in product((None, "random"), (4, 7, 9)):
         yield draw.fused_draft(("residual", width), 6, tree=tree, out="x")
     for kind in ("gated", "residual", "heads", "composed"):  # What a fused kernel may decline.
@@ -910,7 +936,9 @@ GROUPS = {
         given_outputs,
         in_place,
         fused_given_outputs,
-        fast_drafts,
+        chain_drafts,
+        window_drafts,
+        other_short_drafts,
         general_drafts,
         empty_drafts,
         linked_drafts,

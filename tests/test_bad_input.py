@@ -53,6 +53,7 @@ FAULTS = [
     ("prefill", "has_initial_state", zeros(3), ["(3,)", "(2,)"]),
     ("draft", "x", zeros(2, 8), ["(2, 8)"]),
     ("draft", "x", lambda x: x[..., :1].expand(2, 8, 2**24 + 1), [str(2**24)]),
+    ("draft", "x", lambda x: x[:1].expand(2**24 + 1, 8, 12), [str(2**24), "sequences"]),
     ("draft", "conv_state", zeros(5, 8, 13), ["13", "14", "num_accepted"]),
     ("draft", "num_accepted", zeros(3), ["(3,)", "(2,)"]),
     ("draft", "parents", zeros(2, 11), ["(2, 11)", "(2, 12)"]),

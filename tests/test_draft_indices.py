@@ -2,7 +2,7 @@
 
 import dataclasses
 import random
-from itertools import pairwise
+from itertools import pairwise, product, repeat
 
 import pytest
 import torch
@@ -14,17 +14,24 @@ from fused_cases import FusedDraft
 from fusions import MODELS
 from memory import Memory
 from oracle import assert_close, assert_same
-from table import like_its_model
+from table import FLOAT_FILTER, like_its_model
 
-BASE = {
-    "lengths": (3, 4, 0, 2),
-    "slots": (2, 0, 1, 3),
-    "pool": 4,
-    "spare_columns": 3,
-    "accepted": (4, 1, 1, 2),
-    "windows": "cl",
-    "window_rows": (1, 2, 3, 0),
-    "window_pool": 4,
+SEQUENCES = {"shape": (1, 8, 10), "lengths": (3, 4, 0, 2), "slots": (2, 0, 1, 3), "pool": 4}
+COUNTS = {"spare_columns": 3, "accepted": (4, 1, 1, 2)}
+WINDOWS = {"tree": "random", "windows": "cf", "window_rows": (1, 2, 3, 0), "window_pool": 4}
+# One for each kind of kernel.
+CASES = {
+    "chains": Draft(out="x", **SEQUENCES, **COUNTS),
+    "matrix": Draft(state_layout="cf", **SEQUENCES, **WINDOWS),
+    "columns": Draft(**FLOAT_FILTER, **SEQUENCES, **COUNTS, **WINDOWS | {"windows": "cl"}),
+    "elements": Draft(layout="cf", width=6, out="cl", **SEQUENCES, **COUNTS, **WINDOWS),
+    "general": Draft(width=9, **SEQUENCES, **COUNTS, **WINDOWS),
+}
+FUSED_CASES = {
+    str(fusion): FusedDraft(
+        **like_its_model(fusion, width), **SEQUENCES | {"shape": (1, channels, 10)}, **COUNTS
+    )
+    for fusion, channels, width in MODELS
 }
 # The argument that the error names, and what makes the second sequence wrong.
 FAULTS = [
@@ -36,22 +43,16 @@ FAULTS = [
     ("windows", {"spare_steps": -1}),
     ("window_indices", {"window_rows": (1, 4, 3, 0)}),
 ]
-CASES = [
-    Draft((1, 8, 10), **BASE),
-    Draft((1, 8, 10), tree="random", out="x", width=7, **BASE),
-    Draft((1, 5, 10), "cf", tree="random", out="cl", width=9, **BASE),
-    *(FusedDraft((1, size, 10), **like_its_model(f, width), **BASE) for f, size, width in MODELS),
-]
 
 
-def short_name(case):
-    return f"{getattr(case, 'fusion', type(case).__name__)}-w{case.width}-{case.shape[0]}"
+def wrong_cases():
+    for (kind, case), (name, fault) in product((CASES | FUSED_CASES).items(), FAULTS):
+        if name == "conv_state_indices" or (case.windows if "window" in name else case.accepted):
+            yield pytest.param(name, dataclasses.replace(case, **fault), id=f"{kind}-{name}")
 
 
-@pytest.mark.parametrize("case", CASES, ids=short_name)
-@pytest.mark.parametrize(("name", "fault"), FAULTS, ids=[name for name, _ in FAULTS])
-def test_a_sequence_that_does_not_fit(kernel, target, case, name, fault):
-    case = dataclasses.replace(case, **fault)
+@pytest.mark.parametrize(("name", "case"), list(wrong_cases()))
+def test_a_sequence_that_does_not_fit(kernel, target, name, case):
     if not target.checks_index_values:
         case.check(kernel, target.device)
         return
@@ -90,43 +91,41 @@ def hostile_calls(case, device, rounds):
 
 
 class Reading:
-    """What is wrong in a ragged call with every index tensor."""
+    """What is wrong in a ragged call: the arguments to blame, and the trees without meaning."""
 
     def __init__(self, arguments):
-        names = "cu_seqlens", "conv_state_indices", "num_accepted", "window_indices"
-        offsets, slots, counts, rows = (arguments[name].tolist() for name in names)
-        (pool_size, _, columns), windows = arguments["conv_state"].shape, arguments["windows"]
-        most = columns - windows.shape[3] + 1
-        self.names = ["conv_state_indices"] * (max(slots) >= pool_size)
+        def values(name, default):
+            return repeat(default) if arguments[name] is None else arguments[name].tolist()
+
+        offsets, slots = (arguments[name].tolist() for name in ("cu_seqlens", "conv_state_indices"))
+        pool, windows = arguments["conv_state"], arguments["windows"]
+        most = pool.shape[2] - arguments["weight"].shape[1] + 2
+        self.names = ["conv_state_indices"] * (max(slots) >= len(pool))
         self.wrong_trees, self.is_specified = [], False
         if offsets != sorted(offsets) or offsets[0] or offsets[-1] > arguments["x"].shape[2]:
             self.names.append("cu_seqlens")
             return
-        used = []
+        used, counts, rows = [], values("num_accepted", None), values("window_indices", -1)
         for (begin, end), slot, count, row in zip(pairwise(offsets), slots, counts, rows):
             if begin == end or slot < 0:
                 continue
             used += [("slot", slot), *[("row", row)] * (row >= 0)]
-            parents = arguments["parents"][0, begin:end].tolist()
-            faults = {
-                "num_accepted": not 1 <= count <= most,
-                "conv_state": end - begin > most,
-                "windows": end - begin > windows.shape[1],
-                "window_indices": row >= len(windows),
-                "parents": any(not 0 <= parents[t] < t for t in range(1, len(parents))),
-            }
+            parents = arguments["parents"][0, begin:end].tolist() if "parents" in arguments else []
+            faults = {"parents": any(not 0 <= parents[t] < t for t in range(1, len(parents)))}
+            if count is not None:
+                faults |= {"num_accepted": not 1 <= count <= most, "conv_state": end - begin > most}
+            if windows is not None:
+                faults["windows"] = end - begin > windows.shape[1]
+                faults["window_indices"] = row >= len(windows)
             self.names += [name for name, is_wrong in faults.items() if is_wrong]
             if faults["parents"]:
                 self.wrong_trees.append((slice(begin, end), row))
         self.is_specified = len(set(used)) == len(used)
 
 
-@pytest.mark.parametrize("width", [4, 7, 9])
-@pytest.mark.parametrize("layout", ["cl", "cf"])
-def test_no_index_value_leads_outside_a_tensor(kernel, target, layout, width):
-    layouts = {"state_layout": layout, "windows": layout}
-    case = Draft((1, 8, 10), width=width, tree="random", **BASE | layouts)
-    for memory, arguments in hostile_calls(case, target.device, rounds=25):
+@pytest.mark.parametrize("kind", CASES)
+def test_no_index_value_leads_outside_a_tensor(kernel, target, kind):
+    for memory, arguments in hostile_calls(CASES[kind], target.device, rounds=30):
         reading, wanted = Reading(arguments), for_oracle(arguments)
         if reading.names and target.checks_index_values:
             with pytest.raises(ValueError, match=rf"^({'|'.join(reading.names)})\b"):
@@ -139,7 +138,6 @@ def test_no_index_value_leads_outside_a_tensor(kernel, target, layout, width):
         if not reading.is_specified:
             continue
 
-        wanted["parents"] = wanted["parents"].clone()
         for tokens, _ in reading.wrong_trees:
             wanted["parents"][0, tokens] = 0
         want, want_pool = oracle.draft(**wanted)
@@ -149,13 +147,14 @@ def test_no_index_value_leads_outside_a_tensor(kernel, target, layout, width):
                 windows[row] = wanted["windows"][row] = 0
         assert_close(out, want, "out")
         assert_same(pool, want_pool, "conv_state")
-        assert_same(windows, wanted["windows"], "windows")
+        if windows is not None:
+            assert_same(windows, wanted["windows"], "windows")
 
 
-@pytest.mark.parametrize("width", [4, 9])
+@pytest.mark.parametrize("width", [4, 6, 9])
 def test_no_link_leads_outside_a_tensor(kernel, target, width):
     """Links may also name a token twice. Whichever wins, it is an earlier token."""
-    case = LinkedDraft((3, 8, 6), width=width, tree="random", windows="cf")
+    case = LinkedDraft((3, 8, 6), width=width, state_layout="cf", tree="random", windows="cf")
     for memory, arguments in hostile_calls(case, target.device, rounds=15):
         names = "x", "conv_state", "weight", "bias", "activation"
         tree = {name: arguments[name] for name in ("first_child", "next_sibling", "parents_out")}

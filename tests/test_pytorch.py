@@ -140,7 +140,9 @@ def test_inductor_trains_and_keeps_an_update_whose_output_is_unused(kernel, devi
 
 
 def test_inductor_writes_to_overlapping_windows(kernel, device):
-    WRITING_CASES[-1].check(wrapped(kernel, functools.partial(torch.compile, fullgraph=True)), device)
+    WRITING_CASES[-1].check(
+        wrapped(kernel, functools.partial(torch.compile, fullgraph=True)), device
+    )
 
 
 def test_a_compiled_update_refuses_a_gradient_only_in_the_backward(kernel, device):
