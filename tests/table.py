@@ -114,7 +114,8 @@ class Draw(random.Random):
         """For sequences of these lengths. The slots and the windows are just large enough."""
         count, longest = len(lengths), max([1, *lengths])
         has_counts = fixed.pop("has_counts", self.random() < 0.5)
-        tree = fixed.get("tree", self.choice([None, None, None, *TREES]))
+        trees = [None] if fixed.get("windows") in SLIDING_LAYOUTS else [None, None, None, *TREES]
+        tree = fixed.get("tree", self.choice(trees))
         spare = self.choice([0, 0, 2]) + (longest - 1) * has_counts
         layouts = [None, None, *MAIN_LAYOUTS, self.choice(list(LAYOUTS))]
         windows = fixed.get("windows", self.choice(layouts + [*SLIDING_LAYOUTS] * (not tree)))
@@ -715,9 +716,9 @@ POOL_CALLS = [
     ((1, 72, 85), "cl_slice", LONG | {"state_layout": "cf", "spare_columns": 1}),
     ((1, 16, 90), "cl", LONG | {"width": 7}),  # the general one
     ((4, 16, 40), "cl", {"dilation": 2}),
-    ((1, 5, 200), "cf", {"lengths": (64, 0, 3, 40, 77)}),  # channel-first
-    ((4, 5, 48), "cf", {}),
-    ((1, 5, 700), "cf", {"lengths": (290, 3, 140, 250), "width": 7, "dilation": 2}),  # staged
+    ((4, 5, 48), "cf", {"slots": None, "pad_slot_id": None}),  # channel-first, which has no slots
+    ((1, 5, 700), "cf", {"lengths": (290, 3, 140, 250)}),  # staged
+    ((4, 5, 130), "cf", {"width": 7, "dilation": 2}),
     ((1, 6, 30), "stepped", {"lengths": (9, 0, 2, 5, 11), "width": 11}),  # generic
     ((4, 16, 1), "cl", {}),  # the fast decode
     ((4, 16, 3), "cl", {"state_layout": "cf"}),
@@ -740,8 +741,8 @@ def given_outputs(draw):
         alike = [like + suffix for suffix in ("", "_slice", "_by2", "_odd", "_offset", "_odd_rows")]
         for out in (None, *alike, other, draw.choice(["stepped", "rows_last", "cl_time_major"])):
             padding = with_padding(draw, count or shape[0])
-            yield kind(shape, layout, draw.choice(DTYPES), out=out, **options, **padding)
-        yield kind(shape, layout, pad_slot_id=2, out=draw.choice([None, like]), **options)
+            yield kind(shape, layout, draw.choice(DTYPES), out=out, **padding | options)
+        yield kind(shape, layout, out=draw.choice([None, like]), **options | {"pad_slot_id": 2})
     for out in ("cf", "cf_by2", "cl", "stepped"):
         yield draw.update((5, 16), "cf", out=out, **with_padding(draw, 5))
     yield Update((2, 8), "cf", slots=(1, 0), pad_slot_id=-1, out="cf")
