@@ -1,6 +1,7 @@
 """Loads the kernel as its users do, and lists the devices and backends to test."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -73,8 +74,9 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [i for i in items if "cuda-triton" in i.name]
     else:
         small = [i for i in items if not (i.get_closest_marker("large") or "_many_" in i.name)]
-        # Triton leaves drafts to PyTorch, so the models' cases are enough.
-        items[:] = [i for i in small if "cpu-triton" in i.name and "_drafts-" not in i.name]
+        # Triton leaves drafts and `out` to PyTorch, so the models' cases are enough.
+        repeats = re.compile("_drafts-|given_outputs-|-in_place-")
+        items[:] = [i for i in small if "cpu-triton" in i.name and not repeats.search(i.name)]
     if EMULATED:
         items[:] = [
             i for i in items if "cpu-native" in i.name and not i.get_closest_marker("large")

@@ -74,7 +74,9 @@ def cases(draw):
         slots = st.permutations(range(-2, sequences + 1)).map(lambda all_: tuple(all_[:sequences]))
         options["slots"], options["spare_columns"] = maybe(slots), st.integers(0, 9)
         options["pad_slot_id"] = maybe(st.integers(-1, sequences))
-        options["out"] = maybe(WRITABLE | st.just("x") if kind is Update else WRITABLE)
+        options["out"] = maybe(WRITABLE)
+    if kind is Update and draw(st.booleans()):
+        options |= {"layout": WRITABLE, "out": st.sampled_from([None, "x"])}
     if kind is Update:
         shape = draw(st.sampled_from([shape[:2], (rows, channels, length % 21), shape]))
         options["ring"] = maybe(tuples(st.integers(-50, 50), rows))
