@@ -170,3 +170,19 @@ def test_no_link_leads_outside_a_tensor(kernel, target, width):
         assert_close(out, want, "out")
         assert_same(written[0], want_pool, "conv_state")
         assert_same(written[1], wanted["windows"], "windows")
+
+
+def test_padding_needs_no_valid_count_where_slots_are_not_given(kernel, target):
+    x, pool = torch.ones(2, 2, 1, 2, device=target.device)
+    counts = torch.tensor([0, 1], device=target.device)
+    out = kernel.causal_conv1d_draft(x, pool, x[0], num_accepted=counts, pad_slot_id=0)
+    assert out.tolist() == [[[0, 0]], [[2, 2]]]
+
+
+def test_a_draft_with_no_tokens_still_has_its_indices_checked(kernel, target):
+    if not target.checks_index_values:
+        pytest.skip("only the CPU raises for index values")
+    x, pool, weight = torch.ones(1, 1, 0), torch.ones(1, 1, 1), torch.ones(1, 2)
+    for name, values in (("conv_state_indices", [9]), ("cu_seqlens", [0, 5])):
+        with pytest.raises(ValueError, match=f"^{name}"):
+            kernel.causal_conv1d_draft(x, pool, weight, **{name: torch.tensor(values)})

@@ -3,6 +3,8 @@
 The case table has their results.
 """
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -104,6 +106,27 @@ def test_out_is_refused_where_a_gradient_is_wanted(call, learned):
         assert function(**arguments) is arguments["out"]
 
 
+def test_an_inference_tensor_is_written_in_any_mode(call):
+    function, arguments, _ = call()
+    want = function(**arguments | {"conv_state": arguments["conv_state"].clone()})
+    with torch.inference_mode():
+        out = torch.zeros_like(want)
+    assert_same(function(**arguments | {"out": out}), want)
+
+
+def test_a_failed_launch_is_raised_and_not_run_again(kernel, target, call, name, monkeypatch):
+    """It may have written part of its results."""
+
+    def fail(*_):
+        raise RuntimeError("the launch failed")
+
+    _, arguments, refuses = call()
+    table, device, op = kernel._backends.BACKENDS, arguments["x"].device, f"try_{name}"
+    failing = {op: kernel._backends.native._explained(op, fail)}
+    monkeypatch.setitem(table, device, dataclasses.replace(table[device], **failing))
+    refuses("the launch failed", RuntimeError)
+
+
 def test_a_backward_raises(call):
     function, arguments, _ = call()
     arguments["weight"].requires_grad_()
@@ -142,3 +165,4 @@ def test_pad_slot_id_is_any_integer(call, mode):
         for wrong in (1.0, "1", torch.tensor([1, 1])):
             refuses("^pad_slot_id must be an integer", ERRORS, pad_slot_id=wrong)
         refuses("^pad_slot_id .*64 bits", pad_slot_id=2**70)
+        refuses("^pad_slot_id .*64 bits", pad_slot_id=-(2**70))
