@@ -19,11 +19,11 @@
 #define UPDATE POOL_TENSORS "Tensor? cache_seqlens, Tensor? conv_state_indices, " OPTIONS
 #define SEQUENCES "Tensor cu_seqlens, Tensor? conv_state_indices, Tensor? has_initial_state, "
 #define PREFILL POOL_TENSORS SEQUENCES OPTIONS
-#define DRAFT                                                                                     \
-  POOL_TENSORS                                                                                    \
-      "Tensor? cu_seqlens, Tensor? conv_state_indices, Tensor? num_accepted, Tensor? parents, "   \
-      "Tensor? first_child, Tensor? next_sibling, Tensor(b!)? parents_out, Tensor(c!)? windows, " \
-      "Tensor? window_indices, " OPTIONS
+#define DRAFT                                                                                 \
+  POOL_TENSORS                                                                                \
+  "Tensor? cu_seqlens, Tensor? conv_state_indices, Tensor? num_accepted, Tensor? parents, "   \
+  "Tensor? first_child, Tensor? next_sibling, Tensor(b!)? parents_out, Tensor(c!)? windows, " \
+  "Tensor? window_indices, " OPTIONS
 #define OUTPUTS ", int pad_slot_id, Tensor(d!)[] outs" FUSION ") -> Tensor[]"
 
 STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, library) {
