@@ -107,7 +107,10 @@ def kernel():
 @pytest.fixture
 def install(kernel, monkeypatch):
     """A function that makes the build importable as `causal_conv1d`, as users of the hub do."""
+    # Importing a submodule under the new name puts a second copy of it in the package.
+    attributes = dict(vars(kernel))
     yield lambda: monkeypatch.setitem(sys.modules, "causal_conv1d", kernel)
+    vars(kernel).update(attributes)
     for name in [name for name in sys.modules if name.startswith("causal_conv1d.")]:
         del sys.modules[name]
 

@@ -41,7 +41,8 @@ def test_ref_functions(kernel, device, case):
             "causal_conv1d_interface.causal_conv1d_ref", "cu_seqlens", "dilation"
         ),
         causal_conv1d_update=without(
-            "causal_conv1d_interface.causal_conv1d_update_ref", "conv_state_indices", "dilation"
+            "causal_conv1d_interface.causal_conv1d_update_ref",
+            *("conv_state_indices", "dilation", "pad_slot_id", "out"),
         ),
         causal_conv1d_varlen_states=find(
             kernel, "causal_conv1d_varlen.causal_conv1d_varlen_states_ref"

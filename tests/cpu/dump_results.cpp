@@ -1,6 +1,7 @@
 // Runs the CPU backend on seeded problems, with no torch, and writes each result to standard output
 // as a dtype, a count and the elements. scripts/check_cpu.py compares one processor with another.
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <random>
@@ -12,6 +13,8 @@ namespace {
 
 using namespace causal_conv1d;
 
+constexpr int kDraftTokens = 7;
+
 class Problem final : public Context {
  public:
   explicit Problem(unsigned seed) : random_(seed) {}
@@ -22,7 +25,7 @@ class Problem final : public Context {
     conv.batch_size = varlen ? 1 : pick({1, 3});
     conv.sequences = conv.states.slots = varlen ? 3 : conv.batch_size;
     const int64_t channels = conv.channels = pick({5, 16, 64});
-    const int64_t length = conv.length = pick({1, 7, 70, 700});
+    const int64_t length = conv.length = pick({1, kDraftTokens, 70, 700});
     const int width = pick({1, 2, 3, 4, 7});
     conv.filter = {tensor(1, channels, width), tensor(1, channels, 1), width, pick({1, 1, 3}),
                    static_cast<Activation>(pick({0, 1, 1, 2}))};
@@ -30,7 +33,7 @@ class Problem final : public Context {
     conv.states.values = tensor(conv.sequences, channels, history);
     conv.x = tensor(conv.batch_size, channels, length);
 
-    const int64_t offsets[] = {0, length / 3, length / 3, length - length / 8};
+    int64_t offsets[] = {0, length / 3, length / 3, length - length / 8};
     std::vector<int32_t> ids(length);
     for (int64_t time = 0; time < length; ++time) ids[time] = (time / 45 + 1) % 4 - 1;
     if (varlen) conv.cu_seqlens = {offsets, 1, 0, IndexType::kInt64};
@@ -45,6 +48,14 @@ class Problem final : public Context {
              *this);
     conv.seq_idx = {};
     update(conv, tensor(conv.batch_size, channels, length, &conv.x), *this);
+    if (length <= kDraftTokens) {
+      conv.states.columns = history + length - 1;
+      conv.states.values = tensor(conv.sequences, channels, conv.states.columns);
+      Fused unfused;
+      unfused.parts[0] = {tensor(conv.batch_size, channels, length, &conv.x), channels};
+      unfused.part_count = 1;
+      if (!try_draft(conv, {}, unfused, *this)) std::abort();
+    }
 
     for (const auto& [view, count] : tensors_) {
       const int64_t header[] = {static_cast<int64_t>(view.dtype), count};
