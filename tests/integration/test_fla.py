@@ -16,6 +16,9 @@ def layer(device, install):
     install()
     from fla.modules import ShortConvolution
 
+    # They look for the package once, and an earlier test may have imported them without it.
+    for name in ("ops", "backends.cuda.ops"):
+        importlib.reload(importlib.import_module(f"fla.modules.causal_conv1d.{name}"))
     return ShortConvolution(256, 4, bias=True, backend="cuda", device=device, dtype=torch.bfloat16)
 
 
