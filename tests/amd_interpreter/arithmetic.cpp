@@ -234,6 +234,8 @@ class VectorUnit : public Decoders {
     add("subrev_f32", [](f32 a, f32 b) { return b - a; });
     add("mul_f32", [](f32 a, f32 b) { return a * b; });
     add("fma_f32 fmamk_f32 fmaak_f32", [](f32 a, f32 b, f32 c) { return std::fma(a, b, c); });
+    add("mad_f32 madmk_f32",
+        [](f32 a, f32 b, f32 c) { return flushed(flushed(flushed(a) * flushed(b)) + flushed(c)); });
     add("trunc_f32", [](f32 a) { return std::trunc(a); });
     add("ldexp_f32", [](f32 a, i32 exponent) { return std::ldexp(a, exponent); });
     // The hardware's are within an ulp of these. The "s_" forms write a scalar register.

@@ -18,8 +18,8 @@ Instruction move(const Operand& target, const Operand& source) {
 
 // The destination is a source too, and must stay one if the result is sent elsewhere.
 void spell_out_accumulator(Instruction& instruction) {
-  if (instruction.name != "fmac_f32") return;
-  instruction.name = "fma_f32";
+  if (instruction.name != "fmac_f32" && instruction.name != "mac_f32") return;
+  instruction.name = instruction.name == "fmac_f32" ? "fma_f32" : "mad_f32";
   instruction.operands.push_back(instruction.operands.at(0));
 }
 
