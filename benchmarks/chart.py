@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +24,7 @@ def fused_steps() -> Iterator[Row]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     rows = [*read_tables((DOCS / "performance.md").read_text()), *fused_steps()]
     contenders = [OURS, "Dao-AILab", "fla", "torch.compile", "F.conv1d", UNFUSED]
     draw_chart(rows, contenders, CARD, DOCS / "performance.png")

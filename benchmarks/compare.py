@@ -49,7 +49,9 @@ def parse_arguments(peers: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", choices=[*SUITES, *SWEEPS], default="models")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="the workloads to time")
-    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
+    parser.add_argument(
+        "--peers", nargs="*", choices=peers, default=peers, help="of those that are installed"
+    )
     parser.add_argument("--count", type=int, default=60, help="random workloads in a sweep")
     parser.add_argument("--seed", type=int, default=0, help="of a sweep")
     parser.add_argument(

@@ -115,7 +115,13 @@ def main() -> None:
     installed = [engine for engine in WAYS if find_spec(engine.lower())]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=["*"], help="names, or patterns like 'vllm*'")
-    parser.add_argument("--peers", nargs="*", choices=installed, default=installed)
+    parser.add_argument(
+        "--peers",
+        nargs="*",
+        choices=installed,
+        default=installed,
+        help="of those that are installed",
+    )
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU.")

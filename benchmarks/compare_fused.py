@@ -85,7 +85,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", choices=SUITES, default="all")
     parser.add_argument("--only", nargs="+", default=["*"], help="names, or patterns like 'split*'")
-    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
+    parser.add_argument(
+        "--peers", nargs="*", choices=peers, default=peers, help="of those that are installed"
+    )
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU.")

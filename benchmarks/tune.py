@@ -7,6 +7,7 @@ A value that the usual kernel isn't compiled for moves the call to another, whic
 
 from __future__ import annotations
 
+import argparse
 import sys
 from dataclasses import replace
 from typing import NamedTuple
@@ -62,6 +63,7 @@ def times_of(choice: Choice, workload: Workload) -> dict[str, float]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU.")
     torch.manual_seed(0)

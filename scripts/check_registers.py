@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
@@ -56,6 +57,7 @@ def faults(kernels: Sequence[Usage], budgets: dict[str, int]) -> Iterator[str]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with exit_on_build_error():
         kernels = usage_in(HOT_FILES, ROOT / ".build/registers")
         if found := list(faults(kernels, BUDGETS)):

@@ -166,6 +166,7 @@ def test_the_batch_of_a_new_state(kernel):
     [
         (torch.ones(2, 8, 5), torch.zeros(2, 8, 3), r"x must have shape \(batch, length, 8\)"),
         (torch.ones(2, 1, 8), torch.zeros(3, 8, 3), r"state must have shape \(2, 8, 3\)"),
+        (torch.ones(2, 8), torch.zeros(2, 8, 3), r"state has 2: .* pass x\[:, None\]"),
         (torch.ones(2, 1, 8), torch.zeros(2, 8, 3).half(), "state must hold the torch.float32"),
     ],
 )

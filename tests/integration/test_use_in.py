@@ -474,10 +474,10 @@ def test_only_the_text_row_of_multimodal_ids_cuts(pair, device):
     assert not torch.allclose(logits(model, packed)["logits"], logits(stock, packed)["logits"])
 
 
-def test_the_example_in_the_docs(device, install, calls):
+def test_the_examples_in_the_docs(device, install, calls):
     tiny_model("lfm2", device)
     install()
-    example = re.search(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)[1]
+    examples = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
     with torch.device(device):
-        exec(example, {})
-    assert calls == {"forward": 1}
+        exec("".join(each for each in examples if "from transformers" in each), {})
+    assert calls == {"forward": 3}

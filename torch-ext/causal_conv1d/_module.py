@@ -93,6 +93,8 @@ class CausalConv1d(nn.Module):
         axes = ("tokens",) if is_flat else ("batch", "length")
         _checks.check_tensor("x", x, (*axes, channels), x)
         if is_flat:
+            if cu_seqlens is None:
+                _check_one_state(state)
             x = x[None]
             if isinstance(seq_idx, Tensor) and seq_idx.dim() == 1:
                 seq_idx = seq_idx[None]
@@ -141,6 +143,15 @@ class CausalConv1d(nn.Module):
             raise ArgumentError(
                 f"state must hold the {x.dtype} values of x exactly, got {state.dtype}"
             )
+
+
+def _check_one_state(state: Tensor | None) -> None:
+    """A decode step of shape (B, D) would otherwise be blamed on its state."""
+    if isinstance(state, Tensor) and state.dim() == 3 and is_known(state.shape[0] > 1):
+        raise ArgumentError(
+            f"a 2-D x is one sequence, but state has {state.shape[0]}: "
+            "for one token of each, pass x[:, None]"
+        )
 
 
 def _in_range(name: str, value: int, most: float, least: int = 1) -> int:
