@@ -38,14 +38,14 @@ print(causal_conv1d.backend_for("cpu"))
 """
 
 # The kernels see neither torch nor Python, so their objects suit any install of the same sources.
-# The binding is compiled and the library linked each time. Optimising would take most of the time.
+# The binding is compiled and the library linked each time.
 CACHING_COMPILER = """#!/bin/sh
 set -e
 for output; do :; done
-case $output in objects/causal-conv1d/*) ;; *) exec {compiler} "$@" -O0 ;; esac
+case $output in objects/causal-conv1d/*) ;; *) exec {compiler} "$@" ;; esac
 kept={cache}/$output
 if [ -f "$kept" ]; then exec cp "$kept" "$output"; fi
-{compiler} "$@" -O0
+{compiler} "$@"
 mkdir -p "$(dirname "$kept")"
 cp "$output" "$kept"
 """
