@@ -5,6 +5,7 @@
 // A position is a token of the sequence, or from -1 back a value of its history.
 #pragma once
 
+#include "index_words.h"
 #include "sequence.h"
 
 namespace causal_conv1d {
@@ -25,57 +26,6 @@ CONV_INLINE View windows_at(const Windows& windows, int token) {
   view.data = static_cast<char*>(view.data) + token * windows.step_stride * size_of(view.dtype);
   return view;
 }
-
-// Indices of either width, as 32-bit words. Loading one takes no branch and waits for nothing, so a
-// GPU thread can have several in flight.
-class IndexWords {
- public:
-  struct Loaded {
-    int32_t low, high;
-  };
-
-  explicit IndexWords(const IndexView& view)
-      : words_(static_cast<int32_t*>(view.data)),
-        is_wide_(view && view.type == IndexType::kInt64),
-        batch_stride_(view.batch_stride << is_wide_),
-        time_stride_(view.time_stride << is_wide_) {}
-
-  CONV_INLINE explicit operator bool() const { return words_ != nullptr; }
-
-  CONV_INLINE Loaded load(uint32_t batch, uint32_t time = 0) const {
-    return {at(batch, time)[0], at(batch, time)[is_wide_]};
-  }
-
-  // Reads nothing where the indices are absent or not `wanted`. `otherwise` is not negative.
-  CONV_INLINE Loaded load_or(int32_t otherwise, uint32_t batch, bool wanted = true) const {
-    return words_ && wanted ? load(batch) : Loaded{otherwise, 0};
-  }
-
-  CONV_INLINE int64_t value(Loaded loaded) const {
-    const uint64_t high = static_cast<uint32_t>(is_wide_ ? loaded.high : loaded.low >> 31);
-    return static_cast<int64_t>(high << 32 | static_cast<uint32_t>(loaded.low));
-  }
-
-  // The value if it is from 0 to INT32_MAX, and otherwise a negative number.
-  CONV_INLINE int small_value(Loaded loaded) const {
-    return is_wide_ && loaded.high != 0 ? -1 : loaded.low;
-  }
-
-  // `value` is not negative.
-  CONV_INLINE void store(uint32_t batch, uint32_t time, int value) const {
-    at(batch, time)[0] = value;
-    if (is_wide_) at(batch, time)[1] = 0;
-  }
-
- private:
-  CONV_INLINE int32_t* at(uint32_t batch, uint32_t time) const {
-    return words_ + batch * batch_stride_ + time * time_stride_;
-  }
-
-  int32_t* words_;
-  uint32_t is_wide_;
-  int64_t batch_stride_, time_stride_;
-};
 
 struct DraftSequence {
   uint32_t batch;  // its entry of `x`
@@ -126,6 +76,16 @@ class DraftFinder {
             row_of_.load_or(index, index, is_real && kWindows)};
   }
 
+  // Of the indices that a sequence's first loads wait for.
+  template <typename Visit>
+  CONV_INLINE void for_each_address(uint32_t index, Visit visit) const {
+    if (index >= sequences_) return;
+    if (offsets_) visit(offsets_.at(index));
+    if (slot_of_) visit(slot_of_.at(index));
+    if (num_accepted_) visit(num_accepted_.at(index));
+    if (row_of_) visit(row_of_.at(index));
+  }
+
   template <bool kWindows = true>
   CONV_INLINE DraftSequence find(const Indices& indices) const {
     const int begin = within(indices.begin.low, 0, length_);
@@ -165,6 +125,22 @@ class DraftFinder {
   bool has_windows_;
 };
 
+struct Links {
+  int first_child, next_sibling;
+};
+
+// Looks back along the token's earlier siblings, for the parent of the first. That of the root, and
+// of a token that no link reaches, is 0.
+template <typename LinksOf>
+CONV_INLINE int linked_parent(int token, LinksOf links_of) {
+  for (int earlier = token - 1; earlier > 0; --earlier) {
+    const Links links = links_of(earlier);
+    if (links.first_child == token) return earlier;
+    if (links.next_sibling == token) token = earlier;
+  }
+  return 0;
+}
+
 // Which token follows which. With no parents, every sequence is a chain.
 class DraftTree {
  public:
@@ -183,17 +159,16 @@ class DraftTree {
     return parent >= 0 && parent < position ? parent : position - 1;
   }
 
-  // Looks back along the token's earlier siblings, for the parent of the first. That of the root,
-  // and of a token that no link reaches, is 0.
-  CONV_INLINE void store_parent(uint32_t batch, int token) const {
-    int earlier = token - 1;
-    for (int sought = token; earlier > 0; --earlier) {
-      const int child = read(first_child_, batch, earlier);
-      const int sibling = read(next_sibling_, batch, earlier);
-      if (child == sought) break;
-      if (sibling == sought) sought = earlier;
-    }
-    parents_.store(batch, token, earlier > 0 ? earlier : 0);
+  CONV_INLINE Links links_of(uint32_t batch, int token) const {
+    return {read(first_child_, batch, token), read(next_sibling_, batch, token)};
+  }
+
+  CONV_INLINE void store_parent(uint32_t batch, int token, int parent) const {
+    parents_.store(batch, token, parent);
+  }
+
+  CONV_INLINE void fill_parent(uint32_t batch, int token) const {
+    store_parent(batch, token, linked_parent(token, [&](int of) { return links_of(batch, of); }));
   }
 
  private:

@@ -80,7 +80,7 @@ void check_drafts(const Conv& conv, const Drafts& drafts) {
 void fill_parents(const Conv& conv, const DraftTree& tree) {
   for (uint32_t batch = 0; tree.has_links() && batch < conv.batch_size; ++batch) {
     if (sequence_at(conv, batch).status != Status::kLive) continue;
-    for (int token = 0; token < conv.length; ++token) tree.store_parent(batch, token);
+    for (int token = 0; token < conv.length; ++token) tree.fill_parent(batch, token);
   }
 }
 

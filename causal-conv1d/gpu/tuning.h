@@ -60,6 +60,9 @@ constexpr int kChannelFirstBackwardMinBlocks = 8;  // on the fast path
 // 0 leaves it to ptxas, which would spill a word to fit one more block of the others.
 template <bool kOneToken, Fusion kFusion>
 constexpr int kFastDecodeMinBlocks = kOneToken || kFusion == Fusion::kNone ? 0 : 3;
+// vLLM's usual drafts then take one wave up to a batch of 64.
+template <bool kIsPlainChain>
+constexpr int kFastDraftMinBlocks = kIsPlainChain ? 8 : 0;
 template <int kWeights>
 constexpr int kGeneralDecodeMinBlocks = kWeights == 4 ? 12 : 8;
 
@@ -107,7 +110,8 @@ struct Tuning {
   // The fast forward. With fewer elements for each of `fill_threads`, it takes short tiles, and a
   // varlen call fewer channels.
   int long_tile_elements = 96, wide_thread_elements = 512;
-  int max_overlap_percent = 25;  // of a sequence, that its last tile may compute again
+  int max_overlap_percent = 25;   // of a sequence, that its last tile may compute again
+  int state_spread_percent = 75;  // of the tiles, among which the blocks for the states run
 
   // The fast backward: a tile's steps, which are its tokens and the halo after them.
   int backward_steps = 24, float_backward_steps = 16;

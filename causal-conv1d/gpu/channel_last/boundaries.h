@@ -5,6 +5,7 @@
 // loads, so call them early. The whole block then calls `share` once, before anything else.
 #pragma once
 
+#include "../../index_words.h"
 #include "../common/filter.h"
 #include "../common/indexing.h"
 #include "plan.h"
@@ -14,7 +15,7 @@ namespace causal_conv1d::gpu {
 struct VarlenIndex {
   IndexView seq_idx, cu_seqlens;
   int sequences;
-  IndexView slot_of;
+  IndexWords slot_of;
   int64_t slots, pad_slot;
 
   explicit VarlenIndex(const Conv& conv)
@@ -108,6 +109,8 @@ class Boundaries<Varlen::kCuSeqlens, kTokens, kSlots> {
       const int entry = i * kThreads + threadIdx.x;
       if (entry <= sequences_) own_[i] = static_cast<const int32_t*>(offsets.data)[entry * stride];
     }
+    const int sequence = threadIdx.x;
+    if (kSlots) own_slot_ = index.slot_of.load_or(0, sequence, sequence < sequences_);
   }
 
   CONV_DEVICE void load(uint32_t, int first) { first_ = first; }
@@ -118,9 +121,14 @@ class Boundaries<Varlen::kCuSeqlens, kTokens, kSlots> {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) offsets_[i * kThreads + threadIdx.x] = max(own_[i], 0);
     if (kSlots && index_.slot_of) {
+      const auto share_status = [&](int sequence, IndexWords::Loaded slot) {
+        statuses()[sequence] =
+            slot_status(index_.slot_of.value(slot), index_.slots, index_.pad_slot);
+      };
+      share_status(threadIdx.x, own_slot_);
 #pragma unroll 1
-      for (int i = threadIdx.x; i < sequences_; i += kThreads)
-        statuses()[i] = slot_status(index_.slot_of(i), index_.slots, index_.pad_slot);
+      for (int i = kThreads + threadIdx.x; i < sequences_; i += kThreads)
+        share_status(i, index_.slot_of.load(i));
     }
     __syncthreads();
   }
@@ -168,7 +176,8 @@ class Boundaries<Varlen::kCuSeqlens, kTokens, kSlots> {
 
   const VarlenIndex& index_;
   int sequences_, first_, sequence_;
-  int32_t own_[kEach] = {};  // this thread's part of the offsets, until it shares them
+  int32_t own_[kEach] = {};           // this thread's part of the offsets, until it shares them
+  IndexWords::Loaded own_slot_ = {};  // the first of its slots, likewise
   int32_t* offsets_;
 };
 

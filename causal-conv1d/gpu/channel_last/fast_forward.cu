@@ -4,7 +4,7 @@
 // Every tile is whole, so no token needs a bounds check. A sequence's last tile is moved back to
 // end with it, and where it overlaps the one before, both store the same values.
 //
-// With `cu_seqlens` and states, the first blocks run begin_sequence, and the tiles leave out the
+// With `cu_seqlens` and states, some blocks run begin_sequence, and the tiles leave out the
 // outputs that it writes.
 #include "../common/launch.h"
 #include "boundaries.h"
@@ -44,19 +44,25 @@ __global__ void CONV_LAUNCH_BOUNDS(
   const Conv& conv = args.conv;
   const auto& tiling = args.tiling;
   constexpr bool kServesStates = kVarlen == Varlen::kCuSeqlens && !kSimple;
-  if (kServesStates && blockIdx.x < args.state_blocks.count) {
-    const ItemCell cell = cell_in(args.state_blocks.grid, blockIdx.x);
-    const int64_t channel = cell.group * kChannels;
-    pdl_wait();
-    if (cell.item >= conv.sequences) return;
-    return begin_sequence<kTaps>(ThreadSeam(args.fusion, channel), conv, args.layout,
-                                 sequence_at(conv, cell.item), channel, args.out,
-                                 args.final_states);
+  uint32_t block = blockIdx.x;
+  if constexpr (kServesStates) {
+    const auto& [count, period, grid, moves_matrix] = args.state_blocks;
+    const uint32_t turn = period.quotient(block);
+    if (turn < count && period.remainder(block) == 0) {
+      const ItemCell cell = cell_in(grid, turn);
+      const int64_t channel = cell.group * kChannels;
+      pdl_wait();
+      pdl_launch_dependents();
+      if (cell.item >= conv.sequences) return;
+      return begin_sequence<kTaps>(ThreadSeam(args.fusion, channel), conv, args.layout,
+                                   sequence_at(conv, cell.item), channel, args.out,
+                                   args.final_states, moves_matrix);
+    }
+    block -= min(turn + 1, count);
   }
 
-  const uint32_t state_blocks = kServesStates ? args.state_blocks.count : 0;
-  const uint32_t index = clamp_thread<lanes_of(kFusion)>(
-      (blockIdx.x - state_blocks) * kThreads + threadIdx.x, tiling.last_thread);
+  const uint32_t index =
+      clamp_thread<lanes_of(kFusion)>(block * kThreads + threadIdx.x, tiling.last_thread);
   const uint32_t tile = tiling.groups.quotient(index);
   const uint32_t channel = tiling.groups.remainder(index) * kChannels;
   const uint32_t batch = tiling.tiles_per_sequence.quotient(tile);
@@ -70,6 +76,7 @@ __global__ void CONV_LAUNCH_BOUNDS(
   const ThreadSeam seam(args.fusion, channel);
   TokenCursor x = start.cursor<T>(conv.x);
   pdl_wait();
+  if (kServesStates) pdl_launch_dependents();
 
   Boundaries<kVarlen, kTokens, kServesStates> boundaries(args.varlen);
   boundaries.load(batch, first);
@@ -98,9 +105,9 @@ __global__ void CONV_LAUNCH_BOUNDS(
           seam.step(window, inputs[i].of, seam.compiled(conv.filter.activation), taps);
       char* target = out.take();
       // An output that has some taps, but not all, is one of begin_sequence's. Padding has none.
-      const bool is_left_out = taps == 0 ? kServesStates && conv.keeps_padding
-                                         : state_blocks > 0 && taps != args.layout.taps;
-      if (!is_left_out) result.store(target);
+      const bool is_left_out =
+          taps == 0 ? conv.keeps_padding : args.state_blocks.count > 0 && taps != args.layout.taps;
+      if (!kServesStates || !is_left_out) result.store(target);
     }
     return;
   }

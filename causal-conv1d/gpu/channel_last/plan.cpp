@@ -14,6 +14,21 @@ bool final_state_is_tokens(const Call& call, int channels) {
          (!states.values || moves_like_x(conv, states.values, channels));
 }
 
+ChannelLastFastForward::StateBlocks plan_state_blocks(const Call& call, int channels,
+                                                      int64_t tile_blocks, const Tuning& tuning) {
+  const Conv& conv = call.conv;
+  const View& pool = conv.states.values;
+  const ItemGrid grid(conv.channels / channels, kThreads);
+  const int64_t count = grid.blocks(conv.sequences);
+  const int64_t among = tile_blocks * tuning.state_spread_percent / 100;
+  // SGLang's pool, at the widths of its models.
+  const bool moves_matrix = is_initial_states(conv, call.final_states) &&
+                            pool.dtype == conv.x.dtype && conv.filter.width >= 3 &&
+                            vectorizes_matrix(pool, conv.filter.history(), channels);
+  return {static_cast<uint32_t>(count), FastDivmod(1 + among / std::max<int64_t>(count, 1)), grid,
+          moves_matrix};
+}
+
 bool fits_thread_tiling(const Conv& conv) {
   // The tiles of a large input have at least four of these positions each.
   const int64_t positions = token_count(conv) + conv.sequences * kChunkTokens;
@@ -123,9 +138,8 @@ std::optional<ChannelLastFastForward> ChannelLastFastForward::plan(const Call& c
   const bool overlaps = overlaps_initial_states(conv, call.final_states);
   launch.handles_states = final_state_is_tokens(call, channels) && !overlaps;
   if (options_of(call) & (kVarlenStates | kSlots)) {
-    auto& [count, grid] = launch.state_blocks;
-    grid = ItemGrid(groups, kThreads);
-    launch.blocks += count = static_cast<uint32_t>(grid.blocks(conv.sequences));
+    launch.state_blocks = plan_state_blocks(call, channels, launch.blocks, tuning);
+    launch.blocks += launch.state_blocks.count;
     launch.handles_states =
         final_state_is_tokens(call, 1) && (!overlaps || is_initial_states(conv, call.final_states));
   }

@@ -59,10 +59,13 @@ struct ChannelLastFastForward : MainLaunch {
     uint32_t last_thread;
     uint32_t last_tile_start;
   } tiling;
-  // Those that serve the states of a varlen batch. They come first, as they take longest.
+  // Those that serve the states of a varlen batch. They mostly wait, so they are spread among the
+  // tiles, which keep memory busy: every `period`-th block is one, until there have been `count`.
   struct StateBlocks {
     uint32_t count = 0;
+    FastDivmod period;
     ItemGrid grid;
+    bool moves_matrix = false;  // a thread's share of a slot is a few whole vectors
   } state_blocks;
   int channels = 0;
   bool syncs_stores = false;

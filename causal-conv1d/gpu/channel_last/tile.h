@@ -122,15 +122,11 @@ CONV_DEVICE void load_history(Vec<T, kChannels> (&tokens)[kTaps],
   }
 }
 
-// Fills the window with the filter and the inputs before the start. Those are loaded first and
-// unpacked last, so that everything is in flight together.
-template <bool kVectorizedFilter = false, bool kGathers = false, typename T, int kChannels,
-          int kTaps, Fusion kFusion>
-CONV_DEVICE void begin_tile(Window<kTaps, kChannels>& window,
-                            const Seam<kFusion, T, kChannels>& seam, const Conv& conv,
-                            const WindowLayout& layout, const TileStart& start) {
-  Vec<T, kChannels> tokens[kTaps];
-  load_history<kGathers>(tokens, seam, conv, layout, start);
+// Fills the window with the filter, the `tokens` of load_history, and any state that it skipped.
+template <bool kVectorizedFilter, bool kGathers, typename T, int kChannels, int kTaps>
+CONV_DEVICE void fill_window(Window<kTaps, kChannels>& window,
+                             const Vec<T, kChannels> (&tokens)[kTaps], const Conv& conv,
+                             const WindowLayout& layout, const TileStart& start) {
   if constexpr (kVectorizedFilter) {
     window.filter.template load_vectorized<T>(conv.filter, start.channel);
   } else {
@@ -158,6 +154,18 @@ CONV_DEVICE void begin_tile(Window<kTaps, kChannels>& window,
     }
     window.push(values);
   }
+}
+
+// The inputs before the start are loaded first and unpacked last, so that they are in flight with
+// the filter.
+template <bool kVectorizedFilter = false, bool kGathers = false, typename T, int kChannels,
+          int kTaps, Fusion kFusion>
+CONV_DEVICE void begin_tile(Window<kTaps, kChannels>& window,
+                            const Seam<kFusion, T, kChannels>& seam, const Conv& conv,
+                            const WindowLayout& layout, const TileStart& start) {
+  Vec<T, kChannels> tokens[kTaps];
+  load_history<kGathers>(tokens, seam, conv, layout, start);
+  fill_window<kVectorizedFilter, kGathers>(window, tokens, conv, layout, start);
 }
 
 }  // namespace causal_conv1d::gpu

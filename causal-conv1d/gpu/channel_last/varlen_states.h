@@ -1,9 +1,26 @@
 // The states of a varlen batch, for a forward whose tiles know nothing of them.
 #pragma once
 
+#include "../common/register_state.h"
 #include "tile.h"
 
 namespace causal_conv1d::gpu {
+
+// These two move a slot of a channel-first pool, which has kColumns. `tokens` are by lag.
+template <int kColumns, typename T, int kChannels, int kTaps>
+CONV_DEVICE void load_matrix(Vec<T, kChannels> (&tokens)[kTaps], const T* source) {
+  const RegisterState<T, kColumns, kChannels, Pool::kChannelFirst> state(source, 0);
+#pragma unroll
+  for (int lag = 1; lag <= kColumns; ++lag) tokens[lag] = state.columns[kColumns - lag];
+}
+
+template <int kColumns, typename T, int kChannels, int kTaps>
+CONV_DEVICE void store_matrix(const Vec<T, kChannels> (&tokens)[kTaps], T* target) {
+  RegisterState<T, kColumns, kChannels, Pool::kChannelFirst> state;
+#pragma unroll
+  for (int lag = 1; lag <= kColumns; ++lag) state.columns[kColumns - lag] = tokens[lag];
+  state.store(target, 0);
+}
 
 // A thread owns a few channels of one sequence's state. It writes the first outputs, which read the
 // state, and the final state where that is given. No other thread touches either, so the state can
@@ -12,7 +29,7 @@ template <int kTaps, Fusion kFusion, typename T, int kChannels>
 CONV_DEVICE void begin_sequence(const Seam<kFusion, T, kChannels>& seam, const Conv& conv,
                                 const WindowLayout& layout, const Sequence& sequence,
                                 int64_t channel, const View& whole_out,
-                                const StateTarget& final_states) {
+                                const StateTarget& final_states, bool moves_matrix) {
   using Token = Vec<T, kChannels>;
   const TileStart start = {sequence, channel, 0, 1};
   TokenCursor x = start.cursor<T>(conv.x), out = start.cursor<T>(seam.own_part(whole_out));
@@ -21,31 +38,45 @@ CONV_DEVICE void begin_sequence(const Seam<kFusion, T, kChannels>& seam, const C
     return fill_tokens<T, kChannels>(out, static_cast<int>(sequence.length),
                                      skipped_output(sequence.status));
 
-  // All loads come before the first store.
-  const int outputs = min(static_cast<int>(sequence.length), conv.filter.width - 1);
-  typename Seam<kFusion, T, kChannels>::Slices inputs[kTaps - 1] = {};
-#pragma unroll
-  for (int i = 0; i < kTaps - 1; ++i) {
-    const char* source = x.take();
-    if (i < outputs) inputs[i] = seam.load(source);
-  }
   // In place, an empty sequence leaves its slot alone, even one that `has_initial_state` hides.
   const bool saves = final_states.view &&
                      (sequence.length > 0 || final_states.view.data != conv.states.values.data);
-  Token last[kTaps] = {};
-  if (saves) load_history<true>(last, seam, conv, layout, {sequence, channel, sequence.length, 1});
+  const int history = conv.filter.width - 1;
+  const int outputs = min(static_cast<int>(sequence.length), history);
+
+  // All loads come before the first store.
+  typename Seam<kFusion, T, kChannels>::Slices first[kTaps - 1] = {}, last[kTaps - 1] = {};
+  TokenCursor tail = TileStart{sequence, channel, sequence.length - outputs, 1}.cursor<T>(conv.x);
+#pragma unroll
+  for (int i = 0; i < kTaps - 1; ++i) {
+    const char *from_start = x.take(), *from_tail = tail.take();
+    if (i < outputs) first[i] = seam.load(from_start);
+    if (i < outputs && saves) last[i] = seam.load(from_tail);
+  }
+  Token state[kTaps] = {};  // by lag
+  const auto slot = [&] { return conv.states.values.at<T>(sequence.slot, channel, 0); };
+  if (!moves_matrix) {
+    load_history<true>(state, seam, conv, layout, start);
+  } else if (sequence.has_state) {
+    history == 3 ? load_matrix<3>(state, slot()) : load_matrix<2>(state, slot());
+  }
   Window<kTaps, kChannels> window = {};
-  begin_tile<false, true>(window, seam, conv, layout, start);
+  fill_window<false, true>(window, state, conv, layout, start);
 
 #pragma unroll
   for (int i = 0; i < kTaps - 1; ++i) {
-    if (i < outputs)
-      seam.step(window, inputs[i].of, seam.compiled(conv.filter.activation), layout.taps)
-          .store(out.take());
+    if (i >= outputs) break;
+    seam.step(window, first[i].of, seam.compiled(conv.filter.activation), layout.taps)
+        .store(out.take());
+    state[0] = seam.prologue(last[i].of);  // The state moves on by as many of the last inputs.
+#pragma unroll
+    for (int lag = kTaps - 1; lag > 0; --lag) state[lag] = state[lag - 1];
   }
-  if (saves)
-    store_final_state<T, kTaps>(conv, final_states, sequence.slot, channel,
-                                [&](int lag) { return last[lag]; });
+  if (!saves) return;
+  if (moves_matrix)
+    return history == 3 ? store_matrix<3>(state, slot()) : store_matrix<2>(state, slot());
+  store_final_state<T, kTaps>(conv, final_states, sequence.slot, channel,
+                              [&](int lag) { return state[lag]; });
 }
 
 }  // namespace causal_conv1d::gpu

@@ -7,6 +7,11 @@ namespace causal_conv1d::gpu {
 
 constexpr int kMaxVecBytes = 16;
 
+enum class Pool {
+  kChannelFirst,  // each channel's columns follow the last channel's
+  kChannelLast,   // each column's channels are neighbours
+};
+
 // The widest access that divides `bytes`.
 CONV_INLINE constexpr int access_bytes(int bytes) {
   return bytes % kMaxVecBytes ? bytes & -bytes : kMaxVecBytes;

@@ -4,9 +4,11 @@
 //
 // A thread moves so few bytes that its instructions set the speed. So every size is a template
 // parameter, and the arguments are few.
+#include "../../index_words.h"
 #include "../common/launch.h"
+#include "../common/register_state.h"
 #include "../fusion/seam.h"
-#include "register_state.h"
+#include "plan.h"
 
 namespace causal_conv1d::gpu {
 namespace {
@@ -32,7 +34,7 @@ struct Args {
   Activation activation;
   Tensor x, out, pool;
   const void *weight, *bias;
-  IndexView slot_of;
+  IndexWords slot_of;
   int64_t slots, pad_slot;
   bool keeps_padding;
   IndexView ring_position;
@@ -64,6 +66,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, (kFastDecodeMinBlocks<kOneToken, kF
     seam.epilogue(token.of, Token::round(values)).store(out);
     out += part.time_stride;
   };
+  if (args.slot_of) prefetch(args.slot_of.at(batch));
   pdl_wait();
   pdl_launch_dependents();
 
@@ -79,7 +82,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, (kFastDecodeMinBlocks<kOneToken, kF
   const int64_t position = is_ring ? args.ring_position(batch) : 0;
   int64_t slot = batch;
   if (args.slot_of) {
-    slot = args.slot_of(batch);
+    slot = args.slot_of.value(args.slot_of.load(batch));
     const Status status = slot_status(slot, args.slots, args.pad_slot);
     if (status != Status::kLive) {
       if (skips_output(status, args.keeps_padding)) return;
@@ -140,7 +143,7 @@ void launch(const FastDecode& plan, const Call& call, const Workspace& workspace
                      Tensor(conv.states.values),
                      conv.filter.weight.data,
                      conv.filter.bias.data,
-                     conv.states.slot_of,
+                     IndexWords(conv.states.slot_of),
                      conv.states.slots,
                      conv.states.pad_slot,
                      conv.keeps_padding,

@@ -10,11 +10,6 @@
 
 namespace causal_conv1d::gpu {
 
-enum class Pool {
-  kChannelFirst,  // each channel's columns follow the last channel's
-  kChannelLast,   // each column's channels are neighbours
-};
-
 // Which tensors are float32 beside a 16-bit `x`. The others have the type of `x`.
 enum Float32 { kNoFloat32 = 0, kFloat32Filter = 1, kFloat32Pool = 2, kFloat32Both = 3 };
 

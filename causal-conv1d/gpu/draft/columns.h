@@ -1,7 +1,7 @@
 // Moves a thread's latest inputs between its registers and a slot or a window.
 #pragma once
 
-#include "../decode/register_state.h"
+#include "../common/register_state.h"
 #include "plan.h"
 
 namespace causal_conv1d::gpu {
@@ -36,9 +36,9 @@ class Columns {
     for_each_column(first_, [&](int held, T* target) { put(state.columns[held], target); });
   }
 
-  // Writes the newest input alone, `steps` columns past the last that `store` writes.
-  CONV_DEVICE void append(const State& state, uint32_t steps) const {
-    put(state.columns[kColumns - 1], first_ + (history_ + steps - 1) * view_.time_stride);
+  // Writes one column, or nothing where `column` is negative.
+  CONV_DEVICE void store_column(const Column& values, int column) const {
+    if (column >= 0) put(values, first_ + column * view_.time_stride);
   }
 
   CONV_DEVICE void advance(int64_t elements) { first_ += elements; }

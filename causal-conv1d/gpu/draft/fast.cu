@@ -31,13 +31,12 @@ struct Args {
 // The state just after the token `parent`: the history, then as many of the tokens on the path to
 // `parent` as a state holds. `input(token)` loads one.
 template <int kColumns, typename State, typename Input>
-CONV_DEVICE State state_after(int parent, State history, const DraftTree& tree,
-                              const DraftSequence& sequence, Input input) {
+CONV_DEVICE State state_after(int parent, State history, const SharedTree& tree, Input input) {
   int positions[kColumns] = {parent};
   typename State::Column inputs[kColumns] = {};
 #pragma unroll
   for (int lag = 0; lag < kColumns; ++lag) {
-    if (lag > 0) positions[lag] = tree.before(sequence, positions[lag - 1]);
+    if (lag > 0) positions[lag] = tree.before(positions[lag - 1]);
     if (positions[lag] >= 0) inputs[lag] = input(positions[lag]);
   }
 #pragma unroll
@@ -49,7 +48,10 @@ CONV_DEVICE State state_after(int parent, State history, const DraftTree& tree,
 
 template <typename T, int kWidth, ColumnAccess kPool, bool kFloatFilter, bool kWindows,
           Fusion kFusion = Fusion::kNone>
-__global__ void __launch_bounds__(kThreads) fast_draft_kernel(const Args args) {
+__global__ void CONV_LAUNCH_BOUNDS(
+    kThreads,
+    (kFastDraftMinBlocks<kWidth <= kNarrowWindow && !kWindows && kFusion == Fusion::kNone>))
+    fast_draft_kernel(const Args args) {
   constexpr bool kIsExact = kWidth != kAnyWidth;
   constexpr int kTaps = kIsExact ? kWidth : kWideWindow, kChannels = fast_draft_channels(kWidth);
   using Weight = std::conditional_t<kFloatFilter, float, T>;
@@ -62,10 +64,12 @@ __global__ void __launch_bounds__(kThreads) fast_draft_kernel(const Args args) {
   const bool has_channel = !kWindows || channel < args.channels;
   if (!kWindows && channel >= args.channels) return;
   const ThreadSeam seam(args.fusion, channel);
+  const uint32_t index = args.blocks_per_sequence.quotient(blockIdx.x);
+  args.finder.for_each_address(index, [](const void* address) { prefetch(address); });
   pdl_wait();
   pdl_launch_dependents();
 
-  const auto indices = args.finder.load<kWindows>(args.blocks_per_sequence.quotient(blockIdx.x));
+  const auto indices = args.finder.load<kWindows>(index);
   Window<kTaps, kChannels> window = {};
   if (has_channel) {
     if constexpr (kIsExact) window.filter.template load_vectorized<Weight>(args.filter, channel);
@@ -81,16 +85,12 @@ __global__ void __launch_bounds__(kThreads) fast_draft_kernel(const Args args) {
   const View& part = seam.own_part(args.out);
   const T* const x = first_token(args.x);
   T* out = first_token(part);
-  const T* unread = x;
-  const auto take_token = [&] {
-    const T* token = unread;
-    unread += args.x.time_stride;
-    return seam.load(token);
-  };
+  const auto token_at = [&](int position) { return seam.load(x + position * args.x.time_stride); };
   if (sequence.status != Status::kLive) {
     if (!has_channel) return;
+    int position = 0;
     return put_skipped_outputs<kChannels>(sequence.status, sequence.length, [&](auto& values) {
-      seam.epilogue(take_token().of, ThreadSeam::Token::round(values)).store(out);
+      seam.epilogue(token_at(position++).of, ThreadSeam::Token::round(values)).store(out);
       out += part.time_stride;
     });
   }
@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kThreads) fast_draft_kernel(const Args args) {
   const auto fill_queue = [&](int first) {
 #pragma unroll
     for (int i = 0; i < kTokensInFlight; ++i) {
-      if (i == 0 || first + i < sequence.length) queue[i] = take_token();
+      if (i == 0 || first + i < sequence.length) queue[i] = token_at(first + i);
     }
   };
   if (has_channel) fill_queue(0);
@@ -107,14 +107,34 @@ __global__ void __launch_bounds__(kThreads) fast_draft_kernel(const Args args) {
   const ThreadColumns slot(args.pool, history, sequence.slot, channel);
   const State initial = has_channel ? slot.load(sequence.history_column) : State{};
   end_loads();
-  if constexpr (kWindows) fill_parents(args.tree, sequence);
+  const SharedTree tree(args.tree, sequence);
+  if constexpr (kWindows) tree.fill_parents();
   if (!has_channel) return;
+  // Otherwise nvcc holds a bfloat16 filter both packed and unpacked.
+#pragma unroll
+  for (int i = 0; i < kTaps * kChannels; ++i) {
+    float& weight = window.filter.weights[i / kChannels][i % kChannels];
+    weight = __uint_as_float(opaque(__float_as_uint(weight)));
+  }
 
   const bool has_windows = sequence.window_row >= 0;
   ThreadColumns windows(args.windows, history, has_windows ? sequence.window_row : 0, channel,
                         args.scatters_windows);
-  // The latest inputs in the order of `x`, which the slot gets, and on the path to this token.
-  State chain = initial, path;
+  // The slot gets the history and then the tokens, less the oldest `dropped`. A matrix is written
+  // whole, after the last token.
+  State chain = initial;
+  const auto keep = [&](int position, const typename State::Column& input) {
+    if constexpr (kPool != ColumnAccess::kAsMatrix) {
+      slot.store_column(input, history + position - sequence.dropped);
+    } else if (position >= 0) {
+      chain.push(input);
+      if (position == sequence.length - 1) slot.store(chain);
+    }
+  };
+#pragma unroll
+  for (int lag = kTaps - 2; lag > 0; --lag) keep(-lag, initial.columns[kTaps - 1 - lag]);
+
+  State path;  // the latest inputs on the way to this token
   const auto resume_from = [&](const State& state) {
     path = state;
 #pragma unroll
@@ -123,26 +143,21 @@ __global__ void __launch_bounds__(kThreads) fast_draft_kernel(const Args args) {
   resume_from(initial);
 
   const auto step = [&](int token, const typename ThreadSeam::Slices& slices) {
-    const int parent = kWindows ? args.tree.before(sequence, token) : token - 1;
+    const int parent = kWindows ? tree.before(token) : token - 1;
     if (parent != token - 1) {
-      resume_from(state_after<kTaps - 1>(parent, initial, args.tree, sequence, [&](int earlier) {
-        return seam.prologue(seam.load(x + earlier * args.x.time_stride).of);
-      }));
+      resume_from(state_after<kTaps - 1>(
+          parent, initial, tree, [&](int earlier) { return seam.prologue(token_at(earlier).of); }));
     }
     // Bit 0 is always set, and saying so drops the test for padding.
     const TapMask taps = kIsExact ? ~TapMask{0} : args.layout.taps | 1;
     seam.step(window, slices.of, seam.compiled(args.filter.activation), taps).store(out);
     out += part.time_stride;
     const auto input = seam.prologue(slices.of);
-    chain.push(input);
+    keep(token, input);
     path.push(input);
-
-    const int past_first_state = token + 1 - sequence.dropped;
-    if (past_first_state == 0) slot.store(chain);
-    if (past_first_state > 0) slot.append(chain, past_first_state);
     if (!has_windows) return;
     if (args.windows_overlap && token > 0) {
-      windows.append(path, 0);  // the other columns are those of the window before
+      windows.store_column(input, history - 1);  // the others are those of the window before
     } else {
       windows.store(path);
     }

@@ -1,4 +1,5 @@
-// Turns a tree's links into parents, inside the kernel that then reads them.
+// Turns a tree's links into parents, inside the kernel that then reads them. Every block of a
+// sequence writes the same values, so none waits for another.
 #pragma once
 
 #include "../common/vendor.h"
@@ -6,14 +7,49 @@
 
 namespace causal_conv1d::gpu {
 
-// The whole block calls it, for a live sequence. Every block of that sequence writes the same
-// values, so none waits for another.
+// The whole block calls it, for a live sequence.
 CONV_DEVICE void fill_parents(const DraftTree& tree, const DraftSequence& sequence) {
   if (!tree.has_links()) return;
 #pragma unroll 1
   for (int token = threadIdx.x; token < sequence.length; token += kThreads)
-    tree.store_parent(sequence.batch, token);
+    tree.fill_parent(sequence.batch, token);
   __syncthreads();
 }
+
+// The same for up to kThreads tokens, through shared memory. In global memory, each step along a
+// link or to a parent would be a round trip to L2.
+class SharedTree {
+ public:
+  CONV_DEVICE SharedTree(const DraftTree& tree, const DraftSequence& sequence)
+      : tree_(tree), sequence_(sequence) {}
+
+  // The whole block calls it, for a live sequence.
+  CONV_DEVICE void fill_parents() const {
+    if (!tree_.has_links()) return;
+    __shared__ Links links[kThreads];
+    const int token = threadIdx.x;
+    if (token < sequence_.length) links[token] = tree_.links_of(sequence_.batch, token);
+    __syncthreads();
+    if (token < sequence_.length) {
+      parents()[token] = linked_parent(token, [&](int of) { return links[of]; });
+      tree_.store_parent(sequence_.batch, token, parents()[token]);
+    }
+    __syncthreads();
+  }
+
+  CONV_DEVICE int before(int position) const {
+    if (position <= 0) return position - 1;
+    return tree_.has_links() ? parents()[position] : tree_.before(sequence_, position);
+  }
+
+ private:
+  static CONV_DEVICE int* parents() {
+    __shared__ int parents[kThreads];
+    return parents;
+  }
+
+  const DraftTree& tree_;
+  const DraftSequence& sequence_;
+};
 
 }  // namespace causal_conv1d::gpu

@@ -1,8 +1,7 @@
 // A short state held in registers, so that it moves once each way in wide accesses.
 #pragma once
 
-#include "../common/vec.h"
-#include "plan.h"
+#include "vec.h"
 
 namespace causal_conv1d::gpu {
 
