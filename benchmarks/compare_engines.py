@@ -19,7 +19,7 @@ import torch
 from compare_fused import agree
 from contenders import load_kernel
 from engine_workloads import STEPS, Arguments, Step
-from fused_contenders import sglang_module
+from fused_contenders import sglang_launch_table, sglang_module
 from results import OURS, Row, summary, table_head, table_line
 from timing import bandwidth, copies_past_cache, device_timer, host_timer, medians
 
@@ -53,16 +53,10 @@ def vllm_ways(step: Step, arguments: Arguments) -> list[Function]:
 
 
 def sglang_ways(step: Step, arguments: Arguments) -> list[Function]:
-    module = sglang_module("mamba.causal_conv1d_triton")
-    function = getattr(module, step.function)
+    function = getattr(sglang_module("mamba.causal_conv1d_triton"), step.function)
     if step.which != "prefill":
         return [function]
-    chunks = [
-        (sequence, chunk)
-        for sequence, length in enumerate(step.lengths)
-        for chunk in range(-(-length // module.CAUSAL_CONV1D_FWD_BLOCK_M))
-    ]
-    table = torch.tensor(chunks, dtype=torch.int32, device=arguments["x"].device)
+    table = sglang_launch_table(step.lengths, arguments["x"].device)
     return [function, partial(function, block_table=table)]
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -143,6 +143,18 @@ def sglang_module(name: str) -> ModuleType:
     return import_module(f"sglang.kernels.ops.{name}")
 
 
+@cache
+def sglang_launch_table(lengths: tuple[int, ...], device: torch.device) -> Tensor:
+    """The sequence and the chunk of each block of its prefill."""
+    size = sglang_module("mamba.causal_conv1d_triton").CAUSAL_CONV1D_FWD_BLOCK_M
+    chunks = [
+        (sequence, chunk)
+        for sequence, length in enumerate(lengths)
+        for chunk in range(-(-length // size))
+    ]
+    return torch.tensor(chunks, dtype=torch.int32, device=device)
+
+
 def sglang_gated(block: Block, inputs: Inputs) -> Sequence[Tensor]:
     module = sglang_module("mamba.lfm_short_conv")
     shared = *inputs.tokens.flatten(0, 1).chunk(3, -1), inputs.weight, inputs.pool
@@ -161,7 +173,10 @@ def sglang_split(block: Block, inputs: Inputs) -> Sequence[Tensor]:
         y = module.causal_conv1d_update(x, pool, weight, **options)
     else:
         indices = inputs.cu_seqlens, list(block.lengths), inputs.slots, inputs.resumed
-        y = module.causal_conv1d_fn(x.T, weight, None, pool, *indices, block.activation).T
+        table = sglang_launch_table(block.lengths, x.device)
+        y = module.causal_conv1d_fn(
+            x.T, weight, None, pool, *indices, block.activation, block_table=table
+        ).T
     parts = sglang_module("attention.triton_gdn_fused_proj").fused_qkv_split_gdn_prefill(
         y, *(size // HEAD_SIZE for size in block.sizes), *[HEAD_SIZE] * 3, normalize_qk=True
     )
