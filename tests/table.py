@@ -458,6 +458,9 @@ def fast_prefills(draw):
         lengths = tuple(draw.choices((0, 1, 1, 2, 3, 4), k=count - 1))
         options = {"state_layout": pool, "slots": draw.slots(count), "spare_columns": 0}
         yield draw.prefill(8, ((*lengths, 21), 3), "cl", **options)
+    for pool in MAIN_LAYOUTS:  # several blocks of tiles run between two that serve the states
+        options = {"state_layout": pool, "slots": (4, 0, 2, 1), "spare_columns": 0}
+        yield draw.prefill(264, ((150, 2, 1, 97), 3), "cl", **options)
 
 
 def types(draw):
