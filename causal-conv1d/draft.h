@@ -76,16 +76,6 @@ class DraftFinder {
             row_of_.load_or(index, index, is_real && kWindows)};
   }
 
-  // Of the indices that a sequence's first loads wait for.
-  template <typename Visit>
-  CONV_INLINE void for_each_address(uint32_t index, Visit visit) const {
-    if (index >= sequences_) return;
-    if (offsets_) visit(offsets_.at(index));
-    if (slot_of_) visit(slot_of_.at(index));
-    if (num_accepted_) visit(num_accepted_.at(index));
-    if (row_of_) visit(row_of_.at(index));
-  }
-
   template <bool kWindows = true>
   CONV_INLINE DraftSequence find(const Indices& indices) const {
     const int begin = within(indices.begin.low, 0, length_);
@@ -144,6 +134,10 @@ CONV_INLINE int linked_parent(int token, LinksOf links_of) {
 // Which token follows which. With no parents, every sequence is a chain.
 class DraftTree {
  public:
+  struct LoadedLinks {
+    IndexWords::Loaded child, sibling;
+  };
+
   explicit DraftTree(const Drafts& drafts)
       : parents_(drafts.parents),
         first_child_(drafts.first_child),
@@ -155,12 +149,17 @@ class DraftTree {
   // The position before `position` on its path. A wrong parent counts as the token just before.
   CONV_INLINE int before(const DraftSequence& sequence, int position) const {
     if (is_chain() || position <= 0) return position - 1;
-    const int parent = read(parents_, sequence.batch, sequence.begin + position);
+    const int parent =
+        parents_.small_value(parents_.load(sequence.batch, sequence.begin + position));
     return parent >= 0 && parent < position ? parent : position - 1;
   }
 
-  CONV_INLINE Links links_of(uint32_t batch, int token) const {
-    return {read(first_child_, batch, token), read(next_sibling_, batch, token)};
+  CONV_INLINE LoadedLinks load_links(uint32_t batch, int token) const {
+    return {first_child_.load(batch, token), next_sibling_.load(batch, token)};
+  }
+
+  CONV_INLINE Links links(LoadedLinks loaded) const {
+    return {first_child_.small_value(loaded.child), next_sibling_.small_value(loaded.sibling)};
   }
 
   CONV_INLINE void store_parent(uint32_t batch, int token, int parent) const {
@@ -168,14 +167,11 @@ class DraftTree {
   }
 
   CONV_INLINE void fill_parent(uint32_t batch, int token) const {
-    store_parent(batch, token, linked_parent(token, [&](int of) { return links_of(batch, of); }));
+    const auto links_of = [&](int earlier) { return links(load_links(batch, earlier)); };
+    store_parent(batch, token, linked_parent(token, links_of));
   }
 
  private:
-  static CONV_INLINE int read(const IndexWords& indices, uint32_t batch, uint32_t token) {
-    return indices.small_value(indices.load(batch, token));
-  }
-
   IndexWords parents_, first_child_, next_sibling_;
 };
 

@@ -20,10 +20,6 @@ class IndexWords {
 
   CONV_INLINE explicit operator bool() const { return words_ != nullptr; }
 
-  CONV_INLINE int32_t* at(uint32_t batch, uint32_t time = 0) const {
-    return words_ + batch * batch_stride_ + time * time_stride_;
-  }
-
   CONV_INLINE Loaded load(uint32_t batch, uint32_t time = 0) const {
     return {at(batch, time)[0], at(batch, time)[is_wide_]};
   }
@@ -50,6 +46,10 @@ class IndexWords {
   }
 
  private:
+  CONV_INLINE int32_t* at(uint32_t batch, uint32_t time) const {
+    return words_ + batch * batch_stride_ + time * time_stride_;
+  }
+
   int32_t* words_;
   uint32_t is_wide_;
   int64_t batch_stride_, time_stride_;

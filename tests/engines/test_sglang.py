@@ -93,14 +93,32 @@ def test_the_layers_hold_hooked_functions(mamba):
 @comparisons.each_device_and_dtype
 @pytest.mark.parametrize("call", SGLANG, ids=str)
 def test_a_call_matches_sglangs_triton_kernel(call, device, dtype, calls):
+    has_mixed_types = call.options.get("pool_dtype", dtype) != dtype
+    if device == "cuda" and call.function == engine_calls.PREFILL and has_mixed_types:
+        pytest.skip("SGLang's prefill doesn't compile for a pool of another dtype")
     comparisons.compare_with_original(TRITON, call, device, dtype, calls)
+
+
+def for_sglangs_cuda_kernel(call):
+    """It zeroes the slot of an empty sequence that has no state, where we leave that alone. It also
+    reads a flagged state through a null pool."""
+
+    def make(maker, **options):
+        arguments = call.make(maker, **options)
+        if arguments.get("query_start_loc") is not None:
+            arguments["cache_indices"][engine_calls.LENGTHS.index(0)] = arguments["pad_slot_id"]
+        if not call.options.get("pool", True):
+            arguments["has_initial_state"] = None
+        return arguments
+
+    return call._replace(make=make)
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(bool(torch.version.hip), reason="the kernel is for NVIDIA GPUs")
 @pytest.mark.parametrize("call", DISPATCH, ids=str)
 def test_a_call_matches_sglangs_cuda_kernel(call, calls):
-    module = importlib.import_module(DISPATCHING)
+    module, call = importlib.import_module(DISPATCHING), for_sglangs_cuda_kernel(call)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             module, "_causal_conv1d_fn_triton", module._causal_conv1d_fn_triton.__wrapped__

@@ -66,7 +66,6 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, (kFastDecodeMinBlocks<kOneToken, kF
     seam.epilogue(token.of, Token::round(values)).store(out);
     out += part.time_stride;
   };
-  if (args.slot_of) prefetch(args.slot_of.at(batch));
   pdl_wait();
   pdl_launch_dependents();
 

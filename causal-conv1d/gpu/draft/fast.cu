@@ -15,7 +15,7 @@ namespace {
 
 struct Args {
   FastDivmod blocks_per_sequence;
-  uint32_t channels;
+  uint32_t channels, length;
   DraftFinder finder;
   Filter filter;
   View x, out, pool;
@@ -29,14 +29,14 @@ struct Args {
 };
 
 // The state just after the token `parent`: the history, then as many of the tokens on the path to
-// `parent` as a state holds. `input(token)` loads one.
-template <int kColumns, typename State, typename Input>
-CONV_DEVICE State state_after(int parent, State history, const SharedTree& tree, Input input) {
+// `parent` as a state holds. `before(token)` gives a parent, and `input(token)` loads a token.
+template <int kColumns, typename State, typename Before, typename Input>
+CONV_DEVICE State state_after(int parent, State history, Before before, Input input) {
   int positions[kColumns] = {parent};
   typename State::Column inputs[kColumns] = {};
 #pragma unroll
   for (int lag = 0; lag < kColumns; ++lag) {
-    if (lag > 0) positions[lag] = tree.before(positions[lag - 1]);
+    if (lag > 0) positions[lag] = before(positions[lag - 1]);
     if (positions[lag] >= 0) inputs[lag] = input(positions[lag]);
   }
 #pragma unroll
@@ -58,23 +58,22 @@ __global__ void CONV_LAUNCH_BOUNDS(
   using ThreadSeam = Seam<kFusion, T, kChannels>;
   using ThreadColumns = Columns<T, kTaps - 1, kChannels, kPool>;
   using State = typename ThreadColumns::State;
-  const uint32_t channel =
-      (args.blocks_per_sequence.remainder(blockIdx.x) * kThreads + threadIdx.x) * kChannels;
-  // A thread with no channel stays for the barrier of a tree's links, and touches no tensor.
-  const bool has_channel = !kWindows || channel < args.channels;
-  if (!kWindows && channel >= args.channels) return;
+  const uint32_t first_group = args.blocks_per_sequence.remainder(blockIdx.x) * kThreads;
+  const bool has_channel = (first_group + threadIdx.x) * kChannels < args.channels;
+  // A spare thread stays for the barriers of a tree's links. Until then it loads what the first
+  // does.
+  if (!has_channel && !(kWindows && args.tree.has_links())) return;
+  const uint32_t channel = (first_group + (has_channel ? threadIdx.x : 0)) * kChannels;
   const ThreadSeam seam(args.fusion, channel);
   const uint32_t index = args.blocks_per_sequence.quotient(blockIdx.x);
-  args.finder.for_each_address(index, [](const void* address) { prefetch(address); });
   pdl_wait();
   pdl_launch_dependents();
 
   const auto indices = args.finder.load<kWindows>(index);
+  const SharedTree tree(args.tree, index, kWindows ? args.length : 0);
   Window<kTaps, kChannels> window = {};
-  if (has_channel) {
-    if constexpr (kIsExact) window.filter.template load_vectorized<Weight>(args.filter, channel);
-    if constexpr (!kIsExact) window.filter.template load<T>(args.filter, args.layout, channel);
-  }
+  if constexpr (kIsExact) window.filter.template load_vectorized<Weight>(args.filter, channel);
+  if constexpr (!kIsExact) window.filter.template load<T>(args.filter, args.layout, channel);
   const DraftSequence sequence = args.finder.find<kWindows>(indices);
   if (sequence.length == 0 || skips_output(sequence.status, args.keeps_padding)) return;
 
@@ -102,13 +101,12 @@ __global__ void CONV_LAUNCH_BOUNDS(
       if (i == 0 || first + i < sequence.length) queue[i] = token_at(first + i);
     }
   };
-  if (has_channel) fill_queue(0);
+  fill_queue(0);
   const int history = kIsExact ? kWidth - 1 : args.filter.history();
   const ThreadColumns slot(args.pool, history, sequence.slot, channel);
-  const State initial = has_channel ? slot.load(sequence.history_column) : State{};
+  const State initial = slot.load(sequence.history_column);
   end_loads();
-  const SharedTree tree(args.tree, sequence);
-  if constexpr (kWindows) tree.fill_parents();
+  if constexpr (kWindows) tree.fill_parents(sequence);
   if (!has_channel) return;
   // Otherwise nvcc holds a bfloat16 filter both packed and unpacked.
 #pragma unroll
@@ -142,11 +140,13 @@ __global__ void CONV_LAUNCH_BOUNDS(
   };
   resume_from(initial);
 
+  const auto before = [&](int token) { return tree.before(sequence, token); };
   const auto step = [&](int token, const typename ThreadSeam::Slices& slices) {
-    const int parent = kWindows ? tree.before(token) : token - 1;
+    const int parent = kWindows ? before(token) : token - 1;
     if (parent != token - 1) {
-      resume_from(state_after<kTaps - 1>(
-          parent, initial, tree, [&](int earlier) { return seam.prologue(token_at(earlier).of); }));
+      resume_from(state_after<kTaps - 1>(parent, initial, before, [&](int earlier) {
+        return seam.prologue(token_at(earlier).of);
+      }));
     }
     // Bit 0 is always set, and saying so drops the test for padding.
     const TapMask taps = kIsExact ? ~TapMask{0} : args.layout.taps | 1;
@@ -186,6 +186,7 @@ void launch(const FastDraft& plan, const Call& call, const Workspace& workspace)
   const Windows& windows = call.drafts.windows;
   const Args args = {plan.blocks_per_sequence,
                      static_cast<uint32_t>(conv.channels),
+                     static_cast<uint32_t>(conv.length),
                      {conv, call.drafts},
                      conv.filter,
                      conv.x,

@@ -20,26 +20,28 @@ CONV_DEVICE void fill_parents(const DraftTree& tree, const DraftSequence& sequen
 // link or to a parent would be a round trip to L2.
 class SharedTree {
  public:
-  CONV_DEVICE SharedTree(const DraftTree& tree, const DraftSequence& sequence)
-      : tree_(tree), sequence_(sequence) {}
+  // Issues the loads of the links, which come only with whole batch entries of `length` tokens.
+  CONV_DEVICE SharedTree(const DraftTree& tree, uint32_t batch, uint32_t length) : tree_(tree) {
+    if (tree.has_links() && threadIdx.x < length) own_ = tree.load_links(batch, threadIdx.x);
+  }
 
   // The whole block calls it, for a live sequence.
-  CONV_DEVICE void fill_parents() const {
+  CONV_DEVICE void fill_parents(const DraftSequence& sequence) const {
     if (!tree_.has_links()) return;
     __shared__ Links links[kThreads];
     const int token = threadIdx.x;
-    if (token < sequence_.length) links[token] = tree_.links_of(sequence_.batch, token);
+    links[token] = tree_.links(own_);
     __syncthreads();
-    if (token < sequence_.length) {
+    if (token < sequence.length) {
       parents()[token] = linked_parent(token, [&](int of) { return links[of]; });
-      tree_.store_parent(sequence_.batch, token, parents()[token]);
+      tree_.store_parent(sequence.batch, token, parents()[token]);
     }
     __syncthreads();
   }
 
-  CONV_DEVICE int before(int position) const {
+  CONV_DEVICE int before(const DraftSequence& sequence, int position) const {
     if (position <= 0) return position - 1;
-    return tree_.has_links() ? parents()[position] : tree_.before(sequence_, position);
+    return tree_.has_links() ? parents()[position] : tree_.before(sequence, position);
   }
 
  private:
@@ -49,7 +51,7 @@ class SharedTree {
   }
 
   const DraftTree& tree_;
-  const DraftSequence& sequence_;
+  DraftTree::LoadedLinks own_ = {};
 };
 
 }  // namespace causal_conv1d::gpu

@@ -174,7 +174,12 @@ def draft(call: Draft) -> Tensor:
         sizes = call.windows.shape
         places = rows.clamp(0, sizes[0] - 1), steps.clamp(0, sizes[1] - 1)
         windows = table[torch.stack(by_lag[history - 1 :: -1], 1)].mT
-        _write_where(call.windows, places, windows, is_token_live & (rows >= 0))
+        writes = [(call.windows, windows)]
+        if call.windows.stride(1) == call.windows.stride(3):
+            # In deterministic mode a GPU rewrites the whole target, so it must not overlap itself.
+            writes = [(call.windows[..., at], windows[..., at]) for at in range(history)]
+        for target, values in writes:
+            _write_where(target, places, values, is_token_live & (rows >= 0))
 
     # The step of the input that each column gets. It is negative for one from the history.
     dropped = lengths if call.num_accepted is None else torch.ones_like(lengths)
