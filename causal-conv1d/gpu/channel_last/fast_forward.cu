@@ -46,7 +46,7 @@ __global__ void CONV_LAUNCH_BOUNDS(
   constexpr bool kServesStates = kVarlen == Varlen::kCuSeqlens && !kSimple;
   uint32_t block = blockIdx.x;
   if constexpr (kServesStates) {
-    const auto& [count, period, grid, moves_matrix] = args.state_blocks;
+    const auto& [count, period, grid, moves_vectors, pool] = args.state_blocks;
     const uint32_t turn = period.quotient(block);
     if (turn < count && period.remainder(block) == 0) {
       const ItemCell cell = cell_in(grid, turn);
@@ -56,7 +56,7 @@ __global__ void CONV_LAUNCH_BOUNDS(
       if (cell.item >= conv.sequences) return;
       return begin_sequence<kTaps>(ThreadSeam(args.fusion, channel), conv, args.layout,
                                    sequence_at(conv, cell.item), channel, args.out,
-                                   args.final_states, moves_matrix);
+                                   args.final_states, moves_vectors, pool);
     }
     block -= min(turn + 1, count);
   }

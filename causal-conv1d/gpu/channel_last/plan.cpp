@@ -21,12 +21,15 @@ ChannelLastFastForward::StateBlocks plan_state_blocks(const Call& call, int chan
   const ItemGrid grid(conv.channels / channels, kThreads);
   const int64_t count = grid.blocks(conv.sequences);
   const int64_t among = tile_blocks * tuning.state_spread_percent / 100;
-  // SGLang's pool, at the widths of its models.
-  const bool moves_matrix = is_initial_states(conv, call.final_states) &&
-                            pool.dtype == conv.x.dtype && conv.filter.width >= 3 &&
-                            vectorizes_matrix(pool, conv.filter.history(), channels);
+  // The pools of vLLM and SGLang, at the widths of their models.
+  const int history = conv.filter.history();
+  const bool is_channel_last = vectorizes_channels(pool, channels);
+  const bool moves_vectors = is_initial_states(conv, call.final_states) &&
+                             pool.dtype == conv.x.dtype && conv.states.columns == history &&
+                             history >= 2 &&
+                             (is_channel_last || vectorizes_matrix(pool, history, channels));
   return {static_cast<uint32_t>(count), FastDivmod(1 + among / std::max<int64_t>(count, 1)), grid,
-          moves_matrix};
+          moves_vectors, is_channel_last ? Pool::kChannelLast : Pool::kChannelFirst};
 }
 
 bool fits_thread_tiling(const Conv& conv) {

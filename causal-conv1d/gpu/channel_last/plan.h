@@ -65,7 +65,8 @@ struct ChannelLastFastForward : MainLaunch {
     uint32_t count = 0;
     FastDivmod period;
     ItemGrid grid;
-    bool moves_matrix = false;  // a thread's share of a slot is a few whole vectors
+    bool moves_vectors = false;      // a thread's share of a slot is a few whole vectors
+    Pool pool = Pool::kChannelLast;  // their layout
   } state_blocks;
   int channels = 0;
   bool syncs_stores = false;

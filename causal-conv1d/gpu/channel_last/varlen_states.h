@@ -6,20 +6,30 @@
 
 namespace causal_conv1d::gpu {
 
-// These two move a slot of a channel-first pool, which has kColumns. `tokens` are by lag.
+// These two move a thread's share of a slot of kColumns, in whole vectors. `tokens` are by lag.
 template <int kColumns, typename T, int kChannels, int kTaps>
-CONV_DEVICE void load_matrix(Vec<T, kChannels> (&tokens)[kTaps], const T* source) {
-  const RegisterState<T, kColumns, kChannels, Pool::kChannelFirst> state(source, 0);
+CONV_DEVICE void load_slot(Vec<T, kChannels> (&tokens)[kTaps], Pool pool, const T* source,
+                           int64_t column_stride) {
+  const auto take = [&](const auto& state) {
 #pragma unroll
-  for (int lag = 1; lag <= kColumns; ++lag) tokens[lag] = state.columns[kColumns - lag];
+    for (int lag = 1; lag <= kColumns; ++lag) tokens[lag] = state.columns[kColumns - lag];
+  };
+  if (pool == Pool::kChannelLast)
+    return take(RegisterState<T, kColumns, kChannels, Pool::kChannelLast>(source, column_stride));
+  take(RegisterState<T, kColumns, kChannels, Pool::kChannelFirst>(source, column_stride));
 }
 
 template <int kColumns, typename T, int kChannels, int kTaps>
-CONV_DEVICE void store_matrix(const Vec<T, kChannels> (&tokens)[kTaps], T* target) {
-  RegisterState<T, kColumns, kChannels, Pool::kChannelFirst> state;
+CONV_DEVICE void store_slot(const Vec<T, kChannels> (&tokens)[kTaps], Pool pool, T* target,
+                            int64_t column_stride) {
+  const auto put = [&](auto state) {
 #pragma unroll
-  for (int lag = 1; lag <= kColumns; ++lag) state.columns[kColumns - lag] = tokens[lag];
-  state.store(target, 0);
+    for (int lag = 1; lag <= kColumns; ++lag) state.columns[kColumns - lag] = tokens[lag];
+    state.store(target, column_stride);
+  };
+  if (pool == Pool::kChannelLast)
+    return put(RegisterState<T, kColumns, kChannels, Pool::kChannelLast>());
+  put(RegisterState<T, kColumns, kChannels, Pool::kChannelFirst>());
 }
 
 // A thread owns a few channels of one sequence's state. It writes the first outputs, which read the
@@ -29,7 +39,7 @@ template <int kTaps, Fusion kFusion, typename T, int kChannels>
 CONV_DEVICE void begin_sequence(const Seam<kFusion, T, kChannels>& seam, const Conv& conv,
                                 const WindowLayout& layout, const Sequence& sequence,
                                 int64_t channel, const View& whole_out,
-                                const StateTarget& final_states, bool moves_matrix) {
+                                const StateTarget& final_states, bool moves_vectors, Pool pool) {
   using Token = Vec<T, kChannels>;
   const TileStart start = {sequence, channel, 0, 1};
   TokenCursor x = start.cursor<T>(conv.x), out = start.cursor<T>(seam.own_part(whole_out));
@@ -55,10 +65,12 @@ CONV_DEVICE void begin_sequence(const Seam<kFusion, T, kChannels>& seam, const C
   }
   Token state[kTaps] = {};  // by lag
   const auto slot = [&] { return conv.states.values.at<T>(sequence.slot, channel, 0); };
-  if (!moves_matrix) {
+  const int64_t stride = conv.states.values.time_stride;
+  if (!moves_vectors) {
     load_history<true>(state, seam, conv, layout, start);
   } else if (sequence.has_state) {
-    history == 3 ? load_matrix<3>(state, slot()) : load_matrix<2>(state, slot());
+    history == 3 ? load_slot<3>(state, pool, slot(), stride)
+                 : load_slot<2>(state, pool, slot(), stride);
   }
   Window<kTaps, kChannels> window = {};
   fill_window<false, true>(window, state, conv, layout, start);
@@ -73,8 +85,9 @@ CONV_DEVICE void begin_sequence(const Seam<kFusion, T, kChannels>& seam, const C
     for (int lag = kTaps - 1; lag > 0; --lag) state[lag] = state[lag - 1];
   }
   if (!saves) return;
-  if (moves_matrix)
-    return history == 3 ? store_matrix<3>(state, slot()) : store_matrix<2>(state, slot());
+  if (moves_vectors)
+    return history == 3 ? store_slot<3>(state, pool, slot(), stride)
+                        : store_slot<2>(state, pool, slot(), stride);
   store_final_state<T, kTaps>(conv, final_states, sequence.slot, channel,
                               [&](int lag) { return state[lag]; });
 }
