@@ -110,8 +110,7 @@ struct Tuning {
   // The fast forward. With fewer elements for each of `fill_threads`, it takes short tiles, and a
   // varlen call fewer channels.
   int long_tile_elements = 96, wide_thread_elements = 512;
-  int max_overlap_percent = 25;   // of a sequence, that its last tile may compute again
-  int state_spread_percent = 75;  // of the tiles, among which the blocks for the states run
+  int max_overlap_percent = 25;  // of a sequence, that its last tile may compute again
 
   // The fast backward: a tile's steps, which are its tokens and the halo after them.
   int backward_steps = 24, float_backward_steps = 16;

@@ -4,7 +4,7 @@
 // Every tile is whole, so no token needs a bounds check. A sequence's last tile is moved back to
 // end with it, and where it overlaps the one before, both store the same values.
 //
-// With `cu_seqlens` and states, some blocks run begin_sequence, and the tiles leave out the
+// With `cu_seqlens` and states, the first blocks run begin_sequence, and the tiles leave out the
 // outputs that it writes.
 #include "../common/launch.h"
 #include "boundaries.h"
@@ -46,10 +46,9 @@ __global__ void CONV_LAUNCH_BOUNDS(
   constexpr bool kServesStates = kVarlen == Varlen::kCuSeqlens && !kSimple;
   uint32_t block = blockIdx.x;
   if constexpr (kServesStates) {
-    const auto& [count, period, grid, moves_vectors, pool] = args.state_blocks;
-    const uint32_t turn = period.quotient(block);
-    if (turn < count && period.remainder(block) == 0) {
-      const ItemCell cell = cell_in(grid, turn);
+    const auto& [count, grid, moves_vectors, pool] = args.state_blocks;
+    if (block < count) {
+      const ItemCell cell = cell_in(grid, block);
       const int64_t channel = cell.group * kChannels;
       pdl_wait();
       pdl_launch_dependents();
@@ -58,7 +57,7 @@ __global__ void CONV_LAUNCH_BOUNDS(
                                    sequence_at(conv, cell.item), channel, args.out,
                                    args.final_states, moves_vectors, pool);
     }
-    block -= min(turn + 1, count);
+    block -= count;
   }
 
   const uint32_t index =

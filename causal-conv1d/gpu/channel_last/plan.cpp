@@ -14,13 +14,10 @@ bool final_state_is_tokens(const Call& call, int channels) {
          (!states.values || moves_like_x(conv, states.values, channels));
 }
 
-ChannelLastFastForward::StateBlocks plan_state_blocks(const Call& call, int channels,
-                                                      int64_t tile_blocks, const Tuning& tuning) {
+ChannelLastFastForward::StateBlocks plan_state_blocks(const Call& call, int channels) {
   const Conv& conv = call.conv;
   const View& pool = conv.states.values;
   const ItemGrid grid(conv.channels / channels, kThreads);
-  const int64_t count = grid.blocks(conv.sequences);
-  const int64_t among = tile_blocks * tuning.state_spread_percent / 100;
   // The pools of vLLM and SGLang, at the widths of their models.
   const int history = conv.filter.history();
   const bool is_channel_last = vectorizes_channels(pool, channels);
@@ -28,8 +25,8 @@ ChannelLastFastForward::StateBlocks plan_state_blocks(const Call& call, int chan
                              pool.dtype == conv.x.dtype && conv.states.columns == history &&
                              history >= 2 &&
                              (is_channel_last || vectorizes_matrix(pool, history, channels));
-  return {static_cast<uint32_t>(count), FastDivmod(1 + among / std::max<int64_t>(count, 1)), grid,
-          moves_vectors, is_channel_last ? Pool::kChannelLast : Pool::kChannelFirst};
+  return {static_cast<uint32_t>(grid.blocks(conv.sequences)), grid, moves_vectors,
+          is_channel_last ? Pool::kChannelLast : Pool::kChannelFirst};
 }
 
 bool fits_thread_tiling(const Conv& conv) {
@@ -141,7 +138,7 @@ std::optional<ChannelLastFastForward> ChannelLastFastForward::plan(const Call& c
   const bool overlaps = overlaps_initial_states(conv, call.final_states);
   launch.handles_states = final_state_is_tokens(call, channels) && !overlaps;
   if (options_of(call) & (kVarlenStates | kSlots)) {
-    launch.state_blocks = plan_state_blocks(call, channels, launch.blocks, tuning);
+    launch.state_blocks = plan_state_blocks(call, channels);
     launch.blocks += launch.state_blocks.count;
     launch.handles_states =
         final_state_is_tokens(call, 1) && (!overlaps || is_initial_states(conv, call.final_states));

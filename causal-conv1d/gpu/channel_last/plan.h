@@ -59,11 +59,9 @@ struct ChannelLastFastForward : MainLaunch {
     uint32_t last_thread;
     uint32_t last_tile_start;
   } tiling;
-  // Those that serve the states of a varlen batch. They mostly wait, so they are spread among the
-  // tiles, which keep memory busy: every `period`-th block is one, until there have been `count`.
+  // Those that serve the states of a varlen batch. They come first, as they take longest.
   struct StateBlocks {
     uint32_t count = 0;
-    FastDivmod period;
     ItemGrid grid;
     bool moves_vectors = false;      // a thread's share of a slot is a few whole vectors
     Pool pool = Pool::kChannelLast;  // their layout

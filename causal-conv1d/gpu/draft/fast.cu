@@ -165,7 +165,7 @@ __global__ void CONV_LAUNCH_BOUNDS(
   };
   // With windows a step is too long to unroll. A rolled loop can't index registers, so the queue
   // moves up.
-  constexpr int kUnrolled = kWindows ? 1 : kTokensInFlight;
+  constexpr int kUnrolled = kWindows && kPool != ColumnAccess::kAsMatrix ? 1 : kTokensInFlight;
 #pragma unroll 1
   for (int token = 0;; fill_queue(token)) {
 #pragma unroll kUnrolled
