@@ -70,7 +70,7 @@ __global__ void CONV_LAUNCH_BOUNDS(
   pdl_launch_dependents();
 
   const auto indices = args.finder.load<kWindows>(index);
-  const SharedTree tree(args.tree, index, kWindows ? args.length : 0);
+  const SharedTree<kWindows> tree(args.tree, index, args.length);
   Window<kTaps, kChannels> window = {};
   if constexpr (kIsExact) window.filter.template load_vectorized<Weight>(args.filter, channel);
   if constexpr (!kIsExact) window.filter.template load<T>(args.filter, args.layout, channel);
@@ -106,7 +106,7 @@ __global__ void CONV_LAUNCH_BOUNDS(
   const ThreadColumns slot(args.pool, history, sequence.slot, channel);
   const State initial = slot.load(sequence.history_column);
   end_loads();
-  if constexpr (kWindows) tree.fill_parents(sequence);
+  tree.fill_parents(sequence);
   if (!has_channel) return;
   // Otherwise nvcc holds a bfloat16 filter both packed and unpacked.
 #pragma unroll
@@ -163,8 +163,8 @@ __global__ void CONV_LAUNCH_BOUNDS(
     }
     windows.advance(args.window_step_stride);
   };
-  // With windows a step is too long to unroll. A rolled loop can't index registers, so the queue
-  // moves up.
+  // With windows a step is long, so only SGLang's usual instances unroll it. A rolled loop can't
+  // index registers, so the queue moves up.
   constexpr int kUnrolled = kWindows && kPool != ColumnAccess::kAsMatrix ? 1 : kTokensInFlight;
 #pragma unroll 1
   for (int token = 0;; fill_queue(token)) {

@@ -18,40 +18,48 @@ CONV_DEVICE void fill_parents(const DraftTree& tree, const DraftSequence& sequen
 
 // The same for up to kThreads tokens, through shared memory. In global memory, each step along a
 // link or to a parent would be a round trip to L2.
+template <bool kMayHaveLinks>
 class SharedTree {
  public:
   // Issues the loads of the links, which come only with whole batch entries of `length` tokens.
   CONV_DEVICE SharedTree(const DraftTree& tree, uint32_t batch, uint32_t length) : tree_(tree) {
-    if (tree.has_links() && threadIdx.x < length) own_ = tree.load_links(batch, threadIdx.x);
+    if constexpr (kMayHaveLinks) {
+      if (tree.has_links() && threadIdx.x < length) own_ = tree.load_links(batch, threadIdx.x);
+      __shared__ Table table;
+      table_ = opaque_shared(&table);
+      has_links_ = opaque<uint32_t>(tree.has_links());
+    }
   }
 
   // The whole block calls it, for a live sequence.
   CONV_DEVICE void fill_parents(const DraftSequence& sequence) const {
-    if (!tree_.has_links()) return;
-    __shared__ Links links[kThreads];
+    if (!has_links_) return;
     const int token = threadIdx.x;
-    links[token] = tree_.links(own_);
+    table_->links[token] = tree_.links(own_);
     __syncthreads();
     if (token < sequence.length) {
-      parents()[token] = linked_parent(token, [&](int of) { return links[of]; });
-      tree_.store_parent(sequence.batch, token, parents()[token]);
+      const int parent = linked_parent(token, [&](int of) { return table_->links[of]; });
+      table_->parents[token] = token > 0 ? parent : -1;
+      tree_.store_parent(sequence.batch, token, parent);
     }
     __syncthreads();
   }
 
   CONV_DEVICE int before(const DraftSequence& sequence, int position) const {
-    if (position <= 0) return position - 1;
-    return tree_.has_links() ? parents()[position] : tree_.before(sequence, position);
+    if (!has_links_) return tree_.before(sequence, position);
+    return position < 0 ? position - 1 : table_->parents[position];
   }
 
  private:
-  static CONV_DEVICE int* parents() {
-    __shared__ int parents[kThreads];
-    return parents;
-  }
+  struct Table {
+    Links links[kThreads];
+    int parents[kThreads];
+  };
 
   const DraftTree& tree_;
   DraftTree::LoadedLinks own_ = {};
+  Table* table_ = nullptr;
+  uint32_t has_links_ = false;
 };
 
 }  // namespace causal_conv1d::gpu
