@@ -10,7 +10,7 @@ from pathlib import Path
 from results import OURS, Row, draw_chart, read_tables
 
 DOCS = Path(__file__).parents[1] / "docs"
-CARD = "NVIDIA H100 80GB HBM3"
+CARD = "NVIDIA H200"
 UNFUSED = f"{OURS}, unfused and compiled"
 # The fused page's titles, where the chart has others.
 RENAMED = {"Fused": OURS, "Unfused, compiled": UNFUSED}
