@@ -458,7 +458,7 @@ def fast_prefills(draw):
         lengths = tuple(draw.choices((0, 1, 1, 2, 3, 4), k=count - 1))
         options = {"state_layout": pool, "slots": draw.slots(count), "spare_columns": 0}
         yield draw.prefill(8, ((*lengths, 21), 3), "cl", **options)
-    for pool in MAIN_LAYOUTS:  # several blocks of tiles run between two that serve the states
+    for pool in MAIN_LAYOUTS:  # a sequence's state takes more than one block
         options = {"state_layout": pool, "slots": (4, 0, 2, 1), "spare_columns": 0}
         yield draw.prefill(264, ((150, 2, 1, 97), 3), "cl", **options)
 
@@ -872,7 +872,7 @@ def empty_drafts(draw):
 def linked_drafts(draw):
     """A block turns the links into parents together, though it may have few channels."""
     forms = [*WINDOW_FORMS, {"width": 7}, {"width": 11}]
-    for form, longest in product(forms, (1, 4, 9, 35, 140)):
+    for form, longest in product(forms, (1, 4, 9, 35, 128, 129)):
         tree = draw.choice(["random", "deep"] if longest == 9 else list(TREES))
         options = draw.common() | {"dtype": draw.choice(DTYPES[:2]), "cut": draw.random() < 0.5}
         options |= draw.draft_options([longest] * 2, tree=tree, **form)

@@ -60,9 +60,9 @@ constexpr int kChannelFirstBackwardMinBlocks = 8;  // on the fast path
 // 0 leaves it to ptxas, which would spill a word to fit one more block of the others.
 template <bool kOneToken, Fusion kFusion>
 constexpr int kFastDecodeMinBlocks = kOneToken || kFusion == Fusion::kNone ? 0 : 3;
-// vLLM's usual drafts then take one wave up to a batch of 64.
-template <bool kIsPlainChain>
-constexpr int kFastDraftMinBlocks = kIsPlainChain ? 8 : 0;
+// Hopper then holds all the blocks of 64 chains of 8192 channels at once, as vLLM sends them.
+template <bool kIsNarrowUnfusedChain>
+constexpr int kFastDraftMinBlocks = kIsNarrowUnfusedChain ? 8 : 0;
 template <int kWeights>
 constexpr int kGeneralDecodeMinBlocks = kWeights == 4 ? 12 : 8;
 

@@ -93,15 +93,17 @@ def test_the_layers_hold_hooked_functions(mamba):
 @comparisons.each_device_and_dtype
 @pytest.mark.parametrize("call", SGLANG, ids=str)
 def test_a_call_matches_sglangs_triton_kernel(call, device, dtype, calls):
-    has_mixed_types = call.options.get("pool_dtype", dtype) != dtype
+    has_mixed_types = dtype not in (torch.float32, call.options.get("pool_dtype", dtype))
     if device == "cuda" and call.function == engine_calls.PREFILL and has_mixed_types:
-        pytest.skip("SGLang's prefill doesn't compile for a pool of another dtype")
+        pytest.skip("SGLang's prefill doesn't compile for a 16-bit x and a pool of another dtype")
     comparisons.compare_with_original(TRITON, call, device, dtype, calls)
 
 
 def for_sglangs_cuda_kernel(call):
-    """It zeroes the slot of an empty sequence that has no state, where we leave that alone. It also
-    reads a flagged state through a null pool."""
+    """Makes the empty sequence padding, as SGLang's CUDA kernel zeroes its slot and we don't.
+
+    Drops the flags of a call with no pool, as that kernel would read through a null pointer.
+    """
 
     def make(maker, **options):
         arguments = call.make(maker, **options)

@@ -75,7 +75,7 @@ __global__ void CONV_LAUNCH_BOUNDS(
   const ThreadSeam seam(args.fusion, channel);
   TokenCursor x = start.cursor<T>(conv.x);
   pdl_wait();
-  if (kServesStates) pdl_launch_dependents();
+  if (kServesStates) pdl_launch_dependents();  // An engine's short prefills gain from it.
 
   Boundaries<kVarlen, kTokens, kServesStates> boundaries(args.varlen);
   boundaries.load(batch, first);

@@ -64,7 +64,7 @@ struct ChannelLastFastForward : MainLaunch {
     uint32_t count = 0;
     ItemGrid grid;
     bool moves_vectors = false;      // a thread's share of a slot is a few whole vectors
-    Pool pool = Pool::kChannelLast;  // their layout
+    Pool pool = Pool::kChannelLast;  // the layout of those vectors
   } state_blocks;
   int channels = 0;
   bool syncs_stores = false;

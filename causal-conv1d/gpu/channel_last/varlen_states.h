@@ -40,6 +40,7 @@ CONV_DEVICE void begin_sequence(const Seam<kFusion, T, kChannels>& seam, const C
                                 const WindowLayout& layout, const Sequence& sequence,
                                 int64_t channel, const View& whole_out,
                                 const StateTarget& final_states, bool moves_vectors, Pool pool) {
+  static_assert(kTaps == kNarrowWindow, "slots move as vectors only with a history of 2 or 3");
   using Token = Vec<T, kChannels>;
   const TileStart start = {sequence, channel, 0, 1};
   TokenCursor x = start.cursor<T>(conv.x), out = start.cursor<T>(seam.own_part(whole_out));
@@ -80,7 +81,7 @@ CONV_DEVICE void begin_sequence(const Seam<kFusion, T, kChannels>& seam, const C
     if (i >= outputs) break;
     seam.step(window, first[i].of, seam.compiled(conv.filter.activation), layout.taps)
         .store(out.take());
-    state[0] = seam.prologue(last[i].of);  // The state moves on by as many of the last inputs.
+    state[0] = seam.prologue(last[i].of);  // The state gains one of the last inputs each turn.
 #pragma unroll
     for (int lag = kTaps - 1; lag > 0; --lag) state[lag] = state[lag - 1];
   }

@@ -60,8 +60,8 @@ __global__ void CONV_LAUNCH_BOUNDS(
   using State = typename ThreadColumns::State;
   const uint32_t first_group = args.blocks_per_sequence.remainder(blockIdx.x) * kThreads;
   const bool has_channel = (first_group + threadIdx.x) * kChannels < args.channels;
-  // A spare thread stays for the barriers of a tree's links. Until then it loads what the first
-  // does.
+  // A spare thread stays for the barriers of a tree's links. Until then it repeats the loads of the
+  // block's first thread.
   if (!has_channel && !(kWindows && args.tree.has_links())) return;
   const uint32_t channel = (first_group + (has_channel ? threadIdx.x : 0)) * kChannels;
   const ThreadSeam seam(args.fusion, channel);
@@ -108,7 +108,7 @@ __global__ void CONV_LAUNCH_BOUNDS(
   end_loads();
   tree.fill_parents(sequence);
   if (!has_channel) return;
-  // Otherwise nvcc holds a bfloat16 filter both packed and unpacked.
+  // Without `opaque`, nvcc holds a bfloat16 filter both packed and unpacked.
 #pragma unroll
   for (int i = 0; i < kTaps * kChannels; ++i) {
     float& weight = window.filter.weights[i / kChannels][i % kChannels];
@@ -163,8 +163,8 @@ __global__ void CONV_LAUNCH_BOUNDS(
     }
     windows.advance(args.window_step_stride);
   };
-  // With windows a step is long, so only SGLang's usual instances unroll it. A rolled loop can't
-  // index registers, so the queue moves up.
+  // With windows a step is long, so only the instances for SGLang's pool, kAsMatrix, unroll it. A
+  // rolled loop can't index registers, so the queue moves up.
   constexpr int kUnrolled = kWindows && kPool != ColumnAccess::kAsMatrix ? 1 : kTokensInFlight;
 #pragma unroll 1
   for (int token = 0;; fill_queue(token)) {

@@ -58,6 +58,7 @@ std::optional<FastDraft> FastDraft::plan(const Call& call, const Device&, const 
     return {};
   // A tree reads its tokens again where it branches.
   if (call.drafts.parents && (options_of(call) & kInPlace)) return {};
+  // SharedTree's table has an entry for each thread.
   if (call.drafts.first_child && conv.length > kThreads) return {};
 
   const Keys keys = vectorized_keys(call).value_or(
