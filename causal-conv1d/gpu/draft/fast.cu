@@ -49,8 +49,9 @@ CONV_DEVICE State state_after(int parent, State history, Before before, Input in
 template <typename T, int kWidth, ColumnAccess kPool, bool kFloatFilter, bool kWindows,
           Fusion kFusion = Fusion::kNone>
 __global__ void CONV_LAUNCH_BOUNDS(
-    kThreads,
-    (kFastDraftMinBlocks<kWidth <= kNarrowWindow && !kWindows && kFusion == Fusion::kNone>))
+    kThreads, (kFastDraftMinBlocks<kWidth <= kNarrowWindow && !kWindows && kFusion == Fusion::kNone,
+                                   std::is_same_v<T, Half> && kWidth == 4 &&
+                                       kPool == ColumnAccess::kAsMatrix>))
     fast_draft_kernel(const Args args) {
   constexpr bool kIsExact = kWidth != kAnyWidth;
   constexpr int kTaps = kIsExact ? kWidth : kWideWindow, kChannels = fast_draft_channels(kWidth);
