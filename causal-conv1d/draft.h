@@ -5,8 +5,7 @@
 // A position is a token of the sequence, or from -1 back a value of its history.
 #pragma once
 
-#include "index_words.h"
-#include "sequence.h"
+#include "sequence_finder.h"
 
 namespace causal_conv1d {
 
@@ -27,91 +26,71 @@ CONV_INLINE View windows_at(const Windows& windows, int token) {
   return view;
 }
 
-struct DraftSequence {
-  uint32_t batch;  // its entry of `x`
-  uint32_t begin;  // its first token in that entry
-  int length;
-  Status status;  // a wrong count or window counts as a bad slot
-  int64_t slot;
+// A wrong count or window counts as a bad slot.
+struct DraftSequence : SequenceFinder::Found {
   uint32_t history_column;  // where its history begins
   int dropped;              // the oldest of the history and the tokens, which the slot doesn't get
   int64_t window_row;       // negative for none
 };
 
-// Finds a sequence in two steps, between which a GPU thread issues its other loads. Without
-// kWindows, `window_indices` is not loaded.
+// A SequenceFinder with the indices of drafts. Without kWindows, `window_indices` is not loaded.
 class DraftFinder {
  public:
-  struct Indices {
-    uint32_t index;
-    IndexWords::Loaded begin, end, slot, accepted, window_row;
+  struct Indices : SequenceFinder::Indices {
+    Index accepted, window_row;
+
+    CONV_INLINE void load() { SequenceFinder::Indices::load(), accepted.load(), window_row.load(); }
   };
 
   DraftFinder(const Conv& conv, const Drafts& drafts)
-      : offsets_(conv.cu_seqlens),
-        slot_of_(conv.states.slot_of),
+      : sequences_(conv),
         num_accepted_(drafts.num_accepted),
         row_of_(drafts.windows.row_of),
-        slots_(conv.states.slots),
-        pad_slot_(conv.states.pad_slot),
         window_rows_(drafts.windows.rows),
-        sequences_(static_cast<uint32_t>(conv.sequences)),
-        length_(static_cast<int>(conv.length)),
         max_accepted_(at_most(slot_tokens(conv), INT32_MAX)),
-        max_length_(length_),
+        max_length_(entry_length()),
         has_windows_(drafts.windows.is_given) {
     if (num_accepted_) max_length_ = at_most(slot_tokens(conv), max_length_);
     if (has_windows_) max_length_ = at_most(drafts.windows.steps, max_length_);
   }
 
-  // `index` is below sequences_with_padding(conv).
+  CONV_INLINE int entry_length() const { return sequences_.entry_length(); }
+  // Of a live sequence.
+  int max_length() const { return max_length_; }
+
   template <bool kWindows = true>
-  CONV_INLINE Indices load(uint32_t index) const {
-    const bool is_real = index < sequences_;
-    return {index,
-            offsets_.load_or(0, index),
-            offsets_.load_or(length_, index + 1, is_real),
-            slot_of_.load_or(index, index, is_real),
-            num_accepted_.load_or(1, index, is_real),
-            row_of_.load_or(index, index, is_real && kWindows)};
+  CONV_INLINE Indices locate(uint32_t sequence) const {
+    const bool is_real = sequences_.is_real(sequence);
+    return {sequences_.locate(sequence), num_accepted_.locate(1, is_real, sequence),
+            row_of_.locate(sequence, is_real && kWindows, sequence)};
   }
 
   template <bool kWindows = true>
   CONV_INLINE DraftSequence find(const Indices& indices) const {
-    const int begin = within(indices.begin.low, 0, length_);
-    const int length = within(indices.end.low, begin, length_) - begin;
-    const int accepted = num_accepted_.small_value(indices.accepted);
-    const int64_t slot = indices.index < sequences_ ? slot_of_.value(indices.slot) : -1;
-    const int64_t row = kWindows && has_windows_ ? row_of_.value(indices.window_row) : -1;
-    const bool fits = accepted >= 1 && accepted <= max_accepted_ && length <= max_length_ &&
+    SequenceFinder::Found found = sequences_.find(indices);
+    const int accepted = indices.accepted.small_value();
+    const int64_t row = kWindows && has_windows_ ? indices.window_row.value() : -1;
+    const bool fits = accepted >= 1 && accepted <= max_accepted_ && found.length <= max_length_ &&
                       (!kWindows || row < window_rows_);
-    const Status status = slot_status(slot, slots_, pad_slot_);
-    return {offsets_ ? 0 : indices.index,
-            static_cast<uint32_t>(begin),
-            length,
-            status == Status::kLive && !fits ? Status::kBadSlot : status,
-            slot,
-            static_cast<uint32_t>(accepted) - 1,
-            num_accepted_ ? 1 : length,
-            row};
+    if (found.status == Status::kLive && !fits) found.status = Status::kBadSlot;
+    return {found, static_cast<uint32_t>(accepted) - 1, num_accepted_ ? 1 : found.length, row};
   }
 
-  CONV_INLINE DraftSequence operator()(uint32_t index) const { return find(load(index)); }
+  CONV_INLINE DraftSequence operator()(uint32_t sequence) const {
+    Indices indices = locate(sequence);
+    indices.load();
+    return find(indices);
+  }
 
  private:
   static int at_most(int64_t value, int limit) {
     return value < limit ? static_cast<int>(value) : limit;
   }
 
-  static CONV_INLINE int within(int value, int low, int high) {
-    const int raised = value > low ? value : low;
-    return raised < high ? raised : high;
-  }
-
-  IndexWords offsets_, slot_of_, num_accepted_, row_of_;
-  int64_t slots_, pad_slot_, window_rows_;
-  uint32_t sequences_;
-  int length_, max_accepted_, max_length_;
+  SequenceFinder sequences_;
+  IndexWords num_accepted_, row_of_;
+  int64_t window_rows_;
+  int max_accepted_, max_length_;
   bool has_windows_;
 };
 
@@ -134,8 +113,11 @@ CONV_INLINE int linked_parent(int token, LinksOf links_of) {
 // Which token follows which. With no parents, every sequence is a chain.
 class DraftTree {
  public:
-  struct LoadedLinks {
-    IndexWords::Loaded child, sibling;
+  struct LinkIndices {
+    Index child, sibling;
+
+    CONV_INLINE void load() { child.load(), sibling.load(); }
+    CONV_INLINE Links links() const { return {child.small_value(), sibling.small_value()}; }
   };
 
   explicit DraftTree(const Drafts& drafts)
@@ -149,17 +131,13 @@ class DraftTree {
   // The position before `position` on its path. A wrong parent counts as the token just before.
   CONV_INLINE int before(const DraftSequence& sequence, int position) const {
     if (is_chain() || position <= 0) return position - 1;
-    const int parent =
-        parents_.small_value(parents_.load(sequence.batch, sequence.begin + position));
+    const int parent = parents_.load(sequence.batch, sequence.begin + position).small_value();
     return parent >= 0 && parent < position ? parent : position - 1;
   }
 
-  CONV_INLINE LoadedLinks load_links(uint32_t batch, int token) const {
-    return {first_child_.load(batch, token), next_sibling_.load(batch, token)};
-  }
-
-  CONV_INLINE Links links(LoadedLinks loaded) const {
-    return {first_child_.small_value(loaded.child), next_sibling_.small_value(loaded.sibling)};
+  CONV_INLINE LinkIndices locate_links(bool wanted, uint32_t batch, int token) const {
+    return {first_child_.locate(0, wanted, batch, token),
+            next_sibling_.locate(0, wanted, batch, token)};
   }
 
   CONV_INLINE void store_parent(uint32_t batch, int token, int parent) const {
@@ -167,7 +145,10 @@ class DraftTree {
   }
 
   CONV_INLINE void fill_parent(uint32_t batch, int token) const {
-    const auto links_of = [&](int earlier) { return links(load_links(batch, earlier)); };
+    const auto links_of = [&](int earlier) {
+      return LinkIndices{first_child_.load(batch, earlier), next_sibling_.load(batch, earlier)}
+          .links();
+    };
     store_parent(batch, token, linked_parent(token, links_of));
   }
 

@@ -1,17 +1,31 @@
-// Indices of either width, as 32-bit words. Loading one takes no branch and waits for nothing, so a
-// GPU thread can have several in flight.
+// Indices of either width, as 32-bit words, so that a GPU thread can have several in flight.
 #pragma once
 
 #include "views.h"
 
 namespace causal_conv1d {
 
+// One index. `load` waits for nothing, and reading the value waits for it.
+struct Index {
+  const int32_t* address = nullptr;  // null where nothing is to be loaded
+  uint32_t is_wide = false;
+  int32_t low = 0, high = 0;
+
+  CONV_INLINE void load() {
+    if (address) low = address[0], high = address[is_wide];
+  }
+
+  CONV_INLINE int64_t value() const {
+    const uint64_t upper = static_cast<uint32_t>(is_wide ? high : low >> 31);
+    return static_cast<int64_t>(upper << 32 | static_cast<uint32_t>(low));
+  }
+
+  // The value if it is from 0 to INT32_MAX, and otherwise a negative number.
+  CONV_INLINE int small_value() const { return is_wide && high != 0 ? -1 : low; }
+};
+
 class IndexWords {
  public:
-  struct Loaded {
-    int32_t low, high;
-  };
-
   explicit IndexWords(const IndexView& view)
       : words_(static_cast<int32_t*>(view.data)),
         is_wide_(view && view.type == IndexType::kInt64),
@@ -20,23 +34,16 @@ class IndexWords {
 
   CONV_INLINE explicit operator bool() const { return words_ != nullptr; }
 
-  CONV_INLINE Loaded load(uint32_t batch, uint32_t time = 0) const {
-    return {at(batch, time)[0], at(batch, time)[is_wide_]};
+  CONV_INLINE Index load(uint32_t batch, uint32_t time = 0) const {
+    const int32_t* address = at(batch, time);
+    return {address, is_wide_, address[0], address[is_wide_]};
   }
 
-  // Reads nothing where the indices are absent or not `wanted`. `otherwise` is not negative.
-  CONV_INLINE Loaded load_or(int32_t otherwise, uint32_t batch, bool wanted = true) const {
-    return words_ && wanted ? load(batch) : Loaded{otherwise, 0};
-  }
-
-  CONV_INLINE int64_t value(Loaded loaded) const {
-    const uint64_t high = static_cast<uint32_t>(is_wide_ ? loaded.high : loaded.low >> 31);
-    return static_cast<int64_t>(high << 32 | static_cast<uint32_t>(loaded.low));
-  }
-
-  // The value if it is from 0 to INT32_MAX, and otherwise a negative number.
-  CONV_INLINE int small_value(Loaded loaded) const {
-    return is_wide_ && loaded.high != 0 ? -1 : loaded.low;
+  // An index yet to be loaded. Where the indices are absent or it isn't `wanted`, it keeps the
+  // value `otherwise`, which is not negative.
+  CONV_INLINE Index locate(int32_t otherwise, bool wanted, uint32_t batch,
+                           uint32_t time = 0) const {
+    return {words_ && wanted ? at(batch, time) : nullptr, is_wide_, otherwise};
   }
 
   // `value` is not negative.

@@ -61,11 +61,8 @@ constexpr int kChannelFirstBackwardMinBlocks = 8;  // on the fast path
 template <bool kOneToken, Fusion kFusion>
 constexpr int kFastDecodeMinBlocks = kOneToken || kFusion == Fusion::kNone ? 0 : 3;
 // Hopper then holds all the blocks of 64 chains of 8192 channels at once, as vLLM sends them.
-// Left to itself, ptxas would spill in SGLang's float16 instance to fit a sixth block.
-template <bool kIsNarrowUnfusedChain, bool kIsHalfMatrix>
-constexpr int kFastDraftMinBlocks = kIsNarrowUnfusedChain ? 8
-                                    : kIsHalfMatrix       ? 5
-                                                          : 0;
+template <bool kIsNarrowUnfusedChain>
+constexpr int kFastDraftMinBlocks = kIsNarrowUnfusedChain ? 8 : 0;
 template <int kWeights>
 constexpr int kGeneralDecodeMinBlocks = kWeights == 4 ? 12 : 8;
 

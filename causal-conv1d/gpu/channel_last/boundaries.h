@@ -110,7 +110,8 @@ class Boundaries<Varlen::kCuSeqlens, kTokens, kSlots> {
       if (entry <= sequences_) own_[i] = static_cast<const int32_t*>(offsets.data)[entry * stride];
     }
     const int sequence = threadIdx.x;
-    if (kSlots) own_slot_ = index.slot_of.load_or(0, sequence, sequence < sequences_);
+    own_slot_ = index.slot_of.locate(0, kSlots && sequence < sequences_, sequence);
+    own_slot_.load();
   }
 
   CONV_DEVICE void load(uint32_t, int first) { first_ = first; }
@@ -121,9 +122,8 @@ class Boundaries<Varlen::kCuSeqlens, kTokens, kSlots> {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) offsets_[i * kThreads + threadIdx.x] = max(own_[i], 0);
     if (kSlots && index_.slot_of) {
-      const auto share_status = [&](int sequence, IndexWords::Loaded slot) {
-        statuses()[sequence] =
-            slot_status(index_.slot_of.value(slot), index_.slots, index_.pad_slot);
+      const auto share_status = [&](int sequence, const Index& slot) {
+        statuses()[sequence] = slot_status(slot.value(), index_.slots, index_.pad_slot);
       };
       share_status(threadIdx.x, own_slot_);
 #pragma unroll 1
@@ -176,8 +176,8 @@ class Boundaries<Varlen::kCuSeqlens, kTokens, kSlots> {
 
   const VarlenIndex& index_;
   int sequences_, first_, sequence_;
-  int32_t own_[kEach] = {};           // this thread's part of the offsets, until it shares them
-  IndexWords::Loaded own_slot_ = {};  // the first of its slots, likewise
+  int32_t own_[kEach] = {};  // this thread's part of the offsets, until it shares them
+  Index own_slot_;           // the first of its slots, likewise
   int32_t* offsets_;
 };
 

@@ -24,6 +24,7 @@ struct Args {
   // barrier after the loads lines them up.
   bool syncs_stores;
   ChannelLastFastForward::StateBlocks state_blocks;
+  SequenceFinder finder;
   FusionArgs fusion;
 };
 
@@ -46,16 +47,15 @@ __global__ void CONV_LAUNCH_BOUNDS(
   constexpr bool kServesStates = kVarlen == Varlen::kCuSeqlens && !kSimple;
   uint32_t block = blockIdx.x;
   if constexpr (kServesStates) {
-    const auto& [count, grid, moves_vectors, pool] = args.state_blocks;
+    const auto& [count, grid, access] = args.state_blocks;
     if (block < count) {
       const ItemCell cell = cell_in(grid, block);
       const int64_t channel = cell.group * kChannels;
       pdl_wait();
       pdl_launch_dependents();
       if (cell.item >= conv.sequences) return;
-      return begin_sequence<kTaps>(ThreadSeam(args.fusion, channel), conv, args.layout,
-                                   sequence_at(conv, cell.item), channel, args.out,
-                                   args.final_states, moves_vectors, pool);
+      return begin_sequence<kTaps>(ThreadSeam(args.fusion, channel), conv, args.layout, args.finder,
+                                   cell.item, channel, args.out, args.final_states, access);
     }
     block -= count;
   }
@@ -130,6 +130,7 @@ void launch(const ChannelLastFastForward& plan, const Call& call, const Workspac
                      VarlenIndex(call.conv),
                      plan.syncs_stores,
                      plan.state_blocks,
+                     SequenceFinder(call.conv),
                      FusionArgs(call)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
     return channel_last_fast_forward_kernel<TypeOf<decltype(type)>, keys...>;

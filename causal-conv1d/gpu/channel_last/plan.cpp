@@ -20,13 +20,11 @@ ChannelLastFastForward::StateBlocks plan_state_blocks(const Call& call, int chan
   const ItemGrid grid(conv.channels / channels, kThreads);
   // The pools of vLLM and SGLang, at the widths of their models.
   const int history = conv.filter.history();
-  const bool is_channel_last = vectorizes_channels(pool, channels);
-  const bool moves_vectors = is_initial_states(conv, call.final_states) &&
-                             pool.dtype == conv.x.dtype && conv.states.columns == history &&
-                             history >= 2 &&
-                             (is_channel_last || vectorizes_matrix(pool, history, channels));
-  return {static_cast<uint32_t>(grid.blocks(conv.sequences)), grid, moves_vectors,
-          is_channel_last ? Pool::kChannelLast : Pool::kChannelFirst};
+  const bool may_move_vectors = is_initial_states(conv, call.final_states) &&
+                                pool.dtype == conv.x.dtype && conv.states.columns == history &&
+                                history >= 2;
+  return {static_cast<uint32_t>(grid.blocks(conv.sequences)), grid,
+          may_move_vectors ? column_access(pool, history, channels) : ColumnAccess::kByElement};
 }
 
 bool fits_thread_tiling(const Conv& conv) {

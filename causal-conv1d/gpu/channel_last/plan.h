@@ -63,8 +63,7 @@ struct ChannelLastFastForward : MainLaunch {
   struct StateBlocks {
     uint32_t count = 0;
     ItemGrid grid;
-    bool moves_vectors = false;      // a thread's share of a slot is a few whole vectors
-    Pool pool = Pool::kChannelLast;  // the layout of those vectors
+    ColumnAccess access = ColumnAccess::kByElement;
   } state_blocks;
   int channels = 0;
   bool syncs_stores = false;

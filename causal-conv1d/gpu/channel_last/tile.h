@@ -122,16 +122,11 @@ CONV_DEVICE void load_history(Vec<T, kChannels> (&tokens)[kTaps],
   }
 }
 
-// Fills the window with the filter, the `tokens` of load_history, and any state that it skipped.
-template <bool kVectorizedFilter, bool kGathers, typename T, int kChannels, int kTaps>
+// Fills the window with the `tokens` of load_history, and any state that it skipped.
+template <bool kGathers, typename T, int kChannels, int kTaps>
 CONV_DEVICE void fill_window(Window<kTaps, kChannels>& window,
                              const Vec<T, kChannels> (&tokens)[kTaps], const Conv& conv,
                              const WindowLayout& layout, const TileStart& start) {
-  if constexpr (kVectorizedFilter) {
-    window.filter.template load_vectorized<T>(conv.filter, start.channel);
-  } else {
-    window.filter.template load<T>(conv.filter, layout, start.channel);
-  }
 #pragma unroll
   for (int lag = kTaps - 1; lag > 0; --lag) window.push(tokens[lag]);
 
@@ -165,7 +160,12 @@ CONV_DEVICE void begin_tile(Window<kTaps, kChannels>& window,
                             const WindowLayout& layout, const TileStart& start) {
   Vec<T, kChannels> tokens[kTaps];
   load_history<kGathers>(tokens, seam, conv, layout, start);
-  fill_window<kVectorizedFilter, kGathers>(window, tokens, conv, layout, start);
+  if constexpr (kVectorizedFilter) {
+    window.filter.template load_vectorized<T>(conv.filter, start.channel);
+  } else {
+    window.filter.template load<T>(conv.filter, layout, start.channel);
+  }
+  fill_window<kGathers>(window, tokens, conv, layout, start);
 }
 
 }  // namespace causal_conv1d::gpu

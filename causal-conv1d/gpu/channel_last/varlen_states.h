@@ -1,35 +1,26 @@
 // The states of a varlen batch, for a forward whose tiles know nothing of them.
 #pragma once
 
-#include "../common/register_state.h"
+#include "../../sequence_finder.h"
+#include "../common/columns.h"
 #include "tile.h"
 
 namespace causal_conv1d::gpu {
 
-// These two move a thread's share of a slot of kColumns, in whole vectors. `tokens` are by lag.
-template <int kColumns, typename T, int kChannels, int kTaps>
-CONV_DEVICE void load_slot(Vec<T, kChannels> (&tokens)[kTaps], Pool pool, const T* source,
-                           int64_t column_stride) {
-  const auto take = [&](const auto& state) {
-#pragma unroll
-    for (int lag = 1; lag <= kColumns; ++lag) tokens[lag] = state.columns[kColumns - lag];
+// Calls `visit(slot)` with a thread's Columns of a slot of 2 or 3, which move as whole vectors.
+template <typename T, int kChannels, typename Visit>
+CONV_DEVICE void with_vector_slot(ColumnAccess access, const States& states, int64_t slot,
+                                  int64_t channel, Visit visit) {
+  const auto with_columns = [&](auto count) {
+    constexpr int kColumns = decltype(count)::value;
+    if (access == ColumnAccess::kByColumn)
+      return visit(Columns<T, kColumns, kChannels, ColumnAccess::kByColumn>(states.values, kColumns,
+                                                                            slot, channel));
+    visit(Columns<T, kColumns, kChannels, ColumnAccess::kAsMatrix>(states.values, kColumns, slot,
+                                                                   channel));
   };
-  if (pool == Pool::kChannelLast)
-    return take(RegisterState<T, kColumns, kChannels, Pool::kChannelLast>(source, column_stride));
-  take(RegisterState<T, kColumns, kChannels, Pool::kChannelFirst>(source, column_stride));
-}
-
-template <int kColumns, typename T, int kChannels, int kTaps>
-CONV_DEVICE void store_slot(const Vec<T, kChannels> (&tokens)[kTaps], Pool pool, T* target,
-                            int64_t column_stride) {
-  const auto put = [&](auto state) {
-#pragma unroll
-    for (int lag = 1; lag <= kColumns; ++lag) state.columns[kColumns - lag] = tokens[lag];
-    state.store(target, column_stride);
-  };
-  if (pool == Pool::kChannelLast)
-    return put(RegisterState<T, kColumns, kChannels, Pool::kChannelLast>());
-  put(RegisterState<T, kColumns, kChannels, Pool::kChannelFirst>());
+  if (states.columns == 3) return with_columns(std::integral_constant<int, 3>());
+  with_columns(std::integral_constant<int, 2>());
 }
 
 // A thread owns a few channels of one sequence's state. It writes the first outputs, which read the
@@ -37,11 +28,23 @@ CONV_DEVICE void store_slot(const Vec<T, kChannels> (&tokens)[kTaps], Pool pool,
 // change in place. For a slot past the pool it writes every output, as NaN.
 template <int kTaps, Fusion kFusion, typename T, int kChannels>
 CONV_DEVICE void begin_sequence(const Seam<kFusion, T, kChannels>& seam, const Conv& conv,
-                                const WindowLayout& layout, const Sequence& sequence,
-                                int64_t channel, const View& whole_out,
-                                const StateTarget& final_states, bool moves_vectors, Pool pool) {
+                                const WindowLayout& layout, const SequenceFinder& finder,
+                                uint32_t index, int64_t channel, const View& whole_out,
+                                const StateTarget& final_states, ColumnAccess access) {
   static_assert(kTaps == kNarrowWindow, "slots move as vectors only with a history of 2 or 3");
   using Token = Vec<T, kChannels>;
+  // A thread waits twice: for the indices with the filter, and then for its tokens with the state.
+  auto indices = finder.locate(index);
+  indices.load();
+  const int64_t has_values = conv.states.has_values ? conv.states.has_values(index) : 1;
+  Window<kTaps, kChannels> window = {};
+  window.filter.template load<T>(conv.filter, layout, channel);
+  const auto found = finder.find(indices);
+  Sequence sequence;
+  sequence.begin = found.begin, sequence.length = found.length;
+  sequence.slot = found.slot, sequence.status = found.status;
+  sequence.has_state = conv.states.values && opaque(has_values) != 0;
+
   const TileStart start = {sequence, channel, 0, 1};
   TokenCursor x = start.cursor<T>(conv.x), out = start.cursor<T>(seam.own_part(whole_out));
   if (sequence.status == Status::kPadding) return;  // its outputs are left to the tiles
@@ -65,32 +68,39 @@ CONV_DEVICE void begin_sequence(const Seam<kFusion, T, kChannels>& seam, const C
     if (i < outputs && saves) last[i] = seam.load(from_tail);
   }
   Token state[kTaps] = {};  // by lag
-  const auto slot = [&] { return conv.states.values.at<T>(sequence.slot, channel, 0); };
-  const int64_t stride = conv.states.values.time_stride;
-  if (!moves_vectors) {
+  const auto push = [&](const Token& token) {
+    state[0] = token;
+#pragma unroll
+    for (int lag = kTaps - 1; lag > 0; --lag) state[lag] = state[lag - 1];
+  };
+  if (access == ColumnAccess::kByElement) {
     load_history<true>(state, seam, conv, layout, start);
   } else if (sequence.has_state) {
-    history == 3 ? load_slot<3>(state, pool, slot(), stride)
-                 : load_slot<2>(state, pool, slot(), stride);
+    with_vector_slot<T, kChannels>(access, conv.states, sequence.slot, channel, [&](auto slot) {
+      const auto stored = slot.unpack(slot.load(0));
+#pragma unroll
+      for (const Token& column : stored.columns) push(column);
+    });
   }
-  Window<kTaps, kChannels> window = {};
-  fill_window<false, true>(window, state, conv, layout, start);
+  fill_window<true>(window, state, conv, layout, start);
 
 #pragma unroll
   for (int i = 0; i < kTaps - 1; ++i) {
     if (i >= outputs) break;
     seam.step(window, first[i].of, seam.compiled(conv.filter.activation), layout.taps)
         .store(out.take());
-    state[0] = seam.prologue(last[i].of);  // The state gains one of the last inputs each turn.
-#pragma unroll
-    for (int lag = kTaps - 1; lag > 0; --lag) state[lag] = state[lag - 1];
+    push(seam.prologue(last[i].of));  // The state gains one of the last inputs each turn.
   }
   if (!saves) return;
-  if (moves_vectors)
-    return history == 3 ? store_slot<3>(state, pool, slot(), stride)
-                        : store_slot<2>(state, pool, slot(), stride);
-  store_final_state<T, kTaps>(conv, final_states, sequence.slot, channel,
-                              [&](int lag) { return state[lag]; });
+  const auto token_at = [&](int lag) { return state[lag]; };
+  if (access == ColumnAccess::kByElement)
+    return store_final_state<T, kTaps>(conv, final_states, sequence.slot, channel, token_at);
+  with_vector_slot<T, kChannels>(access, conv.states, sequence.slot, channel, [&](auto slot) {
+    typename decltype(slot)::State latest = {};
+#pragma unroll
+    for (int lag = kTaps - 1; lag > 0; --lag) latest.push(state[lag]);
+    slot.store(latest);
+  });
 }
 
 }  // namespace causal_conv1d::gpu

@@ -54,6 +54,19 @@ inline bool vectorizes_matrix(const View& view, int columns, int channels) {
          view.batch_stride * size % alignment == 0;
 }
 
+// How a thread moves its channels of a slot or of a window.
+enum class ColumnAccess {
+  kByColumn,   // each column's channels are one vector
+  kAsMatrix,   // all the columns of all its channels are one run of memory
+  kByElement,  // any strides
+};
+
+inline ColumnAccess column_access(const View& view, int columns, int channels) {
+  if (vectorizes_channels(view, channels)) return ColumnAccess::kByColumn;
+  return vectorizes_matrix(view, columns, channels) ? ColumnAccess::kAsMatrix
+                                                    : ColumnAccess::kByElement;
+}
+
 // Whether a thread can move `channels` of a state's column as it does those of a token: in one
 // access, with no conversion.
 inline bool moves_like_x(const Conv& conv, const View& states, int channels) {

@@ -26,14 +26,17 @@ struct RegisterState {
 #pragma unroll
       for (int j = 0; j < kColumns; ++j) columns[j] = Column::load(source + j * column_stride);
     } else {
-      const Whole whole = Whole::load(source);
+      unpack(Whole::load(source));
+    }
+  }
+
+  CONV_DEVICE void unpack(const Whole& whole) {
 #pragma unroll
-      for (int j = 0; j < kColumns; ++j) {
-        Vec<T, 1> elements[kChannels];
+    for (int j = 0; j < kColumns; ++j) {
+      Vec<T, 1> elements[kChannels];
 #pragma unroll
-        for (int c = 0; c < kChannels; ++c) elements[c] = whole.element(c * kColumns + j);
-        columns[j] = Column::join(elements);
-      }
+      for (int c = 0; c < kChannels; ++c) elements[c] = whole.element(c * kColumns + j);
+      columns[j] = Column::join(elements);
     }
   }
 

@@ -312,6 +312,14 @@ CONV_DEVICE void pdl_launch_dependents() {
 #endif
 }
 
+// Brings an address into L2, where a write of the kernel before would land too. So it may come
+// before pdl_wait. Call it in one thread: the same address from many is slower than no prefetch.
+CONV_DEVICE void prefetch([[maybe_unused]] const void* address) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  if (address) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 // Whether the code that the driver picked for `kernel` holds pdl_wait.
 inline bool supports_pdl([[maybe_unused]] const void* kernel) {
 #if defined(__NVCC__)

@@ -81,7 +81,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, (kFastDecodeMinBlocks<kOneToken, kF
   const int64_t position = is_ring ? args.ring_position(batch) : 0;
   int64_t slot = batch;
   if (args.slot_of) {
-    slot = args.slot_of.value(args.slot_of.load(batch));
+    slot = args.slot_of.load(batch).value();
     const Status status = slot_status(slot, args.slots, args.pad_slot);
     if (status != Status::kLive) {
       if (skips_output(status, args.keeps_padding)) return;

@@ -2,12 +2,12 @@
 // the history and `x` once, and writes `out`, the slot and the windows once. Where a tree branches
 // it reads the token's ancestors again, from cache.
 //
-// As in decode, a thread moves so few bytes that its instructions and its waits set the speed. All
-// its indices are in flight with the filter, and then its history with its first tokens. In a chain
-// no token is read after its output is written, so `out` may be `x`.
+// As in decode, a thread moves so few bytes that its instructions and its waits set the speed. It
+// waits twice: for all its indices, and then for its filter, its history and its first tokens. In a
+// chain no token is read after its output is written, so `out` may be `x`.
+#include "../common/columns.h"
 #include "../common/launch.h"
 #include "../fusion/seam.h"
-#include "columns.h"
 #include "links.h"
 
 namespace causal_conv1d::gpu {
@@ -15,7 +15,7 @@ namespace {
 
 struct Args {
   FastDivmod blocks_per_sequence;
-  uint32_t channels, length;
+  uint32_t channels;
   DraftFinder finder;
   Filter filter;
   View x, out, pool;
@@ -49,9 +49,8 @@ CONV_DEVICE State state_after(int parent, State history, Before before, Input in
 template <typename T, int kWidth, ColumnAccess kPool, bool kFloatFilter, bool kWindows,
           Fusion kFusion = Fusion::kNone>
 __global__ void CONV_LAUNCH_BOUNDS(
-    kThreads, (kFastDraftMinBlocks<kWidth <= kNarrowWindow && !kWindows && kFusion == Fusion::kNone,
-                                   std::is_same_v<T, Half> && kWidth == 4 &&
-                                       kPool == ColumnAccess::kAsMatrix>))
+    kThreads,
+    (kFastDraftMinBlocks<kWidth <= kNarrowWindow && !kWindows && kFusion == Fusion::kNone>))
     fast_draft_kernel(const Args args) {
   constexpr bool kIsExact = kWidth != kAnyWidth;
   constexpr int kTaps = kIsExact ? kWidth : kWideWindow, kChannels = fast_draft_channels(kWidth);
@@ -61,20 +60,26 @@ __global__ void CONV_LAUNCH_BOUNDS(
   using State = typename ThreadColumns::State;
   const uint32_t first_group = args.blocks_per_sequence.remainder(blockIdx.x) * kThreads;
   const bool has_channel = (first_group + threadIdx.x) * kChannels < args.channels;
-  // A spare thread stays for the barriers of a tree's links. Until then it repeats the loads of the
-  // block's first thread.
-  if (!has_channel && !(kWindows && args.tree.has_links())) return;
+  // A spare thread stays for the barriers of a tree. Until then it repeats the loads of the block's
+  // first thread.
+  if (!has_channel && (!kWindows || args.tree.is_chain())) return;
   const uint32_t channel = (first_group + (has_channel ? threadIdx.x : 0)) * kChannels;
   const ThreadSeam seam(args.fusion, channel);
   const uint32_t index = args.blocks_per_sequence.quotient(blockIdx.x);
+  const SharedTree<kWindows> tree(args.tree);
+  auto indices = args.finder.locate<kWindows>(index);
+  auto links = tree.locate_links(index, args.finder.entry_length());
+  if (first_group + threadIdx.x == 0) {
+    for (const Index& each : {indices.begin, indices.end, indices.slot, indices.accepted,
+                              indices.window_row, links.child, links.sibling})
+      prefetch(each.address);
+  }
   pdl_wait();
   pdl_launch_dependents();
 
-  const auto indices = args.finder.load<kWindows>(index);
-  const SharedTree<kWindows> tree(args.tree, index, args.length);
-  Window<kTaps, kChannels> window = {};
-  if constexpr (kIsExact) window.filter.template load_vectorized<Weight>(args.filter, channel);
-  if constexpr (!kIsExact) window.filter.template load<T>(args.filter, args.layout, channel);
+  indices.load();
+  links.load();
+  tree.share(links);
   const DraftSequence sequence = args.finder.find<kWindows>(indices);
   if (sequence.length == 0 || skips_output(sequence.status, args.keeps_padding)) return;
 
@@ -104,17 +109,23 @@ __global__ void CONV_LAUNCH_BOUNDS(
   };
   fill_queue(0);
   const int history = kIsExact ? kWidth - 1 : args.filter.history();
-  const ThreadColumns slot(args.pool, history, sequence.slot, channel);
-  const State initial = slot.load(sequence.history_column);
+  ThreadColumns slot(args.pool, history, sequence.slot, channel);
+  const auto stored = slot.load(sequence.history_column);
+  Window<kTaps, kChannels> window = {};
+  if constexpr (kIsExact) window.filter.template load_vectorized<Weight>(args.filter, channel);
+  if constexpr (!kIsExact) window.filter.template load<T>(args.filter, args.layout, channel);
   end_loads();
   tree.fill_parents(sequence);
   if (!has_channel) return;
+  const State initial = slot.unpack(stored);
   // Without `opaque`, nvcc holds a bfloat16 filter both packed and unpacked.
+  const auto hold = [](float (&values)[kChannels]) {
 #pragma unroll
-  for (int i = 0; i < kTaps * kChannels; ++i) {
-    float& weight = window.filter.weights[i / kChannels][i % kChannels];
-    weight = __uint_as_float(opaque(__float_as_uint(weight)));
-  }
+    for (float& value : values) value = __uint_as_float(opaque(__float_as_uint(value)));
+  };
+  hold(window.filter.biases);
+#pragma unroll
+  for (auto& tap : window.filter.weights) hold(tap);
 
   const bool has_windows = sequence.window_row >= 0;
   ThreadColumns windows(args.windows, history, has_windows ? sequence.window_row : 0, channel,
@@ -122,16 +133,16 @@ __global__ void CONV_LAUNCH_BOUNDS(
   // The slot gets the history and then the tokens, less the oldest `dropped`. A matrix is written
   // whole, after the last token.
   State chain = initial;
-  const auto keep = [&](int position, const typename State::Column& input) {
-    if constexpr (kPool != ColumnAccess::kAsMatrix) {
-      slot.store_column(input, history + position - sequence.dropped);
-    } else if (position >= 0) {
-      chain.push(input);
-      if (position == sequence.length - 1) slot.store(chain);
-    }
+  int next_column = history - (kTaps - 2) - sequence.dropped;
+  if (kPool != ColumnAccess::kAsMatrix) slot.advance(next_column * args.pool.time_stride);
+  const auto keep = [&](const typename State::Column& input, bool exists) {
+    if constexpr (kPool == ColumnAccess::kAsMatrix) return chain.push(input);
+    if (next_column++ >= 0 && exists) slot.store_column(input, 0);
+    slot.advance(args.pool.time_stride);
   };
 #pragma unroll
-  for (int lag = kTaps - 2; lag > 0; --lag) keep(-lag, initial.columns[kTaps - 1 - lag]);
+  for (int column = 1; column < kTaps - 1 && kPool != ColumnAccess::kAsMatrix; ++column)
+    keep(initial.columns[column], true);
 
   State path;  // the latest inputs on the way to this token
   const auto resume_from = [&](const State& state) {
@@ -141,8 +152,10 @@ __global__ void CONV_LAUNCH_BOUNDS(
   };
   resume_from(initial);
 
-  const auto before = [&](int token) { return tree.before(sequence, token); };
-  const auto step = [&](int token, const typename ThreadSeam::Slices& slices) {
+  const auto before = [&](int token) { return tree.before(token); };
+  const auto step = [&](int token, const typename ThreadSeam::Slices& slices,
+                        Activation activation) {
+    const bool exists = kWindows || token < sequence.length;
     const int parent = kWindows ? before(token) : token - 1;
     if (parent != token - 1) {
       resume_from(state_after<kTaps - 1>(parent, initial, before, [&](int earlier) {
@@ -151,10 +164,11 @@ __global__ void CONV_LAUNCH_BOUNDS(
     }
     // Bit 0 is always set, and saying so drops the test for padding.
     const TapMask taps = kIsExact ? ~TapMask{0} : args.layout.taps | 1;
-    seam.step(window, slices.of, seam.compiled(args.filter.activation), taps).store(out);
+    const auto result = seam.step(window, slices.of, activation, taps);
+    if (exists) result.store(out);
     out += part.time_stride;
     const auto input = seam.prologue(slices.of);
-    keep(token, input);
+    keep(input, exists);
     path.push(input);
     if (!has_windows) return;
     if (args.windows_overlap && token > 0) {
@@ -164,19 +178,25 @@ __global__ void CONV_LAUNCH_BOUNDS(
     }
     windows.advance(args.window_step_stride);
   };
+  // Without windows the loop runs past the last token, to the end of the queue. With no branch
+  // between them, the steps then overlap, which matters where an SM has only a warp or two.
+  //
   // With windows a step is long, so only the instances for SGLang's pool, kAsMatrix, unroll it. A
   // rolled loop can't index registers, so the queue moves up.
   constexpr int kUnrolled = kWindows && kPool != ColumnAccess::kAsMatrix ? 1 : kTokensInFlight;
+  loop_with_activation(seam.compiled(args.filter.activation), [&](Activation activation) {
 #pragma unroll 1
-  for (int token = 0;; fill_queue(token)) {
+    for (int token = 0;; fill_queue(token)) {
 #pragma unroll kUnrolled
-    for (int turn = 0; turn < kTokensInFlight; ++turn) {
-      step(token, queue[0]);
-      if (++token == sequence.length) return;
+      for (int turn = 0; turn < kTokensInFlight; ++turn) {
+        step(token, queue[0], activation);
+        if (++token >= sequence.length && (kWindows || turn == kTokensInFlight - 1)) return;
 #pragma unroll
-      for (int i = 1; i < kTokensInFlight; ++i) queue[i - 1] = queue[i];
+        for (int i = 1; i < kTokensInFlight; ++i) queue[i - 1] = queue[i];
+      }
     }
-  }
+  });
+  if constexpr (kPool == ColumnAccess::kAsMatrix) slot.store(chain);
 }
 
 }  // namespace
@@ -187,7 +207,6 @@ void launch(const FastDraft& plan, const Call& call, const Workspace& workspace)
   const Windows& windows = call.drafts.windows;
   const Args args = {plan.blocks_per_sequence,
                      static_cast<uint32_t>(conv.channels),
-                     static_cast<uint32_t>(conv.length),
                      {conv, call.drafts},
                      conv.filter,
                      conv.x,

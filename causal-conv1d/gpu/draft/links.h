@@ -16,38 +16,49 @@ CONV_DEVICE void fill_parents(const DraftTree& tree, const DraftSequence& sequen
   __syncthreads();
 }
 
-// The same for up to kThreads tokens, through shared memory. In global memory, each step along a
-// link or to a parent would be a round trip to L2.
-template <bool kMayHaveLinks>
+// The parents of a tree of up to kThreads tokens, in shared memory. In global memory, each step
+// along a link or to a parent would be a round trip to L2.
+template <bool kMayBranch>
 class SharedTree {
  public:
-  // Issues the loads of the links, which come only with whole batch entries of `length` tokens.
-  CONV_DEVICE SharedTree(const DraftTree& tree, uint32_t batch, uint32_t length) : tree_(tree) {
-    if constexpr (kMayHaveLinks) {
-      if (tree.has_links() && threadIdx.x < length) own_ = tree.load_links(batch, threadIdx.x);
+  CONV_DEVICE explicit SharedTree(const DraftTree& tree) : tree_(tree) {
+    if constexpr (kMayBranch) {
       __shared__ Table table;
       table_ = opaque_shared(&table);
-      has_links_ = opaque<uint32_t>(tree.has_links());
+      is_tree_ = opaque<uint32_t>(!tree.is_chain());
     }
+  }
+
+  // Those of the thread's token. Links come only with whole batch entries, of `length` tokens.
+  CONV_DEVICE DraftTree::LinkIndices locate_links(uint32_t batch, uint32_t length) const {
+    return tree_.locate_links(kMayBranch && threadIdx.x < length, batch, threadIdx.x);
+  }
+
+  // Call it before issuing any other load. On NVIDIA, a later wait for the links may be one for
+  // that load too, as loads share a few scoreboards.
+  CONV_DEVICE void share(const DraftTree::LinkIndices& own) const {
+    if constexpr (kMayBranch) table_->links[threadIdx.x] = own.links();
   }
 
   // The whole block calls it, for a live sequence.
   CONV_DEVICE void fill_parents(const DraftSequence& sequence) const {
-    if (!has_links_) return;
+    if (!is_tree_) return;
     const int token = threadIdx.x;
-    table_->links[token] = tree_.links(own_);
-    __syncthreads();
-    if (token < sequence.length) {
-      const int parent = linked_parent(token, [&](int of) { return table_->links[of]; });
-      table_->parents[token] = token > 0 ? parent : -1;
-      tree_.store_parent(sequence.batch, token, parent);
+    if (tree_.has_links()) {
+      __syncthreads();
+      if (token < sequence.length) {
+        const int parent = linked_parent(token, [&](int of) { return table_->links[of]; });
+        table_->parents[token] = token > 0 ? parent : -1;
+        tree_.store_parent(sequence.batch, token, parent);
+      }
+    } else if (token < sequence.length) {
+      table_->parents[token] = tree_.before(sequence, token);
     }
     __syncthreads();
   }
 
-  CONV_DEVICE int before(const DraftSequence& sequence, int position) const {
-    if (!has_links_) return tree_.before(sequence, position);
-    return position < 0 ? position - 1 : table_->parents[position];
+  CONV_DEVICE int before(int position) const {
+    return is_tree_ && position >= 0 ? table_->parents[position] : position - 1;
   }
 
  private:
@@ -57,9 +68,8 @@ class SharedTree {
   };
 
   const DraftTree& tree_;
-  DraftTree::LoadedLinks own_ = {};
   Table* table_ = nullptr;
-  uint32_t has_links_ = false;
+  uint32_t is_tree_ = false;
 };
 
 }  // namespace causal_conv1d::gpu

@@ -3,12 +3,6 @@
 namespace causal_conv1d::gpu {
 namespace {
 
-ColumnAccess column_access(const View& view, int columns, int channels) {
-  if (vectorizes_channels(view, channels)) return ColumnAccess::kByColumn;
-  return vectorizes_matrix(view, columns, channels) ? ColumnAccess::kAsMatrix
-                                                    : ColumnAccess::kByElement;
-}
-
 ColumnAccess window_access(const Windows& windows, int columns, int channels) {
   View every_step = windows.values;
   every_step.batch_stride |= windows.step_stride;  // as aligned as the worse of the two
@@ -59,7 +53,7 @@ std::optional<FastDraft> FastDraft::plan(const Call& call, const Device&, const 
   // A tree reads its tokens again where it branches.
   if (call.drafts.parents && (options_of(call) & kInPlace)) return {};
   // SharedTree's table has an entry for each thread.
-  if (call.drafts.first_child && conv.length > kThreads) return {};
+  if (call.drafts.parents && DraftFinder(conv, call.drafts).max_length() > kThreads) return {};
 
   const Keys keys = vectorized_keys(call).value_or(
       Keys(conv.x.dtype, kAnyWidth, ColumnAccess::kByElement, false, true, call.fused.fusion));

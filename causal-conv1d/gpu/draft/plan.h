@@ -14,13 +14,6 @@ namespace causal_conv1d::gpu {
 constexpr Options kDraftOptions =
     kDilation | kCuSeqlens | kStates | kVarlenStates | kSlots | kKeepsPadding;
 
-// How a thread moves its channels of a slot or of a window.
-enum class ColumnAccess {
-  kByColumn,   // each column's channels are one vector
-  kAsMatrix,   // all the columns of all its channels are one run of memory
-  kByElement,  // any strides
-};
-
 // The width of the instance that takes any filter with a history of up to 7, and any strides.
 constexpr int kAnyWidth = 0;
 

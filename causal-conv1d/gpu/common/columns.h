@@ -1,8 +1,7 @@
 // Moves a thread's latest inputs between its registers and a slot or a window.
 #pragma once
 
-#include "../common/register_state.h"
-#include "plan.h"
+#include "register_state.h"
 
 namespace causal_conv1d::gpu {
 
@@ -13,18 +12,32 @@ class Columns {
  public:
   using State = RegisterState<T, kColumns, kChannels, Pool::kChannelFirst>;
   using Column = typename State::Column;
+  using Loaded =
+      std::conditional_t<kAccess == ColumnAccess::kAsMatrix, typename State::Whole, State>;
 
   // With `scatters`, stores go element by element, and `load` must not be called.
   CONV_DEVICE Columns(const View& view, int history, int64_t row, uint32_t channel,
                       bool scatters = false)
       : view_(view), history_(history), scatters_(scatters), first_(view.at<T>(row, channel, 0)) {}
 
-  // With kAsMatrix a slot has no columns but the history, so `first_column` is 0.
-  CONV_DEVICE State load(uint32_t first_column) const {
-    if constexpr (kAccess == ColumnAccess::kAsMatrix) return State(first_, 0);
-    State state = {};
-    for_each_column(first_ + first_column * view_.time_stride,
-                    [&](int held, const T* source) { state.columns[held] = Column::load(source); });
+  // It waits for nothing, and `unpack` waits for it. With kAsMatrix a slot has no columns but the
+  // history, so `first_column` is 0.
+  CONV_DEVICE Loaded load(uint32_t first_column) const {
+    Loaded loaded = {};
+    if constexpr (kAccess == ColumnAccess::kAsMatrix) {
+      loaded = Loaded::load(first_);
+    } else {
+      for_each_column(first_ + first_column * view_.time_stride, [&](int held, const T* source) {
+        loaded.columns[held] = Column::load(source);
+      });
+    }
+    return loaded;
+  }
+
+  static CONV_DEVICE State unpack(const Loaded& loaded) {
+    State state;
+    if constexpr (kAccess == ColumnAccess::kAsMatrix) state.unpack(loaded);
+    if constexpr (kAccess != ColumnAccess::kAsMatrix) state = loaded;
     return state;
   }
 
