@@ -18,7 +18,7 @@ from types import ModuleType, SimpleNamespace
 import torch
 from compare_fused import agree
 from contenders import load_kernel
-from engine_workloads import STEPS, Arguments, Step
+from engine_workloads import CHAINS, STEPS, Arguments, Step
 from fused_contenders import sglang_launch_table, sglang_module
 from results import OURS, Row, summary, table_head, table_line
 from timing import bandwidth, copies_past_cache, device_timer, host_timer, medians
@@ -126,14 +126,17 @@ def main() -> None:
         f"{torch.cuda.get_device_name()}, torch {torch.__version__}, "
         f"{bytes_per_us / 1e6:.2f} TB/s. Times are in µs.\n\n{head()}"
     )
-    steps = [step for step in STEPS if any(fnmatch(step.name, each) for each in arguments.only)]
+    steps = [
+        step for step in STEPS + CHAINS if any(fnmatch(step.name, each) for each in arguments.only)
+    ]
     plan: list[tuple[Step, float | None]] = [(step, bytes_per_us) for step in steps]
     plan += [(step, None) for step in steps if step.name in HOST_TIMED]
     rows = []
     for step, speed in plan:
         rows.append(measure(step, step.engine in arguments.peers, speed))
         print(line(rows[-1], launches_of(step, "cuda")), flush=True)
-    print(f"\n{summary(rows, [ENGINE])}")
+    in_mean = [row for row in rows if row.which != "chain"]
+    print(f"\n{summary(in_mean, [ENGINE])}")
     print("- The convolution is about 2% of a server's GPU time, so a whole server gains little.")
 
 

@@ -11,6 +11,7 @@ from fused_workloads import PROMPTS
 
 WIDTH, DRAFTS = 4, 4
 HISTORY = WIDTH - 1
+LINE = DRAFTS + HISTORY - 1  # the values that a chain's sliding windows share
 FIRST_CHILD, NEXT_SIBLING = (1, 3, -1, -1), (-1, 2, -1, -1)
 
 Arguments = dict[str, Any]
@@ -19,7 +20,7 @@ Arguments = dict[str, Any]
 @dataclass(frozen=True)
 class Step:
     engine: Literal["vLLM", "SGLang"]
-    which: Literal["prefill", "decode", "drafts", "tree"]
+    which: Literal["prefill", "decode", "drafts", "tree", "chain"]
     size: str
     lengths: tuple[int, ...]  # of the sequences
     channels: int = 8192
@@ -40,8 +41,8 @@ class Step:
 
     @property
     def bytes_moved(self) -> int:
-        per_token = 2 + (HISTORY if self.which == "tree" else 0)
-        values = sum(self.lengths) * per_token + len(self.lengths) * (HISTORY + self.columns)
+        windows = {"tree": DRAFTS * HISTORY, "chain": LINE}.get(self.which, 0)
+        values = 2 * sum(self.lengths) + len(self.lengths) * (HISTORY + self.columns + windows)
         return values * self.channels * torch.bfloat16.itemsize
 
     def draw(self, device: str, seed: int, dtype: torch.dtype = torch.bfloat16) -> Arguments:
@@ -79,16 +80,21 @@ class Step:
                 "query_start_loc": offsets,
                 "max_query_len": DRAFTS,
             }
-        if self.which == "tree":
-            return shared | {
-                "x": x.unflatten(0, (count, DRAFTS)).mT,
-                "intermediate_conv_window": normal(count, DRAFTS, self.channels, HISTORY),
-                "intermediate_state_indices": indices(range(count)),
-                "retrieve_next_token": indices([FIRST_CHILD] * count),
-                "retrieve_next_sibling": indices([NEXT_SIBLING] * count),
-                "retrieve_parent_token": indices([[-1] * DRAFTS] * count),
-            }
-        return shared
+        if self.which == "decode":
+            return shared
+        shared |= {
+            "x": x.unflatten(0, (count, DRAFTS)).mT,
+            "intermediate_state_indices": indices(range(count)),
+        }
+        if self.which == "chain":
+            windows = normal(count, self.channels, LINE).unfold(2, HISTORY, 1).transpose(1, 2)
+            return shared | {"intermediate_conv_window": windows}
+        return shared | {
+            "intermediate_conv_window": normal(count, DRAFTS, self.channels, HISTORY),
+            "retrieve_next_token": indices([FIRST_CHILD] * count),
+            "retrieve_next_sibling": indices([NEXT_SIBLING] * count),
+            "retrieve_parent_token": indices([[-1] * DRAFTS] * count),
+        }
 
 
 BATCHES = 1, 16, 64, 256
@@ -103,3 +109,5 @@ def steps_of(engine: Literal["vLLM", "SGLang"], verify: Literal["drafts", "tree"
 
 
 STEPS = steps_of("vLLM", "drafts") + steps_of("SGLang", "tree")
+# They stay out of the mean, in which each engine has the same number of rows.
+CHAINS = [Step("SGLang", "chain", str(batch), (DRAFTS,) * batch) for batch in BATCHES]

@@ -1,5 +1,6 @@
 """Calls that real programs make, at their real sizes, with what each launches on an H100."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ SEQ_IDX, CU_SEQLENS = 1, 2  # the key `varlen`
 FAST, UNMASKED = range(2)  # `path`
 FIRST, LAST = range(2)  # `pool`
 BY_COLUMN, AS_MATRIX, BY_ELEMENT = range(3)  # a draft's `pool`
+NO_WINDOWS, ANY_WINDOWS, SLIDING = range(3)  # `windows`
 FILTER, POOL = 1, 2  # `float32`
 FUSION_KEYS = {"Gated": 1, "Residual": 2, "Split": 3}  # `fusion`
 HALF, FLOAT = torch.float16, torch.float32
@@ -161,8 +163,9 @@ def vllm_drafts(batch, channels, width=4, pool=vllm_pool, weight_dtype=None, fus
     return call
 
 
-def sliding_windows(batch, steps, channels):
-    return empty(batch, channels, steps + 2).unfold(2, 3, 1).transpose(1, 2)
+def sliding_windows(batch, steps, channels, history=3, spare=0):
+    lines = empty(batch, channels, steps + spare + history - 1)
+    return lines.unfold(2, history, 1).transpose(1, 2)
 
 
 def contiguous_windows(batch, steps, channels):
@@ -173,11 +176,11 @@ def transposed_windows(batch, steps, channels):
     return empty(batch, steps, 3, channels).mT
 
 
-def sglang_drafts(batch, channels, windows, pool=contiguous_pool, is_tree=False, **weight_dtype):
+def sglang_drafts(batch, channels, windows, pool=contiguous_pool, is_tree=False, width=4, **dtype):
     def call(kernel):
         rows = torch.arange(batch, dtype=torch.int32)
-        weight = empty(channels, 4, **weight_dtype)
-        tensors = projection(batch, channels, 4), pool(3)(batch, channels), weight, None
+        weight = empty(channels, width, **dtype)
+        tensors = projection(batch, channels, 4), pool(width - 1)(batch, channels), weight, None
         options = {"windows": windows(batch, 4, channels), "window_indices": rows}
         function = kernel.causal_conv1d_draft
         if is_tree:
@@ -454,25 +457,39 @@ REAL_CALLS = {
     ),
     "vLLM: verifies drafts": (
         vllm_drafts(64, 8192),
-        fast_draft(width=4, pool=BY_COLUMN, windows=0),
+        fast_draft(width=4, pool=BY_COLUMN, windows=NO_WINDOWS),
     ),
     "vLLM: verifies drafts in its other layout": (
         vllm_drafts(64, 8192, pool=contiguous_pool),
         fast_draft(pool=BY_ELEMENT),
     ),
-    "vLLM: LFM2 verifies drafts": (vllm_drafts(64, 2048, width=3), fast_draft(width=3, windows=0)),
-    "vLLM: LFM3 verifies drafts": (vllm_drafts(64, 2048, width=7), fast_draft(width=7, windows=0)),
+    "vLLM: LFM2 verifies drafts": (
+        vllm_drafts(64, 2048, width=3),
+        fast_draft(width=3, windows=NO_WINDOWS),
+    ),
+    "vLLM: LFM3 verifies drafts": (
+        vllm_drafts(64, 2048, width=7),
+        fast_draft(width=7, windows=NO_WINDOWS),
+    ),
     "vLLM: Kimi verifies drafts": (
         vllm_drafts(64, 12288, weight_dtype=FLOAT),
-        fast_draft(width=4, float32_filter=1, windows=0),
+        fast_draft(width=4, float32_filter=1, windows=NO_WINDOWS),
     ),
     "SGLang: verifies a chain, with windows": (
         sglang_drafts(64, 8192, sliding_windows),
-        fast_draft(width=4, pool=AS_MATRIX),
+        fast_draft(width=4, pool=AS_MATRIX, windows=SLIDING),
+    ),
+    "SGLang: verifies an adaptive chain, with steps to spare": (
+        sglang_drafts(64, 8192, partial(sliding_windows, spare=4)),
+        fast_draft(width=4, pool=AS_MATRIX, windows=SLIDING),
+    ),
+    "SGLang: LFM2 verifies a chain": (
+        sglang_drafts(64, 2048, partial(sliding_windows, history=2), width=3),
+        fast_draft(width=3, pool=AS_MATRIX, windows=SLIDING),
     ),
     "SGLang: verifies a tree": (
         sglang_drafts(64, 8192, contiguous_windows, is_tree=True),
-        fast_draft(width=4, pool=AS_MATRIX),
+        fast_draft(width=4, pool=AS_MATRIX, windows=ANY_WINDOWS),
     ),
     "SGLang: Kimi verifies a tree": (
         sglang_drafts(64, 12288, transposed_windows, transposed_pool, is_tree=True, dtype=FLOAT),

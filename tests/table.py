@@ -816,6 +816,22 @@ def window_drafts(draw):
             yield draw.draft(8, 4, "cl", dtype=torch.bfloat16, **form | change)
 
 
+def sliding_drafts(draw):
+    """SGLang's chains. A block stages up to 16 steps, and copies them as vectors if it has all."""
+    for width, tokens, spare in product((3, 4), (2, 3, 4, 5, 9, 16, 17), (0, 0, 1, 3)):
+        options = MATRIX | {"width": width, "dtype": draw.choice(DTYPES[:2]), "tree": None}
+        options |= {"windows": "sliding_cf", "spare_steps": spare, "out": draw.choice([None, "x"])}
+        yield draw.draft(draw.choice([4, 12, 516]), tokens, "cl", **options)
+
+
+def long_ragged_trees(draw):
+    """A block holds the parents of up to 128 tokens. The windows bound a ragged one's length."""
+    for longest, windows in product((128, 129), ("cf", None)):
+        lengths = 3, longest, 0, 70
+        options = draw.draft_options(lengths, tree="deep", windows=windows, spare_steps=0, **MATRIX)
+        yield Draft((1, 4, sum(lengths)), lengths=lengths, **options)
+
+
 def other_short_drafts(draw):
     """Any history of up to 7, in any layout."""
     filters = [*((width, 1) for width in range(1, 9)), (2, 3), (2, 7), (3, 2), (4, 2)]
@@ -942,6 +958,8 @@ GROUPS = {
         fused_given_outputs,
         chain_drafts,
         window_drafts,
+        sliding_drafts,
+        long_ragged_trees,
         other_short_drafts,
         general_drafts,
         empty_drafts,

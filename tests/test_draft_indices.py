@@ -12,17 +12,19 @@ from cases import for_oracle
 from draft_cases import Draft, LinkedDraft
 from fused_cases import FusedDraft
 from fusions import MODELS
-from memory import Memory
-from oracle import assert_close, assert_same
+from memory import Memory, twin
+from oracle import assert_close, assert_same, exact
 from table import FLOAT_FILTER, like_its_model
 
 SEQUENCES = {"shape": (1, 8, 10), "lengths": (3, 4, 0, 2), "slots": (2, 0, 1, 3), "pool": 4}
 COUNTS = {"spare_columns": 3, "accepted": (4, 1, 1, 2)}
 WINDOWS = {"tree": "random", "windows": "cf", "window_rows": (1, 2, 3, 0), "window_pool": 4}
+SLIDING = {"tree": None, "windows": "sliding_cf"}
 # One for each kind of kernel.
 CASES = {
     "chains": Draft(out="x", **SEQUENCES, **COUNTS),
     "matrix": Draft(state_layout="cf", **SEQUENCES, **WINDOWS),
+    "sliding": Draft(state_layout="cf", **SEQUENCES, **WINDOWS | SLIDING),
     "columns": Draft(**FLOAT_FILTER, **SEQUENCES, **COUNTS, **WINDOWS | {"windows": "cl"}),
     "elements": Draft(layout="cf", width=6, out="cl", **SEQUENCES, **COUNTS, **WINDOWS),
     "general": Draft(width=9, **SEQUENCES, **COUNTS, **WINDOWS),
@@ -127,6 +129,8 @@ class Reading:
 def test_no_index_value_leads_outside_a_tensor(kernel, target, kind):
     for memory, arguments in hostile_calls(CASES[kind], target.device, rounds=30):
         reading, wanted = Reading(arguments), for_oracle(arguments)
+        if arguments["windows"] is not None:  # A plain copy of sliding ones wouldn't overlap.
+            wanted["windows"] = twin(arguments["windows"], exact)
         if reading.names and target.checks_index_values:
             with pytest.raises(ValueError, match=rf"^({'|'.join(reading.names)})\b"):
                 kernel.causal_conv1d_draft(**arguments)

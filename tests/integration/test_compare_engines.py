@@ -24,7 +24,7 @@ def shrunk(step):
 
 
 def test_agreement_needs_equal_states_and_close_outputs(compare):
-    for step in map(shrunk, compare.STEPS):
+    for step in map(shrunk, compare.STEPS + compare.CHAINS):
         ours, draw = compare.adapter(step), functools.partial(step.draw, "cpu", 0)
 
         def negates(ours=ours, **arguments):
@@ -55,6 +55,7 @@ def test_the_report(compare, monkeypatch, capsys):
     monkeypatch.setattr(compare.Step, "draw", lambda step, _, seed: draw(step, "cpu", seed))
     replacements = {
         "STEPS": [shrunk(step) for step in compare.STEPS],
+        "CHAINS": [shrunk(step) for step in compare.CHAINS],
         "WAYS": dict.fromkeys(compare.WAYS, ways),
         "find_spec": lambda name: True,
         "bandwidth": lambda: 1e6,
@@ -71,5 +72,5 @@ def test_the_report(compare, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["compare_engines.py"])
     compare.main()
     report = capsys.readouterr().out
-    assert report.count("| 1.00 | 2.00 | 2.00 |") == 22 + report.count("| host |") == 24
+    assert report.count("| 1.00 | 2.00 | 2.00 |") == 22 + 4 + report.count("| host |") == 28
     assert "2.00 times the speed of the engine, as a geometric mean of 22 device rows" in report

@@ -54,7 +54,9 @@ class Columns {
     if (column >= 0) put(values, first_ + column * view_.time_stride);
   }
 
+  CONV_DEVICE int history() const { return history_; }
   CONV_DEVICE void advance(int64_t elements) { first_ += elements; }
+  CONV_DEVICE void advance_columns(int count) { advance(count * view_.time_stride); }
 
  private:
   template <typename Visit>

@@ -98,6 +98,17 @@ struct FilterRegisters {
     }
   }
 
+  // Unpacks the filter here, and once. nvcc would otherwise hold a bfloat16 one in both forms.
+  CONV_DEVICE void hold_unpacked() {
+    const auto hold = [](float (&values)[kChannels]) {
+#pragma unroll
+      for (float& value : values) value = __uint_as_float(opaque(__float_as_uint(value)));
+    };
+    hold(biases);
+#pragma unroll
+    for (auto& tap : weights) hold(tap);
+  }
+
   // Any strides and dtypes. Over two channels the loop stays rolled, or this rare path would decide
   // the kernel's count of registers. A rolled loop can't index registers, so each channel enters at
   // the end of the arrays and moves the others down.

@@ -5,10 +5,11 @@
 // As in decode, a thread moves so few bytes that its instructions and its waits set the speed. It
 // waits twice: for all its indices, and then for its filter, its history and its first tokens. In a
 // chain no token is read after its output is written, so `out` may be `x`.
-#include "../common/columns.h"
 #include "../common/launch.h"
 #include "../fusion/seam.h"
 #include "links.h"
+#include "slot.h"
+#include "windows.h"
 
 namespace causal_conv1d::gpu {
 namespace {
@@ -22,11 +23,21 @@ struct Args {
   bool keeps_padding;
   FilterLayout layout;
   DraftTree tree;
-  View windows;
-  int64_t window_step_stride;
-  bool scatters_windows, windows_overlap;
+  WindowArgs windows;
   FusionArgs fusion;
 };
+
+// Does what can come before pdl_wait: it works out the addresses, which nvcc would put off until
+// their loads, and one thread of a sequence `prefetches` them.
+template <typename... Indices>
+CONV_DEVICE void prepare_loads(bool prefetches, Indices&... indices) {
+  const auto prepare = [&](Index& index) {
+    index.low_address = opaque(index.low_address);
+    index.high_address = opaque(index.high_address);
+    if (prefetches) prefetch(index.low_address);
+  };
+  if constexpr (!kBuiltForAmd) (prepare(indices), ...);
+}
 
 // The state just after the token `parent`: the history, then as many of the tokens on the path to
 // `parent` as a state holds. `before(token)` gives a parent, and `input(token)` loads a token.
@@ -46,34 +57,34 @@ CONV_DEVICE State state_after(int parent, State history, Before before, Input in
   return history;
 }
 
-template <typename T, int kWidth, ColumnAccess kPool, bool kFloatFilter, bool kWindows,
+template <typename T, int kWidth, ColumnAccess kPool, bool kFloatFilter, WindowKind kWindowKind,
           Fusion kFusion = Fusion::kNone>
 __global__ void CONV_LAUNCH_BOUNDS(
-    kThreads,
-    (kFastDraftMinBlocks<kWidth <= kNarrowWindow && !kWindows && kFusion == Fusion::kNone>))
-    fast_draft_kernel(const Args args) {
+    kThreads, (kFastDraftMinBlocks<kWidth <= kNarrowWindow && kWindowKind == WindowKind::kNone &&
+                                   kFusion == Fusion::kNone>)) fast_draft_kernel(const Args args) {
   constexpr bool kIsExact = kWidth != kAnyWidth;
   constexpr int kTaps = kIsExact ? kWidth : kWideWindow, kChannels = fast_draft_channels(kWidth);
+  constexpr bool kWindows = kWindowKind != WindowKind::kNone;
+  constexpr bool kMayBranch = kWindowKind == WindowKind::kAny;
   using Weight = std::conditional_t<kFloatFilter, float, T>;
   using ThreadSeam = Seam<kFusion, T, kChannels>;
   using ThreadColumns = Columns<T, kTaps - 1, kChannels, kPool>;
   using State = typename ThreadColumns::State;
   const uint32_t first_group = args.blocks_per_sequence.remainder(blockIdx.x) * kThreads;
   const bool has_channel = (first_group + threadIdx.x) * kChannels < args.channels;
-  // A spare thread stays for the barriers of a tree. Until then it repeats the loads of the block's
-  // first thread.
-  if (!has_channel && (!kWindows || args.tree.is_chain())) return;
+  // A spare thread stays for the barriers of the tree and the windows. It repeats the loads of the
+  // block's first thread.
+  if (!has_channel && !kWindows) return;
   const uint32_t channel = (first_group + (has_channel ? threadIdx.x : 0)) * kChannels;
   const ThreadSeam seam(args.fusion, channel);
   const uint32_t index = args.blocks_per_sequence.quotient(blockIdx.x);
-  const SharedTree<kWindows> tree(args.tree);
+  const SharedTree<kMayBranch> tree(args.tree);
   auto indices = args.finder.locate<kWindows>(index);
   auto links = tree.locate_links(index, args.finder.entry_length());
-  if (first_group + threadIdx.x == 0) {
-    for (const Index& each : {indices.begin, indices.end, indices.slot, indices.accepted,
-                              indices.window_row, links.child, links.sibling})
-      prefetch(each.address);
-  }
+  const bool prefetches = first_group + threadIdx.x == 0;
+  prepare_loads(prefetches, indices.begin, indices.end, indices.slot, indices.accepted);
+  if (kWindows) prepare_loads(prefetches, indices.window_row);
+  if (kMayBranch) prepare_loads(prefetches, links.child, links.sibling);
   pdl_wait();
   pdl_launch_dependents();
 
@@ -109,41 +120,21 @@ __global__ void CONV_LAUNCH_BOUNDS(
   };
   fill_queue(0);
   const int history = kIsExact ? kWidth - 1 : args.filter.history();
-  ThreadColumns slot(args.pool, history, sequence.slot, channel);
+  const ThreadColumns slot(args.pool, history, sequence.slot, channel);
   const auto stored = slot.load(sequence.history_column);
   Window<kTaps, kChannels> window = {};
   if constexpr (kIsExact) window.filter.template load_vectorized<Weight>(args.filter, channel);
   if constexpr (!kIsExact) window.filter.template load<T>(args.filter, args.layout, channel);
   end_loads();
   tree.fill_parents(sequence);
-  if (!has_channel) return;
+  if (!has_channel && kMayBranch) return;
   const State initial = slot.unpack(stored);
-  // Without `opaque`, nvcc holds a bfloat16 filter both packed and unpacked.
-  const auto hold = [](float (&values)[kChannels]) {
-#pragma unroll
-    for (float& value : values) value = __uint_as_float(opaque(__float_as_uint(value)));
-  };
-  hold(window.filter.biases);
-#pragma unroll
-  for (auto& tap : window.filter.weights) hold(tap);
+  window.filter.hold_unpacked();
 
-  const bool has_windows = sequence.window_row >= 0;
-  ThreadColumns windows(args.windows, history, has_windows ? sequence.window_row : 0, channel,
-                        args.scatters_windows);
-  // The slot gets the history and then the tokens, less the oldest `dropped`. A matrix is written
-  // whole, after the last token.
-  State chain = initial;
-  int next_column = history - (kTaps - 2) - sequence.dropped;
-  if (kPool != ColumnAccess::kAsMatrix) slot.advance(next_column * args.pool.time_stride);
-  const auto keep = [&](const typename State::Column& input, bool exists) {
-    if constexpr (kPool == ColumnAccess::kAsMatrix) return chain.push(input);
-    if (next_column++ >= 0 && exists) slot.store_column(input, 0);
-    slot.advance(args.pool.time_stride);
-  };
-#pragma unroll
-  for (int column = 1; column < kTaps - 1 && kPool != ColumnAccess::kAsMatrix; ++column)
-    keep(initial.columns[column], true);
-
+  SlotWriter<T, kTaps - 1, kChannels, kPool> new_slot(slot, initial, sequence.dropped);
+  WindowWriter<kWindowKind, T, kTaps - 1, kChannels, kPool> windows(args.windows, history,
+                                                                    sequence.window_row, channel);
+  windows.begin(initial);
   State path;  // the latest inputs on the way to this token
   const auto resume_from = [&](const State& state) {
     path = state;
@@ -153,10 +144,12 @@ __global__ void CONV_LAUNCH_BOUNDS(
   resume_from(initial);
 
   const auto before = [&](int token) { return tree.before(token); };
+  // A chain steps on past its last token, to the end of the queue. With no branch between them the
+  // steps overlap, which matters where an SM has only a few warps.
   const auto step = [&](int token, const typename ThreadSeam::Slices& slices,
                         Activation activation) {
-    const bool exists = kWindows || token < sequence.length;
-    const int parent = kWindows ? before(token) : token - 1;
+    const bool exists = kMayBranch || (token < sequence.length && has_channel);
+    const int parent = kMayBranch ? before(token) : token - 1;
     if (parent != token - 1) {
       resume_from(state_after<kTaps - 1>(parent, initial, before, [&](int earlier) {
         return seam.prologue(token_at(earlier).of);
@@ -168,35 +161,29 @@ __global__ void CONV_LAUNCH_BOUNDS(
     if (exists) result.store(out);
     out += part.time_stride;
     const auto input = seam.prologue(slices.of);
-    keep(input, exists);
+    new_slot.put(input, exists);
     path.push(input);
-    if (!has_windows) return;
-    if (args.windows_overlap && token > 0) {
-      windows.store_column(input, history - 1);  // the others are those of the window before
-    } else {
-      windows.store(path);
-    }
-    windows.advance(args.window_step_stride);
+    if (exists) windows.put(token, path);
   };
-  // Without windows the loop runs past the last token, to the end of the queue. With no branch
-  // between them, the steps then overlap, which matters where an SM has only a warp or two.
-  //
-  // With windows a step is long, so only the instances for SGLang's pool, kAsMatrix, unroll it. A
-  // rolled loop can't index registers, so the queue moves up.
-  constexpr int kUnrolled = kWindows && kPool != ColumnAccess::kAsMatrix ? 1 : kTokensInFlight;
+  // A tree's step is long, so only the instance for SGLang's usual pool unrolls it. A rolled loop
+  // can't index registers, so the queue moves up.
+  constexpr int kUnrolled = kMayBranch && kPool != ColumnAccess::kAsMatrix ? 1 : kTokensInFlight;
   loop_with_activation(seam.compiled(args.filter.activation), [&](Activation activation) {
 #pragma unroll 1
     for (int token = 0;; fill_queue(token)) {
 #pragma unroll kUnrolled
       for (int turn = 0; turn < kTokensInFlight; ++turn) {
         step(token, queue[0], activation);
-        if (++token >= sequence.length && (kWindows || turn == kTokensInFlight - 1)) return;
+        if (++token >= sequence.length && (kMayBranch || turn == kTokensInFlight - 1)) return;
 #pragma unroll
         for (int i = 1; i < kTokensInFlight; ++i) queue[i - 1] = queue[i];
       }
     }
   });
-  if constexpr (kPool == ColumnAccess::kAsMatrix) slot.store(chain);
+  if (has_channel) new_slot.finish();
+  const uint32_t first_channel = first_group * kChannels, block_channels = kThreads * kChannels;
+  windows.finish(sequence.length, first_channel,
+                 min(args.channels - first_channel, block_channels));
 }
 
 }  // namespace
@@ -215,10 +202,8 @@ void launch(const FastDraft& plan, const Call& call, const Workspace& workspace)
                      conv.keeps_padding,
                      {conv.filter, conv.filter.dilation},
                      DraftTree(call.drafts),
-                     windows.values,
-                     windows.step_stride,
-                     plan.scatters_windows,
-                     windows_overlap(windows, conv.filter.history()),
+                     {windows.values, windows.step_stride, plan.scatters_windows,
+                      windows_overlap(windows, conv.filter.history()), plan.line_columns},
                      FusionArgs(call)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
     return fast_draft_kernel<TypeOf<decltype(type)>, keys...>;

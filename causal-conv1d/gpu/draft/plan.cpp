@@ -9,6 +9,18 @@ ColumnAccess window_access(const Windows& windows, int columns, int channels) {
   return column_access(every_step, columns, channels);
 }
 
+// The simplest that serves the call.
+WindowKind window_kind(const Call& call, int channels) {
+  const Windows& windows = call.drafts.windows;
+  const int history = call.conv.filter.history();
+  if (call.drafts.parents) return WindowKind::kAny;
+  if (!windows.is_given) return WindowKind::kNone;
+  const bool slides =
+      windows_overlap(windows, history) && windows.steps <= kMaxSlidingSteps &&
+      vectorizes_matrix(windows.values, static_cast<int>(windows.steps) + history - 1, channels);
+  return slides ? WindowKind::kSliding : WindowKind::kAny;
+}
+
 // The keys of the instance for the call's own width and layout, if there is one.
 std::optional<Keys> vectorized_keys(const Call& call) {
   const Conv& conv = call.conv;
@@ -23,8 +35,7 @@ std::optional<Keys> vectorized_keys(const Call& call) {
     return {};
   const ColumnAccess pool = column_access(conv.states.values, filter.history(), channels);
   if (pool == ColumnAccess::kAsMatrix && conv.states.columns != filter.history()) return {};
-  const bool needs_windows = call.drafts.windows.is_given || call.drafts.parents;
-  for (const bool windows : {needs_windows, true}) {
+  for (const WindowKind windows : {window_kind(call, channels), WindowKind::kAny}) {
     const Keys keys(conv.x.dtype, filter.width, pool, is_float_filter, windows, call.fused.fusion);
     if (FastDraft::Compiled::has(keys)) return keys;
   }
@@ -55,11 +66,14 @@ std::optional<FastDraft> FastDraft::plan(const Call& call, const Device&, const 
   // SharedTree's table has an entry for each thread.
   if (call.drafts.parents && DraftFinder(conv, call.drafts).max_length() > kThreads) return {};
 
-  const Keys keys = vectorized_keys(call).value_or(
-      Keys(conv.x.dtype, kAnyWidth, ColumnAccess::kByElement, false, true, call.fused.fusion));
+  const Keys keys =
+      vectorized_keys(call).value_or(Keys(conv.x.dtype, kAnyWidth, ColumnAccess::kByElement, false,
+                                          WindowKind::kAny, call.fused.fusion));
   const int channels = fast_draft_channels(keys[0]);
   FastDraft launch = with_grid<FastDraft>(conv, channels);
   launch.keys = keys;
+  if (window_kind(call, channels) == WindowKind::kSliding)
+    launch.line_columns = FastDivmod(windows.values.channel_stride);
   launch.scatters_windows = channels > 1 && window_access(windows, history, channels) !=
                                                 column_access(pool, history, channels);
   return launch;

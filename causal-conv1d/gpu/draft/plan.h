@@ -14,6 +14,13 @@ namespace causal_conv1d::gpu {
 constexpr Options kDraftOptions =
     kDilation | kCuSeqlens | kStates | kVarlenStates | kSlots | kKeepsPadding;
 
+// What an instance can do with `windows`. Only kAny takes a tree.
+enum class WindowKind {
+  kNone,
+  kAny,
+  kSliding,  // they overlap, and a row is one aligned run, as SGLang lays out a chain's
+};
+
 // The width of the instance that takes any filter with a history of up to 7, and any strides.
 constexpr int kAnyWidth = 0;
 
@@ -25,25 +32,28 @@ CONV_INLINE constexpr int fast_draft_channels(int width) {
 struct FastDraft : MainLaunch {
   static constexpr const char* kName = "fast_draft";
   static constexpr Options kSupports = kDraftOptions | kFused | kInPlace;
-  // An instance without `windows` takes no tree either.
   static constexpr const char* kKeyNames = "width pool float32_filter windows fusion";
   template <int kWidth, bool kFloatFilter = false, Fusion kFusion = Fusion::kNone>
-  using Chains = Instance<k16Bit, kWidth, ColumnAccess::kByColumn, kFloatFilter, false, kFusion>;
+  using Chains =
+      Instance<k16Bit, kWidth, ColumnAccess::kByColumn, kFloatFilter, WindowKind::kNone, kFusion>;
   using Compiled = InstanceList<
       // vLLM: most models, LFM2, LFM3, and Kimi and GLM
       Chains<4>, Chains<3>, Chains<7>, Chains<4, true>,
-      // SGLang: most models, LFM2, and Kimi and GLM
-      Instance<k16Bit, 4, ColumnAccess::kAsMatrix, false, true>,
-      Instance<k16Bit, 3, ColumnAccess::kAsMatrix, false, true>,
-      Instance<k16Bit, 4, ColumnAccess::kByColumn, true, true>,
+      // SGLang's chains: most models, and LFM2
+      Instance<k16Bit, 4, ColumnAccess::kAsMatrix, false, WindowKind::kSliding>,
+      Instance<k16Bit, 3, ColumnAccess::kAsMatrix, false, WindowKind::kSliding>,
+      // SGLang's trees, and the chains of Kimi and GLM
+      Instance<k16Bit, 4, ColumnAccess::kAsMatrix, false, WindowKind::kAny>,
+      Instance<k16Bit, 4, ColumnAccess::kByColumn, true, WindowKind::kAny>,
       // float32 models, and vLLM's channel-first pool
-      Instance<kAnyType, kAnyWidth, ColumnAccess::kByElement, false, true>,
+      Instance<kAnyType, kAnyWidth, ColumnAccess::kByElement, false, WindowKind::kAny>,
       // LFM2, LFM3, and Qwen3-Next with its kin
       Chains<3, false, Fusion::kGated>, Chains<7, false, Fusion::kGated>,
       Chains<4, false, Fusion::kSplit>>;
 
   FastDivmod blocks_per_sequence;
-  bool scatters_windows;  // they can't be moved as the pool is
+  FastDivmod line_columns;  // of sliding windows: the values that a channel has in a row
+  bool scatters_windows;    // they can't be moved as the pool is
 
   static std::optional<FastDraft> plan(const Call&, const Device&, const Tuning&);
 };

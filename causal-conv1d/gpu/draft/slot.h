@@ -1,0 +1,45 @@
+// How a thread of the fast kernel writes its channels of a slot.
+#pragma once
+
+#include "../common/columns.h"
+
+namespace causal_conv1d::gpu {
+
+// The slot gets the history and then the tokens, less the oldest `dropped`, which is at least 1. A
+// column is written as it comes, and a matrix whole, in `finish`.
+template <typename T, int kColumns, int kChannels, ColumnAccess kAccess>
+class SlotWriter {
+ public:
+  using Slot = Columns<T, kColumns, kChannels, kAccess>;
+
+  CONV_DEVICE SlotWriter(const Slot& slot, const typename Slot::State& initial, int dropped)
+      : slot_(slot), latest_(initial), next_column_(slot.history() - (kColumns - 1) - dropped) {
+    if constexpr (!kIsMatrix) {
+      slot_.advance_columns(next_column_);
+#pragma unroll
+      for (int column = 1; column < kColumns; ++column) put(initial.columns[column], true);
+    }
+  }
+
+  CONV_DEVICE void put(const typename Slot::Column& input, bool exists) {
+    if constexpr (kIsMatrix) {
+      if (exists) latest_.push(input);
+    } else {
+      if (next_column_++ >= 0 && exists) slot_.store_column(input, 0);
+      slot_.advance_columns(1);
+    }
+  }
+
+  CONV_DEVICE void finish() const {
+    if constexpr (kIsMatrix) slot_.store(latest_);
+  }
+
+ private:
+  static constexpr bool kIsMatrix = kAccess == ColumnAccess::kAsMatrix;
+
+  Slot slot_;
+  typename Slot::State latest_;
+  int next_column_;
+};
+
+}  // namespace causal_conv1d::gpu

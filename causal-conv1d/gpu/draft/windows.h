@@ -1,0 +1,127 @@
+// How a thread of the fast kernel writes its channels of the windows. Each WindowKind has a class
+// with the same members. The whole block calls `finish`, after the last token.
+#pragma once
+
+#include "../common/columns.h"
+#include "plan.h"
+
+namespace causal_conv1d::gpu {
+
+struct WindowArgs {
+  View view;
+  int64_t step_stride;
+  bool scatters, overlaps;
+  FastDivmod line_columns;
+};
+
+template <WindowKind kKind, typename T, int kColumns, int kChannels, ColumnAccess kAccess>
+struct WindowWriter {
+  using State = RegisterState<T, kColumns, kChannels, Pool::kChannelFirst>;
+
+  CONV_DEVICE WindowWriter(const WindowArgs&, int /*history*/, int64_t /*row*/,
+                           uint32_t /*channel*/) {}
+  CONV_DEVICE void begin(const State& /*initial*/) {}
+  // `path` is the state just after `token`.
+  CONV_DEVICE void put(int /*token*/, const State& /*path*/) {}
+  // The block has `channels` from `first_channel` on.
+  CONV_DEVICE void finish(int /*tokens*/, uint32_t /*first_channel*/, uint32_t /*channels*/) const {
+  }
+};
+
+template <typename T, int kColumns, int kChannels, ColumnAccess kAccess>
+class WindowWriter<WindowKind::kAny, T, kColumns, kChannels, kAccess> {
+ public:
+  using State = RegisterState<T, kColumns, kChannels, Pool::kChannelFirst>;
+
+  CONV_DEVICE WindowWriter(const WindowArgs& args, int history, int64_t row, uint32_t channel)
+      : args_(args),
+        history_(history),
+        has_row_(row >= 0),
+        window_(args.view, history, has_row_ ? row : 0, channel, args.scatters) {}
+
+  CONV_DEVICE void begin(const State&) {}
+
+  CONV_DEVICE void put(int token, const State& path) {
+    if (!has_row_) return;
+    if (args_.overlaps && token > 0) {
+      // The other columns are those of the window before.
+      window_.store_column(path.columns[kColumns - 1], history_ - 1);
+    } else {
+      window_.store(path);
+    }
+    window_.advance(args_.step_stride);
+  }
+
+  CONV_DEVICE void finish(int, uint32_t, uint32_t) const {}
+
+ private:
+  const WindowArgs& args_;
+  int history_;
+  bool has_row_;
+  Columns<T, kColumns, kChannels, kAccess> window_;
+};
+
+// A channel's windows are one line: the history less its oldest value, and then the tokens. Stored
+// from registers, each element would be a write of its own, and the kernel four times slower. So
+// the block gathers its lines in shared memory, and copies them as one run.
+template <typename T, int kColumns, int kChannels, ColumnAccess kAccess>
+class WindowWriter<WindowKind::kSliding, T, kColumns, kChannels, kAccess> {
+ public:
+  using State = RegisterState<T, kColumns, kChannels, Pool::kChannelFirst>;
+  using Vector = Vec<T, kChannels>;
+
+  CONV_DEVICE WindowWriter(const WindowArgs& args, int, int64_t row, uint32_t)
+      : args_(args), row_(row) {
+    alignas(kMaxVecBytes)
+        __shared__ T lines[kThreads * pitch(kMaxSlidingSteps + kColumns - 1) * kChannels];
+    lines_ = opaque_shared(lines);
+  }
+
+  CONV_DEVICE void begin(const State& initial) const {
+#pragma unroll
+    for (int column = 1; column < kColumns; ++column)
+      put_column(column - 1, initial.columns[column]);
+  }
+
+  CONV_DEVICE void put(int token, const State& path) const {
+    put_column(kColumns - 1 + token, path.columns[kColumns - 1]);
+  }
+
+  CONV_DEVICE void finish(int tokens, uint32_t first_channel, uint32_t channels) const {
+    if (row_ < 0) return;
+    __syncthreads();
+    T* const target = args_.view.template at<T>(row_, first_channel, 0);
+    const uint32_t written = kColumns - 1 + tokens;
+    if (written == args_.line_columns.value) return copy<kChannels>(target, channels, written);
+    copy<1>(target, channels, written);  // SGLang's adaptive drafts leave steps to spare.
+  }
+
+ private:
+  template <int kCount>
+  CONV_DEVICE void copy(T* target, uint32_t channels, uint32_t written) const {
+    const FastDivmod& columns = args_.line_columns;
+    const uint32_t padding = (pitch(columns.value) - columns.value) * kChannels;
+#pragma unroll 2
+    for (uint32_t i = threadIdx.x * kCount; i < channels * columns.value; i += kThreads * kCount) {
+      const T* source = lines_ + i + columns.quotient(i) / kChannels * padding;
+      if (kCount > 1 || columns.remainder(i) < written)
+        Vec<T, kCount>::load(source).store(target + i);
+    }
+  }
+
+  // The vectors from one thread's lines to the next's. It is odd, to put them in other banks.
+  static CONV_INLINE constexpr uint32_t pitch(uint32_t columns) { return columns | 1; }
+
+  CONV_DEVICE void put_column(int column, const Vector& values) const {
+    const uint32_t columns = args_.line_columns.value;
+    T* const first = lines_ + threadIdx.x * pitch(columns) * kChannels + column;
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) values.element(c).store(first + c * columns);
+  }
+
+  const WindowArgs& args_;
+  int64_t row_;
+  T* lines_;
+};
+
+}  // namespace causal_conv1d::gpu
