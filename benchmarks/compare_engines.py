@@ -135,8 +135,10 @@ def main() -> None:
     for step, speed in plan:
         rows.append(measure(step, step.engine in arguments.peers, speed))
         print(line(rows[-1], launches_of(step, "cuda")), flush=True)
-    in_mean = [row for row in rows if row.which != "chain"]
-    print(f"\n{summary(in_mean, [ENGINE])}")
+    chains = [row for row in rows if row.which == "chain"]
+    print(f"\n{summary([row for row in rows if row not in chains], [ENGINE])}")
+    if line_of_chains := summary(chains, [ENGINE]):
+        print(f"{line_of_chains} These are SGLang's chains.")
     print("- The convolution is about 2% of a server's GPU time, so a whole server gains little.")
 
 

@@ -109,5 +109,5 @@ def steps_of(engine: Literal["vLLM", "SGLang"], verify: Literal["drafts", "tree"
 
 
 STEPS = steps_of("vLLM", "drafts") + steps_of("SGLang", "tree")
-# They stay out of the mean, in which each engine has the same number of rows.
+# They have a mean of their own, so that in the other each engine has as many rows.
 CHAINS = [Step("SGLang", "chain", str(batch), (DRAFTS,) * batch) for batch in BATCHES]
