@@ -426,7 +426,10 @@ REAL_CALLS = {
         prefill(512, 8192, 8192, vllm_pool(3)),
         forward(taps=4, channels=4),
     ),
-    "vLLM: LFM3 prefills": (prefill(4, 8192, 2048, vllm_pool(6), width=7), forward(taps=8)),
+    "vLLM: LFM3 prefills": (
+        prefill(4, 8192, 2048, vllm_pool(6), width=7),
+        fast_forward(taps=8, varlen=CU_SEQLENS),
+    ),
     "vLLM: decodes": (
         update(256, 8192, vllm_pool(3), slots=True),
         decode(columns=3, pool=LAST, float32=0, one_token=1),

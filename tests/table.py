@@ -463,6 +463,19 @@ def fast_prefills(draw):
         yield draw.prefill(264, ((150, 2, 1, 97), 3), "cl", **options)
 
 
+def wide_fast_prefills(draw):
+    """LFM3's, whose history reaches across several short sequences."""
+    for width in range(5, 9):
+        for length, options in prefill_options(draw):
+            options = draw.common() | options | {"dtype": draw.choice(DTYPES[:2])}
+            yield Prefill((1, draw.choice([8, 72]), length), "cl", width=width, **options)
+        for initial, final in [(False, None), (False, "new"), (True, "new"), (True, "aliased")]:
+            lengths = (15, *draw.sample([0, 1, 5, 6, 7, 8, 25], 7))
+            states = {"initial": initial, "final": final, "state_layout": draw.choice(MAIN_LAYOUTS)}
+            options = {"width": width, "lengths": lengths, "dtype": draw.choice(DTYPES[:2])}
+            yield draw.conv((1, 8, 70), "cl", **options, **states)
+
+
 def types(draw):
     for dtype, other in product(DTYPES, DTYPES):
         mix = {"dtype": dtype, "weight_dtype": other}
@@ -938,6 +951,7 @@ GROUPS = {
         sequence_ids,
         varlen_batches,
         fast_prefills,
+        wide_fast_prefills,
         types,
         instantiations,
         masked_instantiations,

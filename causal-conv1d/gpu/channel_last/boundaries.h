@@ -27,20 +27,20 @@ struct VarlenIndex {
         pad_slot(conv.states.pad_slot) {}
 };
 
-// Only the narrow window takes varlen batches.
+template <int kTaps>
 struct TokenMasks {
-  uint32_t tokens_by_lag[kNarrowWindow] = {};  // bit t: the tap at this lag counts at token t
+  uint32_t tokens_by_lag[kTaps] = {};  // bit t: the tap at this lag counts at token t
 
   CONV_DEVICE TapMask operator[](int token) const {
     TapMask taps = 0;
 #pragma unroll
-    for (int lag = 0; lag < kNarrowWindow; ++lag) taps |= (tokens_by_lag[lag] >> token & 1) << lag;
+    for (int lag = 0; lag < kTaps; ++lag) taps |= (tokens_by_lag[lag] >> token & 1) << lag;
     return taps;
   }
 };
 
 // With kSlots, a sequence's slot may mark it as padding or as wrong.
-template <Varlen kVarlen, int kTokens, bool kSlots = false>
+template <Varlen kVarlen, int kTaps, int kTokens, bool kSlots = false>
 struct Boundaries {
   CONV_DEVICE explicit Boundaries(const VarlenIndex&) {}
   // Moves to the run that starts at token `first`.
@@ -49,12 +49,12 @@ struct Boundaries {
   // Whether every tap counts at every token of the run.
   CONV_DEVICE bool none_in_reach() const { return true; }
   // Only after `none_in_reach`.
-  CONV_DEVICE TokenMasks masks() const { return {}; }
+  CONV_DEVICE TokenMasks<kTaps> masks() const { return {}; }
 };
 
 // Compares the ids of the tokens with those that they reach back to, by the rule of same_id.
-template <int kTokens>
-class Boundaries<Varlen::kSeqIdx, kTokens> {
+template <int kTaps, int kTokens>
+class Boundaries<Varlen::kSeqIdx, kTaps, kTokens> {
  public:
   CONV_DEVICE explicit Boundaries(const VarlenIndex& index) : seq_idx_(index.seq_idx) {}
 
@@ -76,11 +76,11 @@ class Boundaries<Varlen::kSeqIdx, kTokens> {
     return ids_[0] >= 0 && differences == 0;
   }
 
-  CONV_DEVICE TokenMasks masks() const {
-    TokenMasks masks;
+  CONV_DEVICE TokenMasks<kTaps> masks() const {
+    TokenMasks<kTaps> masks;
 #pragma unroll
-    for (int i = 0; i < kTokens * kNarrowWindow; ++i) {
-      const int token = i / kNarrowWindow, lag = i % kNarrowWindow;
+    for (int i = 0; i < kTokens * kTaps; ++i) {
+      const int token = i / kTaps, lag = i % kTaps;
       const int32_t id = ids_[kHistory + token];
       if (id >= 0 && ids_[kHistory + token - lag] == id) masks.tokens_by_lag[lag] |= 1 << token;
     }
@@ -88,7 +88,7 @@ class Boundaries<Varlen::kSeqIdx, kTokens> {
   }
 
  private:
-  static constexpr int kHistory = kNarrowWindow - 1;
+  static constexpr int kHistory = kTaps - 1;
 
   const IndexView& seq_idx_;
   int32_t ids_[kHistory + kTokens];
@@ -96,8 +96,8 @@ class Boundaries<Varlen::kSeqIdx, kTokens> {
 
 // On a busy card, each step of a binary search in global memory would take as long as loading the
 // tokens does. So the block copies all the offsets to shared memory, and searches there.
-template <int kTokens, bool kSlots>
-class Boundaries<Varlen::kCuSeqlens, kTokens, kSlots> {
+template <int kTaps, int kTokens, bool kSlots>
+class Boundaries<Varlen::kCuSeqlens, kTaps, kTokens, kSlots> {
  public:
   CONV_DEVICE explicit Boundaries(const VarlenIndex& index)
       : index_(index), sequences_(index.sequences) {
@@ -136,17 +136,17 @@ class Boundaries<Varlen::kCuSeqlens, kTokens, kSlots> {
   // Also finds the first token's sequence, for `masks`.
   CONV_DEVICE bool none_in_reach() {
     sequence_ = last_start_up_to(first_, sequences_ + 1, [&](int i) { return offsets_[i]; });
-    return sequence_ < sequences_ && start_of(sequence_) <= 1 - kNarrowWindow &&
+    return sequence_ < sequences_ && start_of(sequence_) <= 1 - kTaps &&
            start_of(sequence_ + 1) >= kTokens && status_of(sequence_) == Status::kLive;
   }
 
-  CONV_DEVICE TokenMasks masks() const {
-    TokenMasks masks;
+  CONV_DEVICE TokenMasks<kTaps> masks() const {
+    TokenMasks<kTaps> masks;
 #pragma unroll 1
     for (int i = sequence_; i < sequences_ && start_of(i) < kTokens; ++i) {
       const Status status = status_of(i);
 #pragma unroll
-      for (int lag = 0; lag < kNarrowWindow; ++lag) {
+      for (int lag = 0; lag < kTaps; ++lag) {
         // Each token of a wrong slot gets one tap, like a first token, and so is left to
         // begin_sequence.
         if (status == Status::kLive || (status == Status::kBadSlot && lag == 0))

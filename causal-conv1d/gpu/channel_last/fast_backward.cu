@@ -83,7 +83,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
   pdl_wait();
   pdl_launch_dependents();
 
-  Boundaries<kVarlen, kChunkTokens> boundaries(args.varlen);
+  Boundaries<kVarlen, kNarrowWindow, kChunkTokens> boundaries(args.varlen);
   // Without cp.async, waiting for a chunk's ids would wait for the pipeline's loads too. So they
   // are loaded a chunk ahead, with its tokens.
   constexpr bool kIdsAhead = !AsyncCopy::kAvailable;
@@ -126,7 +126,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
           pipeline.continue_with({cursor(args.x, next), dout_cursor(next)}, next.steps);
         }
         bool is_unmasked = true;
-        TokenMasks masks;
+        TokenMasks<kNarrowWindow> masks;
         if constexpr (kIdsAhead) {
           is_unmasked = boundaries.none_in_reach();
           if (!is_unmasked) masks = boundaries.masks();

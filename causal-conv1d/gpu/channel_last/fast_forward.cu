@@ -77,7 +77,7 @@ __global__ void CONV_LAUNCH_BOUNDS(
   pdl_wait();
   if (kServesStates) pdl_launch_dependents();  // An engine's short prefills gain from it.
 
-  Boundaries<kVarlen, kTokens, kServesStates> boundaries(args.varlen);
+  Boundaries<kVarlen, kTaps, kTokens, kServesStates> boundaries(args.varlen);
   boundaries.load(batch, first);
   typename ThreadSeam::Slices inputs[kTokens];
 #pragma unroll
@@ -96,7 +96,7 @@ __global__ void CONV_LAUNCH_BOUNDS(
 
   TokenCursor out = start.cursor<T>(seam.own_part(args.out));
   if (!boundaries.none_in_reach()) {
-    const TokenMasks masks = boundaries.masks();
+    const auto masks = boundaries.masks();
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
       const TapMask taps = args.layout.taps & masks[i];

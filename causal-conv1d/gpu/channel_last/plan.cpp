@@ -14,17 +14,17 @@ bool final_state_is_tokens(const Call& call, int channels) {
          (!states.values || moves_like_x(conv, states.values, channels));
 }
 
-ChannelLastFastForward::StateBlocks plan_state_blocks(const Call& call, int channels) {
+// The pools of vLLM and SGLang move as vectors, at the widths of their models.
+ColumnAccess slot_access(const Call& call, int channels) {
   const Conv& conv = call.conv;
   const View& pool = conv.states.values;
-  const ItemGrid grid(conv.channels / channels, kThreads);
-  // The pools of vLLM and SGLang, at the widths of their models.
   const int history = conv.filter.history();
-  const bool may_move_vectors = is_initial_states(conv, call.final_states) &&
-                                pool.dtype == conv.x.dtype && conv.states.columns == history &&
-                                history >= 2;
-  return {static_cast<uint32_t>(grid.blocks(conv.sequences)), grid,
-          may_move_vectors ? column_access(pool, history, channels) : ColumnAccess::kByElement};
+  if (!is_initial_states(conv, call.final_states) || pool.dtype != conv.x.dtype ||
+      conv.states.columns != history)
+    return ColumnAccess::kByElement;
+  const ColumnAccess access = column_access(pool, history, channels);
+  const bool is_compiled = access != ColumnAccess::kAsMatrix || history == 2 || history == 3;
+  return is_compiled ? access : ColumnAccess::kByElement;
 }
 
 bool fits_thread_tiling(const Conv& conv) {
@@ -108,8 +108,9 @@ std::optional<ChannelLastFastForward> ChannelLastFastForward::plan(const Call& c
   const bool wastes = !is_small && 100 * overlap > tuning.max_overlap_percent * conv.length;
   if (conv.length < tokens || wastes) return {};
 
-  const bool is_wide =
-      taps > kNarrowWindow || (is_varlen(conv) && !has_fewer(tuning.wide_thread_elements));
+  const bool is_wide = taps > kNarrowWindow
+                           ? !is_varlen(conv)
+                           : is_varlen(conv) && !has_fewer(tuning.wide_thread_elements);
   const int most = std::min(is_wide ? tuning.wide_forward_channels : tuning.fast_forward_channels,
                             channels_in_8_bytes(conv));
   const int channels =
@@ -136,7 +137,9 @@ std::optional<ChannelLastFastForward> ChannelLastFastForward::plan(const Call& c
   const bool overlaps = overlaps_initial_states(conv, call.final_states);
   launch.handles_states = final_state_is_tokens(call, channels) && !overlaps;
   if (options_of(call) & (kVarlenStates | kSlots)) {
-    launch.state_blocks = plan_state_blocks(call, channels);
+    const ItemGrid grid(groups, kThreads);
+    launch.state_blocks = {static_cast<uint32_t>(grid.blocks(conv.sequences)), grid,
+                           slot_access(call, channels)};
     launch.blocks += launch.state_blocks.count;
     launch.handles_states =
         final_state_is_tokens(call, 1) && (!overlaps || is_initial_states(conv, call.final_states));

@@ -49,6 +49,7 @@ struct ChannelLastFastForward : MainLaunch {
       // LFM3's 7 taps.
       Instance<k16Bit, 8, 4, kTileTokens, Varlen::kNone, false>,
       Instance<kAnyType, 8, 2, kTileTokens, Varlen::kNone, false>,
+      Instance<k16Bit, 8, 2, kTileTokens, Varlen::kCuSeqlens, false>,
       Instance<k16Bit, 8, 2, kTileTokens, Varlen::kNone, false, Fusion::kGated>,
       // LFM2, Canon layers, and Qwen3-Next with its kin.
       Fusing<2, kTileTokens, Fusion::kGated>, Fusing<2, kTileTokens, Fusion::kResidual>,

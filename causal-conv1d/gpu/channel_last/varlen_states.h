@@ -7,20 +7,19 @@
 
 namespace causal_conv1d::gpu {
 
-// Calls `visit(slot)` with a thread's Columns of a slot of 2 or 3, which move as whole vectors.
-template <typename T, int kChannels, typename Visit>
+// Calls `visit(slot)` with a thread's Columns of a slot that moves as whole vectors. A matrix has 2
+// or 3 columns.
+template <typename T, int kTaps, int kChannels, typename Visit>
 CONV_DEVICE void with_vector_slot(ColumnAccess access, const States& states, int64_t slot,
                                   int64_t channel, Visit visit) {
-  const auto with_columns = [&](auto count) {
-    constexpr int kColumns = decltype(count)::value;
-    if (access == ColumnAccess::kByColumn)
-      return visit(Columns<T, kColumns, kChannels, ColumnAccess::kByColumn>(states.values, kColumns,
-                                                                            slot, channel));
-    visit(Columns<T, kColumns, kChannels, ColumnAccess::kAsMatrix>(states.values, kColumns, slot,
-                                                                   channel));
-  };
-  if (states.columns == 3) return with_columns(std::integral_constant<int, 3>());
-  with_columns(std::integral_constant<int, 2>());
+  constexpr ColumnAccess kByColumn = ColumnAccess::kByColumn, kAsMatrix = ColumnAccess::kAsMatrix;
+  const int history = static_cast<int>(states.columns);
+  if (kTaps > kNarrowWindow || access == kByColumn)
+    return visit(
+        Columns<T, kTaps - 1, kChannels, kByColumn>(states.values, history, slot, channel));
+  if (history == 3)
+    return visit(Columns<T, 3, kChannels, kAsMatrix>(states.values, 3, slot, channel));
+  visit(Columns<T, 2, kChannels, kAsMatrix>(states.values, 2, slot, channel));
 }
 
 // A thread owns a few channels of one sequence's state. It writes the first outputs, which read the
@@ -31,7 +30,6 @@ CONV_DEVICE void begin_sequence(const Seam<kFusion, T, kChannels>& seam, const C
                                 const WindowLayout& layout, const SequenceFinder& finder,
                                 uint32_t index, int64_t channel, const View& whole_out,
                                 const StateTarget& final_states, ColumnAccess access) {
-  static_assert(kTaps == kNarrowWindow, "slots move as vectors only with a history of 2 or 3");
   using Token = Vec<T, kChannels>;
   // A thread waits twice: for the indices with the filter, and then for its tokens with the state.
   auto indices = finder.locate(index);
@@ -76,11 +74,12 @@ CONV_DEVICE void begin_sequence(const Seam<kFusion, T, kChannels>& seam, const C
   if (access == ColumnAccess::kByElement) {
     load_history<true>(state, seam, conv, layout, start);
   } else if (sequence.has_state) {
-    with_vector_slot<T, kChannels>(access, conv.states, sequence.slot, channel, [&](auto slot) {
-      const auto stored = slot.unpack(slot.load(0));
+    with_vector_slot<T, kTaps, kChannels>(access, conv.states, sequence.slot, channel,
+                                          [&](auto slot) {
+                                            const auto stored = slot.unpack(slot.load(0));
 #pragma unroll
-      for (const Token& column : stored.columns) push(column);
-    });
+                                            for (const Token& column : stored.columns) push(column);
+                                          });
   }
   fill_window<true>(window, state, conv, layout, start);
 
@@ -95,12 +94,14 @@ CONV_DEVICE void begin_sequence(const Seam<kFusion, T, kChannels>& seam, const C
   const auto token_at = [&](int lag) { return state[lag]; };
   if (access == ColumnAccess::kByElement)
     return store_final_state<T, kTaps>(conv, final_states, sequence.slot, channel, token_at);
-  with_vector_slot<T, kChannels>(access, conv.states, sequence.slot, channel, [&](auto slot) {
-    typename decltype(slot)::State latest = {};
+  with_vector_slot<T, kTaps, kChannels>(access, conv.states, sequence.slot, channel,
+                                        [&](auto slot) {
+                                          typename decltype(slot)::State latest = {};
 #pragma unroll
-    for (int lag = kTaps - 1; lag > 0; --lag) latest.push(state[lag]);
-    slot.store(latest);
-  });
+                                          for (int lag = kTaps - 1; lag > 0; --lag)
+                                            latest.push(state[lag]);
+                                          slot.store(latest);
+                                        });
 }
 
 }  // namespace causal_conv1d::gpu

@@ -101,11 +101,21 @@ class WindowWriter<WindowKind::kSliding, T, kColumns, kChannels, kAccess> {
   CONV_DEVICE void copy(T* target, uint32_t channels, uint32_t written) const {
     const FastDivmod& columns = args_.line_columns;
     const uint32_t padding = (pitch(columns.value) - columns.value) * kChannels;
-#pragma unroll 2
-    for (uint32_t i = threadIdx.x * kCount; i < channels * columns.value; i += kThreads * kCount) {
-      const T* source = lines_ + i + columns.quotient(i) / kChannels * padding;
-      if (kCount > 1 || columns.remainder(i) < written)
-        Vec<T, kCount>::load(source).store(target + i);
+    const uint32_t end = channels * columns.value, step = kThreads * kCount;
+#pragma unroll 1
+    for (uint32_t first = threadIdx.x * kCount; first < end; first += kCopiesInFlight * step) {
+      Vec<T, kCount> values[kCopiesInFlight] = {};
+#pragma unroll
+      for (uint32_t copy = 0, i = first; copy < kCopiesInFlight; ++copy, i += step) {
+        if (i < end)
+          values[copy] =
+              Vec<T, kCount>::load(lines_ + i + columns.quotient(i) / kChannels * padding);
+      }
+#pragma unroll
+      for (uint32_t copy = 0, i = first; copy < kCopiesInFlight; ++copy, i += step) {
+        if (i < end && (kCount > 1 || columns.remainder(i) < written))
+          values[copy].store(target + i);
+      }
     }
   }
 

@@ -75,7 +75,11 @@ def causal_conv1d_update(
         raise _checks.ArgumentError("conv_state_indices must be given, got None")
     if slots.dim() == 2:  # a block table
         slots = slots.select(1, 0)
-    if x.dtype != conv_state.dtype:
+    is_plain = num_accepted_tokens is None and query_start_loc is None
+    result_dtype = x.dtype if out is None else out.dtype
+    if out is None and not is_plain and conv_state.dtype == torch.float32:
+        x = x.float()  # The fast kernel for drafts needs one type throughout.
+    elif x.dtype != conv_state.dtype:
         rounded = _rounded(x, conv_state.dtype)
         x = x.clone() if out is None and rounded is x else rounded  # The caller's must survive.
     if out is None:
@@ -85,7 +89,7 @@ def causal_conv1d_update(
             f"out must have the shape of x, {tuple(x.shape)}, got {tuple(out.shape)}"
         )
 
-    if num_accepted_tokens is None and query_start_loc is None:
+    if is_plain:
         pool, slots = _common.history(conv_state, weight), _common.first(x.shape[0], slots)
         return _functions.causal_conv1d_update(
             x, pool, weight, bias, activation, None, slots, pad_slot_id=null_block_id, out=out
@@ -105,7 +109,7 @@ def causal_conv1d_update(
         pad_slot_id=null_block_id,
         out=tokens if out is x else _with_three_axes(out, is_varlen),
     )
-    return out
+    return out if out.dtype == result_dtype else out.to(result_dtype)
 
 
 def _check_width(weight: Tensor) -> None:
