@@ -41,9 +41,8 @@ constexpr int kGenericLoadsInFlight = 8;
 constexpr int kTokensInFlight = 4;
 constexpr int kMaxStagedOutputs = 24;  // the longest output that goes through shared memory
 
-// Drafts: sliding windows, which go through shared memory.
+// Drafts. The most steps of sliding windows that go through shared memory.
 constexpr int kMaxSlidingSteps = 16;
-constexpr int kCopiesInFlight = 8;
 
 // The auxiliary kernels, and the sums over a block.
 constexpr int kPartialSumsInFlight = 16, kStateColumnsInFlight = 4;

@@ -68,7 +68,6 @@ template <typename T, int kColumns, int kChannels, ColumnAccess kAccess>
 class WindowWriter<WindowKind::kSliding, T, kColumns, kChannels, kAccess> {
  public:
   using State = RegisterState<T, kColumns, kChannels, Pool::kChannelFirst>;
-  using Vector = Vec<T, kChannels>;
 
   CONV_DEVICE WindowWriter(const WindowArgs& args, int, int64_t row, uint32_t)
       : args_(args), row_(row) {
@@ -92,37 +91,37 @@ class WindowWriter<WindowKind::kSliding, T, kColumns, kChannels, kAccess> {
     __syncthreads();
     T* const target = args_.view.template at<T>(row_, first_channel, 0);
     const uint32_t written = kColumns - 1 + tokens;
-    if (written == args_.line_columns.value) return copy<kChannels>(target, channels, written);
-    copy<1>(target, channels, written);  // SGLang's adaptive drafts leave steps to spare.
+    if (written == args_.line_columns.value) return copy_vectors(target, channels);
+    copy_first_columns(target, channels, written);
   }
 
  private:
-  template <int kCount>
-  CONV_DEVICE void copy(T* target, uint32_t channels, uint32_t written) const {
+  CONV_DEVICE void copy_vectors(T* target, uint32_t channels) const {
     const FastDivmod& columns = args_.line_columns;
-    const uint32_t padding = (pitch(columns.value) - columns.value) * kChannels;
-    const uint32_t end = channels * columns.value, step = kThreads * kCount;
-#pragma unroll 1
-    for (uint32_t first = threadIdx.x * kCount; first < end; first += kCopiesInFlight * step) {
-      Vec<T, kCount> values[kCopiesInFlight] = {};
-#pragma unroll
-      for (uint32_t copy = 0, i = first; copy < kCopiesInFlight; ++copy, i += step) {
-        if (i < end)
-          values[copy] =
-              Vec<T, kCount>::load(lines_ + i + columns.quotient(i) / kChannels * padding);
-      }
-#pragma unroll
-      for (uint32_t copy = 0, i = first; copy < kCopiesInFlight; ++copy, i += step) {
-        if (i < end && (kCount > 1 || columns.remainder(i) < written))
-          values[copy].store(target + i);
-      }
+#pragma unroll 2
+    for (uint32_t i = threadIdx.x; i < channels / kChannels * columns.value; i += kThreads) {
+      const T* source = lines_ + i * kChannels + columns.quotient(i) * padding();
+      Vec<T, kChannels>::load(source).store(target + i * kChannels);
+    }
+  }
+
+  // SGLang's adaptive drafts leave steps to spare. Neighbouring threads still write neighbours.
+  CONV_DEVICE void copy_first_columns(T* target, uint32_t channels, uint32_t count) const {
+    const uint32_t column = threadIdx.x % count, channels_at_once = kThreads / count;
+    if (threadIdx.x >= channels_at_once * count) return;
+#pragma unroll 4
+    for (uint32_t channel = threadIdx.x / count; channel < channels; channel += channels_at_once) {
+      const uint32_t i = channel * args_.line_columns.value + column;
+      Vec<T, 1>::load(lines_ + i + channel / kChannels * padding()).store(target + i);
     }
   }
 
   // The vectors from one thread's lines to the next's. It is odd, to put them in other banks.
   static CONV_INLINE constexpr uint32_t pitch(uint32_t columns) { return columns | 1; }
+  // The elements that this leaves after each thread's lines.
+  CONV_DEVICE uint32_t padding() const { return args_.line_columns.value % 2 ? 0 : kChannels; }
 
-  CONV_DEVICE void put_column(int column, const Vector& values) const {
+  CONV_DEVICE void put_column(int column, const Vec<T, kChannels>& values) const {
     const uint32_t columns = args_.line_columns.value;
     T* const first = lines_ + threadIdx.x * pitch(columns) * kChannels + column;
 #pragma unroll
