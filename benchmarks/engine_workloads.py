@@ -11,7 +11,7 @@ from fused_workloads import PROMPTS
 
 WIDTH, DRAFTS = 4, 4
 HISTORY = WIDTH - 1
-LINE = DRAFTS + HISTORY - 1  # the values that a chain's sliding windows share
+SLIDING_COLUMNS = DRAFTS + HISTORY - 1  # those that a chain's windows share
 FIRST_CHILD, NEXT_SIBLING = (1, 3, -1, -1), (-1, 2, -1, -1)
 
 Arguments = dict[str, Any]
@@ -41,7 +41,7 @@ class Step:
 
     @property
     def bytes_moved(self) -> int:
-        windows = {"tree": DRAFTS * HISTORY, "chain": LINE}.get(self.which, 0)
+        windows = {"tree": DRAFTS * HISTORY, "chain": SLIDING_COLUMNS}.get(self.which, 0)
         values = 2 * sum(self.lengths) + len(self.lengths) * (HISTORY + self.columns + windows)
         return values * self.channels * torch.bfloat16.itemsize
 
@@ -87,7 +87,9 @@ class Step:
             "intermediate_state_indices": indices(range(count)),
         }
         if self.which == "chain":
-            windows = normal(count, self.channels, LINE).unfold(2, HISTORY, 1).transpose(1, 2)
+            windows = (
+                normal(count, self.channels, SLIDING_COLUMNS).unfold(2, HISTORY, 1).transpose(1, 2)
+            )
             return shared | {"intermediate_conv_window": windows}
         return shared | {
             "intermediate_conv_window": normal(count, DRAFTS, self.channels, HISTORY),

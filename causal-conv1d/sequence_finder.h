@@ -7,7 +7,8 @@
 
 namespace causal_conv1d {
 
-// Needs a batch entry of at most INT32_MAX tokens. No index value leads outside a tensor.
+// Needs a batch entry of at most INT32_MAX tokens, and `slot_of` where there is a `pad_slot`. No
+// index value leads outside a tensor.
 class SequenceFinder {
  public:
   struct Indices {

@@ -839,10 +839,11 @@ def sliding_drafts(draw):
 
 def long_ragged_trees(draw):
     """A block holds the parents of up to 128 tokens. The windows bound a ragged one's length."""
-    for longest, windows in product((128, 129), ("cf", None)):
+    for longest, windows in (128, "cf"), (128, "cl"), (129, "cf"):
         lengths = 3, longest, 0, 70
         options = draw.draft_options(lengths, tree="deep", windows=windows, spare_steps=0, **MATRIX)
-        yield Draft((1, 4, sum(lengths)), lengths=lengths, **options)
+        live = {"slots": (2, 0, 3, 1), "pad_slot_id": None}
+        yield Draft((1, 4, sum(lengths)), lengths=lengths, **options | live)
 
 
 def other_short_drafts(draw):

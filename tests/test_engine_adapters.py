@@ -128,6 +128,15 @@ def test_a_call_is_one_launch_and_allocates_only_its_result(kernel, native, call
     )
 
 
+def test_drafts_into_a_float32_pool_take_the_fast_kernel(kernel, gpu):
+    call = call_of(engine_calls.vllm_drafts, pool_dtype=torch.float32)
+    arguments = call.arguments(gpu, torch.bfloat16)
+    with kernel.routes.record(gpu) as launches:
+        result = call.ours(kernel)(**arguments)
+    assert [each.kernel for each in launches] == ["fast_draft"]
+    check(call, result, arguments, torch.bfloat16)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("call", VLLM_STEPS + SGLANG_STEPS + DISPATCH_STEPS, ids=str)
 def test_a_cuda_graph_captures_it(kernel, call):

@@ -131,6 +131,13 @@ FORCED = [
 ]
 
 
+@pytest.mark.parametrize(("longest", "name"), [(128, "fast_draft"), (129, "general_draft")])
+def test_the_windows_bound_a_ragged_tree(kernel, gpu, longest, name):
+    case = Draft((1, 4, longest + 70), lengths=(longest, 70), tree="deep", windows="cf")
+    launches = launches_of(kernel, gpu, lambda kernel: case.check(kernel, gpu))
+    assert [each.kernel for each in launches] == [name]
+
+
 @pytest.mark.parametrize(("name", "case"), FORCED, ids=str)
 def test_a_forced_kernel_runs_and_is_right(kernel, gpu, name, case):
     launches = launches_of(kernel, gpu, lambda kernel: case.check(kernel, gpu), kernel=name)

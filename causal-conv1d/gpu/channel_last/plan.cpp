@@ -108,6 +108,7 @@ std::optional<ChannelLastFastForward> ChannelLastFastForward::plan(const Call& c
   const bool wastes = !is_small && 100 * overlap > tuning.max_overlap_percent * conv.length;
   if (conv.length < tokens || wastes) return {};
 
+  // More channels share the work on a long history or on boundaries. With both, registers run out.
   const bool is_wide = taps > kNarrowWindow
                            ? !is_varlen(conv)
                            : is_varlen(conv) && !has_fewer(tuning.wide_thread_elements);

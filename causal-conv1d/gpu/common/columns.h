@@ -49,9 +49,8 @@ class Columns {
     for_each_column(first_, [&](int held, T* target) { put(state.columns[held], target); });
   }
 
-  // Writes one column, or nothing where `column` is negative.
   CONV_DEVICE void store_column(const Column& values, int column) const {
-    if (column >= 0) put(values, first_ + column * view_.time_stride);
+    put(values, first_ + column * view_.time_stride);
   }
 
   CONV_DEVICE int history() const { return history_; }

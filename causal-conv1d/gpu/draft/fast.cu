@@ -72,8 +72,10 @@ __global__ void CONV_LAUNCH_BOUNDS(
   using State = typename ThreadColumns::State;
   const uint32_t first_group = args.blocks_per_sequence.remainder(blockIdx.x) * kThreads;
   const bool has_channel = (first_group + threadIdx.x) * kChannels < args.channels;
-  // A spare thread stays for the barriers of the tree and the windows. It repeats the loads of the
-  // block's first thread.
+  // A spare thread stays for the barriers of a tree or of sliding windows. It repeats the work of
+  // the block's first thread, but writes no tensor.
+  static_assert(kWindowKind != WindowKind::kSliding || kPool == ColumnAccess::kAsMatrix,
+                "SlotWriter would store a spare thread's history");
   if (!has_channel && !kWindows) return;
   const uint32_t channel = (first_group + (has_channel ? threadIdx.x : 0)) * kChannels;
   const ThreadSeam seam(args.fusion, channel);
@@ -203,7 +205,7 @@ void launch(const FastDraft& plan, const Call& call, const Workspace& workspace)
                      {conv.filter, conv.filter.dilation},
                      DraftTree(call.drafts),
                      {windows.values, windows.step_stride, plan.scatters_windows,
-                      windows_overlap(windows, conv.filter.history()), plan.line_columns},
+                      windows_overlap(windows, conv.filter.history()), plan.sliding_columns},
                      FusionArgs(call)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
     return fast_draft_kernel<TypeOf<decltype(type)>, keys...>;

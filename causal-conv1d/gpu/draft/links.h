@@ -1,5 +1,5 @@
-// Turns a tree's links into parents, inside the kernel that then reads them. Every block of a
-// sequence writes the same values, so none waits for another.
+// Finds a tree's parents. Where they come as links, every block of a sequence works them out and
+// writes the same values, so none waits for another.
 #pragma once
 
 #include "../common/vendor.h"
@@ -34,8 +34,8 @@ class SharedTree {
     return tree_.locate_links(kMayBranch && threadIdx.x < length, batch, threadIdx.x);
   }
 
-  // Call it before issuing any other load. On NVIDIA, a later wait for the links may be one for
-  // that load too, as loads share a few scoreboards.
+  // Call it before loading any tokens. On NVIDIA, a later wait for the links may be one for
+  // the tokens too, as loads share a few scoreboards.
   CONV_DEVICE void share(const DraftTree::LinkIndices& own) const {
     if constexpr (kMayBranch) table_->links[threadIdx.x] = own.links();
   }

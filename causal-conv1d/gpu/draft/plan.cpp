@@ -73,7 +73,7 @@ std::optional<FastDraft> FastDraft::plan(const Call& call, const Device&, const 
   FastDraft launch = with_grid<FastDraft>(conv, channels);
   launch.keys = keys;
   if (window_kind(call, channels) == WindowKind::kSliding)
-    launch.line_columns = FastDivmod(windows.values.channel_stride);
+    launch.sliding_columns = FastDivmod(windows.values.channel_stride);
   launch.scatters_windows = channels > 1 && window_access(windows, history, channels) !=
                                                 column_access(pool, history, channels);
   return launch;

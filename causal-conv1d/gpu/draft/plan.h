@@ -52,8 +52,8 @@ struct FastDraft : MainLaunch {
       Chains<4, false, Fusion::kSplit>>;
 
   FastDivmod blocks_per_sequence;
-  FastDivmod line_columns;  // of sliding windows: the values that a channel has in a row
-  bool scatters_windows;    // they can't be moved as the pool is
+  FastDivmod sliding_columns;  // those that a channel's sliding windows share
+  bool scatters_windows;       // they can't be moved as the pool is
 
   static std::optional<FastDraft> plan(const Call&, const Device&, const Tuning&);
 };

@@ -11,12 +11,12 @@ struct WindowArgs {
   View view;
   int64_t step_stride;
   bool scatters, overlaps;
-  FastDivmod line_columns;
+  FastDivmod sliding_columns;
 };
 
 template <WindowKind kKind, typename T, int kColumns, int kChannels, ColumnAccess kAccess>
 struct WindowWriter {
-  using State = RegisterState<T, kColumns, kChannels, Pool::kChannelFirst>;
+  using State = typename Columns<T, kColumns, kChannels, kAccess>::State;
 
   CONV_DEVICE WindowWriter(const WindowArgs&, int /*history*/, int64_t /*row*/,
                            uint32_t /*channel*/) {}
@@ -31,7 +31,7 @@ struct WindowWriter {
 template <typename T, int kColumns, int kChannels, ColumnAccess kAccess>
 class WindowWriter<WindowKind::kAny, T, kColumns, kChannels, kAccess> {
  public:
-  using State = RegisterState<T, kColumns, kChannels, Pool::kChannelFirst>;
+  using State = typename Columns<T, kColumns, kChannels, kAccess>::State;
 
   CONV_DEVICE WindowWriter(const WindowArgs& args, int history, int64_t row, uint32_t channel)
       : args_(args),
@@ -61,19 +61,19 @@ class WindowWriter<WindowKind::kAny, T, kColumns, kChannels, kAccess> {
   Columns<T, kColumns, kChannels, kAccess> window_;
 };
 
-// A channel's windows are one line: the history less its oldest value, and then the tokens. Stored
-// from registers, each element would be a write of its own, and the kernel four times slower. So
-// the block gathers its lines in shared memory, and copies them as one run.
+// A channel's windows share their columns: the history less its oldest value, and then the tokens.
+// Stored from registers, each element would be a write of its own, and the kernel five times
+// slower. So the block stages its columns in shared memory, and copies them as one run.
 template <typename T, int kColumns, int kChannels, ColumnAccess kAccess>
 class WindowWriter<WindowKind::kSliding, T, kColumns, kChannels, kAccess> {
  public:
-  using State = RegisterState<T, kColumns, kChannels, Pool::kChannelFirst>;
+  using State = typename Columns<T, kColumns, kChannels, kAccess>::State;
 
   CONV_DEVICE WindowWriter(const WindowArgs& args, int, int64_t row, uint32_t)
       : args_(args), row_(row) {
     alignas(kMaxVecBytes)
-        __shared__ T lines[kThreads * pitch(kMaxSlidingSteps + kColumns - 1) * kChannels];
-    lines_ = opaque_shared(lines);
+        __shared__ T staged[kThreads * pitch(kMaxSlidingSteps + kColumns - 1) * kChannels];
+    staged_ = opaque_shared(staged);
   }
 
   CONV_DEVICE void begin(const State& initial) const {
@@ -91,16 +91,16 @@ class WindowWriter<WindowKind::kSliding, T, kColumns, kChannels, kAccess> {
     __syncthreads();
     T* const target = args_.view.template at<T>(row_, first_channel, 0);
     const uint32_t written = kColumns - 1 + tokens;
-    if (written == args_.line_columns.value) return copy_vectors(target, channels);
+    if (written == args_.sliding_columns.value) return copy_vectors(target, channels);
     copy_first_columns(target, channels, written);
   }
 
  private:
   CONV_DEVICE void copy_vectors(T* target, uint32_t channels) const {
-    const FastDivmod& columns = args_.line_columns;
+    const FastDivmod& columns = args_.sliding_columns;
 #pragma unroll 2
     for (uint32_t i = threadIdx.x; i < channels / kChannels * columns.value; i += kThreads) {
-      const T* source = lines_ + i * kChannels + columns.quotient(i) * padding();
+      const T* source = staged_ + i * kChannels + columns.quotient(i) * padding();
       Vec<T, kChannels>::load(source).store(target + i * kChannels);
     }
   }
@@ -111,26 +111,26 @@ class WindowWriter<WindowKind::kSliding, T, kColumns, kChannels, kAccess> {
     if (threadIdx.x >= channels_at_once * count) return;
 #pragma unroll 4
     for (uint32_t channel = threadIdx.x / count; channel < channels; channel += channels_at_once) {
-      const uint32_t i = channel * args_.line_columns.value + column;
-      Vec<T, 1>::load(lines_ + i + channel / kChannels * padding()).store(target + i);
+      const uint32_t i = channel * args_.sliding_columns.value + column;
+      Vec<T, 1>::load(staged_ + i + channel / kChannels * padding()).store(target + i);
     }
   }
 
-  // The vectors from one thread's lines to the next's. It is odd, to put them in other banks.
+  // The vectors from one thread's columns to the next's. It is odd, to put them in other banks.
   static CONV_INLINE constexpr uint32_t pitch(uint32_t columns) { return columns | 1; }
-  // The elements that this leaves after each thread's lines.
-  CONV_DEVICE uint32_t padding() const { return args_.line_columns.value % 2 ? 0 : kChannels; }
+  // The elements that this leaves after each thread's columns.
+  CONV_DEVICE uint32_t padding() const { return args_.sliding_columns.value % 2 ? 0 : kChannels; }
 
   CONV_DEVICE void put_column(int column, const Vec<T, kChannels>& values) const {
-    const uint32_t columns = args_.line_columns.value;
-    T* const first = lines_ + threadIdx.x * pitch(columns) * kChannels + column;
+    const uint32_t columns = args_.sliding_columns.value;
+    T* const first = staged_ + threadIdx.x * pitch(columns) * kChannels + column;
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) values.element(c).store(first + c * columns);
   }
 
   const WindowArgs& args_;
   int64_t row_;
-  T* lines_;
+  T* staged_;
 };
 
 }  // namespace causal_conv1d::gpu

@@ -12,6 +12,8 @@ from . import _common
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
 
+_16_BIT = torch.float16, torch.bfloat16
+
 
 @_common.without_autograd
 def causal_conv1d_fn(
@@ -77,7 +79,8 @@ def causal_conv1d_update(
         slots = slots.select(1, 0)
     is_plain = num_accepted_tokens is None and query_start_loc is None
     result_dtype = x.dtype if out is None else out.dtype
-    if out is None and not is_plain and conv_state.dtype == torch.float32:
+    has_wider_pool = conv_state.dtype == torch.float32 and x.dtype in _16_BIT
+    if has_wider_pool and out is None and not is_plain:
         x = x.float()  # The fast kernel for drafts needs one type throughout.
     elif x.dtype != conv_state.dtype:
         rounded = _rounded(x, conv_state.dtype)
