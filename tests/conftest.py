@@ -151,6 +151,14 @@ def native(request, kernel):
     yield from _select(request, kernel)
 
 
+@pytest.fixture
+def gpu(native):
+    """A device whose library has the GPU kernels: a card, or the CPU under an emulator."""
+    if native.checks_index_values:
+        pytest.skip("needs the GPU kernels")
+    return native.device
+
+
 def _stands_in_for_large_inputs(test):
     if test.get_closest_marker("large") or test.get_closest_marker("own_plans"):
         return False

@@ -112,20 +112,16 @@ def test_parameters_need_no_no_grad(kernel, device, call):
 
 
 @pytest.mark.parametrize("call", VLLM_STEPS + SGLANG_STEPS, ids=str)
-def test_a_call_is_one_launch_and_allocates_only_its_result(kernel, native, call):
-    if native.checks_index_values:  # The CPU backend records no launches, and composes `Split`.
-        pytest.skip("needs the GPU kernels")
-    arguments = call.arguments(native.device, torch.bfloat16)
+def test_a_call_is_one_launch_and_allocates_only_its_result(kernel, gpu, call):
+    arguments = call.arguments(gpu, torch.bfloat16)
 
     def step():
         return call.ours(kernel)(**arguments)
 
-    with kernel.routes.record(native.device) as launches:
+    with kernel.routes.record(gpu) as launches:
         result = step()
     assert len(launches) == 1
-    assert bytes_allocated(native.device, step) <= (
-        0 if result is arguments["x"] else result.nbytes
-    )
+    assert bytes_allocated(gpu, step) <= (0 if result is arguments["x"] else result.nbytes)
 
 
 def test_drafts_into_a_float32_pool_take_the_fast_kernel(kernel, gpu):

@@ -27,16 +27,8 @@ CARDS = {
 
 
 @pytest.fixture
-def gpu(kernel, native):
-    """A device whose library has the GPU kernels."""
-    if native.checks_index_values:
-        pytest.skip("only the GPU kernels have routes")
-    return native.device
-
-
-@pytest.fixture
 def dry_run(gpu, monkeypatch):
-    """The same, where a launch does nothing, so that a call of any size takes no time."""
+    """A `gpu` where a launch does nothing, so that a call of any size takes no time."""
     if "HOST_EMULATOR" not in os.environ:
         pytest.skip("needs the host emulator")
     monkeypatch.setenv("EMULATOR_SKIPS_KERNELS", "1")
