@@ -13,13 +13,13 @@ import torch
 from hypothesis import settings
 from kernels import get_kernel
 
-import triton_interpreter
-from cases import LARGE_PLANS
+from support import triton_interpreter
+from support.cases import LARGE_PLANS
 
 REPO_ID = "kernels-community/causal-conv1d"
 os.environ.setdefault("LOCAL_KERNELS", f"{REPO_ID}={Path(__file__).parents[1]}")
 
-# Set by scripts/emulate.py, whose library runs the GPU kernels on CPU tensors.
+# Set by tools/emulate.py, whose library runs the GPU kernels on CPU tensors.
 EMULATED = "EMULATED_GPU" in os.environ
 
 # Set here, as the hub's CI runs a copy of this folder that has no pyproject.toml beside it.

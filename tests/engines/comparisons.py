@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 import torch
 
-import engine_oracle
-from engine_calls import assert_same_effects
+from support import engine_oracle
+from support.engine_calls import assert_same_effects
 
 # The engines round each product of 16-bit numbers, and we don't.
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}

@@ -1,11 +1,11 @@
-"""The real engines, with the plug-in loaded by their own loaders. Run scripts/test_engines.sh."""
+"""The real engines, with the plug-in loaded by their own loaders. Run tools/test_engines.sh."""
 
 import sys
 
 import pytest
 import torch
 
-from engine_calls import count_operators
+from support.engine_calls import count_operators
 
 # Each file sets its engine up in its own way, and so needs a process of its own: name it to run it.
 collect_ignore_glob = ["test_*.py"]

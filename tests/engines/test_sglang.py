@@ -13,9 +13,8 @@ import pytest
 import torch
 from comparisons import compare_layer, indices, on_the_cpu, randomized
 
-import engine_calls
-import engine_oracle
-from engine_calls import DISPATCH, SGLANG, TREES
+from support import engine_calls, engine_oracle
+from support.engine_calls import DISPATCH, SGLANG, TREES
 
 engine_setup.prepare()
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from comparisons import compare_layer, indices, on_the_cpu, randomized
 
-from engine_calls import VLLM
+from support.engine_calls import VLLM
 
 engine_setup.prepare()
 

@@ -15,8 +15,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 
-from memory import Memory
-from oracle import assert_close
+from support.memory import Memory
+from support.oracle import assert_close
 
 ROWS, CHANNELS, LENGTH = 5, 7, 30  # Neither 2 nor 3 ranks divide the first two.
 

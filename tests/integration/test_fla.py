@@ -5,8 +5,8 @@ import importlib.util
 import pytest
 import torch
 
-import oracle
-from oracle import assert_close, exact
+from support import oracle
+from support.oracle import assert_close, exact
 
 
 @pytest.fixture

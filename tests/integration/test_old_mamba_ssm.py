@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 
-import oracle
-from oracle import assert_close, exact
+from support import oracle
+from support.oracle import assert_close, exact
 
 BATCH, LENGTH, INNER, STATE = 2, 21, 8, 4
 

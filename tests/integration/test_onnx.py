@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from oracle import assert_close
+from support.oracle import assert_close
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")

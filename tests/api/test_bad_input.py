@@ -1,0 +1,153 @@
+"""Bad input raises before anything is written, and says which argument, what it got and needs."""
+
+import pytest
+import torch
+
+from support.calls import ERRORS, NAMES, POOL_NAMES, valid_call
+from support.memory import Memory
+
+pytestmark = pytest.mark.kernels_ci
+
+
+def zeros(*shape):
+    return lambda old: old.new_zeros(shape)
+
+
+# The call, the argument, its wrong value or how to make it, and what else the message must hold.
+FAULTS = [
+    ("fn", "x", zeros(8, 12), ["(8, 12)"]),
+    ("fn", "x", lambda x: x.int(), ["int32", "float32"]),
+    ("fn", "x", [1.0], ["list", "tensor"]),
+    ("fn", "weight", zeros(7, 4), ["(7, 4)", "(8, ", "channels are axis 1"]),
+    ("fn", "weight", zeros(8, 1, 4), ["(8, 1, 4)", "weight.squeeze(1)"]),
+    ("update", "weight", zeros(8, 1, 4), ["(8, 1, 4)", "weight.squeeze(1)"]),
+    ("fn", "weight", zeros(8, 0), ["0", "1 to 256"]),
+    ("fn", "weight", zeros(8, 257), ["257", "1 to 256"]),
+    ("fn", "weight", None, ["None", "tensor"]),
+    ("fn", "bias", zeros(9), ["(9,)", "(8,)"]),
+    ("fn", "seq_idx", "silu", ["str", "tensor"]),
+    ("fn", "seq_idx", zeros(2, 11), ["(2, 11)", "(2, 12)"]),
+    ("fn", "seq_idx", lambda ids: ids.float(), ["float32", "int32", "int64"]),
+    ("fn", "initial_states", zeros(2, 8, 4), ["(2, 8, 4)", "(2, 8, 3)"]),
+    ("fn", "final_states_out", zeros(1, 8, 3), ["(1, 8, 3)", "(2, 8, 3)"]),
+    ("fn", "final_states_out", lambda old: old[:1].expand(2, 8, 3), ["overlap"]),
+    ("fn", "dilation", 0, ["0", "at least 1"]),
+    ("fn", "dilation", 342, ["342", "1024"]),
+    ("fn", "dilation", 2**70, ["1024"]),
+    ("fn", "dilation", 1.5, ["float", "integer"]),
+    ("fn", "dilation", torch.tensor(2.5), ["float32", "integer"]),
+    ("update", "dilation", torch.tensor(1.0), ["float32", "integer"]),
+    ("prefill", "dilation", torch.tensor([1, 1]), ["(2,)", "integer"]),
+    ("varlen_states", "state_len", torch.tensor(2.5), ["float32", "integer"]),
+    ("ragged", "x", zeros(2, 8, 12), ["cu_seqlens", "2", "1"]),
+    ("ragged", "cu_seqlens", zeros(0), ["at least one"]),
+    ("ragged", "initial_states", zeros(1, 8, 3), ["(1, 8, 3)", "(2, 8, 3)"]),
+    ("backward", "dout", zeros(2, 8, 11), ["(2, 8, 11)", "(2, 8, 12)"]),
+    ("backward", "dx", lambda dx: dx.float(), ["float32", "bfloat16"]),
+    ("update", "x", zeros(2, 8, 1, 1), ["(2, 8, 1, 1)"]),
+    ("update", "conv_state", zeros(5, 8, 2), ["2", "3"]),
+    ("update", "conv_state", lambda old: old[:1].expand(5, 8, 4), ["overlap"]),
+    ("update", "cache_seqlens", zeros(3), ["(3,)", "(2,)"]),
+    ("update", "conv_state_indices", zeros(1), ["(1,)", "(2,)"]),
+    ("prefill", "cu_seqlens", None, ["None", "tensor"]),
+    ("prefill", "has_initial_state", zeros(3), ["(3,)", "(2,)"]),
+    ("draft", "x", zeros(2, 8), ["(2, 8)"]),
+    ("draft", "x", lambda x: x[..., :1].expand(2, 8, 2**24 + 1), [str(2**24)]),
+    ("draft", "x", lambda x: x[:1].expand(2**24 + 1, 8, 12), [str(2**24), "sequences"]),
+    ("draft", "conv_state", zeros(5, 8, 13), ["13", "14", "num_accepted"]),
+    ("draft", "num_accepted", zeros(3), ["(3,)", "(2,)"]),
+    ("draft", "parents", zeros(2, 11), ["(2, 11)", "(2, 12)"]),
+    ("draft", "windows", zeros(5, 12, 8, 4), ["(5, 12, 8, 4)", "8, 3)"]),
+    ("draft", "windows", zeros(5, 11, 8, 3), ["11", "12"]),
+    ("draft", "windows", lambda old: old[:, :1].expand(5, 12, 8, 3), ["overlap"]),
+    ("draft", "windows", lambda old: old.as_strided(old.shape, (112, 1, 14, 1)), ["tree"]),
+    ("draft", "windows", None, ["window_indices"]),
+    ("draft", "window_indices", zeros(1), ["(1,)", "(2,)"]),
+    ("varlen_states", "state_len", -1, ["-1", "at least 0"]),
+    ("varlen_states", "state_len", 2**70, [str(2**70), "64 bits"]),
+]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_unspoiled_call_is_valid(kernel, target, name):
+    function, arguments = valid_call(kernel, Memory(target.device), name)
+    result = function(**arguments)
+    assert (result[0] if isinstance(result, tuple) else result).isfinite().all()
+
+
+@pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize(
+    ("name", "argument", "wrong", "words"), FAULTS, ids=[f"{a}-{b}" for a, b, *_ in FAULTS]
+)
+def test_message(kernel, target, name, argument, wrong, words, training):
+    memory = Memory(target.device)
+    function, arguments = valid_call(kernel, memory, name)
+    arguments.get("bias", arguments["x"]).requires_grad_(training)
+    arguments[argument] = wrong(arguments[argument]) if callable(wrong) else wrong
+    with pytest.raises(ERRORS, match=rf"\b{argument}\b") as error:
+        function(**arguments)
+    assert all(word in str(error.value) for word in words), error.value
+    memory.assert_unchanged()
+
+
+@pytest.mark.parametrize("name", ["fn", *POOL_NAMES])
+@pytest.mark.parametrize("activation", ["gelu", "SiLU", True, ["silu"]], ids=str)
+def test_an_unknown_activation(kernel, device, name, activation):
+    function, arguments = valid_call(kernel, Memory(device), name)
+    with pytest.raises(NotImplementedError, match=r"activation.*relu"):
+        function(**arguments | {"activation": activation})
+
+
+def test_a_pool_with_too_few_slots(kernel, target):
+    update, arguments = valid_call(kernel, Memory(target.device), "update")
+    with pytest.raises(ERRORS, match=r"conv_state.*2.*1"):
+        update(arguments["x"], arguments["conv_state"][:1], arguments["weight"])
+
+
+def test_windows_with_too_few_rows(kernel, target):
+    draft, arguments = valid_call(kernel, Memory(target.device), "draft")
+    with pytest.raises(ERRORS, match=r"windows.*2.*1"):
+        draft(**arguments | {"windows": arguments["windows"][:1], "window_indices": None})
+
+
+@pytest.mark.parametrize("moved", ["x", "conv_state"])
+def test_tensors_on_different_devices(kernel, target, moved):
+    memory, other = Memory(target.device), "meta" if target.device == "cpu" else "cpu"
+    update, arguments = valid_call(kernel, memory, "update")
+    for name, value in arguments.items():
+        if isinstance(value, torch.Tensor) and (name == "conv_state") == (moved == "conv_state"):
+            arguments[name] = value.to(other)
+    with pytest.raises(ERRORS) as error:
+        update(**arguments)
+    assert all(word in str(error.value) for word in ("conv_state", "x ", target.device, other))
+    memory.assert_unchanged()
+
+
+@pytest.mark.parametrize("offset", [0, 8])
+@pytest.mark.parametrize("name", NAMES)
+def test_a_freed_storage(kernel, target, name, offset):
+    memory = Memory(target.device)
+    function, arguments = valid_call(kernel, memory, name)
+    for argument, value in arguments.items():
+        if isinstance(value, torch.Tensor):
+            freed = value.new_empty(offset + value.numel())[offset:].view(value.shape)
+            freed.untyped_storage().resize_(0)
+            with pytest.raises(ERRORS, match=rf"^{argument} .*freed"):
+                function(**arguments | {argument: freed})
+    memory.assert_unchanged()
+
+
+@pytest.mark.parametrize("read", ["x", "dout"])
+def test_a_dx_in_the_place_of_an_input(kernel, target, read):
+    memory = Memory(target.device)
+    backward, arguments = valid_call(kernel, memory, "backward")
+    with pytest.raises(ERRORS, match=rf"^dx .*overlap.* {read}$"):
+        backward(**arguments | {"dx": arguments[read][:]})
+    memory.assert_unchanged()
+
+
+def test_a_dx_may_interleave_with_an_input(kernel, target):
+    backward, arguments = valid_call(kernel, Memory(target.device), "backward")
+    dout, dx = torch.cat((arguments["dout"], arguments["dx"]), 1).chunk(2, 1)
+    backward(**arguments | {"dout": dout, "dx": dx})
+    assert torch.equal(dx, backward(**arguments)[0])

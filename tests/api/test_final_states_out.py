@@ -1,0 +1,207 @@
+"""A caller's buffer for the final states, where autograd makes it awkward."""
+
+from itertools import product
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from support import oracle
+from support.memory import Memory
+from support.oracle import assert_close, assert_same, exact
+
+
+@pytest.fixture
+def inputs(device):
+    """x, weight and initial states, and the float64 final states and gradient of the weight."""
+    memory = Memory(device)
+    x, weight, states = (
+        memory.randn(shape, torch.float32) for shape in ((2, 8, 2), (8, 4), (2, 8, 3))
+    )
+    leaf = exact(weight).requires_grad_()
+    out, final = oracle.conv(exact(x), leaf, initial_states=exact(states), activation="silu")
+    return x, weight.requires_grad_(), states, final, torch.autograd.grad(out.sum(), leaf)[0]
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("is_learned", [False, True])
+def test_it_may_be_the_initial_states(kernel, inputs, is_compiled, is_learned):
+    x, weight, states, final, dweight = inputs
+
+    def step(states):
+        return kernel.causal_conv1d_fn(x, weight, None, None, states, True, states, "silu")
+
+    if is_compiled:
+        torch.compiler.reset()
+        step = torch.compile(step, fullgraph=True, backend="aot_eager")
+    out, returned = step(states.requires_grad_(is_learned))
+    assert_same(states, final, "final_states_out")
+    assert_same(returned, final, "final_states")
+    assert_close(torch.autograd.grad(out.sum(), weight)[0], dweight, "dweight")
+
+
+def test_it_may_serve_one_training_step_after_another(kernel, inputs):
+    x, weight, buffer, _, _ = inputs
+    x.requires_grad_()
+    for _ in range(2):
+        _, final = kernel.causal_conv1d_fn(x * x, weight, None, None, None, True, buffer)
+        final.sum().backward()
+    assert final is buffer
+    assert_close(x.grad, 4 * exact(x), "dx")
+
+
+def test_batched_gradients_reach_it(kernel, inputs):
+    x, weight, states, _, _ = inputs
+
+    def conv(x, states):
+        return kernel.causal_conv1d_fn(x, weight, None, None, states, True, states.detach() * 0)
+
+    def meaning(x, states):
+        return oracle.conv(x, exact(weight), initial_states=states)
+
+    got = torch.autograd.functional.jacobian(conv, (x, states), vectorize=True)
+    wanted = torch.autograd.functional.jacobian(meaning, (exact(x), exact(states)))
+    for got_row, wanted_row in zip(got, wanted, strict=True):
+        for block, want in zip(got_row, wanted_row, strict=True):
+            assert_close(block, want, "a block of the Jacobian")
+
+
+# Each makes a (2, 8, 3) buffer in a (2, 2, 8, 3) cache.
+PARTS = {
+    "slice": lambda cache: cache.view(2, 8, 6)[..., 3:],
+    "index": lambda cache: cache[1],
+    "unbind": lambda cache: cache.unbind()[1],
+    "chunk": lambda cache: cache.flatten(0, 1).chunk(2)[1],
+    "no_grad": torch.no_grad()(lambda cache: cache[1]),
+}
+SEALED = ["unbind", "chunk", "no_grad"]
+
+
+def compiled_if(is_compiled, function):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, backend="aot_eager") if is_compiled else function
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("part", PARTS)
+def test_part_of_a_cache_leaves_the_cache_out_of_the_graph(kernel, inputs, part, is_compiled):
+    x, weight, states, want, _ = inputs
+    cache = x.new_zeros(2, 2, 8, 3)
+    buffer, conv = PARTS[part](cache), compiled_if(is_compiled, kernel.causal_conv1d_fn)
+    x.requires_grad_()
+    for _ in range(2):
+        _, final = conv(x * 1, weight, None, None, states, True, buffer)
+        final.square().sum().backward()
+    assert not cache.requires_grad
+    assert is_compiled or (final.data_ptr(), final.stride()) == (buffer.data_ptr(), buffer.stride())
+    assert_same(buffer, want, "final_states_out")
+    assert_same(final, want, "final_states")
+    assert_close(x.grad, 4 * exact(x), "dx")
+
+
+def test_a_transposed_buffer_is_returned_step_after_step(kernel, inputs):
+    x, weight, *_ = inputs
+    buffer = x.requires_grad_().new_zeros(2, 3, 8).mT
+    for _ in range(2):
+        _, final = kernel.causal_conv1d_fn(x * x, weight, None, None, None, True, buffer)
+        final.sum().backward()
+        assert final is buffer
+    assert_close(x.grad, 4 * exact(x), "dx")
+
+
+@pytest.mark.parametrize(
+    ("part", "is_compiled"),
+    [*product(["whole", "transposed", "slice", "index"], [False, True]), *product(SEALED, [False])],
+)
+def test_gradients_cross_chunks_that_share_a_buffer(kernel, inputs, part, is_compiled):
+    x, weight, *_ = inputs
+    conv = compiled_if(is_compiled, kernel.causal_conv1d_fn)
+    wholes = {"whole": x.new_zeros(2, 8, 3), "transposed": x.new_zeros(2, 3, 8).mT}
+    buffer = wholes[part] if part in wholes else PARTS[part](x.new_zeros(2, 2, 8, 3))
+    leaf, loss = exact(x).requires_grad_(), 0
+    for chunk in x.requires_grad_().split(1, dim=2):
+        out, final = conv(chunk, weight, None, None, buffer, True, buffer)
+        assert final is buffer or part in SEALED
+        buffer, loss = final, loss + out.sum()
+    want = torch.autograd.grad(oracle.conv(leaf, exact(weight))[0].sum(), leaf)[0]
+    assert_close(torch.autograd.grad(loss, x)[0], want, "dx")
+
+
+@pytest.mark.parametrize("is_view", [False, True])
+def test_detaching_a_shared_buffer_truncates_the_gradient(kernel, inputs, is_view):
+    x, weight, states, final, _ = inputs
+    buffer = torch.stack((states, states))[1] if is_view else states
+    for _ in range(2):
+        out, _ = kernel.causal_conv1d_fn(x, weight, None, None, buffer, True, buffer, "silu")
+        (dweight,) = torch.autograd.grad(out.sum(), weight)
+        buffer = buffer.detach()
+    leaf = exact(weight).requires_grad_()
+    want, _ = oracle.conv(exact(x), leaf, initial_states=final, activation="silu")
+    assert_close(dweight, torch.autograd.grad(want.sum(), leaf)[0], "dweight")
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_a_cache_with_a_gradient_keeps_a_true_history(kernel, inputs, part):
+    x, weight, *_ = inputs
+    source = x.new_zeros(2, 2, 8, 3, requires_grad=True)
+    cache = source.clone()
+    arguments = x, weight, None, None, None, True, PARTS[part](cache)
+    if part in SEALED:
+        with pytest.raises(RuntimeError, match=r"final_states_out.*unbind"):
+            kernel.causal_conv1d_fn(*arguments)
+        assert not cache.any()
+    else:
+        kernel.causal_conv1d_fn(*arguments)
+        want = torch.ones_like(source)
+        PARTS[part](want).zero_()
+        assert torch.equal(torch.autograd.grad(cache.sum(), source)[0], want)
+
+
+def test_a_view_is_exported_with_a_dynamic_length(kernel, inputs):
+    x, weight, states, final, _ = inputs
+
+    class Step(torch.nn.Module):
+        def forward(self, x, weight, buffer):
+            return kernel.causal_conv1d_fn(x, weight, None, None, buffer, True, buffer)
+
+    buffer, shapes = states.mT.contiguous().mT, ({2: torch.export.Dim("length")}, None, None)
+    program = torch.export.export(Step(), (x, weight, buffer), dynamic_shapes=shapes)
+    assert_same(program.module()(x, weight, buffer)[1], final, "final_states")
+
+
+@pytest.mark.parametrize("is_selective", [False, True])
+class TestUnderCheckpoint:
+    @pytest.fixture
+    def dweight_of(self, kernel, inputs, is_selective):
+        """Runs a step on the initial and final states that a function gives it."""
+        x, weight, *_ = inputs
+        options = {"use_reentrant": False}
+        if is_selective:
+            options["context_fn"] = lambda: create_selective_checkpoint_contexts([])
+
+        def run(buffers):
+            def step(x):
+                initial, final = buffers()
+                return kernel.causal_conv1d_fn(x, weight, None, None, initial, True, final, "silu")
+
+            return torch.autograd.grad(checkpoint(step, x, **options)[0].sum(), weight)[0]
+
+        return run
+
+    @pytest.mark.parametrize("is_view", [False, True])
+    def test_overwritten_initial_states_raise(self, dweight_of, inputs, is_view):
+        states = inputs[2]
+        with pytest.raises(RuntimeError, match=r"final_states_out.*initial_states.*checkpoint"):
+            dweight_of(lambda: (states[:], states[:]) if is_view else (states, states))
+
+    @pytest.mark.parametrize("way", ["new", "separate", "cloned", "restored"])
+    def test_intact_initial_states_give_right_gradients(self, dweight_of, inputs, way):
+        _, _, states, _, dweight = inputs
+        buffer = torch.empty_like(states)
+        ways = {
+            "new": lambda: (states, None),
+            "separate": lambda: (states, buffer),
+            "cloned": lambda: (states.clone(),) * 2,
+            "restored": lambda: (buffer.detach().copy_(states),) * 2,
+        }
+        assert_close(dweight_of(ways[way]), dweight, "dweight")

@@ -1,0 +1,75 @@
+"""What the Hugging Face hub asks of a kernel's Python files."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parents[2] / "torch-ext/causal_conv1d"
+FILES = sorted(PACKAGE.rglob("*.py"))
+REGISTRATIONS = {"define", "impl", "custom_op", "register_fake", "register_autograd"}
+
+each_file = pytest.mark.parametrize("path", FILES, ids=lambda path: str(path.relative_to(PACKAGE)))
+
+
+def nodes(path):
+    return list(ast.walk(ast.parse(path.read_text(encoding="utf-8"), feature_version=(3, 9))))
+
+
+@each_file
+def test_syntax_and_annotations_suit_python_3_9(path):
+    found = nodes(path)
+    annotations = [getattr(node, key, None) for node in found for key in ("annotation", "returns")]
+    unions = [n for a in annotations if a for n in ast.walk(a) if isinstance(n, ast.BitOr)]
+    assert not unions or "from __future__ import annotations" in path.read_text(encoding="utf-8")
+
+
+@each_file
+def test_imports_are_relative_or_of_torch_or_the_standard_library(path):
+    allowed = {"torch", *sys.stdlib_module_names}
+    if path.parent.name == "triton":  # which is imported on first use
+        allowed.add("triton")
+    for node in nodes(path):
+        if isinstance(node, ast.Import):
+            assert {alias.name.partition(".")[0] for alias in node.names} <= allowed
+        if isinstance(node, ast.ImportFrom) and node.level == 0:
+            assert node.module.partition(".")[0] in allowed
+
+
+@pytest.mark.parametrize("path", sorted(PACKAGE.glob("[!_]*.py")), ids=lambda path: path.name)
+def test_a_public_module_takes_the_private_ones_from_the_package(path):
+    """Under an alias in sys.modules, any other relative import would load them again."""
+    assert not [n for n in nodes(path) if isinstance(n, ast.ImportFrom) and n.level and n.module]
+
+
+def test_registrations_name_their_op_through_the_prefix():
+    names = [
+        ast.unparse(node.args[0])
+        for path in FILES
+        for node in nodes(path)
+        if isinstance(node, ast.Call)
+        and ast.unparse(node.func) in {f"torch.library.{name}" for name in REGISTRATIONS}
+    ]
+    assert names
+    assert all(name.startswith("add_op_namespace_prefix(") for name in names)
+
+
+def test_importing_needs_only_torch_and_touches_neither_gpu_nor_triton(kernel):
+    script = f"""
+import importlib.util, sys, torch
+before = set(sys.modules)
+spec = importlib.util.spec_from_file_location("loaded", {kernel.__file__!r})
+sys.modules["loaded"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["loaded"])
+assert not torch.cuda.is_initialized()
+print(*{{name.partition(".")[0] for name in set(sys.modules) - before}})
+x, state = torch.ones(2, 1, 1, 2)
+sys.modules["loaded"].causal_conv1d_fn(x, x[0])
+sys.modules["loaded"].causal_conv1d_update(x, state, x[0])
+assert "loaded._backends" in sys.modules and "loaded._backends.triton" not in sys.modules
+"""
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert output.returncode == 0, output.stderr
+    assert set(output.stdout.split()) - sys.stdlib_module_names <= {"loaded", "torch"}

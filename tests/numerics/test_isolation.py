@@ -1,0 +1,115 @@
+"""A NaN or an infinity reaches the results whose window holds it, and no others.
+
+The case table covers padding, unused slots and the gaps in a layout, all of which hold NaN there.
+"""
+
+import pytest
+import torch
+
+from support import oracle
+from support.cases import for_oracle
+from support.memory import Memory
+from support.oracle import assert_close, assert_same, exact
+from support.table import MAIN_LAYOUTS
+
+CHANNELS, LENGTH = 16, 144
+OFFSETS = [0, 1, 17, 19, 48, 64, LENGTH]
+
+pytestmark = [
+    pytest.mark.parametrize("layout", MAIN_LAYOUTS),
+    pytest.mark.parametrize(
+        ("width", "dilation"),
+        [(1, 1), (2, 1), (3, 1), (4, 1), (5, 1), (7, 1), (4, 3), (7, 2), (11, 2)],
+    ),
+]
+
+
+def spoiled(memory, shape, layout, channels, times):
+    """Each of `channels` holds one non-finite value, at its own time."""
+    values = memory.values(*shape)
+    for index, (channel, time) in enumerate(zip(channels, times)):
+        if shape[2]:
+            values[:, channel, time % shape[2]] = (torch.nan, torch.inf, -torch.inf)[index % 3]
+    return memory.place(values, torch.bfloat16, layout)
+
+
+@pytest.mark.parametrize("activation", [None, "silu", "relu"])
+@pytest.mark.parametrize("cut_by", ["rows", "seq_idx", "cu_seqlens"])
+def test_forward_and_backward(kernel, target, layout, width, dilation, cut_by, activation):
+    memory = Memory(target.device)
+    rows, sequences = (1, len(OFFSETS) - 1) if cut_by == "cu_seqlens" else (2, 2)
+    # Sequences that are long on average have kernels of their own.
+    length = LENGTH * (sequences if cut_by == "cu_seqlens" and dilation == 2 else 1)
+    shape, state_shape = (rows, CHANNELS, length), (sequences, CHANNELS, (width - 1) * dilation)
+    arguments = {
+        "x": spoiled(memory, shape, layout, range(6), (16, 0, 17, 63, -1, 30)),
+        "initial_states": spoiled(memory, state_shape, "cl", (6, 7), (0, -1)),
+        "weight": memory.randn((CHANNELS, width)),
+        "activation": activation,
+        "dilation": dilation,
+    }
+    if cut_by == "seq_idx":
+        ids = torch.bucketize(torch.arange(LENGTH), torch.tensor(OFFSETS), right=True)
+        arguments["seq_idx"] = memory.place(ids.expand(rows, -1), torch.int32)
+    if cut_by == "cu_seqlens":
+        arguments["cu_seqlens"] = memory.place([*OFFSETS[:-1], length], torch.int32)
+    dout = spoiled(memory, shape, layout, range(8, 13), (17, 0, 48, 47, -1))
+    clean = slice(13, None)
+
+    wanted = for_oracle(arguments)
+    leaves, exact_leaves = (
+        [each[name].requires_grad_() for name in ("x", "initial_states", "weight")]
+        for each in (arguments, wanted)
+    )
+    out, final = kernel.causal_conv1d_fn(**arguments, return_final_states=True)
+    want, want_final = oracle.conv(**wanted)
+    assert_close(out, want, "out")
+    assert_same(final, want_final, "final_states")
+    dfinal = spoiled(memory, state_shape, "cl", (7, 8), (0, -1))
+    dx, dinitial, dweight = torch.autograd.grad([out, final], leaves, [dout, dfinal])
+    want_dx, want_dinitial, want_dweight = oracle.gradients(
+        [want, want_final], exact_leaves, [exact(dout), exact(dfinal)]
+    )
+    assert_close(dx, want_dx, "dx")
+    assert_close(dinitial, want_dinitial, "dinitial_states")
+    assert_close(dweight[clean], want_dweight[clean], "dweight")
+
+
+@pytest.mark.parametrize(("tokens", "token_layout"), [(1, "cl"), (6, "cl"), (6, "cf")])
+@pytest.mark.parametrize("ring", [False, True])
+def test_update(kernel, target, layout, width, dilation, ring, tokens, token_layout):
+    memory, columns = Memory(target.device), (width - 1) * dilation + 1
+    arguments = {
+        "x": spoiled(memory, (2, CHANNELS, tokens), token_layout, (0, 1), (0, -1)),
+        "conv_state": spoiled(memory, (2, CHANNELS, columns), layout, range(2, 14), range(12)),
+        "weight": memory.randn((CHANNELS, width)),
+        "cache_seqlens": memory.place([1, 6], torch.int32) if ring else None,
+        "dilation": dilation,
+    }
+    want, want_pool = oracle.update(**for_oracle(arguments))
+    assert_close(kernel.causal_conv1d_update(**arguments), want, "out")
+    assert_same(arguments["conv_state"], want_pool, "conv_state")
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+def test_a_filter_spoils_its_own_channel_only(kernel, target, layout, width, dilation, name):
+    memory, shape = Memory(target.device), (2, CHANNELS, LENGTH)
+    arguments = {
+        "x": memory.randn(shape, layout=layout),
+        "weight": memory.randn((CHANNELS, width)),
+        "bias": memory.randn((CHANNELS,)),
+    }
+    arguments[name][3], arguments[name][8] = torch.nan, torch.inf
+    clean = [channel for channel in range(CHANNELS) if channel not in (3, 8)]
+    ids = memory.place([[0] * 17 + [1] * (LENGTH - 30) + [-1] * 13] * 2, torch.int32)
+    options = {"seq_idx": ids, "activation": "silu", "dilation": dilation}
+    dout, wanted = memory.randn(shape, layout=layout), for_oracle(arguments)
+    leaves, exact_leaves = ([t.requires_grad_() for t in e.values()] for e in (arguments, wanted))
+    out = kernel.causal_conv1d_fn(**arguments, **options)
+    want, _ = oracle.conv(**wanted, **options)
+    assert_close(out[:, clean], want[:, clean], "out")
+    gradients = torch.autograd.grad(out, leaves, dout)
+    want_gradients = oracle.gradients([want], exact_leaves, [exact(dout)])
+    for leaf, got, want in zip(arguments, gradients, want_gradients, strict=True):
+        index = (slice(None), clean) if leaf == "x" else clean
+        assert_close(got[index], want[index], f"d{leaf}")

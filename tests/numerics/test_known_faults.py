@@ -1,0 +1,121 @@
+"""Inputs that have broken other implementations of this operator."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from support import oracle
+from support.cases import Conv, Update, for_oracle
+from support.memory import Memory
+from support.oracle import assert_close, assert_same, exact
+from support.table import MAIN_LAYOUTS, TILES
+
+CASES = [
+    Conv((2, 64, 1025), "cf"),
+    *(Conv((1, 128, length), ids="packed") for length in (63, 65, 129, 4099)),
+    Conv((2, 12, 16)),
+    Conv((2, 16, 40), "cl", dout_layout="cf"),
+    Conv((1, 8, 0), initial=True, final="new"),
+    Conv((0, 8, 4), "cf"),
+    Conv((1, 8, 8), lengths=(4, 0, 4), initial=True, final="new"),
+    Update((2, 8), "cf", spare_columns=5),
+    Update((2, 8), "cf", spare_columns=5, ring=(1, 7)),
+    Update((2, 8, 11), "cf", spare_columns=5),
+    Update((2, 8, 11), "cf", spare_columns=5, ring=(1, 7)),
+    Update((2, 8), "cf", state_dtype=torch.float32),
+    Conv((2, 8, 16), ids="packed", index_dtype=torch.int64),
+]
+
+
+@pytest.mark.kernels_ci
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_case(kernel, target, case):
+    case.check(kernel, target.device)
+
+
+@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
+@pytest.mark.parametrize("tile", TILES)
+def test_every_length_near_a_tile_edge(kernel, native, tile, layout):
+    for length in range(max(tile - 8, 1), tile + 9):
+        Conv((1, 4, length), f"{layout}_slice").check(kernel, native.device)
+
+
+def check_under_a_loss(kernel, memory, x, loss):
+    """Lets autograd choose the layout of `dout`."""
+    tensors = {"x": x, "weight": memory.randn((x.shape[1], 4)), "bias": memory.randn(x.shape[1:2])}
+    wanted = for_oracle(tensors)
+    for tensor in (*tensors.values(), *wanted.values()):
+        tensor.requires_grad_()
+    out = kernel.causal_conv1d_fn(**tensors, activation="silu")
+    want, _ = oracle.conv(**wanted, activation="silu")
+    assert_close(out, want)
+    loss(out).backward()
+    loss(want).backward()
+    for name, tensor in tensors.items():
+        assert_close(tensor.grad, wanted[name].grad, name)
+
+
+def weighted_sum(y):
+    return (y * (torch.arange(y.numel(), device=y.device) % 7 - 3).view(y.shape)).sum()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        torch.sum,
+        weighted_sum,
+        lambda y: weighted_sum(torch.cat([y.mT, y.new_ones(*y.mT.shape[:2], 3)], 2)),
+    ],
+    ids=["sum", "weighted", "concatenated"],
+)
+@pytest.mark.parametrize(
+    ("shape", "view"),
+    [((2, 64, 514), lambda x: x[..., 128:512].mT), ((2, 8, 24), lambda x: x[..., 1:17])],
+    ids=["pitch514", "offset1"],
+)
+def test_misaligned_slices_and_autograds_own_dout(kernel, target, shape, view, loss):
+    memory = Memory(target.device)
+    check_under_a_loss(kernel, memory, view(memory.randn(shape)), loss)
+
+
+def test_padding_adds_nothing_to_a_gradient(kernel, target):
+    memory = Memory(target.device)
+    x, bias = memory.randn((1, 8, 8), layout="cl"), memory.randn((8,))
+    seq_idx = memory.place([[0, 0, 0, 0, -1, -1, -1, -1]], torch.int32)
+    weight = memory.randn((8, 4))
+    out = kernel.causal_conv1d_fn(x.requires_grad_(), weight, bias.requires_grad_(), seq_idx)
+    out.backward(torch.ones_like(out))
+    assert (bias.grad == 4).all()
+    assert (x.grad[..., 4:] == 0).all()
+
+
+@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
+def test_products_are_not_rounded_early(kernel, target, layout):
+    memory = Memory(target.device)
+    x = memory.place([[[1 + 2**-7, 1 + 2**-6]] * 8], torch.bfloat16, layout)
+    weight = memory.place([[1 + 2**-7, -1]] * 8, torch.bfloat16)
+    assert (kernel.causal_conv1d_fn(x, weight)[..., 1] == 2**-14).all()
+    assert (kernel.causal_conv1d_update(x[..., 1], x[..., :1].clone(), weight) == 2**-14).all()
+
+
+@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
+def test_silu_is_accurate_and_finite_over_its_range(kernel, target, layout):
+    memory = Memory(target.device)
+    for limit in (0.01, 1, 20, 200, 1e30):
+        values = torch.linspace(-limit, limit, 512).view(1, 8, 64)
+        x = memory.place(values, torch.float32, layout).requires_grad_()
+        wanted = exact(x).requires_grad_()
+        weight = memory.place([[0, 1]] * 8, torch.float32)
+        out, want = kernel.causal_conv1d_fn(x, weight, activation="silu"), F.silu(wanted)
+        assert_close(out, want)
+        (out.sum() + want.sum().to(out.device)).backward()
+        assert_close(x.grad, wanted.grad, "dx")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_results_round_to_the_nearest_even(kernel, target, dtype):
+    memory = Memory(target.device)
+    x = memory.place(torch.arange(-256, 256).view(1, 8, 64) / 4, dtype, "cl")
+    weight = memory.place([[1, 1 + 2**-7]] * 8, dtype)
+    want, _ = oracle.conv(exact(x), exact(weight))  # exact in float32 too
+    assert_same(kernel.causal_conv1d_fn(x, weight), want)

@@ -1,0 +1,113 @@
+"""The oracle against values worked out on paper and against torch's own convolution."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from support import oracle
+from support.memory import Memory, poisoned_allocations
+
+DIGITS = torch.tensor([[100.0, 10.0, 1.0]])  # so that an output spells its window
+
+
+def row(*values):
+    return torch.tensor([[values]], dtype=torch.float32)
+
+
+@pytest.mark.parametrize(("width", "dilation"), [(1, 1), (4, 1), (4, 3), (9, 2)])
+def test_equals_a_padded_depthwise_convolution(width, dilation):
+    values = Memory("cpu").values
+    x, weight, bias = values(2, 3, 20).double(), values(3, width).double(), values(3).double()
+    padded = F.pad(x, ((width - 1) * dilation, 0))
+    out, final = oracle.conv(x, weight, bias, activation="silu", dilation=dilation)
+    want = F.silu(F.conv1d(padded, weight[:, None], bias, dilation=dilation, groups=3))
+    torch.testing.assert_close(out, want)
+    assert torch.equal(final, padded[..., 20:])
+
+
+def test_sequence_ids():
+    seq_idx = torch.tensor([[7, 7, 0, 7, -1, 7]])
+    out, final = oracle.conv(row(3, 4, 5, 6, 7, 8), DIGITS, None, seq_idx, row(1, 2))
+    assert torch.equal(out, row(123, 234, 5, 406, 0, 608))
+    assert torch.equal(final, row(0, 8))
+
+
+def test_offsets():
+    initial = torch.cat([row(1, 2), row(3, 4), row(5, 6)])
+    offsets = torch.tensor([0, 1, 1, 3])
+    out, final = oracle.conv(row(7, 8, 9, 1), DIGITS, initial_states=initial, cu_seqlens=offsets)
+    assert torch.equal(out, row(127, 568, 689, 0))
+    assert torch.equal(final, torch.cat([row(2, 7), row(3, 4), row(8, 9)]))
+
+
+@pytest.mark.parametrize(
+    ("count", "want_out", "want_state"),
+    [
+        (None, (345, 456), (3, 4, 5, 6)),
+        (7, (235, 356), (6, 2, 3, 5)),
+        (-3, (415, 156), (1, 5, 6, 4)),
+    ],
+)
+def test_shifting_and_ring_states(count, want_out, want_state):
+    counts = None if count is None else torch.tensor([count])
+    out, state = oracle.update(row(5, 6), row(1, 2, 3, 4), DIGITS, cache_seqlens=counts)
+    assert torch.equal(out, row(*want_out))
+    assert torch.equal(state, row(*want_state))
+
+
+FOUR_DIGITS = torch.tensor([[1000.0, 100.0, 10.0, 1.0]])
+
+
+def test_drafts_with_accepted_counts():
+    pool = row(1, 2, 3, 0, 0)
+    for accepted, tokens, want_out, want_pool in (
+        (1, (4, 5, 6), (1234, 2345, 3456), (2, 3, 4, 5, 6)),
+        (2, (7, 8), (3457, 4578), (4, 5, 7, 8, 6)),
+        (1, (9,), (4579,), (5, 7, 9, 8, 6)),
+    ):
+        counts = torch.tensor([accepted])
+        out, pool = oracle.draft(row(*tokens), pool, FOUR_DIGITS, num_accepted=counts)
+        assert torch.equal(out, row(*want_out))
+        assert torch.equal(pool, row(*want_pool))
+
+
+def test_a_tree_of_drafts():
+    parents = oracle.linked_parents([1, 3, -1, -1], [-1, 2, -1, -1])
+    assert parents == [0, 0, 0, 1]
+    tree = {"parents": torch.tensor([parents]), "windows": torch.zeros(1, 5, 1, 3)}
+    out, pool = oracle.draft(row(4, 5, 6, 7), row(1, 2, 3, 9), FOUR_DIGITS, **tree)
+    assert torch.equal(out, row(1234, 2345, 2346, 3457))
+    assert torch.equal(pool, row(5, 6, 7, 9))
+    windows = tree["windows"][0, :, 0].tolist()
+    assert windows == [[2, 3, 4], [3, 4, 5], [3, 4, 6], [4, 5, 7], [0, 0, 0]]
+
+
+def test_a_dilated_chain_of_drafts_is_a_prefill():
+    values = Memory("cpu").values
+    tensors = [values(*shape).double() for shape in ((1, 3, 12), (3, 3, 4), (3, 3), (3,))]
+    options = {"cu_seqlens": torch.tensor([0, 2, 5, 11]), "dilation": 2, "pad_slot_id": 1}
+    drafted, prefilled = (f(*tensors, "silu", **options) for f in (oracle.draft, oracle.prefill))
+    torch.testing.assert_close(drafted, prefilled)
+    assert not drafted[0][..., 2:5].any()
+    assert torch.equal(drafted[1][1], tensors[1][1])
+
+
+@pytest.mark.parametrize("got", [1.0001, torch.nan, torch.inf])
+def test_the_tolerance_refuses(got):
+    with pytest.raises(AssertionError, match="1 of 2 elements"):
+        oracle.assert_close(row(1, got), row(1, 1))
+
+
+def test_new_memory_is_poisoned(device):
+    with poisoned_allocations(device):
+        assert torch.empty_strided((64,), (1,), device=device).isnan().all()
+
+
+def test_a_stray_write_is_seen(device):
+    memory = Memory(device)
+    tensor = memory.randn((2, 3, 4), layout="cl_slice")
+    tensor.zero_()
+    memory.assert_unchanged(but=tensor)
+    tensor.as_strided((4,), (1,)).zero_()
+    with pytest.raises(AssertionError, match="stray write"):
+        memory.assert_unchanged(but=tensor)

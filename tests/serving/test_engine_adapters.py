@@ -1,0 +1,200 @@
+"""`causal_conv1d.engines`, with no engine installed. engines/ compares it with the real ones."""
+
+import inspect
+
+import pytest
+import torch
+
+from support import engine_calls, engine_oracle
+from support.engine_calls import DISPATCH, PREFILL, SGLANG, UPDATE, VLLM, Call, assert_same_effects
+from support.memory import bytes_allocated
+
+SIGNATURES = {
+    ("vllm", PREFILL): "x, weight, bias, conv_states, query_start_loc, cache_indices=None, "
+    "has_initial_state=None, activation='silu', pad_slot_id=-1, null_block_id=0, metadata=None, "
+    "validate_data=False",
+    ("vllm", UPDATE): "x, conv_state, weight, bias=None, activation=None, conv_state_indices=None, "
+    "num_accepted_tokens=None, query_start_loc=None, max_query_len=-1, null_block_id=0, "
+    "validate_data=False, out=None",
+    ("sglang", PREFILL): "x, weight, bias, conv_states, query_start_loc, seq_lens_cpu, "
+    "cache_indices=None, has_initial_state=None, activation='silu', pad_slot_id=-1, "
+    "validate_data=False, block_table=None, output_split_size=0, **kwargs",
+    ("sglang", UPDATE): "x, conv_state, weight, bias=None, activation=None, cache_seqlens=None, "
+    "conv_state_indices=None, num_accept_tokens=None, intermediate_conv_window=None, "
+    "intermediate_state_indices=None, retrieve_next_token=None, retrieve_next_sibling=None, "
+    "retrieve_parent_token=None, pad_slot_id=-1, metadata=None, validate_data=False",
+}
+WEIGHT = torch.tensor([[1000.0, 100, 10, 1]])
+
+
+def call_of(make, **options):
+    like = next(call for call in VLLM + SGLANG + DISPATCH if call.make is make)
+    return Call(like.adapter, like.function, make, options)
+
+
+# One of each kind, as models make them.
+VLLM_STEPS = [
+    call_of(engine_calls.vllm_prefill, spare=2),
+    call_of(engine_calls.vllm_decode, table=True, spare=2),
+    call_of(engine_calls.vllm_drafts),
+]
+SGLANG_STEPS = [
+    call_of(engine_calls.sglang_prefill, flags=False),
+    call_of(engine_calls.sglang_prefill, split=16, pool="paged"),
+    call_of(engine_calls.sglang_decode),
+    call_of(engine_calls.sglang_verify, windows="overlapping"),
+    call_of(engine_calls.sglang_verify, tree=True),
+]
+DISPATCH_STEPS = [call_of(engine_calls.dispatch_prefill), call_of(engine_calls.dispatch_decode)]
+
+
+def check(call, result, arguments, dtype):
+    want = engine_oracle.run(call, dtype)
+    # vLLM rounds its results to the pool's dtype too.
+    eps = max(torch.finfo(each).eps for each in (dtype, call.options.get("pool_dtype", dtype)))
+    assert_same_effects((result, arguments), want, ~want[0].isnan(), max(eps, 1e-5))
+
+
+@pytest.mark.parametrize(("adapter", "name"), SIGNATURES)
+def test_signature(kernel, adapter, name):
+    function = getattr(getattr(kernel.engines, adapter), name)
+    parameters = inspect.signature(function).parameters.values()
+    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    assert str(bare) == f"({SIGNATURES[adapter, name]})"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("call", VLLM + SGLANG + DISPATCH, ids=str)
+def test_a_call_does_what_the_engine_does(kernel, target, call, dtype):
+    with torch.inference_mode():
+        arguments = call.arguments(target.device, dtype)
+        result = call.ours(kernel)(**arguments)
+    check(call, result, arguments, dtype)
+
+
+def test_vllm_rolls_back_by_the_accepted_count(kernel):
+    pool = torch.tensor([[[9.0] * 5], [[1, 2, 3, 0, 0]]])
+    for accepted, tokens, outputs, slot in [
+        (1, [4.0, 5, 6], [1234, 2345, 3456], [2, 3, 4, 5, 6]),
+        (2, [7.0, 8], [3457, 4578], [4, 5, 7, 8, 6]),
+        (1, [9.0], [4579], [5, 7, 9, 8, 6]),
+    ]:
+        x = torch.tensor(tokens)[:, None]
+        indices = map(torch.tensor, ([1], [accepted], [0, len(tokens)]))
+        assert kernel.engines.vllm.causal_conv1d_update(x, pool, WEIGHT, None, None, *indices) is x
+        assert (x.flatten().tolist(), pool[:, 0].tolist()) == (outputs, [[9] * 5, slot])
+
+
+def test_sglang_verifies_a_tree(kernel):
+    pool, windows = torch.tensor([[[1.0, 2, 3]]]), torch.zeros(1, 4, 1, 3)
+    parents = torch.full((1, 4), 9)
+    out = kernel.engines.sglang.causal_conv1d_update(
+        torch.tensor([[[4.0, 5, 6, 7]]]),
+        pool,
+        WEIGHT,
+        intermediate_conv_window=windows,
+        retrieve_next_token=torch.tensor([[1, 3, -1, -1]]),
+        retrieve_next_sibling=torch.tensor([[-1, 2, -1, -1]]),
+        retrieve_parent_token=parents,
+    )
+    assert out.flatten().tolist() == [1234, 2345, 2346, 3457]
+    assert (parents.tolist(), pool.tolist()) == ([[0, 0, 0, 1]], [[[5, 6, 7]]])
+    assert windows[0, :, 0].tolist() == [[2, 3, 4], [3, 4, 5], [3, 4, 6], [4, 5, 7]]
+
+
+@pytest.mark.parametrize("call", VLLM_STEPS + SGLANG_STEPS + DISPATCH_STEPS, ids=str)
+def test_parameters_need_no_no_grad(kernel, device, call):
+    arguments = call.arguments(device, torch.float32)
+    result = call.ours(kernel)(**arguments | {"weight": torch.nn.Parameter(arguments["weight"])})
+    assert torch.is_grad_enabled() and not result.requires_grad
+    check(call, result, arguments, torch.float32)
+
+
+@pytest.mark.parametrize("call", VLLM_STEPS + SGLANG_STEPS, ids=str)
+def test_a_call_is_one_launch_and_allocates_only_its_result(kernel, gpu, call):
+    arguments = call.arguments(gpu, torch.bfloat16)
+
+    def step():
+        return call.ours(kernel)(**arguments)
+
+    with kernel.routes.record(gpu) as launches:
+        result = step()
+    assert len(launches) == 1
+    assert bytes_allocated(gpu, step) <= (0 if result is arguments["x"] else result.nbytes)
+
+
+def test_drafts_into_a_float32_pool_take_the_fast_kernel(kernel, gpu):
+    call = call_of(engine_calls.vllm_drafts, pool_dtype=torch.float32)
+    arguments = call.arguments(gpu, torch.bfloat16)
+    with kernel.routes.record(gpu) as launches:
+        result = call.ours(kernel)(**arguments)
+    assert [each.kernel for each in launches] == ["fast_draft"]
+    check(call, result, arguments, torch.bfloat16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", VLLM_STEPS + SGLANG_STEPS + DISPATCH_STEPS, ids=str)
+def test_a_cuda_graph_captures_it(kernel, call):
+    function = call.ours(kernel)
+    function(**call.arguments("cuda", torch.bfloat16))  # A first call may load code.
+    arguments, graph = call.arguments("cuda", torch.bfloat16), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = function(**arguments)
+    graph.replay()
+    check(call, result, arguments, torch.bfloat16)
+
+
+@pytest.mark.parametrize("call", SGLANG_STEPS + DISPATCH_STEPS, ids=str)
+def test_sglangs_functions_compile_whole(kernel, device, call):
+    torch.compiler.reset()
+    compiled = torch.compile(call.ours(kernel), fullgraph=True, dynamic=True, backend="aot_eager")
+    arguments = call.arguments(device, torch.bfloat16)
+    check(call, compiled(**arguments), arguments, torch.bfloat16)
+
+
+@pytest.mark.parametrize("call", [VLLM_STEPS[0], SGLANG_STEPS[0]], ids=str)
+def test_a_prefill_takes_an_unknown_activation_for_none_and_says_so(kernel, call):
+    arguments = call.arguments("cpu", torch.float32)
+    with pytest.warns(UserWarning, match="'gelu' is ignored") as warnings:
+        result = call.ours(kernel)(**arguments | {"activation": "gelu"})
+    assert warnings[0].filename == __file__
+    plain = call._replace(options=call.options | {"activation": None})
+    check(plain, result, arguments, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("call", "changes", "error", "message"),
+    [
+        (VLLM_STEPS[0], {"weight": torch.ones(48, 8)}, ValueError, "widths 2 to 7"),
+        (VLLM_STEPS[1], {"weight": torch.ones(48, 1)}, ValueError, "widths 2 to 7"),
+        (VLLM_STEPS[0], {"cache_indices": None}, ValueError, "cache_indices"),
+        (VLLM_STEPS[0], {"has_initial_state": None}, ValueError, "has_initial_state"),
+        (VLLM_STEPS[0], {"cache_indices": torch.tensor([1])}, ValueError, "conv_state_indices"),
+        (VLLM_STEPS[1], {"conv_state_indices": None}, ValueError, "conv_state_indices"),
+        (VLLM_STEPS[1], {"out": torch.ones(5, 48).half()}, ValueError, "out"),
+        (VLLM_STEPS[2], {"out": torch.ones(48)}, ValueError, "out"),
+        (VLLM_STEPS[1], {"activation": "relu"}, NotImplementedError, "activation"),
+        (SGLANG_STEPS[0], {"output_split_size": 5}, ValueError, "output_split_size"),
+        (SGLANG_STEPS[2], {"activation": "relu"}, NotImplementedError, "activation"),
+        (SGLANG_STEPS[4], {"retrieve_parent_token": None}, TypeError, "parents_out"),
+        (DISPATCH_STEPS[0], {"activation": "relu"}, NotImplementedError, "activation"),
+    ],
+    ids=lambda value: str(value) if isinstance(value, (Call, str)) else "",
+)
+def test_a_refused_call_writes_nothing(kernel, call, changes, error, message):
+    """The plug-ins rely on this, as they then hand the call to the engine."""
+    arguments = call.arguments("cpu", torch.float32)
+    with pytest.raises(error, match=message):
+        call.ours(kernel)(**arguments | changes)
+    for name, before in call.arguments("cpu", torch.float32).items():
+        if isinstance(before, torch.Tensor):
+            assert torch.equal(arguments[name], before), name
+
+
+def test_an_alias_loads_no_second_copy_of_the_package(in_new_process):
+    in_new_process("""
+        kernel = sys.modules["causal_conv1d"] = load()
+        from causal_conv1d.engines import sglang, vllm
+        assert vllm._functions is sglang._common._functions is kernel._functions
+        assert not [name for name in sys.modules if name.startswith("causal_conv1d._")]
+    """)

@@ -1,0 +1,134 @@
+"""Cases of causal_conv1d_draft."""
+
+import dataclasses
+
+import torch
+
+from support import oracle
+from support.cases import PoolCase, for_oracle
+from support.memory import twin
+from support.oracle import exact
+
+JUNK = 2**30  # for an index that must not be looked at
+
+# Each gives a parent for a token after the first, from a random number in [0, 1).
+TREES = {
+    "chain": lambda token, _: token - 1,
+    "star": lambda token, _: 0,
+    "random": lambda token, chance: int(chance * token),
+    "deep": lambda token, chance: max(token - 1 - int(chance * 3), 0),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Draft(PoolCase):
+    name = "draft"
+    accepted: tuple | None = None  # num_accepted
+    tree: str | None = None  # one of TREES, for `parents`
+    windows: str | None = None  # their layout
+    window_dtype: torch.dtype | None = None  # defaults to `dtype`
+    window_rows: tuple | None = None  # window_indices
+    window_pool: int | None = None  # how many rows; defaults to as few as will do
+    spare_steps: int = 0  # of the windows, beyond the longest sequence
+
+    @property
+    def _is_live(self):
+        pairs = zip(self.live_slots, self.sequence_lengths, strict=True)
+        return [slot >= 0 and length > 0 for slot, length in pairs]
+
+    def _mark_as_read(self, unread, sequence):
+        # NaN in the other columns would hide a write to them, so only every second channel has it.
+        first = 0 if self.accepted is None else self.accepted[sequence] - 1
+        unread[::2] = False
+        unread[:, first : first + self.history] = False
+
+    def _for_live_sequences(self, memory, values):
+        if values is None:
+            return None
+        pairs = zip(values, self._is_live, strict=True)
+        return self._indices(memory, [value if is_live else JUNK for value, is_live in pairs])
+
+    def _trees(self, memory):
+        """The parents in each sequence."""
+        trees = []
+        for length, is_live in zip(self.sequence_lengths, self._is_live):
+            chances = torch.rand(length, generator=memory.generator).tolist()
+            root = (-1, 0, JUNK)[len(trees) % 3]
+            tree = [TREES[self.tree](t, chances[t]) if t else root for t in range(length)]
+            trees.append(tree if is_live else [JUNK] * length)
+        return trees
+
+    def _for_each_token(self, memory, sequences):
+        values = [value for sequence in sequences for value in sequence]
+        values += [JUNK] * (self.shape[0] * self.shape[2] - len(values))
+        return self._indices(memory, torch.tensor(values).view(self.shape[0], self.shape[2]))
+
+    def _windows(self, memory):
+        rows = range(len(self.live_slots)) if self.window_rows is None else self.window_rows
+        count = max([-1, *rows]) + 1 if self.window_pool is None else self.window_pool
+        longest = self.shape[2] if self.lengths is None else max([0, *self.lengths])
+        shape = count, longest + self.spare_steps, self.shape[1], self.history
+        return memory.windows(shape, self.window_dtype or self.dtype, self.windows)
+
+    def _tree(self, memory):
+        return {"parents": self._for_each_token(memory, self._trees(memory))}
+
+    def _options(self, memory):
+        return {
+            "cu_seqlens": self._offsets(memory),
+            "num_accepted": self._for_live_sequences(memory, self.accepted),
+            "windows": self._windows(memory) if self.windows else None,
+            "window_indices": self._for_live_sequences(memory, self.window_rows),
+            **(self._tree(memory) if self.tree else {}),
+        }
+
+    def _wanted(self, kernel, arguments):
+        windows = {"windows": twin(arguments["windows"], exact)} if self.windows else {}
+        out, pool = oracle.draft(**for_oracle(arguments) | windows)
+        return [out], {"conv_state": pool, **windows}
+
+
+def links(parents):
+    """Each token's first child and next sibling."""
+    first_child, next_sibling = [-1] * len(parents), [-1] * len(parents)
+    for token in range(len(parents) - 1, 0, -1):
+        next_sibling[token], first_child[parents[token]] = first_child[parents[token]], token
+    return first_child, next_sibling
+
+
+@dataclasses.dataclass(frozen=True)
+class LinkedDraft(Draft):
+    """The private form that takes SGLang's links, and fills `parents_out`."""
+
+    cut: bool = False  # Some links name no later token, which leaves tokens unreached.
+
+    def _links(self, tree):
+        first_child, next_sibling = links(tree)
+        for token in range(len(tree) * self.cut):
+            if token % 3:
+                wrong = token, len(tree), 0, -JUNK, JUNK
+                (first_child, next_sibling)[token % 3 - 1][token] = wrong[token % 5]
+        return first_child, next_sibling
+
+    def _tree(self, memory):
+        trees = zip(self._trees(memory), self._is_live)
+        children, siblings = zip(*(self._links(t) if is_live else (t, t) for t, is_live in trees))
+        return {
+            "first_child": self._for_each_token(memory, children),
+            "next_sibling": self._for_each_token(memory, siblings),
+            "parents_out": self._for_each_token(memory, []),
+        }
+
+    def _wanted(self, kernel, arguments):
+        arguments = dict(arguments)
+        children, siblings = (arguments.pop(k).tolist() for k in ("first_child", "next_sibling"))
+        parents = arguments.pop("parents_out").to("cpu", copy=True)
+        for row, is_live in enumerate(self._is_live):
+            if is_live:
+                parents[row] = torch.tensor(oracle.linked_parents(children[row], siblings[row]))
+        outs, written = super()._wanted(kernel, arguments | {"parents": parents})
+        return outs, written | {"parents_out": parents}
+
+    def _call(self, kernel, arguments, given):
+        known = {k: v for k, v in arguments.items() if k not in ("cu_seqlens", "dilation")}
+        return [kernel._draft.draft_with_links(**{"bias": None} | known)]

@@ -1,0 +1,339 @@
+"""Calls as vLLM and SGLang make them, for test_engine_adapters.py and for engines/."""
+
+import collections
+import itertools
+from typing import NamedTuple
+
+import torch
+
+from support.memory import Memory
+from support.oracle import assert_same
+
+CHANNELS, SLOTS = 48, 8
+PREFILL, UPDATE = "causal_conv1d_fn", "causal_conv1d_update"
+POOLS = {
+    "paged": lambda shape: ((shape[1] * shape[2] + 64, 1, shape[1]), 0),
+    "channel_first": "cf",
+    "channel_slice": "cl_slice",
+}
+# Each row's first children and next siblings. No link reaches the last row's last token.
+TREES = (
+    [[1, 3, -1, 4, -1], [1, -1, -1, -1, -1], [1, 2, 3, 4, -1], [1, -1, 3, -1, -1]],
+    [[-1, 2, -1, -1, -1], [-1, 2, 3, 4, -1], [-1, -1, -1, -1, -1], [-1, 2, -1, -1, -1]],
+)
+
+
+class Call(NamedTuple):
+    adapter: str  # a module in `engines`
+    function: str
+    make: object
+    options: dict
+
+    def arguments(self, device, dtype):
+        """The same values each time, in new memory."""
+        maker = _Maker(device, dtype, **{k: v for k, v in self.options.items() if k in _SHARED})
+        return self.make(maker, **{k: v for k, v in self.options.items() if k not in _SHARED})
+
+    def ours(self, kernel):
+        return getattr(getattr(kernel.engines, self.adapter), self.function)
+
+    def __str__(self):
+        options = (f"{name}={value}" for name, value in self.options.items())
+        return "-".join([self.make.__name__, *options]).replace(" ", "")
+
+
+_SHARED = ("width", "pool_dtype", "weight_dtype", "has_bias", "activation", "index_dtype")
+
+
+class _Maker(Memory):
+    def __init__(self, device, dtype, width=4, pool_dtype=None, weight_dtype=None, **others):
+        super().__init__(device)
+        self.dtype, self.pool_dtype, self.history = dtype, pool_dtype or dtype, width - 1
+        self.index_dtype = others.get("index_dtype", torch.int32)
+        weight_dtype = weight_dtype or dtype
+        self.filter = {
+            "weight": self.place(self.values(CHANNELS, width) / 2, weight_dtype),
+            "bias": self.randn((CHANNELS,), weight_dtype) if others.get("has_bias", True) else None,
+            "activation": others.get("activation", "silu"),
+        }
+
+    def tokens(self, count):
+        """A column slice of a projection."""
+        return self.randn((count, CHANNELS), self.dtype, "cf_slice")
+
+    def rows(self, batch, length):
+        return self.tokens(batch * length).view(batch, length, CHANNELS).mT
+
+    def pool(self, layout, spare=0):
+        return self.randn((SLOTS, CHANNELS, self.history + spare), self.pool_dtype, POOLS[layout])
+
+    def indices(self, values):
+        return self.place(values, self.index_dtype)
+
+    def block_table(self, slots):
+        return self.indices([[slot, SLOTS - 1, SLOTS - 1] for slot in slots])
+
+    def offsets(self, lengths):
+        return self.place([0, *itertools.accumulate(lengths)], torch.int32)
+
+    def windows(self, layout, steps):
+        rows, history = 6, self.history
+        if layout == "overlapping":
+            line = self.randn((rows, CHANNELS, steps + history - 1), self.pool_dtype)
+            return line.unfold(2, history, 1).transpose(1, 2)
+        order = {"contiguous": "cf", "transposed": "cl"}[layout]
+        flat = self.randn((rows * steps, CHANNELS, history), self.pool_dtype, order)
+        return flat.unflatten(0, (rows, steps))
+
+
+LENGTHS, FLAGS = [19, 1, 0, 2, 3, 2], [True, True, False, False, True, True]
+
+
+def vllm_prefill(maker, pool="paged", spare=0, null=0, surplus=0):
+    slots = [3, 1, 2, 5, 0, 4] + [6] * surplus
+    return maker.filter | {
+        "x": maker.tokens(sum(LENGTHS) + 2).T,
+        "conv_states": maker.pool(pool, spare),
+        "query_start_loc": maker.offsets(LENGTHS),
+        "cache_indices": maker.block_table(slots)[:, 0],
+        "has_initial_state": maker.place(FLAGS + [True] * surplus, torch.bool),
+        "null_block_id": null,
+    }
+
+
+def vllm_decode(maker, pool="paged", spare=0, length=0, table=False, accepted=False, out=False):
+    slots = [3, 0, 1, 0, 5]
+    x = maker.rows(5, length) if length else maker.tokens(5)
+    return maker.filter | {
+        "x": x,
+        "conv_state": maker.pool(pool, spare),
+        "conv_state_indices": maker.block_table(slots) if table else maker.indices(slots),
+        "num_accepted_tokens": maker.indices([1, 1, 3, 1, 2]) if accepted else None,
+        "out": maker.randn(x.shape, x.dtype) if out else None,
+    }
+
+
+def vllm_drafts(maker, pool="paged", accepted=True, out=False, surplus=0):
+    # Without counts, vLLM gives a row that is shorter than `max_query_len` a wrong state.
+    lengths = ([3, 1, 0, 2, 3] if accepted else [3] * 5) + [0] * surplus
+    x = maker.tokens(sum(lengths) + 2)
+    return maker.filter | {
+        "x": x,
+        "conv_state": maker.pool(pool, spare=2),
+        "conv_state_indices": maker.block_table([3, 1, 2, 5, 0]),
+        "num_accepted_tokens": maker.indices([2, 3, 1, 1, 1] + [1] * surplus) if accepted else None,
+        "query_start_loc": maker.offsets(lengths),
+        "max_query_len": 3,
+        "out": maker.randn(x.shape, x.dtype) if out else None,
+    }
+
+
+def sglang_prefill(maker, pool="channel_first", pad=-1, slots=True, flags=True, split=0):
+    return maker.filter | {
+        "x": maker.tokens(sum(LENGTHS) + 2).T,
+        "conv_states": maker.pool(pool),
+        "query_start_loc": maker.offsets(LENGTHS),
+        "seq_lens_cpu": LENGTHS,
+        "cache_indices": maker.indices([3, 0, 2, 5, pad, 4]) if slots else None,
+        "has_initial_state": maker.place(FLAGS, torch.bool) if flags else None,
+        "pad_slot_id": pad,
+        "output_split_size": split,
+    }
+
+
+def sglang_decode(maker, pool="channel_first", pad=-1, slots=True, length=0, accepted=False):
+    return maker.filter | {
+        "x": maker.rows(4, length) if length else maker.tokens(4),
+        "conv_state": maker.pool(pool, spare=2 * accepted),
+        "cache_seqlens": maker.indices([1, 2, 3, 4]),
+        "conv_state_indices": maker.indices([3, pad, 0, 5]) if slots else None,
+        "num_accept_tokens": maker.indices([2, 1, 3, 1]) if accepted else None,
+        "pad_slot_id": pad,
+    }
+
+
+def sglang_verify(maker, pool="channel_first", windows="contiguous", tree=False, surplus=0):
+    arguments = sglang_decode(maker, pool, length=5)
+    if windows:
+        arguments["intermediate_conv_window"] = maker.windows(windows, 5 + surplus)
+        arguments["intermediate_state_indices"] = maker.indices([4, 1, 0, 2] + [5] * surplus)
+    if tree:
+        children, siblings = (maker.indices(links + links[:surplus]) for links in TREES)
+        arguments["retrieve_next_token"], arguments["retrieve_next_sibling"] = children, siblings
+        arguments["retrieve_parent_token"] = maker.indices([[9] * 5] * (4 + surplus))
+    return arguments
+
+
+def dispatch_prefill(maker, x="channel_first", pool=True, flags=True, lengths=False):
+    arguments = sglang_prefill(maker, flags=flags)
+    del arguments["output_split_size"]
+    if not lengths:
+        del arguments["seq_lens_cpu"]
+    if not pool:
+        arguments["conv_states"] = None
+    if x == "channel_first":
+        arguments["x"] = maker.randn(arguments["x"].shape, maker.dtype)
+    if x == "batched":
+        arguments |= {"x": maker.randn((6, CHANNELS, 5), maker.dtype), "query_start_loc": None}
+    return arguments
+
+
+def dispatch_decode(maker, length=0, spare=0, ring=False):
+    return maker.filter | {
+        "x": maker.rows(4, length) if length else maker.tokens(4),
+        "conv_state": maker.pool("channel_first", spare),
+        "cache_seqlens": maker.indices([1, 2, 7, 4]) if ring else None,
+        "conv_state_indices": maker.indices([3, -1, 0, 5]),
+    }
+
+
+def _calls(adapter, function, make, *options):
+    return [Call(adapter, function, make, each) for each in ({}, *options)]
+
+
+_LFM = {"width": 3, "activation": None, "has_bias": False}
+_WIDE, _NARROW = {"pool_dtype": torch.float32}, {"pool_dtype": torch.float16}
+VLLM = [
+    *_calls(
+        "vllm",
+        PREFILL,
+        vllm_prefill,
+        _LFM | {"spare": 2},
+        _WIDE,
+        _NARROW,
+        {"pool": "channel_first", "spare": 2, "width": 7, "activation": True},
+        {"pool": "channel_slice", "weight_dtype": torch.float32, "surplus": 2},
+        {"null": None, "width": 2, "activation": "swish"},
+    ),
+    *_calls(
+        "vllm",
+        UPDATE,
+        vllm_decode,
+        _LFM | {"table": True, "spare": 2},
+        _WIDE,
+        _NARROW,
+        _WIDE | {"out": True},
+        _NARROW | {"out": True},
+        {"pool": "channel_first", "width": 7, "activation": False, "length": 3},
+        {"accepted": True, "spare": 2, "activation": True},
+        {"accepted": True, "spare": 2, "length": 3, "out": True},
+    ),
+    *_calls(
+        "vllm",
+        UPDATE,
+        vllm_drafts,
+        _LFM,
+        _WIDE,
+        _NARROW,
+        {"out": True, "weight_dtype": torch.float32, "surplus": 2},
+        {"pool": "channel_first", "width": 7},
+        {"accepted": False},
+    ),
+]
+SGLANG = [
+    *_calls(
+        "sglang",
+        PREFILL,
+        sglang_prefill,
+        _LFM | {"pad": 7, "index_dtype": torch.int64},
+        _WIDE,
+        _NARROW,
+        {"slots": False, "flags": False, "width": 5, "activation": True},
+        {"split": 16, "pool": "paged", "has_bias": False},
+        {"split": 8},
+        {"split": 48, "activation": None},
+    ),
+    *_calls(
+        "sglang",
+        UPDATE,
+        sglang_decode,
+        _LFM | {"pad": 7, "index_dtype": torch.int64},
+        _WIDE,
+        _NARROW,
+        {"slots": False, "pool": "paged", "length": 3, "activation": True},
+        {"accepted": True},
+        {"accepted": True, "length": 3},
+    ),
+    *_calls(
+        "sglang",
+        UPDATE,
+        sglang_verify,
+        {"windows": "overlapping"},
+        _LFM | {"windows": "overlapping", "surplus": 1},
+        _NARROW | {"windows": "overlapping"},
+        {"windows": "transposed", "pool": "paged"},
+        {"tree": True},
+        {"tree": True, "windows": "transposed", "pool": "paged", "index_dtype": torch.int64},
+        _LFM | {"tree": True, "surplus": 1},
+        {"tree": True, "windows": None},
+    ),
+]
+DISPATCH = [
+    *_calls(
+        "_sglang_dispatch",
+        PREFILL,
+        dispatch_prefill,
+        _LFM | {"flags": False, "lengths": True},
+        {"pool": False},
+        {"x": "channel_last"},
+        {"x": "channel_last", "lengths": True},
+        {"x": "batched"},
+    ),
+    *_calls(
+        "_sglang_dispatch",
+        UPDATE,
+        dispatch_decode,
+        _LFM | {"length": 3, "spare": 2},
+        {"spare": 2, "ring": True},
+    ),
+]
+
+
+def _storage(tensor):
+    return tensor.new_empty(0).set_(tensor.untyped_storage()).cpu()
+
+
+def _strides(tensor):
+    return [stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1]
+
+
+def assert_same_effects(got, want, defined, tolerance):
+    """Each is a result and the arguments that gave it. Results are compared where `defined`.
+
+    Whole storages are compared, so a stray write shows too.
+    """
+    (result, arguments), (wanted, their_arguments) = got, want
+    close = {"atol": tolerance, "rtol": tolerance, "equal_nan": True}
+    assert (result.shape, _strides(result)) == (wanted.shape, _strides(wanted))
+    assert defined.any()
+    torch.testing.assert_close(result.cpu()[defined], wanted.cpu()[defined], **close)
+    for name, tensor in arguments.items():
+        if isinstance(tensor, torch.Tensor):
+            theirs = their_arguments[name]
+            is_result = theirs.data_ptr() == wanted.data_ptr()
+            assert (tensor.data_ptr() == result.data_ptr()) == is_result, name
+            if is_result:
+                torch.testing.assert_close(_storage(tensor), _storage(theirs), **close)
+            else:
+                assert_same(_storage(tensor), _storage(theirs), name)
+
+
+def count_operators(kernel, monkeypatch):
+    """Returns a counter of the adapters' calls of the package's functions."""
+    counts = collections.Counter()
+
+    def count(module, name, key):
+        function = getattr(module, name)
+
+        def counted(*arguments, **keywords):
+            result = function(*arguments, **keywords)
+            counts[key] += 1  # not for a call that it refuses
+            return result
+
+        monkeypatch.setattr(module, name, counted)
+
+    count(kernel._functions, "causal_conv1d_prefill", "prefill")
+    count(kernel._functions, "causal_conv1d_update", "update")
+    count(kernel._draft, "causal_conv1d_draft", "draft")
+    count(kernel._draft, "draft_with_links", "tree")
+    return counts

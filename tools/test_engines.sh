@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# Tests the plug-ins inside the real vLLM and SGLang, which it installs in .build/engines (1.5 GB).
+# Arguments name suites in tests/engines. Given a checkout in $VLLM_SOURCE, it runs vLLM's own too.
+set -euo pipefail
+source "$(dirname "$0")/../scripts/environment.sh"
+
+enter_venv test
+pip_install uv
+build_for_this_machine
+venv=$root/.build/engines
+
+# The engines' pins stay out of the main environment, whose torch and pytest this one borrows.
+[[ -e $venv/bin/python ]] || python -m venv --without-pip "$venv"
+{
+  echo "$root"/.venv/lib/python*/site-packages
+  torch_folder python
+} >"$(echo "$venv"/lib/python*/site-packages)/borrowed.pth"
+install() {
+  python -m uv pip install --quiet --no-deps --python "$venv/bin/python" "$@"
+}
+install -r scripts/requirements/engines.txt
+# For its entry points. The tests take the kernels from build/, so nothing is compiled again.
+CAUSAL_CONV1D_BACKENDS=none install --reinstall --no-cache .
+
+suites=("$@")
+(($#)) || suites=(vllm_generate sglang vllm ${VLLM_SOURCE:+vllm_own})
+unset PYTHONDONTWRITEBYTECODE # Each suite would compile the engines' sources again.
+export OMP_NUM_THREADS=1
+
+# Two suites at a time, each printed in one piece.
+run_suite() {
+  local output status=0
+  output=$("$venv/bin/python" -m pytest --quiet "tests/engines/test_$1.py" 2>&1) || status=1
+  printf '%s:\n%s\n' "$1" "$output"
+  return $status
+}
+export -f run_suite
+export venv
+# shellcheck disable=SC2016
+printf '%s\n' "${suites[@]}" | xargs --max-procs 2 -I {} bash -c 'run_suite "$1"' _ {}

@@ -1,0 +1,51 @@
+"""The register check sees planted faults in a real report of ptxas."""
+
+import subprocess
+
+import pytest
+
+from buildlib import MissingToolchain
+from buildlib.cuda import find_nvcc
+from tools.check_registers import faults
+from tools.ptxas import Usage, parse
+
+SOURCE = """
+namespace planted {
+enum class Fault { kNone, kLocalArray, kShared };
+template <typename T, Fault kFault>
+__global__ void sum_kernel(T* data, int index) {
+  __shared__ T shared[kFault == Fault::kShared ? 10000 : 128];
+  shared[threadIdx.x] = data[0];
+  if constexpr (kFault == Fault::kLocalArray) {
+    T local[256];
+    for (int i = 0; i < index; ++i) local[i] = data[i];
+    shared[threadIdx.x] = local[threadIdx.x];
+  }
+  __syncthreads();
+  data[threadIdx.x] = shared[index];
+}
+template __global__ void sum_kernel<float, Fault::kNone>(float*, int);
+template __global__ void sum_kernel<float, Fault::kLocalArray>(float*, int);
+template __global__ void sum_kernel<float, Fault::kShared>(float*, int);
+}
+"""
+
+
+def test_planted_faults(tmp_path):
+    try:
+        nvcc = find_nvcc()
+    except MissingToolchain as error:
+        pytest.skip(str(error))
+    (tmp_path / "planted.cu").write_text(SOURCE)
+    command = nvcc, "-arch=sm_90", "-cubin", "-Xptxas=-v", "planted.cu"
+    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    budgets = {"sum<float, [02]>": 16, "sum<*>": 1, "renamed<*>": 1}
+    local, shared, missing = faults(list(parse(report.stderr)), budgets)
+    assert local == "sum<float, 1> keeps 1024 bytes in local memory"
+    assert shared.startswith("sum<float, 2> fits 5 blocks on an SM, not 16")
+    assert missing == "no kernel matches renamed<*>"
+
+
+@pytest.mark.parametrize(("registers", "blocks"), [(32, 16), (33, 12), (168, 3), (169, 2)])
+def test_registers_limit_the_blocks(registers, blocks):
+    assert Usage("", registers, 0, 0).blocks_per_sm() == blocks

@@ -1,0 +1,44 @@
+"""The hub's version is the same wherever it is named.
+
+LOCAL_KERNELS ignores `version=`, so no test that loads a build can see a wrong one.
+"""
+
+import re
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from buildlib import ROOT, manifest
+
+HUB_VERSION = manifest.read()["general"]["version"]
+PATTERNS = (
+    "*.md",
+    "docs/*.md",
+    "benchmarks/**/*.py",
+    "scripts/*.*",
+    "tools/**/*.py",
+    "tests/**/*.py",
+)
+
+
+def test_the_hubs_earlier_versions_are_not_overwritten():
+    assert HUB_VERSION >= 3
+
+
+def test_the_package_names_the_hubs_version_and_meets_pins_on_the_original():
+    source = (ROOT / "torch-ext/causal_conv1d/__init__.py").read_text()
+    version = Version(re.search(r'^__version__ = "(.*)"', source, re.MULTILINE)[1])
+    assert version.local == f"hub.{HUB_VERSION}"
+    assert all(version in SpecifierSet(pin) for pin in ("~=1.5", ">=1.4.0", "==1.7.0", "<2"))
+    assert "version" not in manifest.read("pyproject.toml")["project"]
+
+
+def test_every_page_and_program_loads_the_declared_version():
+    named = {
+        (path.relative_to(ROOT).as_posix(), int(number))
+        for pattern in PATTERNS
+        for path in ROOT.glob(pattern)
+        for number in re.findall(r"(?<![\w-])(?:version=|--version )(\d+)\b", path.read_text())
+    }
+    assert {"README.md", "CARD.md", "tests/conftest.py"} <= {name for name, _ in named}
+    assert [(name, number) for name, number in named if number != HUB_VERSION] == []
