@@ -86,7 +86,11 @@ def test_export(kernel, tmp_path, call, dynamo):
     axes = {"x": batch | length, "other": batch | (length if call is with_ids else {})}
     options = {"dynamic_shapes" if dynamo else "dynamic_axes": axes, "input_names": list(axes)}
     torch.onnx.export(model, inputs_for(call, 2, 9), path, dynamo=dynamo, **options)
-    assert {node.domain for node in onnx.load(path).graph.node} == {""}
+    nodes = onnx.load(path).graph.node
+    assert {node.domain for node in nodes} == {""}
+    if call is with_states:
+        kinds = [node.op_type for node in nodes]
+        assert kinds.count("Conv") == 1 and "Add" not in kinds
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     for sizes in [(2, 9), (1, 1), (3, 2), (2, 40)]:

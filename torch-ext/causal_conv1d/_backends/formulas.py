@@ -66,6 +66,15 @@ def conv(call: Conv, with_final: bool) -> tuple[Tensor, Tensor | None]:
     return out, timeline.last_states(inputs) if with_final else None
 
 
+def grouped_conv(call: Conv, with_final: bool) -> tuple[Tensor, Tensor | None]:
+    """`conv` of an unpacked float32 call as one op, for which an exporter's target has a kernel."""
+    timeline = Batched(call.history())
+    inputs = timeline.join(_cast(call.initial_states, torch.float32), call.x.float())
+    weight, bias = call.weight.float().unsqueeze(1), _cast(call.bias, torch.float32)
+    sums = torch.conv1d(inputs, weight, bias, dilation=call.dilation, groups=weight.shape[0])
+    return activate(sums, call.activation), timeline.last_states(inputs) if with_final else None
+
+
 def gradients(call: Conv, dout: Tensor, dfinal: Tensor | None, with_dinitial: bool) -> Gradients:
     """Written out, as autograd is off inside an op and would keep a copy of `x` for each tap."""
     dtype = precision(call.x, call.weight, call.bias, call.initial_states, dfinal)

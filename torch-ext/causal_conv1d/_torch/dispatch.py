@@ -60,7 +60,11 @@ def _under_transform(conv: Conv, final_dtype: torch.dtype | None) -> Any:
 def _for_onnx(conv: Conv, final_dtype: torch.dtype | None) -> Any:
     """ONNX has no strides to keep."""
     _checks.forward(conv)
-    out, final_states = formulas.conv(conv, final_dtype is not None)
+    is_packed = conv.seq_idx is not None or conv.cu_seqlens is not None
+    # onnxruntime has no convolution in float64.
+    is_double = formulas.precision(*conv.tensors()) == torch.float64
+    formula = formulas.conv if is_packed or is_double else formulas.grouped_conv
+    out, final_states = formula(conv, final_dtype is not None)
     return out.to(conv.x.dtype), None if final_states is None else final_states.to(final_dtype)
 
 
