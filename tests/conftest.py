@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -131,6 +132,32 @@ def in_new_process(kernel):
         return output.stderr
 
     return run
+
+
+@pytest.fixture
+def check_released(kernel, tmp_path):
+    """A function that runs a script of `released/`, which must pass each file that matches.
+
+    Those files name the pip package's modules and ops, so the build gets its name and `_ops.py`.
+    """
+    released = Path(__file__).with_name("released")
+    package = shutil.copytree(kernel.__path__[0], tmp_path / "causal_conv1d")
+    is_native = kernel.backend_for("cpu") == "cpu"
+    libraries = {"cpu": (kernel._ops.ops.name, [])} if is_native else {}
+    (package / "_ops.py").write_text(
+        f"import torch\nLIBRARIES = {libraries}\nops = torch.ops.causal_conv1d\n"
+        "add_op_namespace_prefix = 'causal_conv1d::{}'.format\n"
+    )
+
+    def check(pattern, script, *arguments):
+        command = [sys.executable, released / script, *arguments]
+        environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+        output = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert output.returncode == 0, output.stderr
+        files = {f"{path.parent.name}/{path.name}" for path in released.glob(f"*/{pattern}")}
+        assert files and files <= set(output.stdout.split())
+
+    return check
 
 
 @pytest.fixture(params=[_on(device, device, device) for device in ("cpu", "cuda")])
