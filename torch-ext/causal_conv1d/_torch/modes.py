@@ -30,7 +30,7 @@ _may_have_dispatch_mode = _private("_C._len_torch_dispatch_stack", lambda: True)
 
 _is_in_functorch = _private("_C._are_functorch_transforms_active", lambda: False)
 _is_legacy_batched = _private("_C._functorch.is_legacy_batchedtensor", lambda tensor: False)
-_is_zero_tensor = _private("Tensor._is_zerotensor", lambda tensor: False)
+is_zero_tensor = _private("Tensor._is_zerotensor", lambda tensor: False)
 _graph_task_id = _private("_C._current_graph_task_id", lambda: -1)
 _creation_meta = _private("_C._autograd._get_creation_meta", None)
 # The registered ops would drop a tangent, so without the level, forward-mode AD counts as active.
@@ -131,7 +131,7 @@ def is_freed(tensor: Tensor) -> bool:
         is_empty = (tensor.is_cuda or tensor.is_cpu) and tensor.untyped_storage().nbytes() == 0
     except NotImplementedError:  # A transform's wrapper has no storage of its own.
         return False
-    return is_empty and tensor.numel() > 0 and not _is_zero_tensor(tensor)
+    return is_empty and tensor.numel() > 0 and not is_zero_tensor(tensor)
 
 
 def is_sealed_view(tensor: Tensor) -> bool:

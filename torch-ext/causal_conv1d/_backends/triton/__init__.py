@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..._arguments import Conv, Draft, Prefill, Update
 from ..._results import Gradients
-from ..._torch.modes import EAGER_TYPES
+from ..._torch.modes import EAGER_TYPES, is_zero_tensor
 from ..._warnings import warn_float64, warn_slow
 from .. import formulas, pytorch
 from ..interface import Unavailable
@@ -59,7 +59,8 @@ def _is_unsupported(call: Conv | Update, *others: Tensor | None) -> bool:
     if any(tensor.dtype == torch.float64 for tensor in tensors):
         warn_float64(x.device)
         return True
-    if x.numel() == 0:
+    # Autograd may pass a gradient of zeros that has no memory for a kernel to read.
+    if x.numel() == 0 or any(map(is_zero_tensor, tensors)):
         return True
     if width > MAX_WIDTH or (width - 1) * call.dilation > MAX_HISTORY:
         return _declines(x, f"a width over {MAX_WIDTH} or a history over {MAX_HISTORY}")
