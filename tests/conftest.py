@@ -1,11 +1,11 @@
 """Loads the kernel as its users do, and lists the devices and backends to test."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
 import textwrap
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,17 +20,24 @@ from support.cases import LARGE_PLANS
 REPO_ID = "kernels-community/causal-conv1d"
 os.environ.setdefault("LOCAL_KERNELS", f"{REPO_ID}={Path(__file__).parents[1]}")
 
-# Set by tools/emulate.py, whose library runs the GPU kernels on CPU tensors.
+# Set by the emulator and the AMD interpreter, whose libraries run the GPU kernels on CPU tensors.
 EMULATED = "EMULATED_GPU" in os.environ
+HAS_GPU = torch.cuda.is_available() and not EMULATED
+DEVICES = ("cpu", "cuda") if HAS_GPU else ("cpu",)
 
 # Set here, as the hub's CI runs a copy of this folder that has no pyproject.toml beside it.
 collect_ignore = ["integration"]  # Slow, and needs other libraries: name the folder to run it.
 MARKERS = [
     "kernels_ci: the subset that the hub's CI runs, in under a minute",
-    "gpu: skipped without a GPU",
-    "large: too slow for the emulator and the memory checkers",
+    "gpu: runs on a GPU; without one, the test is reported once as skipped",
+    "native: runs on the native backend",
+    "triton: runs on the Triton backend, and only with --triton",
+    "pytorch: runs on the PyTorch backend",
+    "large: too slow for the emulator, the interpreters and the memory checkers",
+    "no_launch: reaches no kernel, so the emulator and the interpreters leave it out",
     "own_plans: runs with the plans that its inputs' sizes would get",
 ]
+NO_GPU = "needs a GPU, as does the cuda run of every test that takes a device"
 
 settings.register_profile("quick", max_examples=100, derandomize=True)
 settings.register_profile("thorough", max_examples=3000, derandomize=False)
@@ -58,7 +65,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
-    if config.getoption("triton") and not torch.cuda.is_available():
+    if config.getoption("triton") and not HAS_GPU:
         triton_interpreter.enable()
     # Slow tests are neighbours, and xdist would hand them all to one worker.
     if getattr(config.option, "maxschedchunk", 0) is None:
@@ -67,42 +74,56 @@ def pytest_configure(config):
         torch.set_num_threads(1)
 
 
+def _param(value, device, backend=None):
+    markers = ["gpu"] * (device == "cuda") + [backend] * bool(backend)
+    name = f"{device}-{backend}" if backend else device
+    return pytest.param(value, id=name, marks=[getattr(pytest.mark, each) for each in markers])
+
+
+def _targets(devices, backends):
+    return [_param(Target(*pair), *pair) for pair in product(devices, backends)]
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        # Triton runs apart, as each case needs its own compilation or the slow interpreter.
+        if metafunc.config.getoption("triton"):
+            targets = _targets(DEVICES[-1:], ["triton"])
+        else:
+            targets = _targets(DEVICES, ["native"] if EMULATED else ["native", "pytorch"])
+        metafunc.parametrize("target", targets, indirect=True)
+
+
+def _is_selected(test, triton):
+    markers = {marker.name for marker in test.iter_markers()}
+    if EMULATED or (triton and not HAS_GPU):
+        backend = "triton" if triton else "native"
+        return backend in markers and not markers & {"gpu", "large", "no_launch"}
+    return "triton" in markers or not triton
+
+
 def pytest_collection_modifyitems(config, items):
-    # Apart from the rest, as each case needs its own compilation or the slow interpreter.
-    if not config.getoption("triton"):
-        items[:] = [i for i in items if "-triton" not in i.name]
-    elif torch.cuda.is_available():
-        items[:] = [i for i in items if "cuda-triton" in i.name]
-    else:
-        small = [i for i in items if not (i.get_closest_marker("large") or "_many_" in i.name)]
-        # Triton leaves drafts and `out` to PyTorch, so the models' cases are enough.
-        repeats = re.compile("_drafts-|given_outputs-|-in_place-")
-        items[:] = [i for i in small if "cpu-triton" in i.name and not repeats.search(i.name)]
-    if EMULATED:
-        items[:] = [
-            i for i in items if "cpu-native" in i.name and not i.get_closest_marker("large")
-        ]
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    selected, skipped = [], set()
+    for test in items:
+        if not _is_selected(test, config.getoption("triton")):
+            continue
+        if test.get_closest_marker("gpu") and not HAS_GPU:
+            if test.function in skipped:
+                continue
+            skipped.add(test.function)
+            test.add_marker(pytest.mark.skip(reason=NO_GPU))
+        selected.append(test)
+    items[:] = selected
 
 
-def _on(device, value, name):
-    return pytest.param(value, id=name, marks=[pytest.mark.gpu] * (device == "cuda"))
-
-
-def _targets(*backends):
-    return [
-        _on(device, Target(device, backend), f"{device}-{backend}")
-        for device in ("cpu", "cuda")
-        for backend in backends
-    ]
+def pytest_runtest_setup():
+    """A test draws the same values in any sample of the suite, and in any order."""
+    torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(scope="session")
 def kernel():
-    return get_kernel(REPO_ID, version=3, backend=None if torch.cuda.is_available() else "cpu")
+    return get_kernel(REPO_ID, version=3, backend=None if HAS_GPU else "cpu")
 
 
 @pytest.fixture
@@ -160,30 +181,29 @@ def check_released(kernel, tmp_path):
     return check
 
 
-@pytest.fixture(params=[_on(device, device, device) for device in ("cpu", "cuda")])
+@pytest.fixture(params=[_param(device, device) for device in DEVICES])
 def device(request):
     """Each device, served by the backend that a user would get."""
     return request.param
 
 
-@pytest.fixture(params=_targets("native", "triton", "pytorch"))
+@pytest.fixture
 def target(request, kernel):
     """Each device with each backend."""
     yield from _select(request, kernel)
 
 
-@pytest.fixture(params=_targets("native"))
+@pytest.fixture(params=_targets(DEVICES, ["native"]))
 def native(request, kernel):
     """Each device that the loaded build serves natively."""
     yield from _select(request, kernel)
 
 
-@pytest.fixture
-def gpu(native):
-    """A device whose library has the GPU kernels: a card, or the CPU under an emulator."""
-    if native.checks_index_values:
-        pytest.skip("needs the GPU kernels")
-    return native.device
+@pytest.fixture(params=_targets(["cpu" if EMULATED else "cuda"], ["native"]))
+def gpu(request, kernel):
+    """The device whose library has the GPU kernels: a card, or the CPU under an emulator."""
+    for target in _select(request, kernel):
+        yield target.device
 
 
 def _stands_in_for_large_inputs(test):

@@ -42,7 +42,7 @@ def run_tests(out: Path, tests: list[str], **variables: str) -> None:
     variables["LOCAL_KERNELS"] = f"{manifest.read()['general']['hub']['repo-id']}={out}"
     # Pytest's usual capture would lose a sanitizer's last words.
     command = [sys.executable, "-m", "pytest", "-q", "--capture=sys", *tests]
-    command += ["-k", "cpu-native or test_cpu", "-m", "not large"]
+    command += ["-m", "not (gpu or pytorch or large)"]
     for level in LEVELS[: LEVELS.index(torch.backends.cpu.get_cpu_capability().lower()) + 1]:
         print(f"Level {level}", flush=True)
         environment = {**os.environ, **variables, "ATEN_CPU_CAPABILITY": level}

@@ -3,10 +3,13 @@
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
+from kernels import get_local_kernel
 
 from support import cases, fused_cases
 from support.cases import Conv, Prefill, Update
@@ -17,6 +20,7 @@ from support.table import GROUPS
 
 pytestmark = pytest.mark.own_plans
 
+ROOT = Path(__file__).parents[2]
 CARDS = {
     "H100": {"family": "hopper", "sm_count": 132, "bytes_per_sm_cycle": 12},
     "A100": {"family": "other_nvidia", "sm_count": 108, "bytes_per_sm_cycle": 13},
@@ -25,13 +29,15 @@ CARDS = {
 }
 
 
-@pytest.fixture
-def dry_run(gpu, monkeypatch):
-    """A `gpu` where a launch does nothing, so that a call of any size takes no time."""
-    if "HOST_EMULATOR" not in os.environ:
-        pytest.skip("needs the host emulator")
-    monkeypatch.setenv("EMULATOR_SKIPS_KERNELS", "1")
-    return gpu
+@pytest.fixture(scope="module")
+def planner():
+    """A build that plans calls on CPU tensors and launches nothing, so any size takes no time."""
+    if not (ROOT / "tools").is_dir():
+        pytest.skip("needs the sources")
+    (ROOT / ".build").mkdir(exist_ok=True)
+    with FileLock(ROOT / ".build/planner.lock"):  # Each of pytest's workers gets here.
+        subprocess.run([sys.executable, "-m", "tools.planner"], cwd=ROOT, check=True)
+        return get_local_kernel(ROOT / ".build/planner", backend="cpu")
 
 
 def launches_of(kernel, device, call, /, **settings):
@@ -41,25 +47,25 @@ def launches_of(kernel, device, call, /, **settings):
 
 
 @pytest.mark.parametrize("name", REAL_CALLS)
-def test_a_real_call_keeps_its_route(kernel, dry_run, name):
+def test_a_real_call_keeps_its_route(planner, name):
     call, *expected = REAL_CALLS[name]
-    launches = launches_of(kernel, dry_run, call, **CARDS["H100"])
+    launches = launches_of(planner, "cpu", call, **CARDS["H100"])
     assert [launch.kernel for launch in launches] == [step.kernel for step in expected]
     for launch, step in zip(launches, expected, strict=True):
         assert {key: launch.keys[key] for key in step.keys} == step.keys
 
 
 @pytest.mark.parametrize("card", CARDS)
-def test_no_real_call_falls_to_a_general_kernel(kernel, dry_run, card):
+def test_no_real_call_falls_to_a_general_kernel(planner, card):
     for name, (call, *_) in REAL_CALLS.items():
-        launches = launches_of(kernel, dry_run, call, **CARDS[card])
+        launches = launches_of(planner, "cpu", call, **CARDS[card])
         assert not [each for each in launches if re.match("gener|staged", each.kernel)], name
 
 
 @pytest.mark.parametrize("card", CARDS)
-def test_no_real_fused_call_is_composed(kernel, dry_run, card):
+def test_no_real_fused_call_is_composed(planner, card):
     for name, (call, *_) in FUSED_CALLS.items():
-        assert are_fused(launches_of(kernel, dry_run, call, **CARDS[card])), name
+        assert are_fused(launches_of(planner, "cpu", call, **CARDS[card])), name
 
 
 def compiled_instantiations(kernel):
@@ -73,31 +79,33 @@ def compiled_instantiations(kernel):
 
 
 @pytest.fixture
-def launches_in(kernel, dry_run, monkeypatch):
+def launches_in(monkeypatch):
     """A function that gives a case's launches on an H100. test_cases.py checks its results."""
     for comparison in ("assert_close", "assert_same"):
         monkeypatch.setattr(cases, comparison, lambda *_: None)
     for comparison in ("assert_close", "assert_same", "assert_as_close"):
         monkeypatch.setattr(fused_cases, comparison, lambda *_: None)
 
-    def run(case):
+    def run(kernel, case):
         settings = CARDS["H100"] | (cases.LARGE_PLANS if case.stands_in_for_large else {})
-        return launches_of(kernel, dry_run, lambda kernel: case.check(kernel, dry_run), **settings)
+        return launches_of(kernel, "cpu", lambda kernel: case.check(kernel, "cpu"), **settings)
 
     return run
 
 
-def test_the_case_table_gives_each_kernel_of_a_pool_an_out_unlike_x(launches_in):
+def test_the_case_table_gives_each_kernel_of_a_pool_an_out_unlike_x(planner, launches_in):
     unlike = [case for case in GROUPS["given_outputs"] if case.out not in (None, case.layout)]
-    reached = {launch.kernel for case in unlike for launch in launches_in(case)}
+    reached = {launch.kernel for case in unlike for launch in launches_in(planner, case)}
     forwards = "channel_last_fast", "channel_last", "channel_first", "staged", "generic"
     assert reached >= {"fast_decode", "general_decode", *(f"{name}_forward" for name in forwards)}
 
 
-def test_the_case_table_reaches_every_instantiation(kernel, launches_in):
+@pytest.mark.skipif("HOST_EMULATOR" not in os.environ, reason="needs the emulator's symbols")
+def test_the_case_table_reaches_every_instantiation(kernel, gpu, launches_in, monkeypatch):
+    monkeypatch.setenv("EMULATOR_SKIPS_KERNELS", "1")
     reached = set()
     for case in (case for group in GROUPS.values() for case in group):
-        for launch in launches_in(case):
+        for launch in launches_in(kernel, case):
             keys = tuple(launch.keys.values())
             reached |= {(launch.kernel, launch.dtype, keys), (launch.kernel, None, keys)}
     compiled = set(compiled_instantiations(kernel))
@@ -185,15 +193,15 @@ def test_recordings_nest(kernel, gpu):
     assert inner == outer[1:]
 
 
-def test_a_grid_that_hip_would_cut_short_is_refused(kernel, dry_run):
+def test_a_grid_that_hip_would_cut_short_is_refused(planner):
     """HIP allows fewer than 2^32 threads, and this call takes one for each (batch, channel)."""
     x = torch.zeros(1, 1, dtype=torch.bfloat16).expand(1, 2**16)
     cu_seqlens = torch.zeros(2**16 + 1, dtype=torch.int32)
     with (
-        kernel.routes.forced(dry_run, **CARDS["MI300X"]),
+        planner.routes.forced("cpu", **CARDS["MI300X"]),
         pytest.raises(RuntimeError, match="x is too large"),
     ):
-        kernel.causal_conv1d_varlen_states(x, cu_seqlens, 1)
+        planner.causal_conv1d_varlen_states(x, cu_seqlens, 1)
 
 
 def test_the_cpu_backend_has_no_routes(kernel):

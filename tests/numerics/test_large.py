@@ -269,6 +269,7 @@ def test_many_waves_of_blocks(kernel, shape, layout, option, dtype):
         assert_close(got[..., some, :], want)
 
 
+@pytest.mark.gpu
 @pytest.mark.large
 @pytest.mark.parametrize(("fusion", "channels", "width"), REAL_MODELS.values(), ids=REAL_MODELS)
 class TestFusionsAtModelSizes:

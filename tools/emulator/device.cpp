@@ -157,7 +157,7 @@ cudaError_t launch(dim3 grid, dim3 block, const std::function<void()>& thread) {
       grid.x >> 31 || uint64_t{grid.x} * block.x >> 32) {
     return cudaErrorInvalidConfiguration;
   }
-  // Lets a test see the routes of calls that are too large to run here.
+  // Lets a test see the routes of the whole case table without running it again.
   if (std::getenv("EMULATOR_SKIPS_KERNELS")) return cudaSuccess;
   static std::mutex one_at_a_time;
   const std::lock_guard lock(one_at_a_time);

@@ -57,7 +57,8 @@ struct AsyncCopy {
   template <int kBytes>
   static void start(void* shared, const void* global) {
     // Whole accesses, so that the sanitizers check the bounds and alignment of both ends.
-    using Words = unsigned __attribute__((ext_vector_type(kBytes / 4)));
+    constexpr int kWords = kBytes / 4;
+    using Words = unsigned __attribute__((ext_vector_type(kWords)));
     const Words value = *static_cast<const Words*>(global);
     *static_cast<Words*>(shared) = ~Words{};
     start_copy(shared, &value, kBytes);
