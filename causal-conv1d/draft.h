@@ -9,9 +9,13 @@
 
 namespace causal_conv1d {
 
-// The most tokens that a slot has room for with `num_accepted`, and so the largest count.
-inline int64_t slot_tokens(const Conv& conv) {
-  return conv.states.columns - conv.filter.history() + 1;
+inline int64_t spare_columns(const Conv& conv) {
+  return conv.states.columns - conv.filter.history();
+}
+
+// The engines' slot holds every token of a call with counts, so it limits the call's length.
+inline bool keeps_every_token(const Drafts& drafts) {
+  return drafts.history_at_front && drafts.counts;
 }
 
 // Whether each window is the one before, moved on by a column, as SGLang lays out a chain's.
@@ -26,31 +30,37 @@ CONV_INLINE View windows_at(const Windows& windows, int token) {
   return view;
 }
 
-// A wrong count or window counts as a bad slot.
+// A wrong count or window counts as a bad slot. The two layouts differ only in these columns.
 struct DraftSequence : SequenceFinder::Found {
-  uint32_t history_column;  // where its history begins
-  int dropped;              // the oldest of the history and the tokens, which the slot doesn't get
-  int64_t window_row;       // negative for none
+  uint32_t read_column;  // where the history begins
+  int write_column;      // where it goes, with the tokens after it. Negative columns are dropped
+  int64_t window_row;    // negative for none
 };
 
 // A SequenceFinder with the indices of drafts. Without kWindows, `window_indices` is not loaded.
 class DraftFinder {
  public:
   struct Indices : SequenceFinder::Indices {
-    Index accepted, window_row;
+    Index count, window_row;
 
-    CONV_INLINE void load() { SequenceFinder::Indices::load(), accepted.load(), window_row.load(); }
+    CONV_INLINE void load() { SequenceFinder::Indices::load(), count.load(), window_row.load(); }
   };
 
   DraftFinder(const Conv& conv, const Drafts& drafts)
       : sequences_(conv),
-        num_accepted_(drafts.num_accepted),
+        counts_(drafts.counts),
         row_of_(drafts.windows.row_of),
         window_rows_(drafts.windows.rows),
-        max_accepted_(at_most(slot_tokens(conv), INT32_MAX)),
+        spare_columns_(at_most(spare_columns(conv), INT32_MAX - 1)),
         max_length_(entry_length()),
         has_windows_(drafts.windows.is_given) {
-    if (num_accepted_) max_length_ = at_most(slot_tokens(conv), max_length_);
+    if (!drafts.history_at_front) {
+      read_column_ = write_column_ = {spare_columns_, -1};
+    } else if (keeps_every_token(drafts)) {
+      read_column_ = {-1, 1};
+      write_column_ = {-1, 0};
+      max_length_ = at_most(spare_columns_ + 1, max_length_);
+    }
     if (has_windows_) max_length_ = at_most(drafts.windows.steps, max_length_);
   }
 
@@ -61,19 +71,19 @@ class DraftFinder {
   template <bool kWindows = true>
   CONV_INLINE Indices locate(uint32_t sequence) const {
     const bool is_real = sequences_.is_real(sequence);
-    return {sequences_.locate(sequence), num_accepted_.locate(1, is_real, sequence),
+    return {sequences_.locate(sequence), counts_.locate(0, is_real, sequence),
             row_of_.locate(sequence, is_real && kWindows, sequence)};
   }
 
   template <bool kWindows = true>
   CONV_INLINE DraftSequence find(const Indices& indices) const {
     SequenceFinder::Found found = sequences_.find(indices);
-    const int accepted = indices.accepted.small_value();
+    const uint32_t read_column = read_column_.at(indices.count.small_value());
     const int64_t row = kWindows && has_windows_ ? indices.window_row.value() : -1;
-    const bool fits = accepted >= 1 && accepted <= max_accepted_ && found.length <= max_length_ &&
-                      (!kWindows || row < window_rows_);
+    const bool fits = read_column <= static_cast<uint32_t>(spare_columns_) &&
+                      found.length <= max_length_ && (!kWindows || row < window_rows_);
     if (found.status == Status::kLive && !fits) found.status = Status::kBadSlot;
-    return {found, static_cast<uint32_t>(accepted) - 1, num_accepted_ ? 1 : found.length, row};
+    return {found, read_column, static_cast<int>(write_column_.at(found.length)), row};
   }
 
   CONV_INLINE DraftSequence operator()(uint32_t sequence) const {
@@ -83,14 +93,23 @@ class DraftFinder {
   }
 
  private:
+  struct Linear {
+    int base, step;
+
+    // Unsigned, so that a wrong count wraps around to a column past the slot.
+    CONV_INLINE uint32_t at(uint32_t value) const { return base + step * value; }
+  };
+
   static int at_most(int64_t value, int limit) {
     return value < limit ? static_cast<int>(value) : limit;
   }
 
   SequenceFinder sequences_;
-  IndexWords num_accepted_, row_of_;
+  IndexWords counts_, row_of_;
   int64_t window_rows_;
-  int max_accepted_, max_length_;
+  int spare_columns_, max_length_;
+  Linear read_column_ = {0, 0};    // by the count
+  Linear write_column_ = {0, -1};  // by the length
   bool has_windows_;
 };
 
@@ -110,6 +129,8 @@ CONV_INLINE int linked_parent(int token, LinksOf links_of) {
   return 0;
 }
 
+constexpr int kWrongParent = INT32_MIN;
+
 // Which token follows which. With no parents, every sequence is a chain.
 class DraftTree {
  public:
@@ -128,11 +149,19 @@ class DraftTree {
   CONV_INLINE bool is_chain() const { return !parents_; }
   CONV_INLINE bool has_links() const { return static_cast<bool>(first_child_); }
 
-  // The position before `position` on its path. A wrong parent counts as the token just before.
+  // The position before `position` on its path, or kWrongParent.
   CONV_INLINE int before(const DraftSequence& sequence, int position) const {
     if (is_chain() || position <= 0) return position - 1;
     const int parent = parents_.load(sequence.batch, sequence.begin + position).small_value();
-    return parent >= 0 && parent < position ? parent : position - 1;
+    return parent >= 0 && parent < position ? parent : kWrongParent;
+  }
+
+  // Whether a given parent is not an earlier token. Links always give earlier ones.
+  CONV_INLINE bool has_wrong_parent(const DraftSequence& sequence) const {
+    for (int token = 1; !is_chain() && !has_links() && token < sequence.length; ++token) {
+      if (before(sequence, token) == kWrongParent) return true;
+    }
+    return false;
   }
 
   CONV_INLINE LinkIndices locate_links(bool wanted, uint32_t batch, int token) const {

@@ -8,7 +8,7 @@ namespace causal_conv1d {
 
 constexpr int kMaxWidth = 256;
 constexpr int kMaxHistory = 1024;
-constexpr int kMaxDraftSize = 1 << 24;  // of the tokens on the last axis, and of the sequences
+constexpr int kMaxDraftSize = 1 << 24;  // of the tokens, the sequences and a slot's columns
 
 struct Filter {
   View weight;  // (channel, tap), oldest tap first
@@ -54,10 +54,13 @@ struct Windows {
   IndexView row_of;  // `window_indices`; absent: sequence i has row i
 };
 
-// What a call on draft tokens adds to a Conv. Its slots keep their history at the front.
+// What a call on draft tokens adds to a Conv.
 struct Drafts {
-  IndexView num_accepted;  // (sequence), optional
-  IndexView parents;       // (batch, time); absent: every sequence is a chain
+  // The engines' layout. With `counts` a slot starts with the second value of the last call's
+  // history, and without them with the history.
+  bool history_at_front = false;
+  IndexView counts;   // (sequence), optional: of rejected tokens, or at the front of accepted ones
+  IndexView parents;  // (batch, time); absent: every sequence is a chain
   // (batch, time), optional, never with `cu_seqlens`. The call then fills `parents` from them.
   IndexView first_child, next_sibling;
   Windows windows;

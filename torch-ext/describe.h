@@ -145,11 +145,13 @@ inline Windows describe_windows(const Conv& conv, const Argument& x, const Argum
   return windows;
 }
 
-inline Drafts describe_draft_options(
-    const Conv& conv, const Argument& x, const OptionalTensor& num_accepted,
-    const OptionalTensor& parents, const OptionalTensor& first_child,
-    const OptionalTensor& next_sibling, const OptionalTensor& parents_out,
-    const OptionalTensor& windows, const OptionalTensor& window_indices) {
+inline Drafts describe_draft_options(const Conv& conv, const Argument& x, bool history_at_front,
+                                     const OptionalTensor& counts, const OptionalTensor& parents,
+                                     const OptionalTensor& first_child,
+                                     const OptionalTensor& next_sibling,
+                                     const OptionalTensor& parents_out,
+                                     const OptionalTensor& windows,
+                                     const OptionalTensor& window_indices) {
   const auto of_tokens = [&](const Argument& argument) {
     return argument.shaped({conv.batch_size, conv.length}).beside(x).indices();
   };
@@ -159,13 +161,17 @@ inline Drafts describe_draft_options(
         "first_child must come with next_sibling and parents_out, and without parents and "
         "cu_seqlens");
   const Drafts drafts = {
-      Argument("num_accepted", num_accepted).shaped({conv.sequences}).beside(x).indices(),
+      history_at_front,
+      Argument("counts", counts).shaped({conv.sequences}).beside(x).indices(),
       links ? of_tokens(Argument("parents_out", parents_out).writable())
             : of_tokens({"parents", parents}),
-      of_tokens({"first_child", first_child}), of_tokens({"next_sibling", next_sibling}),
+      of_tokens({"first_child", first_child}),
+      of_tokens({"next_sibling", next_sibling}),
       describe_windows(conv, x, {"windows", windows}, {"window_indices", window_indices})};
-  if (num_accepted && !conv.cu_seqlens && conv.length > slot_tokens(conv))
-    fail("conv_state must have room for ", conv.length, " tokens with num_accepted");
+  if (!history_at_front && conv.states.columns > kMaxDraftSize)
+    fail("conv_state must have at most ", kMaxDraftSize, " columns");
+  if (keeps_every_token(drafts) && !conv.cu_seqlens && conv.length > spare_columns(conv) + 1)
+    fail("conv_state must have room for ", conv.length, " tokens with counts");
   if (drafts.parents && drafts.windows.values &&
       windows_overlap(drafts.windows, conv.filter.history()))
     fail("windows must not overlap each other for a tree");

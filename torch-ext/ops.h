@@ -37,11 +37,11 @@ Tensor prefill(const Tensor& x, const Tensor& conv_state, const Tensor& weight,
 
 Tensor draft(const Tensor& x, const Tensor& conv_state, const Tensor& weight,
              const OptionalTensor& bias, const OptionalTensor& cu_seqlens,
-             const OptionalTensor& conv_state_indices, const OptionalTensor& num_accepted,
+             const OptionalTensor& conv_state_indices, const OptionalTensor& counts,
              const OptionalTensor& parents, const OptionalTensor& first_child,
              const OptionalTensor& next_sibling, const OptionalTensor& parents_out,
              const OptionalTensor& windows, const OptionalTensor& window_indices,
-             int64_t activation, int64_t dilation);
+             int64_t activation, int64_t dilation, bool history_at_front);
 
 Tensor varlen_states(const Tensor& x, const Tensor& cu_seqlens, int64_t state_len);
 
@@ -77,11 +77,11 @@ Tensors try_prefill(const Tensor& x, const Tensor& conv_state, const Tensor& wei
 
 Tensors try_draft(const Tensor& x, const Tensor& conv_state, const Tensor& weight,
                   const OptionalTensor& bias, const OptionalTensor& cu_seqlens,
-                  const OptionalTensor& conv_state_indices, const OptionalTensor& num_accepted,
+                  const OptionalTensor& conv_state_indices, const OptionalTensor& counts,
                   const OptionalTensor& parents, const OptionalTensor& first_child,
                   const OptionalTensor& next_sibling, const OptionalTensor& parents_out,
                   const OptionalTensor& windows, const OptionalTensor& window_indices,
-                  int64_t activation, int64_t dilation, int64_t pad_slot_id, Tensors outs,
-                  int64_t fusion, Sizes sizes, Sizes head_sizes, double eps);
+                  int64_t activation, int64_t dilation, bool history_at_front, int64_t pad_slot_id,
+                  Tensors outs, int64_t fusion, Sizes sizes, Sizes head_sizes, double eps);
 
 }  // namespace causal_conv1d::ops

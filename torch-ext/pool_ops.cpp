@@ -66,17 +66,18 @@ Tensors try_prefill(const Tensor& x_tensor, const Tensor& conv_state, const Tens
 
 Tensors try_draft(const Tensor& x_tensor, const Tensor& conv_state, const Tensor& weight,
                   const OptionalTensor& bias, const OptionalTensor& cu_seqlens,
-                  const OptionalTensor& conv_state_indices, const OptionalTensor& num_accepted,
+                  const OptionalTensor& conv_state_indices, const OptionalTensor& counts,
                   const OptionalTensor& parents, const OptionalTensor& first_child,
                   const OptionalTensor& next_sibling, const OptionalTensor& parents_out,
                   const OptionalTensor& windows, const OptionalTensor& window_indices,
-                  int64_t activation, int64_t dilation, int64_t pad_slot_id, Tensors outs,
-                  int64_t fusion, Sizes sizes, Sizes head_sizes, double eps) {
+                  int64_t activation, int64_t dilation, bool history_at_front, int64_t pad_slot_id,
+                  Tensors outs, int64_t fusion, Sizes sizes, Sizes head_sizes, double eps) {
   const Argument x("x", x_tensor);
   const Conv conv = describe_draft(x, conv_state, weight, bias, cu_seqlens, conv_state_indices,
                                    activation, dilation, slices_of(fusion_of(fusion)));
-  const Drafts drafts = describe_draft_options(conv, x, num_accepted, parents, first_child,
-                                               next_sibling, parents_out, windows, window_indices);
+  const Drafts drafts =
+      describe_draft_options(conv, x, history_at_front, counts, parents, first_child, next_sibling,
+                             parents_out, windows, window_indices);
   return try_on_pool(conv, x, pad_slot_id, std::move(outs),
                      describe_fusion(conv, fusion, sizes, head_sizes, eps), /*may_be_x=*/true,
                      [&](const Conv& padded, const Fused& fused, Context& context) {
@@ -86,15 +87,15 @@ Tensors try_draft(const Tensor& x_tensor, const Tensor& conv_state, const Tensor
 
 Tensor draft(const Tensor& x, const Tensor& conv_state, const Tensor& weight,
              const OptionalTensor& bias, const OptionalTensor& cu_seqlens,
-             const OptionalTensor& conv_state_indices, const OptionalTensor& num_accepted,
+             const OptionalTensor& conv_state_indices, const OptionalTensor& counts,
              const OptionalTensor& parents, const OptionalTensor& first_child,
              const OptionalTensor& next_sibling, const OptionalTensor& parents_out,
              const OptionalTensor& windows, const OptionalTensor& window_indices,
-             int64_t activation, int64_t dilation) {
-  const Tensors outs =
-      try_draft(x, conv_state, weight, bias, cu_seqlens, conv_state_indices, num_accepted, parents,
-                first_child, next_sibling, parents_out, windows, window_indices, activation,
-                dilation, /*pad_slot_id=*/-1, {}, static_cast<int64_t>(Fusion::kNone), {}, {}, 0);
+             int64_t activation, int64_t dilation, bool history_at_front) {
+  const Tensors outs = try_draft(
+      x, conv_state, weight, bias, cu_seqlens, conv_state_indices, counts, parents, first_child,
+      next_sibling, parents_out, windows, window_indices, activation, dilation, history_at_front,
+      /*pad_slot_id=*/-1, {}, static_cast<int64_t>(Fusion::kNone), {}, {}, 0);
   if (!outs.empty()) return outs[0];
   if (x.numel() > 0) fail("no kernel serves this draft");
   return torch::stable::empty_like(x);

@@ -21,9 +21,9 @@
 #define PREFILL POOL_TENSORS SEQUENCES OPTIONS
 #define DRAFT                                                                                 \
   POOL_TENSORS                                                                                \
-  "Tensor? cu_seqlens, Tensor? conv_state_indices, Tensor? num_accepted, Tensor? parents, "   \
+  "Tensor? cu_seqlens, Tensor? conv_state_indices, Tensor? counts, Tensor? parents, "         \
   "Tensor? first_child, Tensor? next_sibling, Tensor(b!)? parents_out, Tensor(c!)? windows, " \
-  "Tensor? window_indices, " OPTIONS
+  "Tensor? window_indices, " OPTIONS ", bool history_at_front"
 #define OUTPUTS ", int pad_slot_id, Tensor(d!)[] outs" FUSION ") -> Tensor[]"
 
 STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, library) {

@@ -59,20 +59,15 @@ void check_indices(const Conv& conv) {
   }
 }
 
-// After check_indices. Python says which count or window is wrong.
+// After check_indices. Python says which value is wrong.
 void check_drafts(const Conv& conv, const Drafts& drafts) {
   const DraftFinder finder(conv, drafts);
   for (uint32_t index = 0; index < conv.sequences; ++index) {
     const DraftSequence sequence = finder(index);
     if (sequence.length == 0 || sequence.status == Status::kPadding) continue;
-    if (sequence.status == Status::kBadSlot) {
+    if (sequence.status == Status::kBadSlot || DraftTree(drafts).has_wrong_parent(sequence)) {
       throw std::runtime_error("sequence " + to_string(index) +
-                               " does not fit its num_accepted, conv_state or windows");
-    }
-    for (int token = 1; drafts.parents && !drafts.first_child && token < sequence.length; ++token) {
-      const int64_t parent = drafts.parents(sequence.batch, sequence.begin + token);
-      if (parent < 0 || parent >= token)
-        refuse("parents must name an earlier token", parent, sequence.begin + token);
+                               " has a wrong count or parent, or does not fit its slot or windows");
     }
   }
 }

@@ -37,10 +37,12 @@ class DraftWorker : Worker {
 
   void write_live(const DraftSequence& sequence) {
     const View& pool = conv_.states.values;
-    load(inputs_.from(-history_), pool, sequence.slot, sequence.history_column, history_);
+    load(inputs_.from(-history_), pool, sequence.slot, sequence.read_column, history_);
     load(inputs_, conv_.x, sequence.batch, sequence.begin, sequence.length);
-    const int first_kept = sequence.dropped - history_;
-    store(inputs_.from(first_kept), pool, sequence.slot, 0, sequence.length - first_kept);
+    const int first_column = std::max(sequence.write_column, 0);
+    const int first_kept = first_column - sequence.write_column - history_;
+    store(inputs_.from(first_kept), pool, sequence.slot, first_column,
+          sequence.length - first_kept);
 
     for (int token = 0; token < sequence.length; ++token) {
       const FloatTile path = tree_.is_chain() ? inputs_.from(token) : gather_path(sequence, token);

@@ -52,7 +52,8 @@ inline Options options_of(const Call& call) {
       states;
   const auto& [dout, dfinal, dx, dweight, dbias, dinitial] = gradients;
   // Only the draft kernels get these, and both take them all.
-  [[maybe_unused]] const auto& [num_accepted, parents, first_child, next_sibling, windows] = drafts;
+  [[maybe_unused]] const auto& [history_at_front, counts, parents, first_child, next_sibling,
+                                windows] = drafts;
 
   const bool has_states = initial_states || final_states || dfinal || dinitial;
   Options options = 0;

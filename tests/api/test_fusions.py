@@ -42,7 +42,7 @@ CONVS = [
 POOL_CASES = [
     FusedUpdate((3, 16), "cf", slots=(2, -1, 0), **GATED),
     FusedPrefill((1, 384, 20), lengths=(9, 2, 7), slots=(2, 3, 0), resumed=(1, 0, 1), **SPLIT),
-    FusedDraft((2, 16, 3), spare_columns=2, accepted=(3, 1), tree="star", windows="cl", **GATED),
+    FusedDraft((2, 16, 3), spare_columns=2, rejected=(2, 0), tree="star", windows="cl", **GATED),
 ]
 
 each_model = pytest.mark.parametrize(("fusion", "channels", "width"), fusions.MODELS, ids=str)
@@ -196,7 +196,7 @@ class TestCompilers:
     def test_opcheck_of_a_draft(self, kernel, device):
         case = FusedDraft((2, 384, 3), tree="star", windows="cf", **SPLIT)
         arguments = case.arguments(Memory(device)) | {"activation": 1}
-        op_arguments = [arguments.get(name) for name in kernel._arguments.Draft._fields]
+        op_arguments = [arguments.get(name) for name in kernel._arguments.Draft._fields[:-1]]
         op = kernel._ops.ops.conv_fused_draft.default
         torch.library.opcheck(op, (*op_arguments, *case.fusion.of(kernel)._options()))
 

@@ -36,7 +36,7 @@ def many_tasks(layout):
     yield Update((2, 32, 2100), layout, spare_columns=70, ring=(5, -1))
     yield Prefill((1, 32, TOKENS), layout, lengths=LENGTHS, pad_slot_id=0, out="cl_odd")
     yield Update((2, 32, 2100), layout, out="x")
-    drafts = {"tree": "deep", "windows": layout, "spare_columns": 5, "accepted": (1, 6, 3) * 6}
+    drafts = {"tree": "deep", "windows": layout, "spare_columns": 5, "rejected": (0, 5, 2) * 6}
     yield Draft((18, 530, 6), layout, state_layout=layout, out="x", **drafts)
     yield VarlenStates((TOKENS, 32), layout, lengths=LENGTHS)
     # Splits that begin just before a sequence, inside its history, and just after that.

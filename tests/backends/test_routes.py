@@ -125,7 +125,7 @@ FORCED = [
     ("generic", Prefill((1, 8, 20), lengths=(3, 0, 12), slots=(1, 2, 0), resumed=(1, 0, 0))),
     ("general_decode", Update((3, 8), "cf", spare_columns=1, state_layout="cf")),
     ("general_decode", Update((3, 8, 3), slots=(2, 0, 1), pad_slot_id=0, out="x")),
-    ("general_draft", Draft((2, 8, 4), spare_columns=3, accepted=(4, 2), tree="random")),
+    ("general_draft", Draft((2, 8, 4), spare_columns=3, rejected=(3, 1), tree="random")),
     ("general_draft", LinkedDraft((2, 8, 5), tree="random", windows="cf")),
 ]
 

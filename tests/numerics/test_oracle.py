@@ -58,6 +58,18 @@ def test_shifting_and_ring_states(count, want_out, want_state):
 FOUR_DIGITS = torch.tensor([[1000.0, 100.0, 10.0, 1.0]])
 
 
+def test_drafts_with_rejected_counts():
+    pool = row(9, 9, 1, 2, 3)
+    for rejected, tokens, want_out, want_pool in (
+        (0, (4, 5, 6), (1234, 2345, 3456), (2, 3, 4, 5, 6)),
+        (1, (7, 8), (3457, 4578), (3, 4, 5, 7, 8)),
+        (2, (9,), (3459,), (3, 3, 4, 5, 9)),
+    ):
+        out, pool = oracle.draft(row(*tokens), pool, FOUR_DIGITS, num_rejected=rejected)
+        assert torch.equal(out, row(*want_out))
+        assert torch.equal(pool, row(*want_pool))
+
+
 def test_drafts_with_accepted_counts():
     pool = row(1, 2, 3, 0, 0)
     for accepted, tokens, want_out, want_pool in (

@@ -33,7 +33,7 @@ CASES = [
         (1, 8, 9),
         lengths=(4, 0, 3),
         spare_columns=3,
-        accepted=(2, 1, 4),
+        rejected=(1, 0, 3),
         tree="random",
         windows="cf",
         window_rows=(1, 2, 0),
@@ -92,9 +92,10 @@ def test_opcheck(kernel, device, name, layout):
 )
 def test_opcheck_of_a_draft(kernel, device, case):
     arguments = case.arguments(Memory(device)) | {"activation": 1}
+    arguments["counts"] = arguments["num_accepted"]
     for name in ("x", "conv_state"):
         arguments[name].nan_to_num_()
-    op_arguments = [arguments.get(name) for name in kernel._arguments.Draft._fields]
+    op_arguments = [arguments.get(name) for name in kernel._arguments.Draft._fields[:-1]]
     torch.library.opcheck(kernel._ops.ops.conv_draft.default, op_arguments)
 
 

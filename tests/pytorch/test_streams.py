@@ -72,10 +72,10 @@ def test_a_graph_replays_drafts_with_new_trees_counts_and_padding(kernel, target
     memory = Memory(target.device)
     shared = {"spare_columns": 3, "pool": 4, "windows": "cl", "spare_steps": 1, "pad_slot_id": 0}
     first, second = (
-        Draft((1, 16, 9), lengths=lengths, slots=slots, accepted=counts, tree=tree, **shared)
+        Draft((1, 16, 9), lengths=lengths, slots=slots, rejected=counts, tree=tree, **shared)
         for lengths, slots, counts, tree in (
-            ((4, 4, 1), (1, 2, 3), (1, 1, 1), "chain"),
-            ((2, 1, 4), (3, 0, 1), (4, 1, 2), "star"),
+            ((4, 4, 1), (1, 2, 3), (0, 0, 0), "chain"),
+            ((2, 1, 4), (3, 0, 1), (3, 0, 1), "star"),
         )
     )
     arguments, out = first.arguments(memory), memory.randn(first.shape, layout="cl")

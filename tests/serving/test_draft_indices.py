@@ -17,12 +17,14 @@ from support.oracle import assert_close, assert_same, exact
 from support.table import FLOAT_FILTER, like_its_model
 
 SEQUENCES = {"shape": (1, 8, 10), "lengths": (3, 4, 0, 2), "slots": (2, 0, 1, 3), "pool": 4}
-COUNTS = {"spare_columns": 3, "accepted": (4, 1, 1, 2)}
+COUNTS = {"spare_columns": 3, "rejected": (3, 0, 0, 1)}
+ENGINE_COUNTS = {"spare_columns": 3, "accepted": (4, 1, 1, 2)}
 WINDOWS = {"tree": "random", "windows": "cf", "window_rows": (1, 2, 3, 0), "window_pool": 4}
 SLIDING = {"tree": None, "windows": "sliding_cf"}
 # One for each kind of kernel.
 CASES = {
     "chains": Draft(out="x", **SEQUENCES, **COUNTS),
+    "engine_chains": Draft(out="x", **SEQUENCES, **ENGINE_COUNTS),
     "matrix": Draft(state_layout="cf", **SEQUENCES, **WINDOWS),
     "sliding": Draft(state_layout="cf", **SEQUENCES, **WINDOWS | SLIDING),
     "columns": Draft(**FLOAT_FILTER, **SEQUENCES, **COUNTS, **WINDOWS | {"windows": "cl"}),
@@ -38,6 +40,10 @@ FUSED_CASES = {
 # The argument that the error names, and what makes the second sequence wrong.
 FAULTS = [
     ("conv_state_indices", {"slots": (2, 4, 1, 3)}),
+    ("num_rejected", {"rejected": (3, -1, 0, 1)}),
+    ("num_rejected", {"rejected": (3, 4, 0, 1)}),
+    ("num_rejected", {"rejected": (3, 2**32, 0, 1), "index_dtype": torch.int64}),
+    ("parents", {"tree": "wrong"}),
     ("num_accepted", {"accepted": (4, 0, 1, 2)}),
     ("num_accepted", {"accepted": (4, 5, 1, 2)}),
     ("num_accepted", {"accepted": (4, 2**32 + 1, 1, 2), "index_dtype": torch.int64}),
@@ -49,7 +55,8 @@ FAULTS = [
 
 def wrong_cases():
     for (kind, case), (name, fault) in product((CASES | FUSED_CASES).items(), FAULTS):
-        if name == "conv_state_indices" or (case.windows if "window" in name else case.accepted):
+        field = "windows" if "window" in name else [*fault][-1 if name == "conv_state" else 0]
+        if getattr(case, field):
             yield pytest.param(name, dataclasses.replace(case, **fault), id=f"{kind}-{name}")
 
 
@@ -63,7 +70,7 @@ def test_a_sequence_that_does_not_fit(kernel, target, name, case):
     if isinstance(case, FusedDraft):
         arguments["fuse"] = case.fusion.of(kernel)
     with pytest.raises(ValueError, match=rf"^{name}\b"):
-        kernel.causal_conv1d_draft(**arguments, out=arguments["x"] if case.out == "x" else None)
+        case.function(kernel)(**arguments, out=arguments["x"] if case.out == "x" else None)
     memory.assert_unchanged()
 
 
@@ -93,7 +100,7 @@ def hostile_calls(case, device, rounds):
 
 
 class Reading:
-    """What is wrong in a ragged call: the arguments to blame, and the trees without meaning."""
+    """What is wrong in a ragged call: the arguments to blame."""
 
     def __init__(self, arguments):
         def values(name, default):
@@ -101,54 +108,49 @@ class Reading:
 
         offsets, slots = (arguments[name].tolist() for name in ("cu_seqlens", "conv_state_indices"))
         pool, windows = arguments["conv_state"], arguments["windows"]
-        most = pool.shape[2] - arguments["weight"].shape[1] + 2
+        spare = pool.shape[2] - arguments["weight"].shape[1] + 1
+        count_name = "num_accepted" if "num_accepted" in arguments else "num_rejected"
         self.names = ["conv_state_indices"] * (max(slots) >= len(pool))
-        self.wrong_trees, self.is_specified = [], False
+        self.is_specified = False
         if offsets != sorted(offsets) or offsets[0] or offsets[-1] > arguments["x"].shape[2]:
             self.names.append("cu_seqlens")
             return
-        used, counts, rows = [], values("num_accepted", None), values("window_indices", -1)
+        used, counts, rows = [], values(count_name, 0), values("window_indices", -1)
         for (begin, end), slot, count, row in zip(pairwise(offsets), slots, counts, rows):
             if begin == end or slot < 0:
                 continue
             used += [("slot", slot), *[("row", row)] * (row >= 0)]
             parents = arguments["parents"][0, begin:end].tolist() if "parents" in arguments else []
             faults = {"parents": any(not 0 <= parents[t] < t for t in range(1, len(parents)))}
-            if count is not None:
-                faults |= {"num_accepted": not 1 <= count <= most, "conv_state": end - begin > most}
+            least = int(count_name == "num_accepted")
+            faults[count_name] = not least <= count <= least + spare
+            faults["conv_state"] = least and end - begin > spare + 1
             if windows is not None:
                 faults["windows"] = end - begin > windows.shape[1]
                 faults["window_indices"] = row >= len(windows)
             self.names += [name for name, is_wrong in faults.items() if is_wrong]
-            if faults["parents"]:
-                self.wrong_trees.append((slice(begin, end), row))
         self.is_specified = len(set(used)) == len(used)
 
 
 @pytest.mark.parametrize("kind", CASES)
 def test_no_index_value_leads_outside_a_tensor(kernel, target, kind):
+    draft = CASES[kind].function(kernel)
     for memory, arguments in hostile_calls(CASES[kind], target.device, rounds=30):
         reading, wanted = Reading(arguments), for_oracle(arguments)
         if arguments["windows"] is not None:  # A plain copy of sliding ones wouldn't overlap.
             wanted["windows"] = twin(arguments["windows"], exact)
         if reading.names and target.checks_index_values:
             with pytest.raises(ValueError, match=rf"^({'|'.join(reading.names)})\b"):
-                kernel.causal_conv1d_draft(**arguments)
+                draft(**arguments)
             memory.assert_unchanged()
             continue
-        out = kernel.causal_conv1d_draft(**arguments)
+        out = draft(**arguments)
         pool, windows = arguments["conv_state"], arguments["windows"]
         memory.assert_unchanged(but=[pool, windows])
         if not reading.is_specified:
             continue
 
-        for tokens, _ in reading.wrong_trees:
-            wanted["parents"][0, tokens] = 0
         want, want_pool = oracle.draft(**wanted)
-        for tokens, row in reading.wrong_trees:
-            out[..., tokens] = want[..., tokens] = 0
-            if 0 <= row < len(windows):
-                windows[row] = wanted["windows"][row] = 0
         assert_close(out, want, "out")
         assert_same(pool, want_pool, "conv_state")
         if windows is not None:
@@ -163,7 +165,7 @@ def test_no_link_leads_outside_a_tensor(kernel, target, width):
         names = "x", "conv_state", "weight", "bias", "activation"
         tree = {name: arguments[name] for name in ("first_child", "next_sibling", "parents_out")}
         wanted = for_oracle({name: arguments[name] for name in (*names, "windows")})
-        out = kernel._draft.draft_with_links(
+        out = kernel._draft.engine_draft(
             *(arguments[name] for name in names), **tree, windows=arguments["windows"]
         )
         written = [arguments[name] for name in ("conv_state", "windows", "parents_out")]
@@ -178,8 +180,8 @@ def test_no_link_leads_outside_a_tensor(kernel, target, width):
 
 def test_padding_needs_no_valid_count_where_slots_are_not_given(kernel, target):
     x, pool = torch.ones(2, 2, 1, 2, device=target.device)
-    counts = torch.tensor([0, 1], device=target.device)
-    out = kernel.causal_conv1d_draft(x, pool, x[0], num_accepted=counts, pad_slot_id=0)
+    counts = torch.tensor([-1, 0], device=target.device)
+    out = kernel.causal_conv1d_draft(x, pool, x[0], num_rejected=counts, pad_slot_id=0)
     assert out.tolist() == [[[0, 0]], [[2, 2]]]
 
 

@@ -23,10 +23,8 @@ LENGTH = 48  # more than any request gets to
 FORMS = [(None, 16, 4, 1), (None, 6, 7, 1), (None, 8, 4, 3), (Gated(), 16, 7, 1)]
 FORMS += [(*model, 1) for model in MODELS]
 
-pytestmark = [
-    pytest.mark.parametrize("form", FORMS, ids=lambda form: "-".join(map(str, form))),
-    pytest.mark.parametrize("layout", ["cl", "cf"]),
-]
+each_form = pytest.mark.parametrize("form", FORMS, ids=lambda form: "-".join(map(str, form)))
+each_layout = pytest.mark.parametrize("layout", ["cl", "cf"])
 
 
 class Requests:
@@ -97,36 +95,39 @@ class Requests:
             compare(torch.stack(outs, 1), want[:, : len(outs)])
 
 
-def test_chains_with_accepted_counts(kernel, native, form, layout):
+@each_form
+@each_layout
+def test_chains_with_rejected_counts(kernel, native, form, layout):
     requests = Requests(kernel, native.device, form)
-    pool = requests.new_pool(requests.history + MOST - 1, layout)
-    front, counts = pool[..., : requests.history], [1, 1, 1]
+    pool, counts = requests.new_pool(requests.history + MOST - 1, layout), [0, 0, 0]
 
     def verify(lengths):
-        previous = requests.indices([*counts, 0])
+        previous = requests.indices([*counts, -1])
         kept = [requests.random.randint(min(length, 1), length) for length in lengths]
         places = [list(range(count)) for count in kept]
         draft = kernel.causal_conv1d_draft
-        requests.step(draft, pool, [*lengths, MOST], places, num_accepted=previous)
-        counts[:] = [new or old for new, old in zip(kept, counts)]
+        requests.step(draft, pool, [*lengths, MOST], places, num_rejected=previous)
+        counts[:] = [n - count if n else old for n, count, old in zip(lengths, kept, counts)]
 
     with kernel.routes.record(native.device) as launches:
-        requests.prefill(front)
+        requests.prefill(pool)
         for lengths in ([4, 4, 4], [4, 0, 2], [3, 4, 4]):
             verify(lengths)
-        verify([1, 1, 1])  # which moves each history to the front, where a decode expects it
-        requests.decode(front)
-        requests.decode(front)
+        verify([1, 1, 1])  # which is accepted whole, as a decode needs
+        requests.decode(pool)
+        requests.decode(pool)
         verify([4, 2, 4])
         verify([2, 4, 1])
     requests.check(launches)
     assert pool[0].isnan().all()
 
 
-@pytest.mark.parametrize("is_tree", [False, True], ids=["chain", "tree"])
-def test_resuming_from_a_window(kernel, native, form, layout, is_tree):
+@each_form
+@each_layout
+@pytest.mark.parametrize(("is_tree", "spare"), [(False, 0), (True, 0), (True, 1)])
+def test_resuming_from_a_window(kernel, native, form, layout, is_tree, spare):
     requests, steps = Requests(kernel, native.device, form), 6
-    pool, draw = requests.new_pool(requests.history, layout), requests.random
+    pool, draw = requests.new_pool(requests.history + spare, layout), requests.random
     shape = len(SLOTS) + 1, steps, requests.channels, requests.history
     windows = requests.memory.windows(shape, layout=layout if is_tree else f"sliding_{layout}")
 
@@ -141,9 +142,10 @@ def test_resuming_from_a_window(kernel, native, form, layout, is_tree):
         trees = [[max(t - draw.randint(1, spread), 0) for t in range(steps)] for _ in windows]
         paths = [path_in(parents) for parents in trees[:-1]]
         options = {"windows": windows, "parents": requests.indices(trees) if is_tree else None}
+        options["num_rejected"] = 0
         requests.step(kernel.causal_conv1d_draft, pool, [steps] * 4, paths, False, **options)
         for slot, row, path in zip(SLOTS, windows, paths):
-            pool[slot] = row[path[-1]]
+            pool[slot, :, spare:] = row[path[-1]]
 
     with kernel.routes.record(native.device) as launches:
         requests.prefill(pool)
@@ -153,3 +155,23 @@ def test_resuming_from_a_window(kernel, native, form, layout, is_tree):
         verify()
         requests.decode(pool)
     requests.check(launches)
+
+
+def test_a_pool_of_the_last_release_goes_on_after_the_changelogs_steps(kernel, target):
+    def tensor(*values):
+        return torch.tensor(values, device=target.device)
+
+    # Both slots drafted 4 5 6 after 1 2 3, with the history at the front.
+    pool = tensor([[3.0, 4, 5, 6]], [[3.0, 4, 5, 6]])
+    num_accepted, weight, history = tensor(1, 3), tensor([100.0, 10, 1]), 2
+    x = tensor([[7.0, 8]], [[7.0, 8]])
+    with pytest.raises(ValueError, match=r"^num_rejected .* moved to the end of the slot"):
+        kernel.causal_conv1d_draft(x, pool, weight)
+
+    columns = (num_accepted - 1)[:, None, None] + torch.arange(history, device=pool.device)
+    pool[..., -history:] = pool.take_along_dim(columns, 2)
+    out = kernel.causal_conv1d_draft(x, pool, weight, num_rejected=0)
+    assert out.tolist() == [[[347, 478]], [[567, 678]]]
+    out = kernel.causal_conv1d_draft(x[..., :1], pool, weight, num_rejected=2 - tensor(1, 2))
+    assert out.tolist() == [[[477]], [[787]]]
+    assert kernel.causal_conv1d_update(x[..., 1], pool, weight).tolist() == [[778], [878]]

@@ -51,7 +51,7 @@ def valid_call(
     if name == "draft":
         drafts = {
             "conv_state": memory.randn((SLOTS, channels, history + length - 1)),
-            "num_accepted": indices(1, length),
+            "num_rejected": indices(0, length - 1),
             "parents": indices(*[[token // 2 for token in range(length)]] * rows),
             "windows": memory.windows((SLOTS, length, channels, history)),
             "window_indices": indices(0, 2),

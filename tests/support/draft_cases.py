@@ -20,11 +20,18 @@ TREES = {
 }
 
 
+def _forward_at_fourth(token, _):
+    return token if token == 3 else 0
+
+
 @dataclasses.dataclass(frozen=True)
 class Draft(PoolCase):
+    """Without `rejected`, a slot that has spare columns has the engines' layout."""
+
     name = "draft"
+    rejected: tuple | int | None = None  # num_rejected
     accepted: tuple | None = None  # num_accepted
-    tree: str | None = None  # one of TREES, for `parents`
+    tree: str | None = None  # one of TREES or "wrong", for `parents`
     windows: str | None = None  # their layout
     window_dtype: torch.dtype | None = None  # defaults to `dtype`
     window_rows: tuple | None = None  # window_indices
@@ -39,12 +46,15 @@ class Draft(PoolCase):
     def _mark_as_read(self, unread, sequence):
         # NaN in the other columns would hide a write to them, so only every second channel has it.
         first = 0 if self.accepted is None else self.accepted[sequence] - 1
+        if self.rejected is not None:
+            is_shared = isinstance(self.rejected, int)
+            first = self.spare_columns - (self.rejected if is_shared else self.rejected[sequence])
         unread[::2] = False
         unread[:, first : first + self.history] = False
 
     def _for_live_sequences(self, memory, values):
-        if values is None:
-            return None
+        if not isinstance(values, tuple):
+            return values
         pairs = zip(values, self._is_live, strict=True)
         return self._indices(memory, [value if is_live else JUNK for value, is_live in pairs])
 
@@ -54,7 +64,8 @@ class Draft(PoolCase):
         for length, is_live in zip(self.sequence_lengths, self._is_live):
             chances = torch.rand(length, generator=memory.generator).tolist()
             root = (-1, 0, JUNK)[len(trees) % 3]
-            tree = [TREES[self.tree](t, chances[t]) if t else root for t in range(length)]
+            parent_of = _forward_at_fourth if self.tree == "wrong" else TREES[self.tree]
+            tree = [parent_of(t, chances[t]) if t else root for t in range(length)]
             trees.append(tree if is_live else [JUNK] * length)
         return trees
 
@@ -73,10 +84,18 @@ class Draft(PoolCase):
     def _tree(self, memory):
         return {"parents": self._for_each_token(memory, self._trees(memory))}
 
+    @property
+    def _is_public(self):
+        return self.rejected is not None or not (self.spare_columns or self.accepted is not None)
+
+    def function(self, kernel):
+        return kernel.causal_conv1d_draft if self._is_public else kernel._draft.engine_draft
+
     def _options(self, memory):
+        name = "rejected" if self._is_public else "accepted"
         return {
             "cu_seqlens": self._offsets(memory),
-            "num_accepted": self._for_live_sequences(memory, self.accepted),
+            f"num_{name}": self._for_live_sequences(memory, getattr(self, name)),
             "windows": self._windows(memory) if self.windows else None,
             "window_indices": self._for_live_sequences(memory, self.window_rows),
             **(self._tree(memory) if self.tree else {}),
@@ -101,6 +120,7 @@ class LinkedDraft(Draft):
     """The private form that takes SGLang's links, and fills `parents_out`."""
 
     cut: bool = False  # Some links name no later token, which leaves tokens unreached.
+    _is_public = False
 
     def _links(self, tree):
         first_child, next_sibling = links(tree)
@@ -128,7 +148,3 @@ class LinkedDraft(Draft):
                 parents[row] = torch.tensor(oracle.linked_parents(children[row], siblings[row]))
         outs, written = super()._wanted(kernel, arguments | {"parents": parents})
         return outs, written | {"parents_out": parents}
-
-    def _call(self, kernel, arguments, given):
-        known = {k: v for k, v in arguments.items() if k not in ("cu_seqlens", "dilation")}
-        return [kernel._draft.draft_with_links(**{"bias": None} | known)]

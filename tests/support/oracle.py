@@ -146,6 +146,7 @@ def draft(
     activation=None,
     cu_seqlens=None,
     conv_state_indices=None,
+    num_rejected=None,
     num_accepted=None,
     parents=None,
     windows=None,
@@ -155,7 +156,8 @@ def draft(
 ):
     """The output and the new pool. It fills `windows`, as a copy would lose their overlap.
 
-    A sequence that doesn't fit its slot or its windows gives NaN, as on a GPU.
+    Without `num_rejected` the pool has the engines' layout. A sequence that has a wrong parent, or
+    doesn't fit its slot or its windows, gives NaN, as on a GPU.
     """
     out, pool = torch.zeros_like(x), conv_state.clone()
     history, columns = (weight.shape[1] - 1) * dilation, pool.shape[2]
@@ -167,18 +169,25 @@ def draft(
         if slot < 0 or begin == end:
             continue
         length = end - begin
-        accepted = 1 if num_accepted is None else int(num_accepted[index])
-        kept = history if num_accepted is None else history + length - 1
+        # The history begins at `start`, and the new tokens end at `stop`.
+        if num_rejected is not None:
+            rejected = num_rejected if isinstance(num_rejected, int) else int(num_rejected[index])
+            start, stop = columns - history - rejected, columns
+        elif num_accepted is not None:
+            start, stop = int(num_accepted[index]) - 1, history + length - 1
+        else:
+            start, stop = 0, history
         row = index if window_indices is None else int(window_indices[index])
-        fits = slot < len(pool) and 1 <= accepted <= columns - history + 1 and kept <= columns
+        tree = range(-1, length) if parents is None else parents[batch, begin:end].tolist()
+        fits = slot < len(pool) and 0 <= start <= columns - history and stop <= columns
+        fits = fits and all(0 <= tree[token] < token for token in range(1, length))
         if windows is not None:
             fits = fits and row < len(windows) and length <= windows.shape[1]
         if not fits:
             out[batch, :, begin:end] = torch.nan
             continue
 
-        past, tokens = pool[slot, :, accepted - 1 :][:, :history], x[batch, :, begin:end]
-        tree = range(-1, length) if parents is None else parents[batch, begin:end].tolist()
+        past, tokens = pool[slot, :, start : start + history], x[batch, :, begin:end]
         paths = []  # for each token, the last H inputs up to and including it
         for token in range(length):
             before = paths[tree[token]] if token else past
@@ -188,7 +197,9 @@ def draft(
             paths.append(inputs[:, 1:])
             if windows is not None and row >= 0:
                 windows[row, token] = paths[token]
-        pool[slot, :, :kept] = torch.cat([past, tokens], dim=1)[:, history + length - kept :]
+        kept = min(stop, history + length)
+        inputs = torch.cat([past, tokens], dim=1)
+        pool[slot, :, stop - kept : stop] = inputs[:, history + length - kept :]
     return out, pool
 
 

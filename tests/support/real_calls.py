@@ -149,7 +149,7 @@ def vllm_drafts(batch, channels, width=4, pool=vllm_pool, weight_dtype=None, fus
 
     def call(kernel):
         x = projection(1, streams(fusion) * channels, 4 * batch, of=channels + 4096)
-        kernel.causal_conv1d_draft(
+        kernel._draft.engine_draft(
             x,
             pool(width + 2)(batch, channels),
             empty(channels, width, dtype=weight_dtype or x.dtype),
@@ -182,11 +182,10 @@ def sglang_drafts(batch, channels, windows, pool=contiguous_pool, is_tree=False,
         weight = empty(channels, width, **dtype)
         tensors = projection(batch, channels, 4), pool(width - 1)(batch, channels), weight, None
         options = {"windows": windows(batch, 4, channels), "window_indices": rows}
-        function = kernel.causal_conv1d_draft
         if is_tree:
-            function, names = kernel._draft.draft_with_links, ("first_child", "next_sibling")
-            options |= {name: torch.full((batch, 4), -1) for name in (*names, "parents_out")}
-        function(*tensors, "silu", conv_state_indices=rows, **options)
+            names = "first_child", "next_sibling", "parents_out"
+            options |= {name: torch.full((batch, 4), -1) for name in names}
+        kernel._draft.engine_draft(*tensors, "silu", conv_state_indices=rows, **options)
 
     return call
 

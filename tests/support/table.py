@@ -111,17 +111,22 @@ class Draw(random.Random):
         return {"slots": tuple(slots), "pad_slot_id": pad}
 
     def draft_options(self, lengths, **fixed):
-        """For sequences of these lengths. The slots and the windows are just large enough."""
+        """For sequences of these lengths. Engines' slots and windows are just large enough."""
         count, longest = len(lengths), max([1, *lengths])
         has_counts = fixed.pop("has_counts", self.random() < 0.5)
         trees = [None] if fixed.get("windows") in SLIDING_LAYOUTS else [None, None, None, *TREES]
         tree = fixed.get("tree", self.choice(trees))
-        spare = self.choice([0, 0, 2]) + (longest - 1) * has_counts
+        at_front = fixed.pop("at_front", self.random() < 0.5)
+        needed = longest - 1 if at_front else self.choice([longest // 2, longest, longest + 9])
+        spare = self.choice([0, 0, 2]) + needed * has_counts
         layouts = [None, None, *MAIN_LAYOUTS, self.choice(list(LAYOUTS))]
         windows = fixed.get("windows", self.choice(layouts + [*SLIDING_LAYOUTS] * (not tree)))
         slots = self.slots(count)
+        spare = fixed.get("spare_columns", spare)
+        counts = tuple(self.choices(range(at_front, spare + at_front + 1), k=count))
+        uncounted = None if at_front else self.randint(0, spare)
         drawn = {
-            "accepted": tuple(self.choices(range(1, spare + 2), k=count)) if has_counts else None,
+            "accepted" if at_front else "rejected": counts if has_counts else uncounted,
             "spare_columns": spare,
             "tree": tree,
             "windows": windows,
@@ -892,7 +897,7 @@ def general_drafts(draw):
 
 def empty_drafts(draw):
     for shape in ((2, 8, 0), (0, 8, 4), (2, 0, 4)):
-        options = {"spare_columns": 3, "accepted": (1,) * shape[0], "tree": "star", "windows": "cf"}
+        options = {"spare_columns": 3, "rejected": (1,) * shape[0], "tree": "star", "windows": "cf"}
         yield Draft(shape, pool=2, **options)
     for (length, lengths), out in product([(0, (0, 0)), (5, ()), (5, (0, 0))], (None, "x")):
         yield Draft((1, 8, length), lengths=lengths, pool=2, windows="cl", out=out)
@@ -905,7 +910,7 @@ def linked_drafts(draw):
     for form, longest in product(forms, (1, 4, 9, 35, 128, 129)):
         tree = draw.choice(["random", "deep"] if longest == 9 else list(TREES))
         options = draw.common() | {"dtype": draw.choice(DTYPES[:2]), "cut": draw.random() < 0.5}
-        options |= draw.draft_options([longest] * 2, tree=tree, **form)
+        options |= draw.draft_options([longest] * 2, tree=tree, at_front=True, **form)
         options["side_layout"] = draw.choice(["cf", "cf", "stepped"])
         yield LinkedDraft((2, draw.choice([8, 520]) if longest < 10 else 4, longest), **options)
 

@@ -70,7 +70,10 @@ class Prefill(NamedTuple):
 
 
 class Draft(NamedTuple):
-    """A tree comes as `parents`, or as the two links, which are turned into `parents_out`."""
+    """A tree comes as `parents`, or as the two links, which are turned into `parents_out`.
+
+    `counts` are of rejected tokens, or in the engines' layout, `history_at_front`, accepted ones.
+    """
 
     x: Tensor
     conv_state: Tensor
@@ -78,7 +81,7 @@ class Draft(NamedTuple):
     bias: Tensor | None
     cu_seqlens: Tensor | None
     conv_state_indices: Tensor | None
-    num_accepted: Tensor | None
+    counts: Tensor | None
     parents: Tensor | None
     first_child: Tensor | None
     next_sibling: Tensor | None
@@ -87,6 +90,7 @@ class Draft(NamedTuple):
     window_indices: Tensor | None
     activation: int
     dilation: int
+    history_at_front: bool = True  # as in the programs that were stored without it
 
 
 PoolCall = Update | Prefill | Draft

@@ -253,8 +253,11 @@ def draft(call: Draft) -> None:
         if is_known(count > MAX_DRAFT_SIZE):
             raise ArgumentError(f"x must have at most {MAX_DRAFT_SIZE} {unit}, got {count}")
     _check_pool(call, sequences, history)
-    for name in ("num_accepted", "window_indices"):
-        check_tensor(name, getattr(call, name), (sequences,), x, INDICES, optional=True)
+    columns = call.conv_state.shape[2]
+    if not call.history_at_front and is_known(columns > MAX_DRAFT_SIZE):
+        raise ArgumentError(f"conv_state must have at most {MAX_DRAFT_SIZE} columns, got {columns}")
+    check_tensor(_count_name(call), call.counts, (sequences,), x, INDICES, optional=True)
+    check_tensor("window_indices", call.window_indices, (sequences,), x, INDICES, optional=True)
     tokens = x.shape[0], x.shape[2]
     check_tensor("parents", call.parents, tokens, x, INDICES, optional=True)
     if any(link is not None for link in (call.first_child, call.next_sibling, call.parents_out)):
@@ -268,6 +271,10 @@ def draft(call: Draft) -> None:
         _check_room(call, x.shape[2], history)
     if _has_readable_values(x) and x.shape[2] > 0:
         _check_draft_values(call, sequences, history)
+
+
+def _count_name(call: Draft) -> str:
+    return "num_accepted" if call.history_at_front else "num_rejected"
 
 
 def _check_windows(call: Draft, sequences: int, history: int) -> None:
@@ -293,7 +300,8 @@ def _check_windows(call: Draft, sequences: int, history: int) -> None:
 def _check_room(call: Draft, tokens: int, history: int) -> None:
     """`tokens` are those of the longest sequence."""
     columns = call.conv_state.shape[2]
-    if call.num_accepted is not None and is_known(columns < history + tokens - 1):
+    keeps_every_token = call.history_at_front and call.counts is not None
+    if keeps_every_token and is_known(columns < history + tokens - 1):
         raise ArgumentError(
             f"conv_state must have at least {history + tokens - 1} columns for {tokens} tokens "
             f"with num_accepted, got {columns}"
@@ -312,9 +320,10 @@ def _check_draft_values(call: Draft, sequences: int, history: int) -> None:
         if begin == end or (slots is not None and slots[index] < 0):
             continue
         _check_room(call, end - begin, history)
-        most = call.conv_state.shape[2] - history + 1
-        if call.num_accepted is not None and not 1 <= int(call.num_accepted[index]) <= most:
-            _refuse(f"num_accepted must be 1 to {most}", call.num_accepted, index)
+        least = 1 if call.history_at_front else 0
+        most = least + call.conv_state.shape[2] - history
+        if call.counts is not None and not least <= int(call.counts[index]) <= most:
+            _refuse(f"{_count_name(call)} must be {least} to {most}", call.counts, index)
         if call.windows is not None and call.window_indices is not None:
             rows = call.windows.shape[0]
             if int(call.window_indices[index]) >= rows:

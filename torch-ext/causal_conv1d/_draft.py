@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import Any, SupportsIndex
 
+import torch
 from torch import Tensor
 
-from ._checks import activation_code, as_integer
+from ._arguments import Draft
+from ._checks import ArgumentError, activation_code, as_integer
 from ._fusions import Gated, Residual, Split
 from ._torch import pool
+from ._torch.modes import is_known
 
 
 def causal_conv1d_draft(
@@ -20,7 +23,7 @@ def causal_conv1d_draft(
     *,
     cu_seqlens: Tensor | None = None,
     conv_state_indices: Tensor | None = None,
-    num_accepted: Tensor | None = None,
+    num_rejected: Tensor | SupportsIndex | None = None,
     parents: Tensor | None = None,
     windows: Tensor | None = None,
     window_indices: Tensor | None = None,
@@ -35,11 +38,9 @@ def causal_conv1d_draft(
 
     Args:
         x: (B, D, L), or with `cu_seqlens` (1, D, T).
-        conv_state: (slots, D, S), changed in place. The history is at the front of a slot, so the
-            other functions take `conv_state[..., :H]`.
         cu_seqlens: (N + 1,) offsets that cut `x` into N sequences.
-        num_accepted: (N,), how many tokens of the last call were kept, and 1 after a prefill. The
-            slot then holds all but the oldest of the history and the new tokens.
+        num_rejected: (N,) or one integer, how many tokens to forget from the last call that wrote
+            the slot: 0 after a prefill or an update, and at most S - H. Required where S > H.
         parents: (B, L) or (1, T). Makes each sequence a tree: token t follows the token
             `parents[..., t]` of its sequence. The first token follows the history.
         windows: (rows, steps, D, H). Entry [row, t] gets the state just after token t.
@@ -51,34 +52,69 @@ def causal_conv1d_draft(
     code = activation_code(activation)
     if type(dilation) is not int:
         dilation = as_integer("dilation", dilation)
-    sequences = cu_seqlens, conv_state_indices, num_accepted
-    tree = parents, None, None, None
-    tensors = x, conv_state, weight, bias, *sequences, *tree, windows, window_indices
-    return pool.run("draft", (*tensors, code, dilation), fuse, pad_slot_id, out)
+    counts = num_rejected
+    if not isinstance(counts, Tensor):
+        counts = _same_for_all(counts, x, conv_state, weight, cu_seqlens, dilation)
+    indices = cu_seqlens, conv_state_indices, counts, parents, None, None, None
+    tensors = x, conv_state, weight, bias, *indices, windows, window_indices
+    return pool.run("draft", Draft(*tensors, code, dilation, False), fuse, pad_slot_id, out)
 
 
-def draft_with_links(
+def _same_for_all(
+    count: Any, x: Any, conv_state: Any, weight: Any, cu_seqlens: Any, dilation: int
+) -> Tensor | None:
+    """The counts for an integer or absent `num_rejected`. None stands for zeros."""
+    if count is not None:
+        count = as_integer("num_rejected", count)
+    if getattr(conv_state, "ndim", 0) != 3 or getattr(weight, "ndim", 0) != 2:
+        return None  # The call reports it.
+    spare = conv_state.shape[2] - (weight.shape[1] - 1) * dilation
+    if count is None and is_known(spare > 0):
+        raise ArgumentError(
+            "num_rejected must be given where a slot has more columns than the history, got None. "
+            "The history has moved to the end of the slot: see CHANGELOG.md."
+        )
+    if count is None or is_known(count == 0) or is_known(spare < 0):
+        return None
+    if is_known(count < 0) or is_known(count > spare):
+        raise ArgumentError(f"num_rejected must be 0 to {spare}, got {count}")
+    rows = x if cu_seqlens is None else cu_seqlens
+    if getattr(rows, "ndim", 0) == 0:
+        return None
+    sequences = rows.shape[0] if cu_seqlens is None else torch.sym_max(rows.shape[0] - 1, 0)
+    return torch.full((sequences,), count, device=conv_state.device)
+
+
+def engine_draft(
     x: Tensor,
     conv_state: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
-    activation: str | None,
+    bias: Tensor | None = None,
+    activation: str | None = None,
     *,
-    first_child: Tensor,
-    next_sibling: Tensor,
-    parents_out: Tensor,
+    cu_seqlens: Tensor | None = None,
     conv_state_indices: Tensor | None = None,
     num_accepted: Tensor | None = None,
+    parents: Tensor | None = None,
+    first_child: Tensor | None = None,
+    next_sibling: Tensor | None = None,
+    parents_out: Tensor | None = None,
     windows: Tensor | None = None,
     window_indices: Tensor | None = None,
+    dilation: int = 1,
+    fuse: Gated | Residual | Split | None = None,
     pad_slot_id: SupportsIndex | None = None,
-) -> Tensor:
-    """For SGLang, which gives a tree as links and wants its parents back from the same launch.
+    out: Tensor | tuple[Tensor, ...] | None = None,
+) -> Any:
+    """`causal_conv1d_draft` on the pools of vLLM and SGLang, whose history is at the front.
 
-    All three are (B, L). The root, and any token that no link reaches, gets the parent 0. A link
-    that names no later token is ignored, as SGLang ends its lists with -1.
+    With a = `num_accepted` it begins at column a - 1, and the slot then holds all but the oldest of
+    the history and the tokens. Without counts it is the first H columns, before and after.
+
+    SGLang gives a tree as links, (B, L), and wants `parents_out` from the same launch. The root
+    and any unreached token get the parent 0. A link that names no later token ends its list.
     """
-    sequences = None, conv_state_indices, num_accepted
-    tree = None, first_child, next_sibling, parents_out
-    tensors = x, conv_state, weight, bias, *sequences, *tree, windows, window_indices
-    return pool.run("draft", (*tensors, activation_code(activation), 1), None, pad_slot_id, None)
+    tree = parents, first_child, next_sibling, parents_out, windows, window_indices
+    tensors = x, conv_state, weight, bias, cu_seqlens, conv_state_indices, num_accepted, *tree
+    call = Draft(*tensors, activation_code(activation), dilation, True)
+    return pool.run("draft", call, fuse, pad_slot_id, out)

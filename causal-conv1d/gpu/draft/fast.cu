@@ -84,7 +84,7 @@ __global__ void CONV_LAUNCH_BOUNDS(
   auto indices = args.finder.locate<kWindows>(index);
   auto links = tree.locate_links(index, args.finder.entry_length());
   const bool prefetches = first_group + threadIdx.x == 0;
-  prepare_loads(prefetches, indices.begin, indices.end, indices.slot, indices.accepted);
+  prepare_loads(prefetches, indices.begin, indices.end, indices.slot, indices.count);
   if (kWindows) prepare_loads(prefetches, indices.window_row);
   if (kMayBranch) prepare_loads(prefetches, links.child, links.sibling);
   pdl_wait();
@@ -104,14 +104,15 @@ __global__ void CONV_LAUNCH_BOUNDS(
   const T* const x = first_token(args.x);
   T* out = first_token(part);
   const auto token_at = [&](int position) { return seam.load(x + position * args.x.time_stride); };
-  if (sequence.status != Status::kLive) {
+  const auto skip = [&](Status status) {
     if (!has_channel) return;
     int position = 0;
-    return put_skipped_outputs<kChannels>(sequence.status, sequence.length, [&](auto& values) {
+    put_skipped_outputs<kChannels>(status, sequence.length, [&](auto& values) {
       seam.epilogue(token_at(position++).of, ThreadSeam::Token::round(values)).store(out);
       out += part.time_stride;
     });
-  }
+  };
+  if (sequence.status != Status::kLive) return skip(sequence.status);
 
   typename ThreadSeam::Slices queue[kTokensInFlight] = {};
   const auto fill_queue = [&](int first) {
@@ -123,17 +124,18 @@ __global__ void CONV_LAUNCH_BOUNDS(
   fill_queue(0);
   const int history = kIsExact ? kWidth - 1 : args.filter.history();
   const ThreadColumns slot(args.pool, history, sequence.slot, channel);
-  const auto stored = slot.load(sequence.history_column);
+  const auto stored = slot.load(sequence.read_column);
   Window<kTaps, kChannels> window = {};
   if constexpr (kIsExact) window.filter.template load_vectorized<Weight>(args.filter, channel);
   if constexpr (!kIsExact) window.filter.template load<T>(args.filter, args.layout, channel);
   end_loads();
   tree.fill_parents(sequence);
+  if (tree.has_wrong_parent(sequence)) return skip(Status::kBadSlot);
   if (!has_channel && kMayBranch) return;
   const State initial = slot.unpack(stored);
   window.filter.hold_unpacked();
 
-  SlotWriter<T, kTaps - 1, kChannels, kPool> new_slot(slot, initial, sequence.dropped);
+  SlotWriter<T, kTaps - 1, kChannels, kPool> new_slot(slot, initial, sequence.write_column);
   WindowWriter<kWindowKind, T, kTaps - 1, kChannels, kPool> windows(args.windows, history,
                                                                     sequence.window_row, channel);
   windows.begin(initial);

@@ -35,8 +35,10 @@ __global__ void __launch_bounds__(kThreads) general_draft_kernel(const Args args
       int64_t{args.blocks_per_sequence.remainder(blockIdx.x)} * kThreads + threadIdx.x;
   pdl_wait();
 
-  const DraftSequence sequence = args.finder(args.blocks_per_sequence.quotient(blockIdx.x));
+  DraftSequence sequence = args.finder(args.blocks_per_sequence.quotient(blockIdx.x));
   if (sequence.length == 0 || skips_output(sequence.status, conv.keeps_padding)) return;
+  if (sequence.status == Status::kLive && tree.has_wrong_parent(sequence))
+    sequence.status = Status::kBadSlot;
   if (sequence.status == Status::kLive) fill_parents(tree, sequence);
   if (channel >= conv.channels) return;
 
@@ -51,8 +53,7 @@ __global__ void __launch_bounds__(kThreads) general_draft_kernel(const Args args
   const int history = filter.history();
   const auto input = [&](int position) {
     if (position < 0)
-      return load(pool, sequence.slot, channel,
-                  int64_t{sequence.history_column} + history + position);
+      return load(pool, sequence.slot, channel, int64_t{sequence.read_column} + history + position);
     return Vec<T, 1>::load(conv.x.at<T>(sequence.batch, channel, sequence.begin + position))[0];
   };
   const float bias = filter.bias ? load(filter.bias, 0, channel, 0) : 0.0f;
@@ -72,11 +73,14 @@ __global__ void __launch_bounds__(kThreads) general_draft_kernel(const Args args
       position = tree.before(sequence, position);
     }
   }
-  // Values only move to lower columns, so each is read before it is overwritten.
-  const int first_kept = sequence.dropped - history;
+  // As memmove does, this reads each column of the history before it overwrites it.
+  const bool moves_up = sequence.write_column > static_cast<int>(sequence.read_column);
+  const int first = max(-sequence.write_column, 0), last = history + sequence.length - 1;
 #pragma unroll 1
-  for (int position = first_kept; position < sequence.length; ++position)
-    store(pool, sequence.slot, channel, position - first_kept, input(position));
+  for (int turn = first; turn <= last; ++turn) {
+    const int i = moves_up ? first + last - turn : turn;
+    store(pool, sequence.slot, channel, sequence.write_column + i, input(i - history));
+  }
 }
 
 }  // namespace

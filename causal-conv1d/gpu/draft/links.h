@@ -57,6 +57,16 @@ class SharedTree {
     __syncthreads();
   }
 
+  // After `fill_parents`.
+  CONV_DEVICE bool has_wrong_parent(const DraftSequence& sequence) const {
+    if (!is_tree_ || tree_.has_links()) return false;
+    bool is_wrong = false;
+#pragma unroll 4
+    for (int token = 1; token < sequence.length; ++token)
+      is_wrong |= table_->parents[token] == kWrongParent;
+    return is_wrong;
+  }
+
   CONV_DEVICE int before(int position) const {
     return is_tree_ && position >= 0 ? table_->parents[position] : position - 1;
   }

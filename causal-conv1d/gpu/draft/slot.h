@@ -5,19 +5,20 @@
 
 namespace causal_conv1d::gpu {
 
-// The slot gets the history and then the tokens, less the oldest `dropped`, which is at least 1. A
-// column is written as it comes, and a matrix whole, in `finish`.
+// The slot gets the history and then the tokens, from `first_column` on. A column is written as it
+// comes, and a matrix whole, in `finish`.
 template <typename T, int kColumns, int kChannels, ColumnAccess kAccess>
 class SlotWriter {
  public:
   using Slot = Columns<T, kColumns, kChannels, kAccess>;
 
-  CONV_DEVICE SlotWriter(const Slot& slot, const typename Slot::State& initial, int dropped)
-      : slot_(slot), latest_(initial), next_column_(slot.history() - (kColumns - 1) - dropped) {
+  CONV_DEVICE SlotWriter(const Slot& slot, const typename Slot::State& initial, int first_column)
+      : slot_(slot), latest_(initial), next_column_(first_column - (kColumns - slot.history())) {
     if constexpr (!kIsMatrix) {
       slot_.advance_columns(next_column_);
 #pragma unroll
-      for (int column = 1; column < kColumns; ++column) put(initial.columns[column], true);
+      for (int held = 0; held < kColumns; ++held)
+        put(initial.columns[held], held >= kColumns - slot.history());
     }
   }
 

@@ -108,16 +108,19 @@ def _parents_of_links(first_child: Tensor, next_sibling: Tensor) -> Tensor:
     return parents
 
 
-def _can_serve(call: Draft, lengths: Tensor, history: int) -> Tensor:
-    """Whether each sequence's count and windows lie inside their tensors."""
-    fits = torch.ones_like(lengths, dtype=torch.bool)
-    if call.num_accepted is not None:
-        counts, most = call.num_accepted.long(), call.conv_state.shape[2] - history + 1
-        fits = (counts >= 1) & (counts <= most) & (lengths <= most)
-    if call.windows is not None:
-        rows = _given_or_own(call.window_indices, lengths.shape[0], lengths.device)
-        fits = fits & (rows < call.windows.shape[0]) & (lengths <= call.windows.shape[1])
-    return fits
+def _columns_of_history(call: Draft, lengths: Tensor, spare: int) -> tuple[Tensor, Tensor]:
+    """Where each sequence's history begins in its slot, before the call and after it."""
+    counts = torch.zeros_like(lengths) if call.counts is None else call.counts.long()
+    if not call.history_at_front:
+        return spare - counts, spare - lengths
+    return (counts, -lengths) if call.counts is None else (counts - 1, torch.full_like(lengths, -1))
+
+
+def _fits_windows(call: Draft, lengths: Tensor) -> Tensor:
+    if call.windows is None:
+        return torch.ones_like(lengths, dtype=torch.bool)
+    rows = _given_or_own(call.window_indices, lengths.shape[0], lengths.device)
+    return (rows < call.windows.shape[0]) & (lengths <= call.windows.shape[1])
 
 
 def draft(call: Draft) -> Tensor:
@@ -135,21 +138,28 @@ def draft(call: Draft) -> Tensor:
     if is_known(sequences == 0) or is_known(tokens == 0):
         return x.new_zeros(x.shape, dtype=dtype)
     slots = _Slots(pool, call.conv_state_indices, sequences, dtype)
-    is_live = slots.is_live & _can_serve(call, lengths, history)
+    spare = columns - history
+    read_columns, write_columns = _columns_of_history(call, lengths, spare)
+    fits_slot = (read_columns >= 0) & (read_columns <= spare) & (write_columns + lengths <= spare)
+    is_live = slots.is_live & fits_slot & _fits_windows(call, lengths)
 
     # The table holds the tokens, and then every column of each sequence's slot.
     table = torch.cat([x.to(dtype).mT.flatten(0, 1), slots.states.mT.flatten(0, 1)])
     entries = torch.arange(table.shape[0], device=device)
-    counts = torch.ones_like(lengths) if call.num_accepted is None else call.num_accepted.long()
-    ends = counts.clamp(1, columns - history + 1) + (history - 1)
+    ends = read_columns.clamp(0, spare) + history
     history_ends = tokens + torch.arange(sequences, device=device) * columns + ends
 
     sequence_of = sequence_of_tokens(offsets, tokens)
     is_real = sequence_of < sequences
     sequence_of = sequence_of.clamp(max=sequences - 1)
-    is_token_live = is_real & is_live[sequence_of]
     steps = entries[:tokens] - begins[sequence_of]
-    parents = steps - 1 if call.parents is None else call.parents.flatten().long()
+    parents = steps - 1
+    if call.parents is not None:
+        parents = call.parents.flatten().long()
+        is_wrong = (steps > 0) & ((parents < 0) | (parents >= steps))
+        wrong_before = pad(is_wrong.long().cumsum(0), (1, 0))
+        is_live = is_live & (wrong_before[offsets[1:]] == wrong_before[begins])
+    is_token_live = is_real & is_live[sequence_of]
     if call.first_child is not None and call.next_sibling is not None:
         linked = _parents_of_links(call.first_child, call.next_sibling)
         parents = linked.flatten()
@@ -182,10 +192,9 @@ def draft(call: Draft) -> Tensor:
             _write_where(target, places, values, is_token_live & (rows >= 0))
 
     # The step of the input that each column gets. It is negative for one from the history.
-    dropped = lengths if call.num_accepted is None else torch.ones_like(lengths)
-    sources = torch.arange(columns, device=device) + (dropped - history)[:, None]
-    is_replaced = sources < lengths[:, None]
+    sources = torch.arange(columns, device=device) - (write_columns + history)[:, None]
+    is_replaced = (sources >= -history) & (sources < lengths[:, None])
     sources = sources + torch.where(sources < 0, history_ends[:, None], begins[:, None])
-    states = table[sources.clamp(max=table.shape[0] - 1)].mT
+    states = table[sources.clamp(0, table.shape[0] - 1)].mT
     slots.write(torch.where(is_replaced[:, None], states, slots.states), is_live & (lengths > 0))
     return out.view(batch_size, length, channels).mT

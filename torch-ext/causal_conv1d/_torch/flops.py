@@ -47,7 +47,7 @@ _FORMULAS = {
     "conv_backward": _backward,
     "conv_update": lambda *arguments, out_val: _forward(Update(*arguments)),
     "conv_prefill": lambda *arguments, out_val: _forward(Prefill(*arguments)),
-    "conv_draft": lambda *arguments, out_val: _forward(Draft(*arguments)),
+    "conv_draft": lambda *arguments, out_val: _forward(Draft(*arguments[: len(Draft._fields)])),
 }
 _FORMULAS |= {name.replace("conv", "conv_fused"): _fused(each) for name, each in _FORMULAS.items()}
 

@@ -108,7 +108,8 @@ def _traced_on_pool(op: str, fuse: Fusion, arguments: tuple[Any, ...]) -> list[T
     getattr(_checks, op)(stand_in(call, fuse))
     flops.register()
     with torch.no_grad():
-        outs = getattr(ops, f"conv_fused_{op}").default(*call, *fuse._options())
+        stored, added = (call[:-1], call[-1:]) if op == "draft" else (call, ())
+        outs = getattr(ops, f"conv_fused_{op}").default(*stored, *fuse._options(), *added)
     return [no_gradient.refusing(out, call) for out in outs[: len(fuse._sizes(call.x))]]
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import changed_by, split_conv
+from .._arguments import OPS, changed_by, split_conv
 from .._backends import BACKENDS, FAKE, Backend, fused
 from .._fusions import split_fused
 from .._ops import add_op_namespace_prefix, ops
@@ -41,6 +41,7 @@ _POOL_OPS = {
         "Tensor(c!)? windows, Tensor? window_indices"
     ),
 }
+_ADDED = {"draft": ", bool history_at_front=True"}
 _OPTIONS = "int activation, int dilation"
 _FUSED_OPTIONS = f"{_OPTIONS}, int fusion, int[] sizes, int[] head_sizes, float eps"
 _FUSED_OUTPUTS = ", ".join(["Tensor"] * MAX_OUTPUTS)
@@ -60,7 +61,7 @@ def _conv_backward(backend: Backend, *arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _on_pool(op: str, backend: Backend, *arguments: Any) -> Tensor:
-    out = getattr(backend, op)(*arguments)
+    out = getattr(backend, op)(*OPS[op](*arguments)[0])
     if backend is not FAKE:
         mark_changed(changed_by(op, arguments))
     return out
@@ -86,6 +87,8 @@ def _conv_fused_backward(backend: Backend, *arguments: Any) -> tuple[Tensor, ...
 
 
 def _fused_on_pool(op: str, backend: Backend, *arguments: Any) -> tuple[Tensor, ...]:
+    if type(arguments[-1]) is bool:
+        arguments = *arguments[:-5], arguments[-1], *arguments[-5:-1]
     fuse, call = split_fused(op, arguments)
     outs = fused.on_pool(backend, op, call, fuse)
     if backend is not FAKE:
@@ -129,7 +132,7 @@ def _register_fused() -> None:
     for op, tensors in _POOL_OPS.items():
         _define_on_backends(
             f"conv_fused_{op}",
-            f"({tensors}, {_FUSED_OPTIONS}) -> ({_FUSED_OUTPUTS})",
+            f"({tensors}, {_FUSED_OPTIONS}{_ADDED.get(op, '')}) -> ({_FUSED_OUTPUTS})",
             functools.partial(_fused_on_pool, op),
         )
 
@@ -151,7 +154,9 @@ def _register() -> None:
     )
     for op, tensors in _POOL_OPS.items():
         _define_on_backends(
-            f"conv_{op}", f"({tensors}, {_OPTIONS}) -> Tensor", functools.partial(_on_pool, op)
+            f"conv_{op}",
+            f"({tensors}, {_OPTIONS}{_ADDED.get(op, '')}) -> Tensor",
+            functools.partial(_on_pool, op),
         )
     _define_on_backends(
         "conv_varlen_states",

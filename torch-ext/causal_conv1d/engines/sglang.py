@@ -113,14 +113,9 @@ def causal_conv1d_update(
         ),
         "pad_slot_id": pad_slot_id,
     }
-    if retrieve_next_token is None:
-        out = _draft.causal_conv1d_draft(*arguments, **options)
-    else:
-        out = _draft.draft_with_links(
-            *arguments,
-            first_child=_common.first(batch, retrieve_next_token),
-            next_sibling=_common.first(batch, retrieve_next_sibling),
-            parents_out=_common.first(batch, retrieve_parent_token),
-            **options,
-        )
+    if retrieve_next_token is not None:
+        options["first_child"] = _common.first(batch, retrieve_next_token)
+        options["next_sibling"] = _common.first(batch, retrieve_next_sibling)
+        options["parents_out"] = _common.first(batch, retrieve_parent_token)
+    out = _draft.engine_draft(*arguments, **options)
     return out.squeeze(2) if x.dim() == 2 else out

@@ -100,7 +100,7 @@ def causal_conv1d_update(
     is_varlen = query_start_loc is not None
     sequences = slots.shape[0] if is_varlen else x.shape[0]
     tokens = _with_three_axes(x, is_varlen)
-    _draft.causal_conv1d_draft(
+    _draft.engine_draft(
         tokens,
         conv_state,
         weight,
