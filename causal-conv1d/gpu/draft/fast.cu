@@ -27,165 +27,260 @@ struct Args {
   FusionArgs fusion;
 };
 
-// Does what can come before pdl_wait: it works out the addresses, which nvcc would put off until
-// their loads, and one thread of a sequence `prefetches` them.
-template <typename... Indices>
-CONV_DEVICE void prepare_loads(bool prefetches, Indices&... indices) {
-  const auto prepare = [&](Index& index) {
-    index.low_address = opaque(index.low_address);
-    index.high_address = opaque(index.high_address);
-    if (prefetches) prefetch(index.low_address);
-  };
-  if constexpr (!kBuiltForAmd) (prepare(indices), ...);
-}
-
-// The state just after the token `parent`: the history, then as many of the tokens on the path to
-// `parent` as a state holds. `before(token)` gives a parent, and `input(token)` loads a token.
-template <int kColumns, typename State, typename Before, typename Input>
-CONV_DEVICE State state_after(int parent, State history, Before before, Input input) {
-  int positions[kColumns] = {parent};
-  typename State::Column inputs[kColumns] = {};
-#pragma unroll
-  for (int lag = 0; lag < kColumns; ++lag) {
-    if (lag > 0) positions[lag] = before(positions[lag - 1]);
-    if (positions[lag] >= 0) inputs[lag] = input(positions[lag]);
-  }
-#pragma unroll
-  for (int lag = kColumns - 1; lag >= 0; --lag) {
-    if (positions[lag] >= 0) history.push(inputs[lag]);
-  }
-  return history;
-}
-
-template <typename T, int kWidth, ColumnAccess kPool, bool kFloatFilter, WindowKind kWindowKind,
-          Fusion kFusion = Fusion::kNone>
-__global__ void CONV_LAUNCH_BOUNDS(
-    kThreads, (kFastDraftMinBlocks<kWidth <= kNarrowWindow && kWindowKind == WindowKind::kNone &&
-                                   kFusion == Fusion::kNone>)) fast_draft_kernel(const Args args) {
-  constexpr bool kIsExact = kWidth != kAnyWidth;
-  constexpr int kTaps = kIsExact ? kWidth : kWideWindow, kChannels = fast_draft_channels(kWidth);
-  constexpr bool kWindows = kWindowKind != WindowKind::kNone;
-  constexpr bool kMayBranch = kWindowKind == WindowKind::kAny;
+// An instance's template keys, which plan.h lists, and what follows from them.
+template <typename Element, int kWidth, ColumnAccess kPool, bool kFloatFilter,
+          WindowKind kWindowKind, Fusion kFusion = Fusion::kNone>
+struct FormOf {
+  using T = Element;
   using Weight = std::conditional_t<kFloatFilter, float, T>;
-  using ThreadSeam = Seam<kFusion, T, kChannels>;
-  using ThreadColumns = Columns<T, kTaps - 1, kChannels, kPool>;
-  using State = typename ThreadColumns::State;
-  const uint32_t first_group = args.blocks_per_sequence.remainder(blockIdx.x) * kThreads;
-  const bool has_channel = (first_group + threadIdx.x) * kChannels < args.channels;
-  // A spare thread stays for the barriers of a tree or of sliding windows. It repeats the work of
-  // the block's first thread, but writes no tensor.
+  // Otherwise the width and the strides are known only at run time.
+  static constexpr bool kIsVectorized = kWidth != kAnyWidth;
+  static constexpr int kTaps = kIsVectorized ? kWidth : kWideWindow, kColumns = kTaps - 1;
+  static constexpr int kChannels = fast_draft_channels(kWidth);
+  static constexpr bool kHasWindows = kWindowKind != WindowKind::kNone;
+  static constexpr bool kMayBranch = kWindowKind == WindowKind::kAny;
+  // A tree's step is long, so only the instance for SGLang's usual pool unrolls it.
+  static constexpr int kUnrolledSteps =
+      kMayBranch && kPool != ColumnAccess::kAsMatrix ? 1 : kTokensInFlight;
+  static constexpr int kMinBlocks =
+      kFastDraftMinBlocks < kWidth <= kNarrowWindow && !kHasWindows && kFusion == Fusion::kNone > ;
+
+  using Hooks = Seam<kFusion, T, kChannels>;
+  using Slot = Columns<T, kColumns, kChannels, kPool>;
+  using State = typename Slot::State;
+  using Tree = SharedTree<kMayBranch>;
+  using NewSlot = SlotWriter<T, kColumns, kChannels, kPool>;
+  using Windows = WindowWriter<kWindowKind, T, kColumns, kChannels, kPool>;
+
   static_assert(kWindowKind != WindowKind::kSliding || kPool == ColumnAccess::kAsMatrix,
                 "SlotWriter would store a spare thread's history");
-  if (!has_channel && !kWindows) return;
-  const uint32_t channel = (first_group + (has_channel ? threadIdx.x : 0)) * kChannels;
-  const ThreadSeam seam(args.fusion, channel);
-  const uint32_t index = args.blocks_per_sequence.quotient(blockIdx.x);
-  const SharedTree<kMayBranch> tree(args.tree);
-  auto indices = args.finder.locate<kWindows>(index);
-  auto links = tree.locate_links(index, args.finder.entry_length());
-  const bool prefetches = first_group + threadIdx.x == 0;
-  prepare_loads(prefetches, indices.begin, indices.end, indices.slot, indices.count);
-  if (kWindows) prepare_loads(prefetches, indices.window_row);
-  if (kMayBranch) prepare_loads(prefetches, links.child, links.sibling);
+};
+
+// Computes an index's address now. nvcc would put that off until the load, after pdl_wait.
+CONV_DEVICE void prepare_load(Index& index, bool prefetches) {
+  if constexpr (kBuiltForAmd) return;
+  index.low_address = opaque(index.low_address);
+  index.high_address = opaque(index.high_address);
+  if (prefetches) prefetch(index.low_address);
+}
+
+// Waits for the kernel before, and loads all the indices of a sequence at once.
+template <typename Form>
+CONV_DEVICE DraftSequence find_sequence(const DraftFinder& finder, const typename Form::Tree& tree,
+                                        uint32_t index, bool prefetches) {
+  auto indices = finder.locate<Form::kHasWindows>(index);
+  auto links = tree.locate_links(index, finder.entry_length());
+  prepare_load(indices.begin, prefetches);
+  prepare_load(indices.end, prefetches);
+  prepare_load(indices.slot, prefetches);
+  prepare_load(indices.count, prefetches);
+  if (Form::kHasWindows) prepare_load(indices.window_row, prefetches);
+  if (Form::kMayBranch) prepare_load(links.child, prefetches);
+  if (Form::kMayBranch) prepare_load(links.sibling, prefetches);
   pdl_wait();
   pdl_launch_dependents();
 
   indices.load();
   links.load();
   tree.share(links);
-  const DraftSequence sequence = args.finder.find<kWindows>(indices);
-  if (sequence.length == 0 || skips_output(sequence.status, args.keeps_padding)) return;
+  return finder.find<Form::kHasWindows>(indices);
+}
 
-  const auto first_token = [&](const View& view) {
-    return view.at<T>(sequence.batch, kIsExact ? 0 : channel, sequence.begin) +
-           (kIsExact ? channel : 0);
-  };
-  const View& part = seam.own_part(args.out);
-  const T* const x = first_token(args.x);
-  T* out = first_token(part);
-  const auto token_at = [&](int position) { return seam.load(x + position * args.x.time_stride); };
-  const auto skip = [&](Status status) {
-    if (!has_channel) return;
-    int position = 0;
-    put_skipped_outputs<kChannels>(status, sequence.length, [&](auto& values) {
-      seam.epilogue(token_at(position++).of, ThreadSeam::Token::round(values)).store(out);
-      out += part.time_stride;
-    });
-  };
-  if (sequence.status != Status::kLive) return skip(sequence.status);
+// A thread's channels of one sequence, in `x` and in `out`.
+template <typename Form>
+class Tokens {
+ public:
+  using T = typename Form::T;
+  using Hooks = typename Form::Hooks;
+  using Token = typename Hooks::Token;
+  using Slices = typename Hooks::Slices;
 
-  typename ThreadSeam::Slices queue[kTokensInFlight] = {};
-  const auto fill_queue = [&](int first) {
+  CONV_DEVICE Tokens(const Args& args, const Hooks& hooks, const DraftSequence& sequence,
+                     uint32_t channel)
+      : hooks_(hooks),
+        x_view_(args.x),
+        out_view_(hooks.own_part(args.out)),
+        length_(sequence.length),
+        x_(first_token(x_view_, sequence, channel)),
+        out_(first_token(out_view_, sequence, channel)) {}
+
+  // The convolution's input at a token, from memory.
+  CONV_DEVICE Token input(int position) const { return hooks_.prologue(load(position).of); }
+
+  // Issues the loads of the tokens from `first` on, which exists.
+  CONV_DEVICE void fill_queue(int first) {
 #pragma unroll
     for (int i = 0; i < kTokensInFlight; ++i) {
-      if (i == 0 || first + i < sequence.length) queue[i] = token_at(first + i);
+      if (i == 0 || first + i < length_) queue_[i] = load(first + i);
     }
-  };
-  fill_queue(0);
-  const int history = kIsExact ? kWidth - 1 : args.filter.history();
-  const ThreadColumns slot(args.pool, history, sequence.slot, channel);
+  }
+
+  CONV_DEVICE const Slices& front() const { return queue_[0]; }
+
+  // A loop that isn't unrolled can't index registers, so the queue moves up.
+  CONV_DEVICE void pop() {
+#pragma unroll
+    for (int i = 1; i < kTokensInFlight; ++i) queue_[i - 1] = queue_[i];
+  }
+
+  CONV_DEVICE void put_output(const Token& output, bool exists) {
+    if (exists) output.store(out_);
+    out_ += out_view_.time_stride;
+  }
+
+  // Zeros for padding and NaN for a wrong index, through the epilogue.
+  CONV_DEVICE void put_all_outputs(Status status) {
+    int position = 0;
+    put_skipped_outputs<Form::kChannels>(status, length_, [&](auto& values) {
+      put_output(hooks_.epilogue(load(position++).of, Token::round(values)), true);
+    });
+  }
+
+ private:
+  static CONV_DEVICE T* first_token(const View& view, const DraftSequence& sequence,
+                                    uint32_t channel) {
+    if (Form::kIsVectorized) return view.at<T>(sequence.batch, 0, sequence.begin) + channel;
+    return view.at<T>(sequence.batch, channel, sequence.begin);
+  }
+
+  CONV_DEVICE Slices load(int position) const {
+    return hooks_.load(x_ + position * x_view_.time_stride);
+  }
+
+  const Hooks& hooks_;
+  const View &x_view_, &out_view_;
+  const int length_;
+  const T* const x_;
+  T* out_;
+  Slices queue_[kTokensInFlight] = {};
+};
+
+// The state just after the token `parent`: the history, then as many of the tokens on the path to
+// `parent` as a state holds.
+template <typename Form>
+CONV_DEVICE typename Form::State state_after(int parent, typename Form::State history,
+                                             const typename Form::Tree& tree,
+                                             const Tokens<Form>& tokens) {
+  int positions[Form::kColumns] = {parent};
+  typename Form::State::Column inputs[Form::kColumns] = {};
+#pragma unroll
+  for (int lag = 0; lag < Form::kColumns; ++lag) {
+    if (lag > 0) positions[lag] = tree.before(positions[lag - 1]);
+    if (positions[lag] >= 0) inputs[lag] = tokens.input(positions[lag]);
+  }
+#pragma unroll
+  for (int lag = Form::kColumns - 1; lag >= 0; --lag) {
+    if (positions[lag] >= 0) history.push(inputs[lag]);
+  }
+  return history;
+}
+
+// The filter, and the latest inputs on the way to a token. It holds those twice: as floats for the
+// sums, and in the pool's type for the windows.
+template <typename Form>
+class Path {
+ public:
+  using Hooks = typename Form::Hooks;
+  using State = typename Form::State;
+
+  // Issues the loads of the filter.
+  CONV_DEVICE Path(const Args& args, uint32_t channel) : layout_(args.layout) {
+    if constexpr (Form::kIsVectorized) {
+      window_.filter.template load_vectorized<typename Form::Weight>(args.filter, channel);
+    } else {
+      window_.filter.template load<typename Form::T>(args.filter, layout_, channel);
+    }
+  }
+
+  CONV_DEVICE void unpack_filter() { window_.filter.hold_unpacked(); }
+
+  CONV_DEVICE void resume_from(const State& state) {
+    state_ = state;
+#pragma unroll
+    for (const auto& column : state.columns) window_.push(column);
+  }
+
+  // Slides the filter on to the token `x`, and returns its output.
+  CONV_DEVICE typename Hooks::Token step(const Hooks& hooks, const typename Hooks::Slices& x,
+                                         Activation activation) {
+    // Bit 0 is always set, and saying so drops the test for padding.
+    const TapMask taps = Form::kIsVectorized ? ~TapMask{0} : layout_.taps | 1;
+    return hooks.step(window_, x.of, activation, taps);
+  }
+
+  // Apart from `step`, as nvcc compiles sliding windows to more instructions otherwise.
+  CONV_DEVICE void push(const typename Hooks::Token& input) { state_.push(input); }
+  CONV_DEVICE const State& state() const { return state_; }
+
+ private:
+  const FilterLayout& layout_;
+  Window<Form::kTaps, Form::kChannels> window_ = {};
+  State state_;
+};
+
+template <typename Form>
+__global__ void CONV_LAUNCH_BOUNDS(kThreads, Form::kMinBlocks) fast_draft_kernel(const Args args) {
+  constexpr int kChannels = Form::kChannels;
+  const uint32_t first_thread = args.blocks_per_sequence.remainder(blockIdx.x) * kThreads;
+  // A thread past the last channel stays only for the barriers of a tree or of sliding windows. It
+  // repeats the work of the block's first thread, but writes no tensor.
+  const bool has_channel = (first_thread + threadIdx.x) * kChannels < args.channels;
+  if (!has_channel && !Form::kHasWindows) return;
+  const uint32_t channel = (first_thread + (has_channel ? threadIdx.x : 0)) * kChannels;
+  const typename Form::Hooks hooks(args.fusion, channel);
+  const typename Form::Tree tree(args.tree);
+
+  // The first wait: the indices.
+  const DraftSequence sequence =
+      find_sequence<Form>(args.finder, tree, args.blocks_per_sequence.quotient(blockIdx.x),
+                          /*prefetches=*/first_thread + threadIdx.x == 0);
+  if (sequence.length == 0 || skips_output(sequence.status, args.keeps_padding)) return;
+  Tokens<Form> tokens(args, hooks, sequence, channel);
+  if (sequence.status != Status::kLive) {
+    if (has_channel) tokens.put_all_outputs(sequence.status);
+    return;
+  }
+
+  // The second wait: the first tokens, the history, the filter and the parents.
+  tokens.fill_queue(0);
+  const int history = Form::kIsVectorized ? Form::kColumns : args.filter.history();
+  const typename Form::Slot slot(args.pool, history, sequence.slot, channel);
   const auto stored = slot.load(sequence.read_column);
-  Window<kTaps, kChannels> window = {};
-  if constexpr (kIsExact) window.filter.template load_vectorized<Weight>(args.filter, channel);
-  if constexpr (!kIsExact) window.filter.template load<T>(args.filter, args.layout, channel);
+  Path<Form> path(args, channel);
   end_loads();
   tree.fill_parents(sequence);
-  if (tree.has_wrong_parent(sequence)) return skip(Status::kBadSlot);
-  if (!has_channel && kMayBranch) return;
-  const State initial = slot.unpack(stored);
-  window.filter.hold_unpacked();
+  if (!has_channel && Form::kMayBranch) return;
+  const typename Form::State initial = slot.unpack(stored);
+  path.unpack_filter();
+  if (tree.has_wrong_parent(sequence)) return tokens.put_all_outputs(Status::kBadSlot);
 
-  SlotWriter<T, kTaps - 1, kChannels, kPool> new_slot(slot, initial, sequence.write_column);
-  WindowWriter<kWindowKind, T, kTaps - 1, kChannels, kPool> windows(args.windows, history,
-                                                                    sequence.window_row, channel);
+  typename Form::NewSlot new_slot(slot, initial, sequence.write_column);
+  typename Form::Windows windows(args.windows, history, sequence.window_row, channel);
   windows.begin(initial);
-  State path;  // the latest inputs on the way to this token
-  const auto resume_from = [&](const State& state) {
-    path = state;
-#pragma unroll
-    for (const auto& column : state.columns) window.push(column);
-  };
-  resume_from(initial);
-
-  const auto before = [&](int token) { return tree.before(token); };
-  // A chain steps on past its last token, to the end of the queue. With no branch between them the
-  // steps overlap, which matters where an SM has only a few warps.
-  const auto step = [&](int token, const typename ThreadSeam::Slices& slices,
-                        Activation activation) {
-    const bool exists = kMayBranch || (token < sequence.length && has_channel);
-    const int parent = kMayBranch ? before(token) : token - 1;
-    if (parent != token - 1) {
-      resume_from(state_after<kTaps - 1>(parent, initial, before, [&](int earlier) {
-        return seam.prologue(token_at(earlier).of);
-      }));
-    }
-    // Bit 0 is always set, and saying so drops the test for padding.
-    const TapMask taps = kIsExact ? ~TapMask{0} : args.layout.taps | 1;
-    const auto result = seam.step(window, slices.of, activation, taps);
-    if (exists) result.store(out);
-    out += part.time_stride;
-    const auto input = seam.prologue(slices.of);
-    new_slot.put(input, exists);
-    path.push(input);
-    if (exists) windows.put(token, path);
-  };
-  // A tree's step is long, so only the instance for SGLang's usual pool unrolls it. A rolled loop
-  // can't index registers, so the queue moves up.
-  constexpr int kUnrolled = kMayBranch && kPool != ColumnAccess::kAsMatrix ? 1 : kTokensInFlight;
-  loop_with_activation(seam.compiled(args.filter.activation), [&](Activation activation) {
+  path.resume_from(initial);
+  loop_with_activation(hooks.compiled(args.filter.activation), [&](Activation activation) {
 #pragma unroll 1
-    for (int token = 0;; fill_queue(token)) {
-#pragma unroll kUnrolled
-      for (int turn = 0; turn < kTokensInFlight; ++turn) {
-        step(token, queue[0], activation);
-        if (++token >= sequence.length && (kMayBranch || turn == kTokensInFlight - 1)) return;
-#pragma unroll
-        for (int i = 1; i < kTokensInFlight; ++i) queue[i - 1] = queue[i];
+    for (int token = 0;; tokens.fill_queue(token)) {
+#pragma unroll Form::kUnrolledSteps
+      for (int turn = 0; turn < kTokensInFlight; ++turn, tokens.pop()) {
+        const int parent = Form::kMayBranch ? tree.before(token) : token - 1;
+        if (parent != token - 1) path.resume_from(state_after<Form>(parent, initial, tree, tokens));
+
+        // A chain steps on past its last token, to the end of the queue. With no branch between
+        // them the steps overlap, which matters where an SM has only a few warps.
+        const bool exists = Form::kMayBranch || (token < sequence.length && has_channel);
+        tokens.put_output(path.step(hooks, tokens.front(), activation), exists);
+        const auto input = hooks.prologue(tokens.front().of);
+        new_slot.put(input, exists);
+        path.push(input);
+        if (exists) windows.put(token, path.state());
+        const bool may_stop = Form::kMayBranch || turn == kTokensInFlight - 1;
+        if (++token >= sequence.length && may_stop) return;
       }
     }
   });
   if (has_channel) new_slot.finish();
-  const uint32_t first_channel = first_group * kChannels, block_channels = kThreads * kChannels;
+  const uint32_t first_channel = first_thread * kChannels, block_channels = kThreads * kChannels;
   windows.finish(sequence.length, first_channel,
                  min(args.channels - first_channel, block_channels));
 }
@@ -210,7 +305,7 @@ void launch(const FastDraft& plan, const Call& call, const Workspace& workspace)
                       windows_overlap(windows, conv.filter.history()), plan.sliding_columns},
                      FusionArgs(call)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return fast_draft_kernel<TypeOf<decltype(type)>, keys...>;
+    return fast_draft_kernel<FormOf<TypeOf<decltype(type)>, keys...>>;
   });
 }
 

@@ -61,7 +61,7 @@ class SharedTree {
   CONV_DEVICE bool has_wrong_parent(const DraftSequence& sequence) const {
     if (!is_tree_ || tree_.has_links()) return false;
     bool is_wrong = false;
-#pragma unroll 4
+#pragma unroll 1
     for (int token = 1; token < sequence.length; ++token)
       is_wrong |= table_->parents[token] == kWrongParent;
     return is_wrong;
