@@ -1,17 +1,14 @@
 """Device time, host time and the bandwidth that sets the floor. Times are in microseconds."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
-SAMPLES = 9
-
+Call = Callable[[], Any]
 # Gives the time of one call, measured anew.
 Timer = Callable[[], float]
 
@@ -39,8 +36,8 @@ def pool_owner() -> torch.cuda.CUDAGraph:
     return graph
 
 
-def device_timer(calls: Sequence[Callable[[], Any]]) -> Timer:
-    """Replays the calls as a graph, on the current stream, which must not be the default one."""
+def device_timer(calls: Sequence[Call]) -> Timer:
+    """Replays the calls as a graph, on the current stream."""
     calls[0]()
     launches = max(len(calls), 6)
     graph, pool = torch.cuda.CUDAGraph(), pool_owner().pool()
@@ -52,43 +49,38 @@ def device_timer(calls: Sequence[Callable[[], Any]]) -> Timer:
     finally:
         graph.capture_end()
     del results
-
     # The default holds on to the tensors that the graph reads.
-    def sample(_held: object = calls) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        for event in (start, end):  # the first replay hides the launch of the second
-            graph.replay()
-            event.record()
-        end.synchronize()
-        return start.elapsed_time(end) * 1000 / launches
-
-    return sample
+    return lambda _held=calls: device_time(graph.replay, 1) / launches
 
 
-def stream_timer(call: Callable[[], Any]) -> Timer:
+def stream_timer(calls: Sequence[Call]) -> Timer:
     """Device time of eager calls, for work so long that the host stays ahead of it."""
-    repeats = 5
-
-    def sample() -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        call()  # gives the host its lead
-        start.record()
-        for _ in range(repeats):
-            call()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) * 1000 / repeats
-
-    return sample
+    return partial(device_time, calls[0], 5)
 
 
-def host_timer(calls: Sequence[Callable[[], Any]]) -> Timer:
+def device_time(call: Call, repeats: int) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    call()  # gives the host its lead
+    start.record()
+    for _ in range(repeats):
+        call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1000 / repeats
+
+
+def wait_for_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def host_timer(calls: Sequence[Call]) -> Timer:
     """The wall clock of an eager call."""
     call, repeats = calls[0], 400
     call()
 
     def sample() -> float:
-        torch.cuda.synchronize()
+        wait_for_gpu()
         start = time.perf_counter()
         for _ in range(repeats):
             call()
@@ -97,18 +89,40 @@ def host_timer(calls: Sequence[Callable[[], Any]]) -> Timer:
     return sample
 
 
-def medians(timers: dict[str, Timer]) -> dict[str, float]:
-    """The timers take turns, so that a slow moment of the machine falls on all alike."""
-    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(SAMPLES)]
-    return {name: statistics.median(times[name] for times in rounds) for name in timers}
+def cpu_timer(calls: Sequence[Call]) -> Timer:
+    """The wall clock of as many calls as fill 20 ms."""
+    calls[0]()
+
+    def sample() -> float:
+        start, count = time.perf_counter(), 0
+        while (spent := time.perf_counter() - start) < 0.02 or not count:
+            calls[0]()
+            count += 1
+        return spent * 1e6 / count
+
+    return sample
 
 
-def peak_mebibytes(call: Callable[[], Any]) -> float:
+def medians(timers: dict[str, Timer], samples: int = 9) -> dict[str, float]:
+    """The timers take turns, there and back, so that a slow moment falls on all alike."""
+    names = list(timers)
+    orders = (names[::-1] if sample % 2 else names for sample in range(samples))
+    rounds = [{name: timers[name]() for name in order} for order in orders]
+    return {name: statistics.median(times[name] for times in rounds) for name in names}
+
+
+def peak_mebibytes(call: Call) -> float:
     """The most GPU memory that a call holds at once, its results included."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()
     return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+@cache
+def leave_default_stream() -> None:
+    """A graph can't capture it. Call this before making any tensor that a graph will read."""
+    torch.cuda.set_stream(torch.cuda.Stream())
 
 
 def bandwidth() -> float:

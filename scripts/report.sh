@@ -38,8 +38,8 @@ section Build 30 build_for_this_machine
 if [[ $outcome == passed ]]; then
   section Tests 40 run_tests
   if [[ $(usable_backend) != cpu ]]; then
-    section Benchmark 200 python benchmarks/compare.py
-    section Tuning 30 python benchmarks/tune.py
+    section Benchmark 50 python -m benchmarks kernel --out "$folder"
+    section Tuning 22 python -m benchmarks tuning --out "$folder"
   fi
 fi
 

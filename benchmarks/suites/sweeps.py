@@ -1,13 +1,15 @@
 """Random shapes and options, to look for cliffs."""
 
-from __future__ import annotations
-
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
-from workloads import Workload
+
+from ..harness import Bench, Case
+from ..workload import Workload, cases_of
+from .convolution import PEERS
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -36,10 +38,11 @@ def draw_sequence(rng: random.Random) -> Workload | None:
         width=rng.choice([2, 3, 4, 4, 4]),
         activation=rng.choice(["silu", "silu", None]),
         dtype=rng.choice(DTYPES),
-        sequences=length // rng.choice([64, 512]) if packed else 0,
-        packing=rng.choice(["seq_idx", "cu_seqlens"]),
-        states=rng.random() < 0.25,
     )
+    if packed:
+        workload = workload.packed(length // rng.choice([64, 512]))
+    packing = rng.choice(["seq_idx", "cu_seqlens"])
+    workload = replace(workload, packing=packing, states=rng.random() < 0.25)
     elements = workload.batch * channels * length
     return workload if 2 ** rng.choice([12, 24, 24]) <= elements <= 2**27 else None
 
@@ -72,7 +75,7 @@ def describe(workload: Workload) -> str:
         f"W={workload.width}",
         workload.activation,
         workload.pitch and f"of {workload.pitch}",
-        workload.sequences and f"{workload.sequences} by {workload.packing}",
+        workload.lengths and f"{len(workload.lengths)} by {workload.packing}",
         workload.states and "states",
         workload.state_columns and f"S={workload.state_columns}",
         workload.ring and "ring",
@@ -81,15 +84,13 @@ def describe(workload: Workload) -> str:
     return " ".join(part for part in parts if part)
 
 
-def sweep(
-    draw: Callable[[random.Random], Workload | None], count: int, seed: int
-) -> list[Workload]:
-    rng = random.Random(seed)
+def sweep(draw: Callable[[random.Random], Workload | None], bench: Bench) -> Iterator[Case]:
+    rng = random.Random(bench.sweep_seed)
     workloads: list[Workload] = []
-    while len(workloads) < count:
+    while len(workloads) < bench.sweep_count:
         if workload := draw(rng):
             workloads.append(replace(workload, name=describe(workload)))
-    return workloads
+    return cases_of(workloads, PEERS)
 
 
-SWEEPS = {"sweep": draw_sequence, "decode-sweep": draw_update}
+sequences, updates = partial(sweep, draw_sequence), partial(sweep, draw_update)

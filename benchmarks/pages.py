@@ -1,0 +1,194 @@
+"""Writes the manual's tables and chart from benchmarks/results, so that no figure is typed.
+
+A page holds each block between `<!-- benchmarks: NAME... -->` and `<!-- end -->`.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from statistics import geometric_mean, median
+from typing import Any
+
+from .rows import (
+    OURS,
+    RESULTS,
+    ROOT,
+    Row,
+    contenders_in,
+    markdown,
+    share_text,
+    speeds_over,
+    summary,
+    table,
+    time_columns,
+)
+
+PAGES = ROOT / "README.md", ROOT / "docs/performance.md"
+CHART = ROOT / "docs/performance.png"
+# The first card has the times and the chart. The others add a column of shares.
+CARDS = {"H100": "nvidia-h100-80gb-hbm3.json", "H200": "nvidia-h200.json"}
+MAIN_CARD, *OTHER_CARDS = CARDS
+COLOURS = {
+    OURS: "#e8710a",
+    "Dao-AILab": "#1f5fa8",
+    "fla": "#6fb1e0",
+    "torch.compile": "#8c8c8c",
+    "F.conv1d": "#cccccc",
+    "unfused-compiled": "#f6c08e",
+}
+
+
+@cache
+def suites_of(card: str) -> dict[str, Any]:
+    path = RESULTS / CARDS[card]
+    return json.loads(path.read_text())["suites"] if path.exists() else {}
+
+
+def rows_of(card: str, *suites: str) -> list[Row]:
+    return [Row(**row) for name in suites for row in suites_of(card).get(name, {}).get("rows", [])]
+
+
+def lines_of(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    """Puts the passes of a workload, and the rows "NAME/1", "NAME/2" and so on, on one line."""
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(row.name.partition("/")[0], []).append(row)
+    lines = {}
+    for name, group in groups.items():
+        variants = " / ".join(dict.fromkeys(row.name.partition("/")[2] for row in group))
+        passes = " / ".join(dict.fromkeys(row.which for row in group))
+        implied = passes in ("forward / backward", "forward / step") or variants
+        lines[": ".join(filter(None, [name, variants if implied else passes]))] = group
+    return lines
+
+
+def peak_text(row: Row) -> str | None:
+    peers = [peak for name, peak in row.mebibytes.items() if name != OURS]
+    is_training = row.which in ("step", "training")
+    return f"{row.mebibytes[OURS]:,.0f} ({min(peers):,.0f})" if peers and is_training else None
+
+
+def suites_table(*suites: str) -> str:
+    rows = rows_of(MAIN_CARD, *suites)
+    columns = {"Share": share_text, **time_columns(rows), "Peak MiB": peak_text}
+    for card in OTHER_CARDS:
+        twins = {(row.name, row.which): row for row in rows_of(card, *suites)}
+        columns[f"Share, {card}"] = lambda row, t=twins: share_text(t.get((row.name, row.which)))
+    return table("Workload", lines_of(rows), columns)
+
+
+def runs() -> str:
+    """Each card's commits, bandwidths and versions."""
+    lines = []
+    for card in filter(suites_of, CARDS):
+        values: dict[str, set[str]] = {}
+        for suite in suites_of(card).values():
+            for key in [key for key in suite if key not in ("rows", "backend")]:
+                values.setdefault(key, set()).add(str(suite[key]))
+        facts = (f"{key} {' or '.join(sorted(each))}" for key, each in values.items())
+        lines.append(f"- {card}: {', '.join(facts)}.")
+    return "\n".join(lines)
+
+
+def mean(speeds: list[float]) -> str:
+    return f"{geometric_mean(speeds):.2f}x"
+
+
+def span(speeds: list[float]) -> str:
+    return f"{min(speeds):.2f} to {max(speeds):.2f}x"
+
+
+def typical_share(shares: list[float]) -> str:
+    return f"{median(shares):.0%}"
+
+
+def headline_figures(card: str) -> Iterator[tuple[str, str, Callable[..., str], list[float]]]:
+    """What is timed, against what, how the figures are summed up, and the figures."""
+    kernel = [row for row in rows_of(card, "kernel") if row.floor]
+    host = [row for row in rows_of(card, "kernel") if not row.floor]
+    steps = [row for row in rows_of(card, "fused-training") if row.which == "step"]
+    # Without SGLang's chains, each engine has as many rows.
+    engines = [row for row in rows_of(card, "engines") if row.floor and row.which != "chain"]
+    models = [row for row in rows_of(card, "models") if row.which != "decode"]
+    dao = "The Dao-AILab package"
+
+    what = "The kernel: a geometric mean over forward, backward and decode"
+    yield what, dao, mean, speeds_over("Dao-AILab", kernel)
+    yield "", "fla", mean, speeds_over("fla", kernel)
+    for which in ("forward", "backward"):
+        shares = [row.share() for row in kernel if row.which == which]
+        yield f"The median {which}", "The speed of memory", typical_share, shares
+    yield "The host time of an eager call", dao, span, speeds_over("Dao-AILab", host)
+    what = "A fused block: a training step of gates, a residual, or q, k and v"
+    best = [min(map(row.speed_over, row.times.keys() - {OURS}), default=0) for row in steps]
+    yield what, "The best peer", span, list(filter(None, best))
+    yield "An engine's calls", "vLLM and SGLang", mean, speeds_over("engine", engines)
+    what = "Four layers of LFM2 or Qwen3.5 with `use_in`: prefill, second turn, training"
+    yield what, "Stock transformers", span, speeds_over("stock", models)
+    yield "", dao, span, speeds_over("Dao-AILab", models)
+
+
+def headline() -> str:
+    cards = list(filter(suites_of, CARDS))
+    body = [
+        [*line[0][:2], *(text(figures) if figures else "-" for *_, text, figures in line)]
+        for line in zip(*map(headline_figures, cards))
+    ]
+    return markdown(["What is timed", "Against", *(f"On an {card}" for card in cards)], body, 2)
+
+
+def sweeps() -> str:
+    summaries = {name: summary(rows_of(MAIN_CARD, name)) for name in ("sweep", "decode-sweep")}
+    return "\n".join(re.sub("(?m)^- ", f"- `{name}`: ", text) for name, text in summaries.items())
+
+
+def current_text(page: str) -> str:
+    def block(match: re.Match[str]) -> str:
+        special = {"headline": headline, "runs": runs, "sweeps": sweeps}
+        text = special.get(match[2], partial(suites_table, *match[2].split()))()
+        return f"{match[1]}\n{text}\n<!-- end -->"
+
+    return re.sub(r"(?s)(<!-- benchmarks: (.*?) -->).*?<!-- end -->", block, page)
+
+
+def chart_panels() -> dict[str, list[Row]]:
+    kernel = [row for row in rows_of(MAIN_CARD, "kernel") if row.floor]
+    panels = {row.which: [each for each in kernel if each.which == row.which] for row in kernel}
+    steps = [row for row in rows_of(MAIN_CARD, "fused-training") if row.which == "step"]
+    return panels | ({"fused training step": steps} if steps else {})
+
+
+def chart_digest() -> str:
+    """Stored in the image, whose other bytes change with matplotlib's version."""
+    return hashlib.sha256(repr(chart_panels()).encode()).hexdigest()
+
+
+def draw_chart() -> None:
+    from matplotlib.figure import Figure
+
+    panels, bars = chart_panels(), {}
+    figure = Figure(figsize=(3.8 * len(panels), 5.5), layout="constrained")
+    for axes, title in zip(figure.subplots(1, len(panels)), panels):
+        rows = panels[title]
+        timed = [name for name in COLOURS if name in contenders_in(rows)]
+        height = 0.8 / len(timed)
+        for place, name in enumerate(timed):
+            offsets = [line - 0.4 + (place + 0.5) * height for line in range(len(rows))]
+            shares = [100 * row.share(name) for row in rows]
+            bars[name] = axes.barh(offsets, shares, height, color=COLOURS[name])
+        axes.axvline(100, color="black", linewidth=0.8)
+        axes.set_yticks(range(len(rows)), [row.name for row in rows])
+        axes.set(title=title, xlabel="% of the speed of memory")
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(f"NVIDIA {MAIN_CARD}")
+    figure.legend(bars.values(), bars, loc="outside lower center", ncols=len(bars), frameon=False)
+    figure.savefig(CHART, dpi=110, metadata={"Source": chart_digest()})
+
+
+def write() -> None:
+    for page in PAGES:
+        page.write_text(current_text(page.read_text(encoding="utf-8")), encoding="utf-8")
+    draw_chart()

@@ -1,0 +1,23 @@
+"""The suites, by the names that the command takes."""
+
+from functools import partial
+
+from ..harness import Suite
+from . import convolution, cpu, engines, fusions, layers, models, sweeps, tuning
+
+SUITES = {
+    "kernel": Suite(convolution.models_calls),
+    "packed": Suite(partial(convolution.beside_peers, convolution.PACKED)),
+    "filters": Suite(partial(convolution.beside_peers, convolution.FILTERS)),
+    "ragged": Suite(partial(convolution.beside_peers, convolution.RAGGED)),
+    "backends": Suite(convolution.backends),
+    "sweep": Suite(sweeps.sequences),
+    "decode-sweep": Suite(sweeps.updates),
+    "fused-training": Suite(fusions.training),
+    "fused-serving": Suite(fusions.serving),
+    "engines": Suite(engines.cases),
+    "layers": Suite(layers.cases, device=None),
+    "models": Suite(models.cases, device=None),
+    "tuning": Suite(tuning.cases, report=tuning.report),
+    "cpu": Suite(cpu.cases, device="cpu"),
+}

@@ -1,0 +1,105 @@
+"""The CPU backend, beside eager PyTorch, torch.compile and a bare SiLU."""
+
+import ctypes
+import platform
+import resource
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from types import ModuleType
+
+import torch
+import torch._functorch.config
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..harness import Bench, Case
+from ..timing import Call
+from ..workload import Inputs, Workload, call_of, cases_of
+from .convolution import compiled, conv1d, shifted_products
+from .sweeps import describe
+
+
+def variants(*workloads: Workload) -> Iterator[Workload]:
+    """The layout is that of `x`, and in a decode that of the state."""
+    for workload, dtype, last in product(workloads, (torch.float32, torch.bfloat16), (False, True)):
+        pool_last = last and bool(workload.state_columns)
+        variant = replace(workload, dtype=dtype, channel_last=last, pool_channel_last=pool_last)
+        yield replace(variant, name=describe(variant))
+
+
+WORKLOADS = [
+    *variants(Workload("", 1, 4096, 896), Workload("", 4, 1792, 2048)),
+    *variants(Workload("", 2, 2048, 1024, width=3, activation=None)),
+    *variants(*(Workload("", batch, 8192, 1, state_columns=4) for batch in (1, 32))),
+]
+LONG_INPUT = Workload("", 1, 1024, 16384)
+
+
+def decode_step(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    state.copy_(torch.cat([state[..., 1:], x], dim=-1))
+    return F.silu((state * weight).sum(-1) + bias)
+
+
+def decode_by(step: Callable[..., Tensor], inputs: Inputs) -> Call:
+    return partial(step, inputs.x, inputs.state, inputs.weight, inputs.bias)
+
+
+def eager(workload: Workload, which: str, inputs: Inputs) -> Call | None:
+    return decode_by(decode_step, inputs) if which == "update" else conv1d(workload, which, inputs)
+
+
+def torch_compile(workload: Workload, which: str, inputs: Inputs) -> Call:
+    if which == "update":
+        return decode_by(compiled(decode_step), inputs)
+    function = compiled(shifted_products, workload)
+    return call_of(function, workload, which, x=inputs.x, weight=inputs.weight, bias=inputs.bias)
+
+
+def bare_silu(workload: Workload, which: str, inputs: Inputs) -> Call | None:
+    return partial(F.silu, inputs.x) if which == "forward" and workload.activation else None
+
+
+def peak_bytes() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+def extra_memory(kernel: ModuleType) -> float:
+    """The most that a forward and backward pass take beyond their results, as a share of x.
+
+    It reads the process's peak, so it has to run first and to free nothing.
+    """
+
+    def run(workload: Workload) -> float:
+        inputs, dout = workload.draw(), workload.draw().x
+        leaves = [tensor.requires_grad_() for tensor in (inputs.x, inputs.weight, inputs.bias)]
+        before = peak_bytes()
+        out = kernel.causal_conv1d_fn(*leaves, activation="silu")
+        results = [out, *torch.autograd.grad(out, leaves, dout)]
+        kept.append([inputs, dout, results])
+        return (peak_bytes() - before - sum(each.nbytes for each in results)) / dout.nbytes
+
+    kept: list[object] = []
+    run(Workload("", 1, 1024, 256, dtype=torch.float32))  # starts the threads and loads the code
+    return max(map(run, variants(LONG_INPUT)))
+
+
+def keep_freed_memory() -> None:
+    """Otherwise glibc unmaps some results, and page faults swamp whichever call comes next."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
+def cases(bench: Bench) -> Iterator[Case]:
+    if bench.backend != "cpu":
+        sys.exit("This build has no CPU library: run python scripts/build.py --backend cpu")
+    print(f"Memory beyond the results is at most {extra_memory(bench.kernel):.1%} of x.")
+    keep_freed_memory()
+    torch._functorch.config.donated_buffer = False  # a backward is timed by running it again
+    peers = {"eager": eager, "torch.compile": torch_compile, "F.silu": bare_silu}
+    return cases_of(WORKLOADS, peers)

@@ -1,0 +1,169 @@
+"""transformers models with `use_in`, their stock convolution and the Dao-AILab package.
+
+Each model is four layers at full width, three of them with a convolution. It has random bfloat16
+weights and no output head. Without fla, Qwen3.5's recurrence runs in PyTorch and hides the rest.
+"""
+
+import inspect
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import cache, partial
+from importlib import import_module
+from types import ModuleType
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from ..harness import Bench, Case
+from ..timing import Timer, wait_for_gpu
+from .convolution import dao_package
+
+VOCABULARY = 1024
+SHAPES = {"cuda": (8, 2048), "cpu": (1, 256)}  # batch, length
+DECODE_STEPS = 16
+# How many turns of the full length are in the cache when each pass starts.
+EARLIER_TURNS = {"prefill": 0, "second turn": 1, "decode": 2, "training": 0}
+
+
+class Architecture(NamedTuple):
+    folder: str
+    class_name: str
+    width: int
+    settings: Callable[[int], dict[str, Any]]  # For a width.
+
+
+def lfm2(width: int) -> dict[str, Any]:
+    return {
+        "intermediate_size": 6 * width,
+        "num_attention_heads": width // 64,
+        "num_key_value_heads": max(width // 256, 1),
+        "layer_types": ["conv", "conv", "full_attention", "conv"],
+    }
+
+
+def qwen3_5(width: int) -> dict[str, Any]:
+    heads = max(width // 256, 1)
+    return {
+        "intermediate_size": 3 * width,
+        "num_attention_heads": heads,
+        "num_key_value_heads": max(heads // 4, 1),
+        "linear_num_key_heads": heads,
+        "linear_num_value_heads": 2 * heads,
+        "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    }
+
+
+MODELS = {
+    "LFM2": Architecture("lfm2", "Lfm2Model", 2048, lfm2),
+    "Qwen3.5": Architecture("qwen3_5", "Qwen3_5TextModel", 4096, qwen3_5),
+}
+
+
+@contextmanager
+def installed_as(name: str, module: ModuleType | None) -> Iterator[None]:
+    """Unlike `mock.patch.dict`, this keeps the modules that are imported meanwhile."""
+    before = {name: sys.modules[name]} if name in sys.modules else {}
+    sys.modules[name] = module  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules[name]
+        sys.modules.update(before)
+
+
+@cache
+def build(
+    architecture: Architecture, device: str, package: ModuleType | None, kernel: ModuleType | None
+) -> Any:
+    """Transformers looks for the package as a model's module loads, so this loads it anew."""
+    folder, class_name, width, settings = architecture
+    module_name = f"transformers.models.{folder}.modeling_{folder}"
+    sys.modules.pop(module_name, None)
+    with installed_as("causal_conv1d", package):
+        cls = getattr(import_module(module_name), class_name)
+    config = cls.config_class(
+        hidden_size=width, num_hidden_layers=4, vocab_size=VOCABULARY, **settings(width)
+    )
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = cls(config).bfloat16()
+    if kernel:
+        kernel.use_in(model)
+    return model
+
+
+class Pass:
+    """A call of a model. Training is a forward and a backward, without the optimizer."""
+
+    def __init__(self, model: Any, which: str, ids: Tensor) -> None:
+        self.model, self.which, self.ids = model.train(which == "training"), which, ids
+        self.steps = DECODE_STEPS if which == "decode" else 1
+        takes_cache = "cache" in inspect.signature(model.forward).parameters
+        self.keyword = "cache" if takes_cache else "past_key_values"
+        self.cache = self.start = import_module("transformers").DynamicCache(config=model.config)
+        for _ in range(EARLIER_TURNS[which]):
+            self.infer(ids)
+        self.rewind()
+
+    def rewind(self) -> None:
+        self.cache = deepcopy(self.start)
+
+    @torch.no_grad()
+    def infer(self, ids: Tensor) -> None:
+        self.model(ids, **{self.keyword: self.cache}, use_cache=True)
+
+    def __call__(self) -> None:
+        if self.which == "training":
+            self.model(self.ids, use_cache=False)[0].mean().backward()
+            return self.model.zero_grad()
+        for _ in range(self.steps):
+            self.infer(self.ids[:, :1] if self.which == "decode" else self.ids)
+
+
+def pass_timer(calls: Sequence[Pass]) -> Timer:
+    """The wall clock of a step, until the GPU is done."""
+    call = calls[0]
+
+    def sample() -> float:
+        call.rewind()
+        wait_for_gpu()
+        start = time.perf_counter()
+        call()
+        wait_for_gpu()
+        return (time.perf_counter() - start) * 1e6 / call.steps
+
+    return sample
+
+
+def contender(
+    name: str, which: str, package: ModuleType | None, kernel: ModuleType | None, ids: Tensor
+) -> Pass:
+    call = Pass(build(MODELS[name], ids.device.type, package, kernel), which, ids)
+    with mock.patch("torch.nn.functional.conv1d", wraps=torch.conv1d) as conv1d:
+        call()  # Warms up, and catches a silent fall back to PyTorch.
+    count = conv1d.call_count
+    conv1d.reset_mock()  # It holds the tensors of each call.
+    if count and (package or kernel):
+        raise RuntimeError(f"PyTorch's convolution ran {count} times")
+    if not count and not (package or kernel) and which != "decode":
+        raise RuntimeError("the stock model found a kernel")
+    return call
+
+
+def cases(bench: Bench) -> Iterator[Case]:
+    import_module("transformers").logging.set_verbosity_error()
+    draw = partial(torch.randint, VOCABULARY, SHAPES[bench.device])
+    for name in MODELS:
+        for which in EARLIER_TURNS:
+            ours = partial(contender, name, which, None)
+            peers = {"stock": partial(ours, None)}
+            if bench.on_gpu and dao_package():
+                peers["Dao-AILab"] = partial(contender, name, which, dao_package(), None)
+            is_training = which == "training"
+            yield Case(name, which, draw, ours, peers, timer=pass_timer, tracks_memory=is_training)
+        build.cache_clear()
