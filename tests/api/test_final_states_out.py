@@ -1,5 +1,6 @@
 """A caller's buffer for the final states, where autograd makes it awkward."""
 
+import functools
 from itertools import product
 
 import pytest
@@ -169,39 +170,48 @@ def test_a_view_is_exported_with_a_dynamic_length(kernel, inputs):
     assert_same(program.module()(x, weight, buffer)[1], final, "final_states")
 
 
-@pytest.mark.parametrize("is_selective", [False, True])
+@pytest.mark.parametrize("mode", ["reentrant", "non-reentrant", "selective"])
 class TestUnderCheckpoint:
     @pytest.fixture
-    def dweight_of(self, kernel, inputs, is_selective):
+    def dweight_of(self, kernel, inputs, mode):
         """Runs a step on the initial and final states that a function gives it."""
         x, weight, *_ = inputs
-        options = {"use_reentrant": False}
-        if is_selective:
+        options = {"use_reentrant": mode == "reentrant"}
+        if mode == "selective":
             options["context_fn"] = lambda: create_selective_checkpoint_contexts([])
 
-        def run(buffers):
+        def run(buffers, function=kernel.causal_conv1d_fn, before_backward=lambda: None):
             def step(x):
                 initial, final = buffers()
-                return kernel.causal_conv1d_fn(x, weight, None, None, initial, True, final, "silu")
+                return function(x, weight, None, None, initial, True, final, "silu")[0] * x
 
-            return torch.autograd.grad(checkpoint(step, x, **options)[0].sum(), weight)[0]
+            out = checkpoint(step, torch.ones_like(x).requires_grad_(), **options)
+            before_backward()
+            out.sum().backward()
+            return weight.grad
 
         return run
 
-    @pytest.mark.parametrize("is_view", [False, True])
-    def test_overwritten_initial_states_raise(self, dweight_of, inputs, is_view):
-        states = inputs[2]
+    @pytest.mark.parametrize("way", ["plain", "views", "written_since", "no_gradient", "fused"])
+    def test_overwritten_initial_states_raise(self, kernel, dweight_of, inputs, way):
+        states, conv = inputs[2], kernel.causal_conv1d_fn
+        options = {
+            "views": {"buffers": lambda: (states[:], states[:])},
+            "written_since": {"before_backward": lambda: states.detach().zero_()},
+            "no_gradient": {"function": torch.no_grad()(conv)},
+            "fused": {"function": functools.partial(conv, fuse=kernel.Residual())},
+        }
         with pytest.raises(RuntimeError, match=r"final_states_out.*initial_states.*checkpoint"):
-            dweight_of(lambda: (states[:], states[:]) if is_view else (states, states))
+            dweight_of(**{"buffers": lambda: (states, states)} | options.get(way, {}))
 
-    @pytest.mark.parametrize("way", ["new", "separate", "cloned", "restored"])
+    @pytest.mark.parametrize("way", ["new", "separate", "cloned"])
     def test_intact_initial_states_give_right_gradients(self, dweight_of, inputs, way):
-        _, _, states, _, dweight = inputs
-        buffer = torch.empty_like(states)
+        x, weight, states, _, _ = inputs
+        buffer, leaf = torch.empty_like(states), exact(weight).requires_grad_()
         ways = {
             "new": lambda: (states, None),
             "separate": lambda: (states, buffer),
             "cloned": lambda: (states.clone(),) * 2,
-            "restored": lambda: (buffer.detach().copy_(states),) * 2,
         }
-        assert_close(dweight_of(ways[way]), dweight, "dweight")
+        out, _ = oracle.conv(torch.ones_like(exact(x)), leaf, None, None, exact(states), "silu")
+        assert_close(dweight_of(ways[way]), torch.autograd.grad(out.sum(), leaf)[0], "dweight")

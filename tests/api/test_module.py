@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from support import oracle
 from support.oracle import assert_close, exact
@@ -102,6 +103,50 @@ def test_the_output_has_gradients_and_the_state_has_none(kernel, device, compile
             assert_close(got, want)
 
 
+@pytest.mark.parametrize("length", [1, 5])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_a_learned_state_is_refused(kernel, fuse, mode, length):
+    module = kernel.CausalConv1d(CHANNELS, fuse=fuse)
+    state = nn.Parameter(module.new_state(2))
+    with mode(), pytest.raises(kernel.ArgumentError, match=r"state must not.*causal_conv1d_fn"):
+        module(tokens_for(module, 2, length), state)
+    assert not state.any()
+
+
+def backward_through_checkpoint(step, x, use_reentrant):
+    x = x.clone().requires_grad_()
+    checkpoint(lambda x: joined(step(x)).sin(), x, use_reentrant=use_reentrant).sum().backward()
+
+
+@pytest.mark.parametrize("length", [1, 5])
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpoint_may_advance_only_its_own_state(kernel, device, fuse, use_reentrant, length):
+    module = kernel.CausalConv1d(CHANNELS, fuse=fuse, device=device)
+    x, state = tokens_for(module, 2, length), module.new_state(2).normal_()
+
+    def two_chunks(x):
+        own = state.clone()
+        module(x, own)
+        return module(x, own)
+
+    (want,) = torch.autograd.grad(joined(two_chunks(x)).sin().sum(), module.weight)
+    backward_through_checkpoint(two_chunks, x, use_reentrant)
+    assert torch.equal(module.weight.grad, want)
+    with pytest.raises(kernel.ArgumentError, match="that a checkpoint now needs"):
+        backward_through_checkpoint(lambda x: module(x, state), x, use_reentrant)
+
+
+@pytest.mark.parametrize(("use_reentrant", "length"), [(False, 5), (True, 5), (True, 1)])
+def test_a_checkpoint_of_a_compiled_module_raises_too(kernel, use_reentrant, length):
+    module = kernel.CausalConv1d(CHANNELS)
+    torch.compiler.reset()
+    # Inductor gives the update's op the state itself, as "eager" does. "aot_eager" gives it a copy.
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager" if length > 1 else "eager")
+    x, state = tokens_for(module, 2, length), module.new_state(2)
+    with pytest.raises(kernel.ArgumentError, match="that a checkpoint now needs"):
+        backward_through_checkpoint(lambda x: compiled(x, state), x, use_reentrant)
+
+
 def test_under_autocast_the_output_follows_x(kernel, device):
     module = kernel.CausalConv1d(CHANNELS, device=device)
     projection, state = nn.Linear(CHANNELS, CHANNELS, device=device), module.new_state(2)
@@ -138,6 +183,12 @@ def test_on_the_meta_device(kernel, fuse):
 def test_bad_options(kernel, options, error, message):
     with pytest.raises(error, match=message):
         kernel.CausalConv1d(**{"channels": CHANNELS} | options)
+
+
+def test_a_fusion_of_another_copy_of_the_package(kernel):
+    foreign = type("Gated", (), {"__module__": "another_copy._fusions"})
+    with pytest.raises(TypeError, match=r"same pip package or hub kernel.* of another_copy"):
+        kernel.CausalConv1d(CHANNELS, fuse=foreign())
 
 
 def test_a_split_must_cover_the_channels(kernel):

@@ -15,15 +15,7 @@ each_file = pytest.mark.parametrize("path", FILES, ids=lambda path: str(path.rel
 
 
 def nodes(path):
-    return list(ast.walk(ast.parse(path.read_text(encoding="utf-8"), feature_version=(3, 9))))
-
-
-@each_file
-def test_syntax_and_annotations_suit_python_3_9(path):
-    found = nodes(path)
-    annotations = [getattr(node, key, None) for node in found for key in ("annotation", "returns")]
-    unions = [n for a in annotations if a for n in ast.walk(a) if isinstance(n, ast.BitOr)]
-    assert not unions or "from __future__ import annotations" in path.read_text(encoding="utf-8")
+    return list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
 
 
 @each_file

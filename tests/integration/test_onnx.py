@@ -58,6 +58,11 @@ def update(kernel, x, states, conv):
     return kernel.causal_conv1d_update(x, pool, **conv, activation="silu"), pool
 
 
+def prompt_then_update(kernel, x, states, conv):
+    _, states = with_states(kernel, x, states, conv)
+    return kernel.causal_conv1d_update(x, states, **conv), states
+
+
 def prefill(kernel, x, cu_seqlens, conv):
     pool = x.new_ones(3, CHANNELS, HISTORY)
     return kernel.causal_conv1d_prefill(x, pool, **conv, cu_seqlens=cu_seqlens), pool
@@ -78,7 +83,8 @@ def inputs_for(call, batch_size, length):
 
 @pytest.mark.parametrize("dynamo", [True, False])
 @pytest.mark.parametrize(
-    "call", [with_states, in_a_buffer, with_ids, update, gated_then_split, *VARLEN]
+    "call",
+    [with_states, in_a_buffer, with_ids, update, prompt_then_update, gated_then_split, *VARLEN],
 )
 def test_export(kernel, tmp_path, call, dynamo):
     model, path = Model(kernel, call).eval(), tmp_path / "model.onnx"
@@ -100,8 +106,9 @@ def test_export(kernel, tmp_path, call, dynamo):
             assert_close(torch.from_numpy(got), want)
 
 
+@pytest.mark.parametrize("dynamo", [True, False])
 @pytest.mark.parametrize("fuse", [None, "Gated"])
-def test_the_module_streams(kernel, tmp_path, fuse):
+def test_the_module_streams(kernel, tmp_path, fuse, dynamo):
     class Step(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -114,7 +121,8 @@ def test_the_module_streams(kernel, tmp_path, fuse):
     model, path = Step().eval(), tmp_path / "model.onnx"
     x, state = torch.randn(2, 9, CHANNELS * (3 if fuse else 1)), model.conv.new_state(2)
     axes = {"x": {1: "length"}, "state": {}}
-    torch.onnx.export(model, (x, state), path, dynamic_shapes=axes, input_names=list(axes))
+    options = {"dynamic_shapes" if dynamo else "dynamic_axes": axes, "input_names": list(axes)}
+    torch.onnx.export(model, (x, state), path, dynamo=dynamo, **options)
     assert {node.domain for node in onnx.load(path).graph.node} == {""}
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
@@ -123,3 +131,24 @@ def test_the_module_streams(kernel, tmp_path, fuse):
         out, state = session.run(None, {"x": chunk.numpy(), "state": state})
         outs.append(torch.from_numpy(out))
     assert_close(torch.cat(outs, 1), model.conv(x))
+
+
+WRITES = {
+    "state": lambda kernel, x, to, conv: kernel.CausalConv1d(CHANNELS, HISTORY + 1)(x.mT, to),
+    "conv_state": lambda kernel, x, to, conv: kernel.causal_conv1d_update(x, to, **conv),
+    "final_states_out": lambda kernel, x, to, conv: kernel.causal_conv1d_fn(
+        x, **conv, return_final_states=True, final_states_out=to, fuse=kernel.Residual()
+    ),
+    "out": lambda kernel, x, to, conv: kernel.causal_conv1d_update(x, to.clone(), **conv, out=to),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_the_old_exporter_refuses_the_write_that_it_would_lose(kernel, tmp_path, name):
+    def call(kernel, x, states, conv):
+        cache = torch.stack([states, states])
+        return WRITES[name](kernel, x, cache[1], conv), cache
+
+    inputs, message = inputs_for(call, 2, HISTORY), f"^{name}.* must not be a slice"
+    with torch.no_grad(), pytest.raises(kernel.ArgumentError, match=message):
+        torch.onnx.export(Model(kernel, call), inputs, tmp_path / "model.onnx", dynamo=False)

@@ -11,6 +11,7 @@ from . import (
     routes,
 )
 from ._backends import backend_for
+from ._checks import ArgumentError
 from ._distributed.sequence_parallel import causal_conv1d_sequence_parallel
 from ._draft import causal_conv1d_draft
 from ._functions import (
@@ -30,6 +31,7 @@ _registered_ops.register()
 __version__ = "1.7.0+hub.3"
 
 __all__ = [
+    "ArgumentError",
     "CausalConv1d",
     "Gated",
     "Residual",

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import IDENTITY, RELU, SILU, Conv, Draft, PoolCall, Prefill, Update, VarlenStates
-from ._torch.modes import address_of, as_index, is_eager, is_freed, is_known
+from ._torch.modes import address_of, as_index, is_eager, is_freed, is_known, is_tracing_onnx
 
 MAX_WIDTH = 256
 MAX_HISTORY = 1024
@@ -87,6 +87,11 @@ def check_tensor(
         raise ArgumentError(f"{name} must have dtype {wanted}, got {tensor.dtype}")
     if is_freed(tensor):
         raise ArgumentError(f"{name} must have memory for its elements, got a freed storage")
+    if written and is_tracing_onnx() and tensor._base is not None:
+        raise ArgumentError(
+            f"{name} must not be a slice or another view, as torch.onnx.export(dynamo=False) "
+            "loses a write to one. Pass a clone, or export with dynamo=True."
+        )
     if written and any(
         is_known(stride == 0) and is_known(size > 1) and is_known(tensor.numel() > 0)
         for size, stride in zip(tensor.shape, tensor.stride())

@@ -16,7 +16,7 @@ from ._backends import BACKENDS, formulas
 from ._checks import activation_code, as_integer
 from ._fusions import Gated, Residual, Split
 from ._ops import ops
-from ._torch import dispatch, fused, pool
+from ._torch import dispatch, fused, pool, state_buffer
 from ._torch.modes import (
     any_requires_grad,
     is_eager,
@@ -118,6 +118,8 @@ def causal_conv1d_fn(
         conv = Conv(x, weight, bias, seq_idx, cu_seqlens, initial_states, code, dilation)
         return BACKENDS[x.device].conv(conv, x.dtype)
     else:
+        if final_states_out is not None and initial_states is not None:
+            state_buffer.refuse_second_run(final_states_out, initial_states)
         out = BACKENDS[x.device].forward(
             x, weight, bias, seq_idx, cu_seqlens, initial_states, final_states_out, code, dilation
         )

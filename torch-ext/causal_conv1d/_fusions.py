@@ -248,9 +248,15 @@ def split_fused(op: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def check_type(fuse: object) -> None:
-    if not isinstance(fuse, Fusion):
-        got = f"the class {fuse.__name__}" if isinstance(fuse, type) else type(fuse).__name__
-        raise TypeError(f"fuse must be Gated(), Residual(), Split(...) or None, got {got}")
+    if isinstance(fuse, Fusion):
+        return
+    got = f"the class {fuse.__name__}" if isinstance(fuse, type) else type(fuse).__name__
+    if got in ("Gated", "Residual", "Split"):
+        raise TypeError(
+            f"fuse must come from the same pip package or hub kernel as the function, "
+            f"{__package__}, got the {got} of {type(fuse).__module__}"
+        )
+    raise TypeError(f"fuse must be Gated(), Residual(), Split(...) or None, got {got}")
 
 
 Call = TypeVar("Call", Conv, Update, Prefill, Draft)

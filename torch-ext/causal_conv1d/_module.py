@@ -12,17 +12,17 @@ from . import _checks
 from ._checks import ArgumentError
 from ._functions import causal_conv1d_fn, causal_conv1d_update
 from ._fusions import Gated, Residual, Split, check_type
-from ._torch.modes import is_known
+from ._torch.modes import is_known, is_tracing_onnx
+from ._torch.state_buffer import refuse_second_run
 
 
-class CausalConv1d(nn.Module):
+class CausalConv1d(nn.Conv1d):
     """A causal depthwise convolution of tokens, with the parameters of a depthwise `nn.Conv1d`.
 
     `activation`, `dilation` and `fuse` are as in `causal_conv1d_fn`. With `fuse=Gated()`, the input
-    has 3 times `channels`.
+    has 3 times `channels`. It is an `nn.Conv1d` because transformers initialises a module by its
+    class, and leaves the memory of an unknown one unset.
     """
-
-    bias: nn.Parameter | None
 
     def __init__(
         self,
@@ -36,33 +36,28 @@ class CausalConv1d(nn.Module):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        self.channels = _in_range("channels", channels, math.inf)
-        self.kernel_size = _in_range("kernel_size", kernel_size, _checks.MAX_WIDTH)
-        widest = _checks.MAX_HISTORY // max(self.kernel_size - 1, 1)
-        self.dilation = _in_range("dilation", dilation, widest)
+        channels = _in_range("channels", channels, math.inf)
+        kernel_size = _in_range("kernel_size", kernel_size, _checks.MAX_WIDTH)
+        dilation = _in_range("dilation", dilation, _checks.MAX_HISTORY // max(kernel_size - 1, 1))
         _checks.activation_code(activation)
         if fuse is not None:
             check_type(fuse)
-        if isinstance(fuse, Split) and sum(fuse.sizes) != self.channels:
+        if isinstance(fuse, Split) and sum(fuse.sizes) != channels:
             raise ArgumentError(
-                f"the sizes of fuse must add up to the {self.channels} channels, got {fuse.sizes}"
+                f"the sizes of fuse must add up to the {channels} channels, got {fuse.sizes}"
             )
-        self.activation, self.fuse = activation, fuse
+        history = (kernel_size - 1) * dilation
+        geometry: dict[str, Any] = {"padding": history, "dilation": dilation, "groups": channels}
+        super().__init__(
+            channels, channels, kernel_size, **geometry, bias=bias, device=device, dtype=dtype
+        )
+        self.channels, self.activation, self.fuse = channels, activation, fuse
 
-        def parameter(*shape: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-
-        self.weight = parameter(self.channels, 1, self.kernel_size)
-        self.register_parameter("bias", parameter(self.channels) if bias else None)
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        """Draws the values that `nn.Conv1d` would."""
-        nn.init.kaiming_uniform_(self.weight, a=math.sqrt(5))
-        if self.bias is not None:
-            bound = 1 / math.sqrt(self.kernel_size)
-            nn.init.uniform_(self.bias, -bound, bound)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "groups" not in state:  # It was pickled without the attributes of an `nn.Conv1d`.
+            sizes = {name: state.pop(name) for name in ("channels", "kernel_size", "dilation")}
+            state = vars(CausalConv1d(**sizes, device="meta")) | state
+        super().__setstate__(state)
 
     def new_state(self, batch: int) -> Tensor:
         """The zero state of `batch` sequences, with the device and dtype of the weight."""
@@ -83,8 +78,8 @@ class CausalConv1d(nn.Module):
 
         Args:
             x: (B, L, D), or (T, D) for a batch of one.
-            state: the inputs before `x`, from `new_state`. It is advanced in place, and stays out
-                of the graph.
+            state: the inputs before `x`, from `new_state`. It is advanced in place, and must not
+                require grad.
             seq_idx: (B, L) or (T,) ids of packed sequences.
             cu_seqlens: (N + 1,) offsets that cut a batch of one into N sequences, with N states.
         """
@@ -107,12 +102,12 @@ class CausalConv1d(nn.Module):
 
     def extra_repr(self) -> str:
         return (
-            f"{self.channels}, kernel_size={self.kernel_size}, bias={self.bias is not None}, "
-            f"activation={self.activation!r}, dilation={self.dilation}, fuse={self.fuse}"
+            f"{self.channels}, kernel_size={self.kernel_size[0]}, bias={self.bias is not None}, "
+            f"activation={self.activation!r}, dilation={self.dilation[0]}, fuse={self.fuse}"
         )
 
     def _history(self) -> int:
-        return (self.kernel_size - 1) * self.dilation
+        return (self.kernel_size[0] - 1) * self.dilation[0]
 
     def _convolve(
         self, x: Tensor, state: Tensor | None, seq_idx: Tensor | None, cu_seqlens: Tensor | None
@@ -120,7 +115,7 @@ class CausalConv1d(nn.Module):
         weight, bias = self.weight.squeeze(1), self.bias
         options: dict[str, Any] = {
             "activation": self.activation,
-            "dilation": self.dilation,
+            "dilation": self.dilation[0],
             "fuse": self.fuse,
         }
         if state is None:
@@ -128,9 +123,14 @@ class CausalConv1d(nn.Module):
 
         self._check_state(state, x, cu_seqlens if seq_idx is None else None)
         is_packed = seq_idx is not None or cu_seqlens is not None
-        if not (is_packed or torch.is_grad_enabled()) and is_known(x.shape[2] == 1):
+        has_gradients = torch.is_grad_enabled()
+        if not (is_packed or has_gradients) and is_known(x.shape[2] == 1):
+            refuse_second_run(state, state)
             return causal_conv1d_update(x, state, weight, bias, **options)
-        state = state.detach()  # This alias joins the graph, in place of the caller's tensor.
+        if has_gradients and is_tracing_onnx():  # It would lose the write to the alias below.
+            return torch.no_grad()(self._convolve)(x, state, seq_idx, cu_seqlens)
+        if has_gradients:
+            state = state.detach()  # This alias joins the graph, in place of the caller's tensor.
         return causal_conv1d_fn(
             x, weight, bias, seq_idx, state, True, state, cu_seqlens=cu_seqlens, **options
         )[0]
@@ -139,6 +139,11 @@ class CausalConv1d(nn.Module):
         sequences = x.shape[0] if cu_seqlens is None else _checks.check_offsets(cu_seqlens, x)
         shape = (sequences, self.channels, self._history())
         _checks.check_tensor("state", state, shape, x, written=True)
+        if state.requires_grad:
+            raise ArgumentError(
+                "state must not require grad, as it is overwritten and gets no gradient. To learn "
+                "a state, pass it to causal_conv1d_fn as initial_states."
+            )
         if state.dtype != x.dtype and state.dtype.itemsize <= x.dtype.itemsize:
             raise ArgumentError(
                 f"state must hold the {x.dtype} values of x exactly, got {state.dtype}"

@@ -18,6 +18,9 @@ import torch
 from .. import _ops
 from .interface import Unavailable
 
+# These run no machine code of another architecture, and theirs runs on no other.
+_JETSONS = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)}
+
 
 def name_for(device: torch.device) -> str:
     """What the native backend for `device` is called."""
@@ -40,8 +43,11 @@ def runs_on(built: str, present: str) -> bool:
     device = tuple(int(part) for part in present.split("."))
     if capability[3] == "a":
         return device == oldest
-    is_portable = bool(capability[4]) and not capability[3]
-    return device >= oldest and (is_portable or device[0] == oldest[0])
+    if capability[4] and not capability[3]:
+        return device >= oldest
+    if _JETSONS & {oldest, device}:  # CUDA 13 calls 10.1 by the number 11.0.
+        return device == oldest or (oldest, device) == ((10, 1), (11, 0))
+    return device >= oldest and device[0] == oldest[0]
 
 
 def _check_architecture(device: torch.device, architectures: Sequence[str], cure: str) -> None:

@@ -65,7 +65,9 @@ def _for_onnx(conv: Conv, final_dtype: torch.dtype | None) -> Any:
     is_double = formulas.precision(*conv.tensors()) == torch.float64
     formula = formulas.conv if is_packed or is_double else formulas.grouped_conv
     out, final_states = formula(conv, final_dtype is not None)
-    return out.to(conv.x.dtype), None if final_states is None else final_states.to(final_dtype)
+    if final_states is not None:  # A copy, as a later call may refuse to write to a view.
+        final_states = final_states.to(final_dtype, copy=True)
+    return out.to(conv.x.dtype), final_states
 
 
 def for_tracer() -> Callable[..., Any]:
@@ -90,14 +92,11 @@ def run(
 def into_buffer(path: Callable[..., Any], conv: Conv, buffer: Tensor, is_op: bool) -> Any:
     """Takes checked arguments, and returns the path's output and the filled `buffer`."""
     is_carried = state_buffer.is_carried(buffer, conv.initial_states)
-    if is_carried:
-        state_buffer.refuse_recomputation(buffer)
-    if conv.initial_states is not None:
-        # The backward needs the initial states, which the final ones may overwrite.
-        copy = ops.snapshot.default if is_op and not is_dtensor(conv.x) else torch.clone
-        conv = conv.replace(initial_states=copy(conv.initial_states))
+    state_buffer.refuse_second_run(buffer, conv.initial_states)
+    # The backward needs the initial states, which the final ones may overwrite.
+    if conv.initial_states is not None and is_op and not is_dtensor(conv.x):
+        conv = conv.replace(initial_states=ops.snapshot.default(conv.initial_states, is_carried))
+    elif conv.initial_states is not None:
+        conv = conv.replace(initial_states=conv.initial_states.clone())
     out, final_states = path(conv, buffer.dtype)
-    final_states = state_buffer.fill(buffer, final_states, is_carried)
-    if is_carried:
-        state_buffer.note_overwritten(buffer)
-    return out, final_states
+    return out, state_buffer.fill(buffer, final_states, is_carried)

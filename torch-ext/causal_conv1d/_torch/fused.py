@@ -19,7 +19,7 @@ from .._backends import BACKENDS, fused
 from .._distributed.dtensor import is_dtensor
 from .._fusions import Fusion, after_prologue, check_input, check_type, stand_in
 from .._ops import ops
-from . import dispatch, flops, no_gradient
+from . import dispatch, flops, no_gradient, state_buffer
 from .fused_autograd import FusedCausalConv1d
 from .modes import any_requires_grad, is_eager, is_known, mark_changed
 
@@ -71,6 +71,8 @@ def convolve(conv: Conv, fuse: Fusion, return_final_states: bool, buffer: Tensor
     x = conv.x
     final_dtype = getattr(x, "dtype", None) if return_final_states else None
     if is_eager(x) and not (is_grad_enabled() and any_requires_grad(*conv.tensors(), buffer)):
+        if buffer is not None:
+            state_buffer.refuse_second_run(buffer, conv.initial_states)
         final_states = fused.new_final_states(conv, fuse, final_dtype) if buffer is None else buffer
         outs = fused.forward(BACKENDS[x.device], conv, fuse, final_states)
         if buffer is not None:

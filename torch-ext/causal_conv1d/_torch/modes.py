@@ -31,7 +31,8 @@ _may_have_dispatch_mode = _private("_C._len_torch_dispatch_stack", lambda: True)
 _is_in_functorch = _private("_C._are_functorch_transforms_active", lambda: False)
 _is_legacy_batched = _private("_C._functorch.is_legacy_batchedtensor", lambda tensor: False)
 is_zero_tensor = _private("Tensor._is_zerotensor", lambda tensor: False)
-_graph_task_id = _private("_C._current_graph_task_id", lambda: -1)
+_is_forward_ad_enabled = _private("_C._is_fwd_grad_enabled", lambda: False)
+_saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", lambda _: ())
 _creation_meta = _private("_C._autograd._get_creation_meta", None)
 # The registered ops would drop a tangent, so without the level, forward-mode AD counts as active.
 _forward_ad: Any = (
@@ -42,6 +43,8 @@ any_requires_grad = _private(
     "_C._any_requires_grad",
     lambda *values: any(getattr(value, "requires_grad", False) for value in values),
 )
+# The number of the backward pass that is running, or -1.
+backward_id = _private("_C._current_graph_task_id", lambda: -1)
 # Takes a tuple of tensors. Kernels write through pointers, which autograd cannot see.
 mark_changed = _private("_C._increment_version", torch.autograd.graph.increment_version)
 dispatch_modes = _private("utils._python_dispatch._get_current_dispatch_mode_stack", list)
@@ -73,6 +76,11 @@ def is_exporting_onnx() -> bool:
     return torch.onnx.is_in_onnx_export()
 
 
+def is_tracing_onnx() -> bool:
+    """Whether the exporter is that of `dynamo=False`, which loses a write to a view or an alias."""
+    return not is_dynamo_compiling() and torch.jit.is_tracing() and torch.onnx.is_in_onnx_export()
+
+
 def is_batched_gradient(dout: Tensor, dfinal: Tensor | None) -> bool:
     """Whether a backward runs under `is_grads_batched`, which uses an older kind of vmap."""
     return not is_dynamo_compiling() and (
@@ -80,8 +88,11 @@ def is_batched_gradient(dout: Tensor, dfinal: Tensor | None) -> bool:
     )
 
 
-def is_in_backward() -> bool:
-    return _graph_task_id() != -1
+def may_be_checkpointed() -> bool:
+    """A checkpoint sets hooks, or is an `autograd.Function`, in which forward-mode AD is off."""
+    return _saved_tensor_hooks(True) is not None or not (
+        _is_forward_ad_enabled() or torch.is_inference_mode_enabled()
+    )
 
 
 def is_known(condition: Any) -> bool:

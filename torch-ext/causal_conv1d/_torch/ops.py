@@ -18,7 +18,7 @@ from .._arguments import OPS, changed_by, split_conv
 from .._backends import BACKENDS, FAKE, Backend, fused
 from .._fusions import split_fused
 from .._ops import add_op_namespace_prefix, ops
-from . import autograd, flops, fused_autograd, no_gradient
+from . import autograd, flops, fused_autograd, no_gradient, state_buffer
 from .fused import MAX_OUTPUTS
 from .modes import mark_changed
 
@@ -61,7 +61,9 @@ def _conv_backward(backend: Backend, *arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _on_pool(op: str, backend: Backend, *arguments: Any) -> Tensor:
-    out = getattr(backend, op)(*OPS[op](*arguments)[0])
+    (call,) = OPS[op](*arguments)
+    state_buffer.refuse_second_run(call.conv_state, call.conv_state)
+    out = getattr(backend, op)(*call)
     if backend is not FAKE:
         mark_changed(changed_by(op, arguments))
     return out
@@ -90,6 +92,7 @@ def _fused_on_pool(op: str, backend: Backend, *arguments: Any) -> tuple[Tensor, 
     if type(arguments[-1]) is bool:
         arguments = *arguments[:-5], arguments[-1], *arguments[-5:-1]
     fuse, call = split_fused(op, arguments)
+    state_buffer.refuse_second_run(call.conv_state, call.conv_state)
     outs = fused.on_pool(backend, op, call, fuse)
     if backend is not FAKE:
         mark_changed(changed_by(op, call))
@@ -166,8 +169,13 @@ def _register() -> None:
 
     # A copy of the initial states. A compiler would drop a clone, and its backward would then
     # read what the final states have overwritten.
-    _define("snapshot", "(Tensor states) -> Tensor", torch.clone, torch.empty_like)
-    torch.library.register_autograd(add_op_namespace_prefix("snapshot"), lambda ctx, dout: dout)
+    _define(
+        "snapshot",
+        "(Tensor states, bool is_carried=False) -> Tensor",
+        kernel=state_buffer.snapshot,
+        fake=lambda states, is_carried=False: torch.empty_like(states),
+    )
+    torch.library.register_autograd(add_op_namespace_prefix("snapshot"), lambda _, d: (d, None))
 
     # A copy of `out` whose gradient to `source` raises. A compiler traces the backward along with
     # the forward, so the error must wait inside a second op.

@@ -6,13 +6,20 @@ import weakref
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._checks import ArgumentError
-from .modes import address_of, is_eager, is_in_backward, is_sealed_view, require_same_shape
+from .modes import (
+    address_of,
+    backward_id,
+    is_eager,
+    is_sealed_view,
+    may_be_checkpointed,
+    require_same_shape,
+)
 
-# The version that a buffer had when a forward pass last overwrote its own initial states in it.
-_overwritten: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+# The states that a checkpointed function may have advanced, each with its `backward_id` then.
+_advanced: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 
 
 def is_carried(buffer: Tensor, initial_states: Tensor | None) -> bool:
@@ -22,23 +29,31 @@ def is_carried(buffer: Tensor, initial_states: Tensor | None) -> bool:
     return buffer is initial_states or 0 != address_of(buffer) == address_of(initial_states)
 
 
-def _has_version(buffer: Tensor) -> bool:
-    return address_of(buffer) != 0 and not buffer.is_inference()
+def refuse_second_run(buffer: Tensor, initial_states: Tensor | None) -> None:
+    """Call before a write. Raises if a checkpoint reruns a call that advanced its state in place.
+
+    A state that the checkpointed function makes itself is new in each run, and so passes.
+    """
+    if is_dynamo_compiling():  # The op `snapshot`, or the op on a pool, asks at run time.
+        return
+    now = backward_id()
+    is_watched = now != -1 or may_be_checkpointed()
+    if is_watched and is_carried(buffer, initial_states) and address_of(buffer):
+        storage = buffer.untyped_storage()
+        if now != -1 and _advanced.get(storage, now) != now:
+            raise ArgumentError(
+                "final_states_out, or a state that is advanced in place, has overwritten the "
+                "initial_states that a checkpoint now needs. In a checkpointed function, work on "
+                "a clone of the state and return it."
+            )
+        _advanced[storage] = now
 
 
-def note_overwritten(buffer: Tensor) -> None:
-    if _has_version(buffer) and not is_in_backward():
-        _overwritten[buffer.untyped_storage()] = buffer._version
-
-
-def refuse_recomputation(buffer: Tensor) -> None:
-    """A checkpointed function that makes or restores its own buffer passes."""
-    is_suspect = _has_version(buffer) and is_in_backward()
-    if is_suspect and _overwritten.get(buffer.untyped_storage()) == buffer._version:
-        raise ArgumentError(
-            "final_states_out has overwritten the initial_states that a checkpoint now needs. "
-            "In a checkpointed function, leave it out and return the new final states."
-        )
+def snapshot(states: Tensor, is_carried: bool = False) -> Tensor:
+    """The op of that name."""
+    if is_carried:
+        refuse_second_run(states, states)
+    return states.clone()
 
 
 def fill(buffer: Tensor, final_states: Tensor, is_carried: bool) -> Tensor:
