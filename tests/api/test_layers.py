@@ -67,3 +67,14 @@ def test_ids_of_the_wrong_rank_are_reported_as_given(convolve, device, ids):
 def test_states_raise(convolve, keywords):
     with pytest.raises(TypeError, match=next(iter(keywords))):
         convolve([1, 2, 3], **keywords)
+
+
+def test_the_function_takes_transformers_offsets_by_name(kernel, device):
+    """transformers drops each keyword that an installed package's signature lacks."""
+    x, weight = torch.arange(1.0, 7, device=device).view(2, 1, 3), torch.tensor([[100.0, 10, 1]])
+    offsets = torch.tensor([0, 2, 3, 6, 6], device=device)
+    out = kernel.causal_conv1d_fn(x, weight.to(device), cu_seq_lens_q=offsets)
+    assert out.flatten().tolist() == [1, 12, 3, 4, 45, 456]
+    if device == "cpu":
+        with pytest.raises(ValueError, match=r"cu_seq_lens_q must .* end at the number of tokens"):
+            kernel.causal_conv1d_fn(x, weight, cu_seq_lens_q=offsets[:3])

@@ -161,6 +161,21 @@ def check_offsets(offsets: Tensor, x: Tensor, name: str = "cu_seqlens") -> int:
     return offsets.shape[0] - 1
 
 
+def check_flat_offsets(name: str, offsets: Tensor, x: Tensor, may_pad: bool = False) -> None:
+    """transformers' offsets count through all the rows of `x`. A GPU asserts on their values."""
+    check_tensor("x", x, ("batch", "channels", "length"), x)
+    check_tensor(name, offsets, ("sequences + 1",), x, INDICES)
+    if is_known(offsets.shape[0] == 0):
+        raise ArgumentError(f"{name} must hold at least one offset, got none")
+    padding = x.shape[0] * x.shape[2] - offsets[-1]
+    is_ordered = (offsets[0] == 0) & (offsets[1:] >= offsets[:-1]).all()
+    is_right = is_ordered & (padding >= 0 if may_pad else padding == 0)
+    rule = f"{name} must start at 0, never decrease and end at the number of tokens"
+    if _has_readable_values(offsets) and not is_right:
+        raise ArgumentError(f"{rule}, {x.shape[0] * x.shape[2]}, got {offsets}")
+    torch._assert_async(is_right, rule)
+
+
 def check_conv(conv: Conv) -> tuple[int, int, int]:
     """Returns the shape of the states."""
     x = conv.x

@@ -13,6 +13,7 @@ from torch import Tensor, is_grad_enabled
 from . import _checks
 from ._arguments import Conv, VarlenStates
 from ._backends import BACKENDS, formulas
+from ._backends.timeline import ids_of_rows
 from ._checks import activation_code, as_integer
 from ._fusions import Gated, Residual, Split
 from ._ops import ops
@@ -34,7 +35,7 @@ def causal_conv1d_fn(
     initial_states: Tensor | None = ..., return_final_states: Literal[False] = ...,
     final_states_out: Tensor | None = ..., activation: str | None = ...,
     *, cu_seqlens: Tensor | None = ..., dilation: SupportsIndex = ...,
-    fuse: Gated | Residual | None = ...,
+    fuse: Gated | Residual | None = ..., cu_seq_lens_q: Tensor | None = ...,
 ) -> Tensor: ...
 @overload
 def causal_conv1d_fn(
@@ -42,7 +43,7 @@ def causal_conv1d_fn(
     initial_states: Tensor | None = ..., return_final_states: Literal[True] = ...,
     final_states_out: Tensor | None = ..., activation: str | None = ...,
     *, cu_seqlens: Tensor | None = ..., dilation: SupportsIndex = ...,
-    fuse: Gated | Residual | None = ...,
+    fuse: Gated | Residual | None = ..., cu_seq_lens_q: Tensor | None = ...,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def causal_conv1d_fn(
@@ -50,7 +51,7 @@ def causal_conv1d_fn(
     initial_states: Tensor | None = ..., return_final_states: bool = ...,
     final_states_out: Tensor | None = ..., activation: str | None = ...,
     *, cu_seqlens: Tensor | None = ..., dilation: SupportsIndex = ...,
-    fuse: Gated | Residual | None = ...,
+    fuse: Gated | Residual | None = ..., cu_seq_lens_q: Tensor | None = ...,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 @overload
 def causal_conv1d_fn(
@@ -58,7 +59,7 @@ def causal_conv1d_fn(
     initial_states: Tensor | None = ..., return_final_states: bool = ...,
     final_states_out: Tensor | None = ..., activation: str | None = ...,
     *, cu_seqlens: Tensor | None = ..., dilation: SupportsIndex = ...,
-    fuse: Gated | Residual | Split | None,
+    fuse: Gated | Residual | Split | None, cu_seq_lens_q: Tensor | None = ...,
 ) -> Any: ...
 # fmt: on
 def causal_conv1d_fn(
@@ -74,6 +75,7 @@ def causal_conv1d_fn(
     cu_seqlens: Tensor | None = None,
     dilation: SupportsIndex = 1,
     fuse: Gated | Residual | Split | None = None,
+    cu_seq_lens_q: Tensor | None = None,
 ) -> Any:
     """Convolves each channel with its own filter, looking only backwards in time.
 
@@ -94,6 +96,8 @@ def causal_conv1d_fn(
             own states. Ignored if `seq_idx` is given.
         dilation: the distance between taps.
         fuse: elementwise steps around the convolution, to run in the same kernel.
+        cu_seq_lens_q: transformers' offsets, from 0 to B * L. They stand for a `seq_idx`, unless
+            that or `cu_seqlens` is given. transformers drops a keyword that isn't named here.
 
     Returns:
         The output, with the shape and dtype of `x`, or `(out, final_states)`. With `Gated` the
@@ -104,6 +108,9 @@ def causal_conv1d_fn(
         dilation = as_integer("dilation", dilation)
     if seq_idx is not None:
         cu_seqlens = None
+    elif cu_seq_lens_q is not None and cu_seqlens is None:
+        _checks.check_flat_offsets("cu_seq_lens_q", cu_seq_lens_q, x)
+        seq_idx = ids_of_rows(cu_seq_lens_q, x)
     if not return_final_states:
         final_states_out = None
     if fuse is not None:

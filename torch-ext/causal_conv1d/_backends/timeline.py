@@ -48,6 +48,12 @@ def ids_of_tokens(cu_seqlens: Tensor, tokens: int) -> Tensor:
     return torch.where(ids < cu_seqlens.shape[0] - 1, ids, -1).unsqueeze(0)
 
 
+def ids_of_rows(offsets: Tensor, x: Tensor) -> Tensor:
+    """The `seq_idx` for offsets that count through all the rows of `x`."""
+    batch_size, _, length = x.shape
+    return ids_of_tokens(offsets, batch_size * length).view(batch_size, length)
+
+
 class Batched:
     """One timeline for each batch entry: `columns` of state, then the tokens.
 

@@ -69,6 +69,21 @@ def is_transformed() -> bool:
     return _is_in_functorch() or _forward_ad._current_level >= 0
 
 
+def is_exporting() -> bool:
+    """Under torch.compile, `torch.compiler.is_exporting()` is true too before torch 2.13."""
+    return getattr(torch.compiler, "_is_exporting_flag", False) or torch.jit.is_tracing()
+
+
+def may_break_graph() -> bool:
+    """Only for code that Dynamo is tracing: whether it does so without `fullgraph`."""
+    current = _private("_dynamo.symbolic_convert.InstructionTranslator.current_tx", object)()
+    return not (getattr(current, "one_graph", True) or current.error_on_graph_break)
+
+
+# What `torch.compiler.assume_constant_result` does, without importing Dynamo.
+may_break_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def is_exporting_onnx() -> bool:
     """The cheap tests come first, as the first use of `torch.onnx` imports it."""
     if is_dynamo_compiling() or not (torch.compiler.is_exporting() or _may_be_in_jit_trace()):
