@@ -152,14 +152,32 @@ def test_sglangs_functions_compile_whole(kernel, device, call):
     check(call, compiled(**arguments), arguments, torch.bfloat16)
 
 
-@pytest.mark.parametrize("call", [VLLM_STEPS[0], SGLANG_STEPS[0]], ids=str)
-def test_a_prefill_takes_an_unknown_activation_for_none_and_says_so(kernel, call):
+@pytest.mark.parametrize("kind", ["prefill", "decode", "decode_into_out", "drafts"])
+def test_vllm_rounds_the_largest_float16_to_a_finite_bfloat16(kernel, device, kind):
+    x = torch.full((1, 1), 65504, dtype=torch.float16, device=device)
+    pool = torch.zeros(2, 1, 1, dtype=torch.bfloat16, device=device)
+    weight, one = x.new_tensor([[1, 0.5]]), torch.tensor([1], device=device)
+    vllm, offsets = kernel.engines.vllm, one.new_tensor([0, 1])
+    if kind == "prefill":
+        result = vllm.causal_conv1d_fn(x, weight, None, pool, offsets, one, one, None)
+    else:
+        out = torch.empty_like(x) if kind == "decode_into_out" else None
+        drafts = (one, offsets) if kind == "drafts" else ()
+        result = vllm.causal_conv1d_update(x, pool, weight, None, None, one, *drafts, out=out)
+        assert out is None or result is out
+    assert (result.dtype, result.item(), pool[1].item()) == (x.dtype, 32768, 65536)
+
+
+@pytest.mark.parametrize("call", VLLM_STEPS + SGLANG_STEPS + DISPATCH_STEPS, ids=str)
+def test_a_list_or_a_wrong_rank_gets_an_error_that_names_it(kernel, call):
     arguments = call.arguments("cpu", torch.float32)
-    with pytest.warns(UserWarning, match="'gelu' is ignored") as warnings:
-        result = call.ours(kernel)(**arguments | {"activation": "gelu"})
-    assert warnings[0].filename == __file__
-    plain = call._replace(options=call.options | {"activation": None})
-    check(plain, result, arguments, torch.float32)
+    for name, tensor in arguments.items():
+        if isinstance(tensor, torch.Tensor) and name != "cache_seqlens":
+            with pytest.raises(TypeError, match=f"^{name} must be a tensor, got list"):
+                call.ours(kernel)(**arguments | {name: tensor.tolist()})
+            for wrong in (tensor.flatten()[0], tensor[None, None]):
+                with pytest.raises(kernel.ArgumentError, match=f"^{name} must be .*-D, got"):
+                    call.ours(kernel)(**arguments | {name: wrong})
 
 
 @pytest.mark.parametrize(
@@ -174,6 +192,12 @@ def test_a_prefill_takes_an_unknown_activation_for_none_and_says_so(kernel, call
         (VLLM_STEPS[1], {"out": torch.ones(5, 48).half()}, ValueError, "out"),
         (VLLM_STEPS[2], {"out": torch.ones(48)}, ValueError, "out"),
         (VLLM_STEPS[1], {"activation": "relu"}, NotImplementedError, "activation"),
+        (VLLM_STEPS[0], {"activation": "gelu"}, NotImplementedError, "activation"),
+        (VLLM_STEPS[0], {"pad_slot_id": 1}, ValueError, "pad_slot_id"),
+        (SGLANG_STEPS[0], {"activation": "gelu"}, NotImplementedError, "activation"),
+        (SGLANG_STEPS[1], {"conv_states": torch.ones(8, 32, 3)}, ValueError, "conv_states"),
+        (SGLANG_STEPS[1], {"weight": torch.ones(32, 4)}, ValueError, "weight"),
+        (SGLANG_STEPS[1], {"bias": torch.ones(64)}, ValueError, "bias"),
         (SGLANG_STEPS[0], {"output_split_size": 5}, ValueError, "output_split_size"),
         (SGLANG_STEPS[2], {"activation": "relu"}, NotImplementedError, "activation"),
         (SGLANG_STEPS[4], {"retrieve_parent_token": None}, TypeError, "parents_out"),

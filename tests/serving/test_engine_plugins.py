@@ -164,8 +164,13 @@ def test_a_known_call_is_served(registered, call, caplog):
 
 @pytest.mark.parametrize(
     ("changes", "reason"),
-    [({"new_option": 0}, "keyword new_option"), ({"bias": torch.ones(3)}, "bias must")],
-    ids=["keyword", "shape"],
+    [
+        ({"new_option": 0}, "keyword new_option"),
+        ({"bias": torch.ones(3)}, "bias must"),
+        ({"weight": [[1.0]]}, "weight must be a tensor"),
+        ({"activation": "gelu"}, "activation must"),
+    ],
+    ids=["keyword", "shape", "type", "activation"],
 )
 @pytest.mark.parametrize("call", [*VLLM_STEPS[:2], *SGLANG_STEPS[::2], *DISPATCH_STEPS], ids=str)
 def test_another_call_goes_to_the_original_with_one_warning(
@@ -178,7 +183,9 @@ def test_another_call_goes_to_the_original_with_one_warning(
     check(call, function(**arguments), arguments, torch.float32)
 
 
-@pytest.mark.parametrize("changes", [{"new_option": 0}, {"bias": torch.ones(3)}], ids=str)
+@pytest.mark.parametrize(
+    "changes", [{"new_option": 0}, {"bias": torch.ones(3)}, {"activation": "gelu"}], ids=str
+)
 @pytest.mark.parametrize("call", [SGLANG_STEPS[0], SGLANG_STEPS[-1], DISPATCH_STEPS[1]], ids=str)
 def test_sglangs_hooks_compile_whole(registered, call, changes, caplog):
     torch.compiler.reset()

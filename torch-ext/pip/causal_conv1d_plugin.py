@@ -23,7 +23,7 @@ _FUNCTIONS = ("causal_conv1d_fn", "causal_conv1d_update")
 # SGLang's dispatching prefill hands these on to its Triton one.
 _FORWARDED = ("seq_lens_cpu", "validate_data", "block_table", "output_split_size")
 # An adapter raises these before it writes anything, so the original can still take the call.
-_REFUSALS = (AttributeError, IndexError, NotImplementedError, TypeError, ValueError)
+_REFUSALS = (NotImplementedError, TypeError, ValueError)
 
 _registered: set[str] = set()
 _warned: set[str] = set()

@@ -3,46 +3,83 @@
 from __future__ import annotations
 
 import functools
-import warnings
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, is_grad_enabled
 
-from .. import _functions, _torch
+from .. import _checks, _functions, _torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_ACTIVATIONS = {None: None, False: None, True: "silu", "silu": "silu", "swish": "silu"}
+# The numbers of axes that each tensor may have, by the engines' names.
+_RANKS = {
+    "x": (2, 3),
+    "out": (2, 3),
+    "weight": (2,),
+    "bias": (1,),
+    "conv_state": (3,),
+    "conv_states": (3,),
+    "query_start_loc": (1,),
+    "cache_indices": (1,),
+    "cache_seqlens": (1,),
+    "conv_state_indices": (1,),
+    "has_initial_state": (1,),
+    "num_accept_tokens": (1,),
+    "num_accepted_tokens": (1,),
+    "intermediate_conv_window": (4,),
+    "intermediate_state_indices": (1,),
+    "retrieve_next_token": (2,),
+    "retrieve_next_sibling": (2,),
+    "retrieve_parent_token": (2,),
+}
 
 
-def without_autograd(function: Function) -> Function:
-    """As `torch.no_grad()`, but saves its microseconds where the engine has turned autograd off."""
+def adapter(**own_ranks: tuple[int, ...]) -> Callable[[Function], Function]:
+    """Turns autograd off, and gives the API's error for an argument of the wrong type or rank.
 
-    @functools.wraps(function)
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        if not is_grad_enabled():
-            return function(*arguments, **keywords)
-        with torch.no_grad():
-            return function(*arguments, **keywords)
+    To save host time, autograd is left alone if it is off, and only a failed call is checked.
+    """
 
-    return cast(Function, call)
+    def decorate(function: Function) -> Function:
+        parameters = inspect.signature(function).parameters
+        names, ranks = tuple(parameters), _RANKS | own_ranks
+        optional = ("bias", *(name for name in names if parameters[name].default is None))
+
+        @functools.wraps(function)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            try:
+                if not is_grad_enabled():
+                    return function(*arguments, **keywords)
+                with torch.no_grad():
+                    return function(*arguments, **keywords)
+            except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+                for name, value in (*zip(names, arguments), *keywords.items()):
+                    if name in ranks and not (value is None and name in optional):
+                        _check_rank(name, value, ranks[name])
+                raise
+
+        return cast(Function, call)
+
+    return decorate
 
 
-def strict_activation(activation: bool | str | None) -> str | None:
-    if activation not in _ACTIVATIONS:
+def _check_rank(name: str, value: Any, ranks: tuple[int, ...]) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}") from None
+    if value.dim() not in ranks:
+        wanted = " or ".join(f"{rank}-D" for rank in ranks)
+        raise _checks.ArgumentError(f"{name} must be {wanted}, got {value.dim()}-D") from None
+
+
+def activation_name(activation: bool | str | None) -> str | None:
+    if activation not in ("silu", None, "swish", True, False):
         raise NotImplementedError(
-            f"activation must be one of {list(_ACTIVATIONS)}, got {activation!r}"
+            f"activation must be None, a bool, 'silu' or 'swish', got {activation!r}"
         )
-    return _ACTIVATIONS[activation]
-
-
-def lenient_activation(activation: bool | str | None) -> str | None:
-    """The engines' prefills take an unknown activation for none."""
-    if activation not in _ACTIVATIONS and not torch.compiler.is_compiling():
-        warnings.warn(f"activation={activation!r} is ignored, as the engine does", stacklevel=4)
-    return _ACTIVATIONS.get(activation)
+    return "silu" if activation else None
 
 
 def history(pool: Tensor, weight: Tensor) -> Tensor:

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _functions
+from .. import _checks, _functions
 from . import _common, sglang
 
 
-@_common.without_autograd
+@_common.adapter()
 def causal_conv1d_fn(
     x: Tensor,
     weight: Tensor,
@@ -41,11 +41,12 @@ def causal_conv1d_fn(
             pad_slot_id=pad_slot_id,
             **kwargs,
         )
-    activation = _common.strict_activation(activation)
+    activation = _common.activation_name(activation)
     if x.stride(-1) != 1:
         x = x.contiguous()
     offsets, slots = query_start_loc, cache_indices
     if offsets is None:
+        _checks.check_tensor("x", x, ("batch", "channels", "length"), x, written=True)
         batch, channels, length = x.shape
         offsets = torch.arange(batch + 1, device=x.device) * length
         out = x.transpose(0, 1).reshape(1, channels, batch * length)
@@ -63,7 +64,7 @@ def causal_conv1d_fn(
     return x
 
 
-@_common.without_autograd
+@_common.adapter()
 def causal_conv1d_update(
     x: Tensor,
     conv_state: Tensor,
@@ -75,7 +76,7 @@ def causal_conv1d_update(
     pad_slot_id: int = -1,
 ) -> Tensor:
     """The package's own update, rings included, in place."""
-    activation = _common.strict_activation(activation)
+    activation = _common.activation_name(activation)
     indices = (
         _common.first(x.shape[0], cache_seqlens),
         _common.first(x.shape[0], conv_state_indices),

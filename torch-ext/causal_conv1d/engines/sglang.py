@@ -17,7 +17,7 @@ _MOST_FUSED_PARTS = _MOST_FUSED_TAPS = 4
 _FUSED_DTYPES = (torch.bfloat16, torch.float16)
 
 
-@_common.without_autograd
+@_common.adapter(x=(2,))
 def causal_conv1d_fn(
     x: Tensor,
     weight: Tensor,
@@ -39,7 +39,7 @@ def causal_conv1d_fn(
     With `output_split_size` = P the result is a contiguous (D / P, T, P). `seq_lens_cpu`,
     `validate_data`, `block_table` and other keywords change no result in SGLang, and are ignored.
     """
-    activation = _common.lenient_activation(activation)
+    activation = _common.activation_name(activation)
 
     def prefill(x: Tensor, pool: Tensor, weight: Tensor, bias: Any, **options: Any) -> Any:
         indices = query_start_loc, cache_indices, has_initial_state
@@ -47,7 +47,7 @@ def causal_conv1d_fn(
             x[None], pool, weight, bias, activation, *indices, pad_slot_id=pad_slot_id, **options
         )
 
-    size = output_split_size
+    size = _checks.as_integer("output_split_size", output_split_size)
     if size == 0:
         return prefill(x, conv_states, weight, bias)[0]
     channels, tokens = x.shape
@@ -63,6 +63,10 @@ def causal_conv1d_fn(
     if fits and activation == "silu" and x.dtype in _FUSED_DTYPES:
         prefill(x, conv_states, weight, bias, fuse=_fusions.Split([size] * len(parts)), out=parts)
         return out
+    # Checked whole, as a part that was refused would leave the earlier parts' states advanced.
+    _checks.check_tensor("weight", weight, (channels, "width"), x)
+    _checks.check_tensor("bias", bias, (channels,), x, optional=True)
+    _checks.check_tensor("conv_states", conv_states, ("slots", channels, "columns"), x)
     # An unfused `Split` would convolve into a temporary, and copy each part from there.
     for index, part in enumerate(parts):
         own = slice(index * size, (index + 1) * size)
@@ -71,7 +75,7 @@ def causal_conv1d_fn(
     return out
 
 
-@_common.without_autograd
+@_common.adapter()
 def causal_conv1d_update(
     x: Tensor,
     conv_state: Tensor,
@@ -94,7 +98,7 @@ def causal_conv1d_update(
 
     `cache_seqlens`, `metadata` and `validate_data` change no result in SGLang, and are ignored.
     """
-    activation = _common.strict_activation(activation)
+    activation = _common.activation_name(activation)
     batch, windows = x.shape[0], intermediate_conv_window
     slots = _common.first(batch, conv_state_indices)
     if windows is None and num_accept_tokens is None and retrieve_next_token is None:

@@ -15,7 +15,7 @@ __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
 _16_BIT = torch.float16, torch.bfloat16
 
 
-@_common.without_autograd
+@_common.adapter(x=(2,))
 def causal_conv1d_fn(
     x: Tensor,
     weight: Tensor,
@@ -32,25 +32,30 @@ def causal_conv1d_fn(
 ) -> Tensor:
     """Convolves the sequences of `x`, (D, T), and returns a new tensor.
 
-    `pad_slot_id`, `metadata` and `validate_data` change no result in vLLM, and are ignored.
+    `metadata` and `validate_data` change no result in vLLM, and are ignored.
     """
     _check_width(weight)
     if cache_indices is None or has_initial_state is None:
         raise _checks.ArgumentError("cache_indices and has_initial_state must be given, got None")
-    return _common.prefill(
+    if pad_slot_id is not None and pad_slot_id >= 0:  # vLLM would skip the sequence of that number.
+        raise _checks.ArgumentError(
+            f"pad_slot_id must be negative, got {pad_slot_id}: name that slot as null_block_id"
+        )
+    out = _common.prefill(
         _rounded(x, conv_states.dtype)[None],
         conv_states,
         weight,
         bias,
-        _common.lenient_activation(activation),
+        _common.activation_name(activation),
         query_start_loc,
         cache_indices,
         has_initial_state,
         pad_slot_id=null_block_id,
     )[0]
+    return out if out.dtype == x.dtype else out.to(x.dtype)
 
 
-@_common.without_autograd
+@_common.adapter(conv_state_indices=(1, 2))
 def causal_conv1d_update(
     x: Tensor,
     conv_state: Tensor,
@@ -71,48 +76,58 @@ def causal_conv1d_update(
     `validate_data` are ignored.
     """
     _check_width(weight)
-    activation = _common.strict_activation(activation)
+    activation = _common.activation_name(activation)
     slots = conv_state_indices
     if slots is None:
         raise _checks.ArgumentError("conv_state_indices must be given, got None")
     if slots.dim() == 2:  # a block table
         slots = slots.select(1, 0)
     is_plain = num_accepted_tokens is None and query_start_loc is None
-    result_dtype = x.dtype if out is None else out.dtype
-    has_wider_pool = conv_state.dtype == torch.float32 and x.dtype in _16_BIT
-    if has_wider_pool and out is None and not is_plain:
-        x = x.float()  # The fast kernel for drafts needs one type throughout.
-    elif x.dtype != conv_state.dtype:
-        rounded = _rounded(x, conv_state.dtype)
-        x = x.clone() if out is None and rounded is x else rounded  # The caller's must survive.
-    if out is None:
-        out = x
-    elif out.shape != x.shape:
-        raise _checks.ArgumentError(
-            f"out must have the shape of x, {tuple(x.shape)}, got {tuple(out.shape)}"
-        )
+    if out is not None and (out.shape != x.shape or out.dtype != x.dtype):
+        _checks.check_tensor("out", out, x.shape, x, (x.dtype,))
+    tokens, dtype, pool_dtype = x, x.dtype, conv_state.dtype
+    if dtype != pool_dtype:
+        if pool_dtype == torch.float32 and dtype in _16_BIT and out is None and not is_plain:
+            tokens = x.float()  # The fast kernel for drafts needs one type throughout.
+        else:
+            tokens = _rounded(x, pool_dtype)
+        if out is None and tokens is x:  # The caller's must survive.
+            tokens = x.clone()
+    is_widened = tokens is not x and tokens.dtype != dtype
+    result = tokens if out is None else out.float() if is_widened else out
 
     if is_plain:
         pool, slots = _common.history(conv_state, weight), _common.first(x.shape[0], slots)
-        return _functions.causal_conv1d_update(
-            x, pool, weight, bias, activation, None, slots, pad_slot_id=null_block_id, out=out
+        _functions.causal_conv1d_update(
+            tokens,
+            pool,
+            weight,
+            bias,
+            activation,
+            None,
+            slots,
+            pad_slot_id=null_block_id,
+            out=result,
         )
-    is_varlen = query_start_loc is not None
-    sequences = slots.shape[0] if is_varlen else x.shape[0]
-    tokens = _with_three_axes(x, is_varlen)
-    _draft.engine_draft(
-        tokens,
-        conv_state,
-        weight,
-        bias,
-        activation,
-        cu_seqlens=_common.first(sequences + 1, query_start_loc),
-        conv_state_indices=_common.first(sequences, slots),
-        num_accepted=_common.first(sequences, num_accepted_tokens),
-        pad_slot_id=null_block_id,
-        out=tokens if out is x else _with_three_axes(out, is_varlen),
-    )
-    return out if out.dtype == result_dtype else out.to(result_dtype)
+    else:
+        is_varlen = query_start_loc is not None
+        sequences = slots.shape[0] if is_varlen else x.shape[0]
+        drafts = _with_three_axes(tokens, is_varlen)
+        _draft.engine_draft(
+            drafts,
+            conv_state,
+            weight,
+            bias,
+            activation,
+            cu_seqlens=_common.first(sequences + 1, query_start_loc),
+            conv_state_indices=_common.first(sequences, slots),
+            num_accepted=_common.first(sequences, num_accepted_tokens),
+            pad_slot_id=null_block_id,
+            out=drafts if result is tokens else _with_three_axes(result, is_varlen),
+        )
+    if not is_widened:
+        return result
+    return result.to(dtype) if out is None else out.copy_(result)
 
 
 def _check_width(weight: Tensor) -> None:
@@ -125,7 +140,9 @@ def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
     """vLLM convolves `x` as the pool would hold it. A float32 pool holds it exactly."""
     if x.dtype == dtype or torch.promote_types(x.dtype, dtype) == dtype:
         return x
-    return x.to(dtype).to(x.dtype)
+    # bfloat16 rounds the largest float16 values up to 65536, which float16 can't hold.
+    is_too_narrow = x.dtype == torch.float16 and dtype == torch.bfloat16
+    return x.to(dtype).to(torch.float32 if is_too_narrow else x.dtype)
 
 
 def _with_three_axes(x: Tensor, is_varlen: bool) -> Tensor:
