@@ -35,7 +35,7 @@ Columns = Mapping[str, Callable[[Row], str | None]]
 
 
 def save(folder: Path, card: str, suite: str, setup: dict[str, Any], rows: list[Row]) -> None:
-    """Replaces one suite in the card's file. The baseline's figures are left out."""
+    """Replaces one suite in the card's file, which has a line for each. Leaves out the baseline."""
 
     def stored(value: Any) -> Any:
         if isinstance(value, dict):
@@ -45,14 +45,13 @@ def save(folder: Path, card: str, suite: str, setup: dict[str, Any], rows: list[
     path = folder / f"{'-'.join(re.findall('[a-z0-9]+', card.lower()))}.json"
     suites = json.loads(path.read_text())["suites"] if path.exists() else {}
     suites[suite] = setup | {"rows": [stored(asdict(row)) for row in rows]}
-    text = json.dumps({"card": card, "suites": suites})
+    lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(suites[name])}" for name in sorted(suites))
     folder.mkdir(parents=True, exist_ok=True)
-    # Each suite and each row starts a line.
-    path.write_text(re.sub(r' ?("[\w-]+": \{"commit"|\{"name")', r"\n\1", text) + "\n")
+    path.write_text(f'{{"card": {json.dumps(card)}, "suites": {{\n{lines}\n}}}}\n')
 
 
 def describe(setup: Mapping[str, Any]) -> str:
-    return ", ".join(f"{key} {value}" for key, value in setup.items() if key != "rows")
+    return ", ".join(f"{key} {value}" for key, value in setup.items())
 
 
 def contenders_in(rows: Iterable[Row]) -> list[str]:

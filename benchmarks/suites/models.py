@@ -148,10 +148,8 @@ def contender(
         call()  # Warms up, and catches a silent fall back to PyTorch.
     count = conv1d.call_count
     conv1d.reset_mock()  # It holds the tensors of each call.
-    if count and (package or kernel):
+    if bool(count) == bool(package or kernel):
         raise RuntimeError(f"PyTorch's convolution ran {count} times")
-    if not count and not (package or kernel) and which != "decode":
-        raise RuntimeError("the stock model found a kernel")
     return call
 
 
