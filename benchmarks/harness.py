@@ -85,11 +85,8 @@ class Bench:
 
     def contenders(self, case: Case) -> dict[str, Contender]:
         builds = {name: partial(case.ours, build) for name, build in self.builds.items()}
-        return builds | {
-            name: peer
-            for name, peer in case.peers.items()
-            if self.peers is None or peer_of(name) in self.peers
-        }
+        peers = [name for name in case.peers if self.peers is None or peer_of(name) in self.peers]
+        return builds | {name: case.peers[name] for name in peers}
 
     def draw(self, case: Case) -> Any:
         with torch.device(self.device):
@@ -121,11 +118,7 @@ def measure(case: Case, bench: Bench) -> Row:
         try:
             if not (calls := [call for inputs in copies if (call := contender(inputs))]):
                 continue
-            if (
-                case.agree
-                and name != OURS
-                and not case.agree(bench.outcome(case, contender), wanted)
-            ):
+            if wanted and not case.agree(bench.outcome(case, contender), wanted):
                 bench.faults.append(f"{name} gives other results on {case.name} {case.which}")
             timers[name] = new_timer(calls)
         except Exception as error:
