@@ -34,7 +34,8 @@ MARKERS = [
     "triton: runs on the Triton backend, and only with --triton",
     "pytorch: runs on the PyTorch backend",
     "large: too slow for the emulator, the interpreters and the memory checkers",
-    "no_launch: reaches no kernel, so the emulator and the interpreters leave it out",
+    "no_launch: reaches no kernel, so the emulator and the AMD interpreter leave it out",
+    "sampled: takes half a minute, so each run of CI takes only some of these",
     "own_plans: runs with the plans that its inputs' sizes would get",
 ]
 NO_GPU = "needs a GPU, as does the cuda run of every test that takes a device"
@@ -52,6 +53,10 @@ class Target(NamedTuple):
     def checks_index_values(self):
         """A GPU can't raise without a sync, and the emulator runs a GPU's code."""
         return self.device == "cpu" and self.backend != "triton" and not EMULATED
+
+    @property
+    def is_interpreted_triton(self):
+        return self == ("cpu", "triton")
 
 
 def pytest_addoption(parser):
@@ -96,10 +101,11 @@ def pytest_generate_tests(metafunc):
 
 def _is_selected(test, triton):
     markers = {marker.name for marker in test.iter_markers()}
-    if EMULATED or (triton and not HAS_GPU):
-        backend = "triton" if triton else "native"
-        return backend in markers and not markers & {"gpu", "large", "no_launch"}
-    return "triton" in markers or not triton
+    if EMULATED:
+        return "native" in markers and not markers & {"gpu", "large", "no_launch"}
+    if triton:
+        return "triton" in markers and (HAS_GPU or not markers & {"gpu", "large"})
+    return True
 
 
 def pytest_collection_modifyitems(config, items):

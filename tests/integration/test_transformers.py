@@ -72,6 +72,7 @@ def test_trains_and_generates_as_the_stock_model(name, device, route, load, call
         assert calls.total() == served * NEW_TOKENS
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("run", [generate, train])
 @pytest.mark.parametrize("name", MODELS[::-1])  # the slowest first
 def test_compiled(name, run, device, calls):

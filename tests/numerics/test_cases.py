@@ -3,6 +3,7 @@
 import pytest
 
 from support.table import GROUPS
+from support.triton_interpreter import with_few_rows
 
 CASES = [
     pytest.param(case, id=f"{name}-{case}", marks=[pytest.mark.kernels_ci] * (name == "models"))
@@ -13,4 +14,6 @@ CASES = [
 
 @pytest.mark.parametrize("case", CASES)
 def test_matches_the_oracle(kernel, target, case):
+    if target.is_interpreted_triton:
+        case = with_few_rows(case)
     case.check(kernel, target.device)

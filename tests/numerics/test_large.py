@@ -26,6 +26,12 @@ def alone(tmp_path_factory):
         torch.cuda.empty_cache()
 
 
+@pytest.fixture
+def not_interpreted(target):
+    if target.is_interpreted_triton:
+        pytest.skip("Triton's interpreter has no grid to exceed, and would take hours")
+
+
 def need_gpu_memory(gibibytes):
     if torch.cuda.mem_get_info()[0] < gibibytes * 2**30:
         pytest.skip(f"needs {gibibytes} GiB of free GPU memory")
@@ -363,13 +369,13 @@ def test_one_tensor_as_both_states_of_a_long_input(kernel, native, layout):
 
 @pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 @pytest.mark.parametrize("shape", [(1, 65_536, 4), (MANY, 2, 2)], ids=["channels", "rows"])
-def test_many_channels_or_rows(kernel, target, shape, layout):
+def test_many_channels_or_rows(kernel, target, not_interpreted, shape, layout):
     Conv(shape, layout, initial=True, final="new").check(kernel, target.device)
 
 
 @pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 @pytest.mark.parametrize("tokens", [2, 13])
-def test_many_sequences(kernel, target, layout, tokens):
+def test_many_sequences(kernel, target, not_interpreted, layout, tokens):
     memory = Memory(target.device)
     x, states = memory.randn((1, 2, tokens * MANY), layout=layout), memory.randn((MANY, 2, 3))
     weight, cu_seqlens = (

@@ -8,6 +8,8 @@ from unittest import mock
 
 import torch
 
+from support.cases import Conv
+
 
 def enable():
     """Call it before anything imports Triton."""
@@ -43,6 +45,12 @@ def _with_few_tiles(plan, x):
         thread_tiles=thread_tiles,
         chunk_length=tile * (2 if batch_size == 1 else 1 + channels // 8 % 2),
     )
+
+
+def with_few_rows(case):
+    """Each row is a tile or more. Large batches are for the native plans: Triton's ignore them."""
+    rows, *others = case.shape
+    return replace(case, shape=(5, *others)) if isinstance(case, Conv) and rows > 5 else case
 
 
 @contextlib.contextmanager

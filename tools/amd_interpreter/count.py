@@ -4,11 +4,15 @@ Counts are those of all of a call's launches, for each element of `x`. Waves are
 holds of the launch with the most slots. Each call is bfloat16, and by default of width 4 with SiLU.
 """
 
+from __future__ import annotations
+
 import json
 import os
 import sys
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from kernels import get_kernel
@@ -17,9 +21,10 @@ kernel = get_kernel("kernels-community/causal-conv1d", version=3, backend="cpu")
 log = Path(os.environ["AMD_LAUNCH_LOG"])
 ones = partial(torch.ones, dtype=torch.bfloat16)
 WIDTH = 4
+Rows = Iterator[tuple[str, dict[str, float]]]
 
 
-def cost(call, elements):
+def cost(call: Callable[[], Any], elements: int) -> tuple[Any, dict[str, float]]:
     log.write_text("")
     result = call()
     launches = [json.loads(line) for line in log.read_text().splitlines()]
@@ -31,7 +36,14 @@ def cost(call, elements):
     return result, counts | {"waves": main["waves"]}
 
 
-def convolution(name, batch, channels, length, channel_last=True, sequence_length=None):
+def convolution(
+    name: str,
+    batch: int,
+    channels: int,
+    length: int,
+    channel_last: bool = True,
+    sequence_length: int = 0,
+) -> Rows:
     x = ones(batch, length, channels).mT if channel_last else ones(batch, channels, length)
     inputs = [t.requires_grad_() for t in (x, ones(channels, WIDTH), ones(channels))]
     ids = (torch.arange(length) // sequence_length).int()[None] if sequence_length else None
@@ -42,7 +54,14 @@ def convolution(name, batch, channels, length, channel_last=True, sequence_lengt
     yield f"{name} backward", cost(call, x.numel())[1]
 
 
-def fused(name, fuse, channels, slices=1, width=WIDTH, activation="silu"):
+def fused(
+    name: str,
+    fuse: Any,
+    channels: int,
+    slices: int = 1,
+    width: int = WIDTH,
+    activation: str | None = "silu",
+) -> Rows:
     """An element is one of the convolution's."""
     x = ones(4, 4096, slices * channels).mT
     inputs, elements = [x.requires_grad_(), ones(channels, width)], x.numel() // slices
@@ -54,7 +73,7 @@ def fused(name, fuse, channels, slices=1, width=WIDTH, activation="silu"):
     yield f"{name} backward", cost(call, elements)[1]
 
 
-def decode(name, batch, channels):
+def decode(name: str, batch: int, channels: int) -> Rows:
     x, state = ones(batch, channels, 1), ones(batch, channels, WIDTH)
     filter = ones(channels, WIDTH), ones(channels)
     yield name, cost(partial(kernel.causal_conv1d_update, x, state, *filter, "silu"), x.numel())[1]
