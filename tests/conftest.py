@@ -1,5 +1,6 @@
 """Loads the kernel as its users do, and lists the devices and backends to test."""
 
+import dataclasses
 import os
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ import pytest
 import torch
 from hypothesis import settings
 from kernels import get_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from support import triton_interpreter
 from support.cases import LARGE_PLANS
@@ -212,6 +214,36 @@ def gpu(request, kernel):
         yield target.device
 
 
+@pytest.fixture
+def fresh_compiler(kernel, monkeypatch):
+    """A traced call on CPU tensors also takes the fused ops, as one on a GPU does."""
+    torch.compiler.reset()
+    monkeypatch.setattr(kernel._torch.fused, "OP_DEVICE_TYPES", ("cuda", "cpu"))
+
+
+@pytest.fixture(params=["eager", "op", "served"])
+def way(request, kernel, target, monkeypatch):
+    """Runs a test eagerly, through the ops, or as if a fused forward served every call."""
+    if request.param == "op":
+        monkeypatch.setattr(kernel._torch.fused, "OP_DEVICE_TYPES", ("cuda", "cpu"))
+        with FlopCounterMode(display=False):
+            yield "op"
+        return
+    if request.param == "served":
+        backends, fused = kernel._backends.BACKENDS, kernel._backends.fused
+        key = torch.empty(0, device=target.device).device
+        backend = backends[key]
+
+        def serve(*arguments):
+            fuse, conv, final_states = kernel._fusions.split_fused("forward", arguments)
+            with torch.no_grad():
+                return fused.forward(backend, conv, fuse, final_states)
+
+        backends[key] = dataclasses.replace(backend, fused_forward=serve)
+        request.addfinalizer(backends.clear)
+    yield request.param
+
+
 def _stands_in_for_large_inputs(test):
     if test.get_closest_marker("large") or test.get_closest_marker("own_plans"):
         return False
@@ -220,7 +252,7 @@ def _stands_in_for_large_inputs(test):
 
 def _select(request, kernel):
     target = request.param
-    if target == Target("cpu", "triton"):
+    if target.is_interpreted_triton:
         with kernel._backends.forced("triton"), triton_interpreter.like_a_gpu(kernel):
             yield target
     elif target.backend != "native":

@@ -2,15 +2,23 @@
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from support.calls import ERRORS, NAMES, POOL_NAMES, valid_call
+from support.fusions import SMALL, UNFUSED
 from support.memory import Memory
 
-pytestmark = pytest.mark.kernels_ci
+pytestmark = [pytest.mark.kernels_ci, pytest.mark.no_launch]
 
 
 def zeros(*shape):
     return lambda old: old.new_zeros(shape)
+
+
+def freed(tensor, offset=0):
+    tensor = tensor.new_empty(offset + tensor.numel())[offset:].view(tensor.shape)
+    tensor.untyped_storage().resize_(0)
+    return tensor
 
 
 # The call, the argument, its wrong value or how to make it, and what else the message must hold.
@@ -133,10 +141,8 @@ def test_a_freed_storage(kernel, target, name, offset):
     function, arguments = valid_call(kernel, memory, name)
     for argument, value in arguments.items():
         if isinstance(value, torch.Tensor):
-            freed = value.new_empty(offset + value.numel())[offset:].view(value.shape)
-            freed.untyped_storage().resize_(0)
             with pytest.raises(ERRORS, match=rf"^{argument} .*freed"):
-                function(**arguments | {argument: freed})
+                function(**arguments | {argument: freed(value, offset)})
     memory.assert_unchanged()
 
 
@@ -154,3 +160,46 @@ def test_a_dx_may_interleave_with_an_input(kernel, target):
     dout, dx = torch.cat((arguments["dout"], arguments["dx"]), 1).chunk(2, 1)
     backward(**arguments | {"dout": dout, "dx": dx})
     assert torch.equal(dx, backward(**arguments)[0])
+
+
+@pytest.mark.parametrize("mode", ["inference", "training", "op"])
+@pytest.mark.parametrize("name", ["fn", "ragged", *POOL_NAMES])
+class TestInEachMode:
+    @pytest.fixture
+    def refuses(self, kernel, target, name, mode, fresh_compiler):
+        def check(fusion, argument, spoil, message):
+            memory = Memory(target.device)
+            function, arguments = valid_call(kernel, memory, name, fusion=fusion)
+            arguments[argument] = spoil(arguments.get(argument))
+            arguments["bias"].requires_grad_(mode == "training")
+            context = FlopCounterMode(display=False) if mode == "op" else torch.enable_grad()
+            with pytest.raises(ERRORS, match=message), context:
+                function(**arguments)
+            memory.assert_unchanged()
+
+        return check
+
+    def test_a_fuse_that_does_not_suit_the_call(self, kernel, refuses):
+        for wrong, message in (
+            ("gated", "^fuse must be .* got str"),
+            (kernel.Gated, "^fuse must be .* got the class Gated"),
+            (kernel.Gated(), r"^x must have 3 channels .*fuse=Gated\(\), so 24, .*, 8, 12\)"),
+            (kernel.Split((4, 3)), r"sizes of fuse .* 8 channels of x, got \(4, 3\)"),
+            (kernel.Split((4, 2**70)), "sizes of fuse .* 8 channels of x"),
+        ):
+            refuses(UNFUSED, "fuse", lambda _, wrong=wrong: wrong, message)
+
+    @pytest.mark.parametrize("fusion", [UNFUSED, *SMALL], ids=str)
+    def test_another_wrong_argument(self, refuses, name, fusion):
+        states = "conv_state" if name in POOL_NAMES else "final_states_out"
+        for argument, spoil in (
+            ("x", torch.Tensor.tolist),
+            ("x", torch.Tensor.int),
+            ("x", torch.Tensor.flatten),
+            ("x", freed),
+            ("weight", lambda weight: weight[:, None]),
+            ("weight", lambda weight: None),
+            ("bias", lambda bias: bias.repeat(3)),
+            (states, lambda states: states.repeat(1, 3, 1)),
+        ):
+            refuses(fusion, argument, spoil, f"^{argument} must")

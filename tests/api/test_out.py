@@ -11,7 +11,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from support.calls import ERRORS, POOL_NAMES, valid_call
-from support.fusions import Gated, Residual, Split
+from support.fusions import UNFUSED, Gated, Residual, Split
 from support.memory import Memory
 from support.oracle import assert_same
 
@@ -31,7 +31,7 @@ def states_in(arguments):
 def call(kernel, target, name):
     """A function that makes a valid call, and a check that a change to it is refused."""
 
-    def make(fusion=None):
+    def make(fusion=UNFUSED):
         memory = Memory(target.device)
         function, arguments = valid_call(kernel, memory, name, length=12, fusion=fusion)
         shape = len(arguments["x"]), 8, 12
@@ -50,7 +50,8 @@ def call(kernel, target, name):
     return make
 
 
-@pytest.mark.parametrize("fusion", [None, Gated(), Residual()], ids=str)
+@pytest.mark.parametrize("fusion", [UNFUSED, Gated(), Residual()], ids=str)
+@pytest.mark.no_launch
 def test_a_wrong_out(call, fusion):
     _, arguments, refuses = call(fusion)
     out = arguments["out"]
@@ -65,6 +66,7 @@ def test_a_wrong_out(call, fusion):
     refuses("^out .*tensor.*tuple", TypeError, out=(out,))
 
 
+@pytest.mark.no_launch
 def test_a_wrong_out_for_a_split(call):
     _, arguments, refuses = call(SPLIT)
     q, k = arguments["out"]
@@ -76,7 +78,8 @@ def test_a_wrong_out_for_a_split(call):
     refuses("^out .*overlap x", out=(arguments["x"][:, :4], k))
 
 
-@pytest.mark.parametrize("fusion", [None, Gated(), Residual()], ids=str)
+@pytest.mark.parametrize("fusion", [UNFUSED, Gated(), Residual()], ids=str)
+@pytest.mark.no_launch
 def test_an_out_in_the_place_of_an_input(call, name, fusion):
     _, arguments, refuses = call(fusion)
     x, out = arguments["x"], arguments["out"]
@@ -114,6 +117,7 @@ def test_an_inference_tensor_is_written_in_any_mode(call):
     assert_same(function(**arguments | {"out": out}), want)
 
 
+@pytest.mark.no_launch
 def test_a_failed_launch_is_raised_and_not_run_again(kernel, target, call, name, monkeypatch):
     """It may have written part of its results."""
 
@@ -127,20 +131,11 @@ def test_a_failed_launch_is_raised_and_not_run_again(kernel, target, call, name,
     refuses("the launch failed", RuntimeError)
 
 
-def test_a_backward_raises(call):
-    function, arguments, _ = call()
-    arguments["weight"].requires_grad_()
-    out = function(**arguments | {"out": None, "pad_slot_id": 1})
-    assert not any(tensor.requires_grad for tensor in states_in(arguments))
-    with pytest.raises(RuntimeError, match="causal_conv1d_fn"):
-        out.sum().backward()
-
-
 @each_way
-@pytest.mark.parametrize("fusion", [None, SPLIT], ids=str)
+@pytest.mark.parametrize("fusion", [UNFUSED, SPLIT], ids=str)
 def test_the_version_of_each_written_tensor_advances(call, fusion, mode):
     function, arguments, _ = call(fusion)
-    outs = arguments["out"] if fusion else [arguments["out"]]
+    outs = fusion.outputs(arguments["out"])
     written = [*outs, *states_in(arguments)]
     versions, x_version = [tensor._version for tensor in written], arguments["x"]._version
     with mode():

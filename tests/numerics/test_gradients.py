@@ -1,45 +1,53 @@
 """Second derivatives, repeatability, and what autograd may do with the results."""
 
+from itertools import product
+
 import pytest
 import torch
 
 from support import oracle
+from support.calls import POOL_NAMES, flat_conv, leaves, valid_call
+from support.fusions import MODELS, SMALL, UNFUSED
 from support.memory import Memory
 from support.oracle import assert_close, assert_same, exact
 from support.table import MAIN_LAYOUTS
 
-
-def leaves(memory, shape, dtype, layout="cl", width=4, dilation=1, sequences=None):
-    """x, weight, bias and initial_states."""
-    rows, channels, _ = shape
-    states = sequences or rows, channels, (width - 1) * dilation
-    shapes = shape, (channels, width), (channels,), states
-    return [memory.randn(shape, dtype, layout).requires_grad_() for shape in shapes]
+each_fusion = pytest.mark.parametrize("fusion", [UNFUSED, *SMALL], ids=str)
+each_model = pytest.mark.parametrize(
+    ("fusion", "channels", "width"), [(UNFUSED, 8, 4), *MODELS], ids=str
+)
+pytestmark = pytest.mark.filterwarnings("ignore:causal_conv1d uses its slower")
 
 
 @pytest.mark.parametrize(
-    ("activation", "dilation", "cut_by", "indices"),
+    ("way", "fusion", "activation", "dilation", "cut_by", "indices"),
     [
-        (None, 1, "seq_idx", None),
-        ("silu", 2, "seq_idx", [[0, 0, 1, -1, 1, 1]]),
-        ("relu", 1, "seq_idx", [[0, 0, 0, 1, 1, 1]]),
-        ("silu", 1, "cu_seqlens", [0, 1, 1, 5]),
+        ("eager", UNFUSED, None, 1, "seq_idx", None),
+        ("eager", UNFUSED, "silu", 2, "seq_idx", [[0, 0, 1, -1, 1, 1]]),
+        ("eager", UNFUSED, "relu", 1, "seq_idx", [[0, 0, 0, 1, 1, 1]]),
+        ("eager", UNFUSED, "silu", 1, "cu_seqlens", [0, 1, 1, 5]),
+        *(
+            (way, fusion, fusion.activation, 1, "seq_idx", None)
+            for way, fusion in product(("eager", "served"), SMALL)
+        ),
     ],
-    ids=["plain", "dilated", "relu", "ragged"],
+    ids=str,
+    indirect=["way"],
 )
-def test_gradcheck_and_gradgradcheck(kernel, device, activation, dilation, cut_by, indices):
-    memory = Memory(device)
+@pytest.mark.no_launch
+def test_gradcheck_and_gradgradcheck(
+    kernel, target, way, fusion, activation, dilation, cut_by, indices
+):
+    memory, channels = Memory(target.device), 2 if fusion == UNFUSED else 8
     sequences = len(indices) - 1 if cut_by == "cu_seqlens" else 1
-    inputs = leaves(memory, (1, 2, 6), torch.float64, "cl", 3, dilation, sequences)
-    options = {"activation": activation, "dilation": dilation, "return_final_states": True}
-    options[cut_by] = indices and memory.place(indices, torch.int64)
-
-    def conv(x, weight, bias, states):
-        return kernel.causal_conv1d_fn(x, weight, bias, initial_states=states, **options)
-
-    fast_mode = device != "cpu"  # A whole Jacobian takes thousands of launches.
-    assert torch.autograd.gradcheck(conv, inputs, fast_mode=fast_mode, check_forward_ad=True)
-    assert torch.autograd.gradgradcheck(conv, inputs, fast_mode=fast_mode)
+    inputs = leaves(memory, (1, channels, 6), torch.float64, "cl", 3, dilation, sequences, fusion)
+    cuts = {cut_by: indices and memory.place(indices, torch.int64)}
+    conv = flat_conv(kernel, fusion, activation=activation, dilation=dilation, **cuts)
+    # A whole Jacobian takes thousands of launches.
+    fast_mode = target != ("cpu", "native") or channels > 2
+    options = {"fast_mode": fast_mode, "check_batched_grad": True}
+    assert torch.autograd.gradcheck(conv, inputs, check_forward_ad=True, **options)
+    assert torch.autograd.gradgradcheck(conv, inputs, **options)
 
 
 def test_double_backward(kernel, target):
@@ -89,16 +97,38 @@ def test_gradients_are_the_same_in_every_run(kernel, target, layout, width, dila
             assert_same(got, want)
 
 
-def test_results_may_be_changed_in_place(kernel, target):
-    inputs = leaves(Memory(target.device), (2, 8, 20), torch.float32)
-    wanted = [exact(each).requires_grad_() for each in inputs]
-    for out, final in (
-        kernel.causal_conv1d_fn(*inputs[:3], None, inputs[3], True, activation="silu"),
-        oracle.conv(*wanted[:3], None, wanted[3], "silu"),
-    ):
-        (out.mul_(2).sum() + final.mul_(3).sum()).backward()
-    for got, want in zip(inputs, wanted):
-        assert_close(got.grad, want.grad)
+@each_model
+def test_results_may_be_changed_in_place(kernel, target, way, fusion, channels, width):
+    memory = Memory(target.device)
+    inputs = leaves(memory, (2, channels, 20), torch.bfloat16, width=width, fusion=fusion)
+
+    def gradients(double):
+        results = [double(result) for result in flat_conv(kernel, fusion)(*inputs)]
+        return torch.autograd.grad(results, inputs, [each.detach() for each in results])
+
+    for got, want in zip(gradients(lambda out: out.mul_(2)), gradients(lambda out: out * 2)):
+        assert_same(got, want)
+
+
+@pytest.mark.parametrize("way", ["op", "served"], indirect=True)
+@each_model
+def test_a_call_saves_only_its_inputs(kernel, target, way, fusion, channels, width):
+    memory, saved = Memory(target.device), []
+    inputs = leaves(memory, (1, channels, 6), torch.bfloat16, width=width, fusion=fusion)
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        flat_conv(kernel, fusion)(*inputs)
+    assert [each.data_ptr() for each in saved] == [each.data_ptr() for each in inputs]
+
+
+@each_fusion
+def test_a_nan_in_an_unused_output_reaches_no_gradient(kernel, target, way, fusion):
+    x, weight, *others = leaves(Memory(target.device), (1, 8, 6), torch.bfloat16, fusion=fusion)
+    x.detach()[..., 0] = torch.nan
+    final = flat_conv(kernel, fusion)(x, weight, *others)[-1]
+    dx, dweight = torch.autograd.grad(final.sum(), (x, weight))
+    assert dx[..., 1:].isfinite().all()
+    assert dx[..., -1].any()
+    assert not dweight.any()
 
 
 @pytest.mark.parametrize("only", range(4), ids=["x", "weight", "bias", "initial_states"])
@@ -114,24 +144,26 @@ def test_one_input_and_one_result(kernel, target, result, only):
     )
 
 
-@pytest.mark.parametrize("function", ["update", "prefill"])
-@pytest.mark.parametrize("needs_gradient", [False, True])
-def test_a_pool_stays_out_of_the_graph_and_its_version_advances(
-    kernel, target, function, needs_gradient
-):
-    memory = Memory(target.device)
-    x, pool, weight = (memory.randn(shape) for shape in ((1, 8, 2), (1, 8, 3), (8, 4)))
-    offsets = {"cu_seqlens": memory.place([0, 2], torch.int32)} if function == "prefill" else {}
-    want, version = oracle.update(*map(exact, (x, pool, weight))), pool._version
-    call = getattr(kernel, f"causal_conv1d_{function}")
-    out = call(x, pool, weight.requires_grad_(needs_gradient), **offsets)
-    assert_close(out, want[0])
-    assert_same(pool, want[1])
-    assert pool._version > version
-    assert not pool.requires_grad
-    if needs_gradient:
+@pytest.mark.parametrize("name", POOL_NAMES)
+@each_fusion
+def test_a_pool_stays_out_of_the_graph_and_its_version_advances(kernel, target, way, fusion, name):
+    def run(learned, pad_slot_id):
+        function, arguments = valid_call(kernel, Memory(target.device), name, fusion=fusion)
+        states = [arguments[key] for key in ("conv_state", "windows") if key in arguments]
+        version = states[0]._version
+        if learned:
+            arguments[learned].requires_grad_()
+        outs = fusion.outputs(function(**arguments, pad_slot_id=pad_slot_id))
+        assert states[0]._version > version
+        assert not any(each.requires_grad for each in states)
+        return *states, *outs
+
+    for learned, pad_slot_id in (("x", None), ("weight", None), ("weight", 1)):
+        results = run(learned, pad_slot_id)
+        for got, want in zip(results, run(None, pad_slot_id), strict=True):
+            assert_same(got, want)
         with pytest.raises(RuntimeError, match="causal_conv1d_fn"):
-            out.sum().backward()
+            results[-1].sum().backward()
 
 
 def test_a_dout_of_zeros_that_has_no_memory(kernel, target):
@@ -144,7 +176,7 @@ def test_a_dout_of_zeros_that_has_no_memory(kernel, target):
 def test_autograd_notices_that_final_states_out_was_written(kernel, target):
     memory = Memory(target.device)
     x, weight, states = (memory.randn(shape) for shape in ((1, 8, 5), (8, 4), (1, 8, 3)))
-    product = states * memory.randn((1, 8, 3)).requires_grad_()
+    kept = states * memory.randn((1, 8, 3)).requires_grad_()
     kernel.causal_conv1d_fn(x, weight, return_final_states=True, final_states_out=states)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        product.sum().backward()
+        kept.sum().backward()

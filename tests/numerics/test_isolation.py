@@ -8,6 +8,8 @@ import torch
 
 from support import oracle
 from support.cases import for_oracle
+from support.fused_cases import on_fused_kernels
+from support.fusions import MODELS
 from support.memory import Memory
 from support.oracle import assert_close, assert_same, exact
 from support.table import MAIN_LAYOUTS
@@ -15,13 +17,10 @@ from support.table import MAIN_LAYOUTS
 CHANNELS, LENGTH = 16, 144
 OFFSETS = [0, 1, 17, 19, 48, 64, LENGTH]
 
-pytestmark = [
-    pytest.mark.parametrize("layout", MAIN_LAYOUTS),
-    pytest.mark.parametrize(
-        ("width", "dilation"),
-        [(1, 1), (2, 1), (3, 1), (4, 1), (5, 1), (7, 1), (4, 3), (7, 2), (11, 2)],
-    ),
-]
+each_layout = pytest.mark.parametrize("layout", MAIN_LAYOUTS)
+each_filter = pytest.mark.parametrize(
+    ("width", "dilation"), [(1, 1), (2, 1), (3, 1), (4, 1), (5, 1), (7, 1), (4, 3), (7, 2), (11, 2)]
+)
 
 
 def spoiled(memory, shape, layout, channels, times):
@@ -35,6 +34,8 @@ def spoiled(memory, shape, layout, channels, times):
 
 @pytest.mark.parametrize("activation", [None, "silu", "relu"])
 @pytest.mark.parametrize("cut_by", ["rows", "seq_idx", "cu_seqlens"])
+@each_layout
+@each_filter
 def test_forward_and_backward(kernel, target, layout, width, dilation, cut_by, activation):
     memory = Memory(target.device)
     rows, sequences = (1, len(OFFSETS) - 1) if cut_by == "cu_seqlens" else (2, 2)
@@ -77,6 +78,8 @@ def test_forward_and_backward(kernel, target, layout, width, dilation, cut_by, a
 
 @pytest.mark.parametrize(("tokens", "token_layout"), [(1, "cl"), (6, "cl"), (6, "cf")])
 @pytest.mark.parametrize("ring", [False, True])
+@each_layout
+@each_filter
 def test_update(kernel, target, layout, width, dilation, ring, tokens, token_layout):
     memory, columns = Memory(target.device), (width - 1) * dilation + 1
     arguments = {
@@ -92,6 +95,8 @@ def test_update(kernel, target, layout, width, dilation, ring, tokens, token_lay
 
 
 @pytest.mark.parametrize("name", ["weight", "bias"])
+@each_layout
+@each_filter
 def test_a_filter_spoils_its_own_channel_only(kernel, target, layout, width, dilation, name):
     memory, shape = Memory(target.device), (2, CHANNELS, LENGTH)
     arguments = {
@@ -113,3 +118,28 @@ def test_a_filter_spoils_its_own_channel_only(kernel, target, layout, width, dil
     for leaf, got, want in zip(arguments, gradients, want_gradients, strict=True):
         index = (slice(None), clean) if leaf == "x" else clean
         assert_close(got[index], want[index], f"d{leaf}")
+
+
+@pytest.mark.parametrize(("fusion", "channels", "width"), MODELS, ids=str)
+@pytest.mark.parametrize("cut_by", ["seq_idx", "cu_seqlens"])
+def test_a_nan_crosses_no_boundary_of_a_fused_call(kernel, native, fusion, channels, width, cut_by):
+    memory, tokens = Memory(native.device), torch.arange(40)
+    x = memory.randn((1, fusion.streams * channels, 40), layout="cl").requires_grad_()
+    weight = memory.randn((channels, width), layout="cl").requires_grad_()
+    ids = torch.where(tokens < 33, (tokens >= 11).int() + (tokens >= 20), -1)[None]
+    cuts = {cut_by: memory.place(ids if cut_by == "seq_idx" else [0, 11, 20, 33], torch.int32)}
+    is_spoiled = ((ids[0] == 1) | (ids[0] < 0)).to(native.device)
+
+    def run(junk):
+        def spoil(tensor):
+            return tensor.clone().masked_fill_(is_spoiled, junk)
+
+        options = {"activation": fusion.activation, "fuse": fusion.of(kernel), **cuts}
+        with on_fused_kernels(kernel, native):
+            outs = fusion.outputs(kernel.causal_conv1d_fn(spoil(x), weight, **options))
+            (dx,) = torch.autograd.grad(outs, x, [spoil(torch.ones_like(out)) for out in outs])
+        return [result[..., ~is_spoiled] for result in (*outs, dx)]
+
+    for got, want in zip(run(torch.nan), run(1.0), strict=True):
+        assert want.isfinite().all()
+        assert_same(got, want)

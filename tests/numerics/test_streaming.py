@@ -7,80 +7,106 @@ import pytest
 import torch
 
 from support import oracle
+from support.fused_cases import on_fused_kernels
+from support.fusions import MODELS, UNFUSED
 from support.memory import Memory
 from support.oracle import assert_close, assert_same, exact
 from support.table import MAIN_LAYOUTS
 
-CUTS = [0, 1, 3, 3, 4, 21, 37, 40, 104, 240]
+CUTS = [0, 1, 3, 3, 4, 8, 21, 37, 40, 104, 240]
 CHANNELS, LENGTH = 24, CUTS[-1]
 
-pytestmark = [
-    pytest.mark.parametrize("layout", MAIN_LAYOUTS),
-    pytest.mark.parametrize(
-        ("width", "dilation"), [(3, 1), (4, 1), (7, 1), (4, 3), (7, 2), (12, 1)]
-    ),
-]
+each_layout = pytest.mark.parametrize("layout", MAIN_LAYOUTS)
+each_filter = pytest.mark.parametrize(
+    ("width", "dilation"), [(3, 1), (4, 1), (7, 1), (4, 3), (7, 2), (12, 1)]
+)
 
 
-# float32 shows a different order of additions, which rounding to 16 bits would mostly hide.
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_outputs(kernel, target, layout, width, dilation, dtype):
-    memory, history = Memory(target.device), (width - 1) * dilation
-    x = memory.randn((2, CHANNELS, LENGTH), dtype, layout)
+def ways_to_run(kernel, memory, fusion, channels, width, dilation, dtype, layout, pool_layout):
+    """Functions that each give the outputs of the same two sequences, joined along the channels."""
+    x = memory.randn((2, fusion.streams * channels, LENGTH), dtype, layout)
     options = {
-        "weight": memory.randn((CHANNELS, width), dtype),
-        "bias": memory.randn((CHANNELS,), dtype),
-        "activation": "silu",
+        "weight": memory.randn((channels, width), dtype),
+        "bias": memory.randn((channels,), dtype),
+        "activation": fusion.activation,
         "dilation": dilation,
+        "fuse": fusion.of(kernel),
     }
-    conv = partial(kernel.causal_conv1d_fn, **options)
-    update = partial(kernel.causal_conv1d_update, **options)
-    prefill = partial(kernel.causal_conv1d_prefill, **options)
     indices = partial(memory.place, dtype=torch.int32)
 
-    def side_by_side(chunk):
-        return memory.place(torch.cat(tuple(chunk.cpu()), 1)[None], dtype, layout)
+    def call(name, *arguments, **others):
+        result = getattr(kernel, f"causal_conv1d_{name}")(*arguments, **options, **others)
+        return torch.cat(fusion.outputs(result[0] if "initial_states" in others else result), 1)
 
-    def stacked(out):
-        return torch.cat(out.tensor_split(2, dim=2))
+    def packed(name, chunk, *state, **cuts):
+        joined = memory.place(torch.cat(tuple(chunk.cpu()), 1)[None], dtype, layout)
+        cuts = cuts or {"cu_seqlens": indices([0, chunk.shape[2], 2 * chunk.shape[2]])}
+        return torch.cat(call(name, joined, *state, **cuts).tensor_split(2, dim=2))
 
     def by_states(chunk, state, _):
-        return conv(chunk, initial_states=state, return_final_states=True, final_states_out=state)[
-            0
-        ]
+        states = {"initial_states": state, "final_states_out": state}
+        return call("fn", chunk, return_final_states=True, **states)
 
     def by_prefill(chunk, state, _):
-        offsets = indices([0, chunk.shape[2], 2 * chunk.shape[2]])
-        return stacked(prefill(side_by_side(chunk), state, cu_seqlens=offsets))
+        return packed("prefill", chunk, state)
 
     def by_shifting(chunk, state, _):
-        return update(chunk, state)
+        return call("update", chunk, state)
 
     def by_ring(chunk, state, begin):
-        return update(chunk, state, cache_seqlens=indices([begin, begin + 5]))
+        return call("update", chunk, state, cache_seqlens=indices([begin, begin + 5]))
 
     def stream(step, cuts, spare_columns):
-        state = memory.place(torch.zeros(2, CHANNELS, history + spare_columns), dtype, layout)
+        zeros = torch.zeros(2, channels, (width - 1) * dilation + spare_columns)
+        state = memory.place(zeros, dtype, pool_layout)
         return torch.cat([step(x[..., a:b], state, a) for a, b in pairwise(cuts)], dim=2)
 
     tokens = [*range(24), LENGTH]
     ids = indices(torch.arange(2 * LENGTH)[None] // LENGTH)
-    ways = {
-        "states": stream(by_states, CUTS, 0),
-        "prefill": stream(by_prefill, CUTS, 1),
-        "shifting": stream(by_shifting, CUTS, 0),
-        "ring": stream(by_ring, CUTS, 2),
-        "shifting tokens": stream(by_shifting, tokens, 1),
-        "ring tokens": stream(by_ring, tokens, 0),
-        "seq_idx": stacked(conv(side_by_side(x), seq_idx=ids)),
-        "cu_seqlens": stacked(conv(side_by_side(x), cu_seqlens=indices([0, LENGTH, 2 * LENGTH]))),
-        "another layout": conv(memory.place(x.cpu(), dtype, "stepped")),
+    return {
+        "whole": partial(call, "fn", x),
+        "states": partial(stream, by_states, CUTS, 0),
+        "prefill": partial(stream, by_prefill, CUTS, 1),
+        "shifting": partial(stream, by_shifting, CUTS, 0),
+        "ring": partial(stream, by_ring, CUTS, 2),
+        "shifting tokens": partial(stream, by_shifting, tokens, 1),
+        "ring tokens": partial(stream, by_ring, tokens, 0),
+        "seq_idx": partial(packed, "fn", x, seq_idx=ids),
+        "cu_seqlens": partial(packed, "fn", x),
+        "another layout": partial(call, "fn", memory.place(x.cpu(), dtype, "stepped")),
     }
-    compare, whole = assert_same if target.backend == "native" else assert_close, conv(x)
-    for way, out in ways.items():
-        compare(out, whole, way)
 
 
+# float32 shows a different order of additions, which rounding to 16 bits would mostly hide.
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@each_layout
+@each_filter
+def test_outputs(kernel, target, layout, width, dilation, dtype):
+    memory = Memory(target.device)
+    ways = ways_to_run(kernel, memory, UNFUSED, CHANNELS, width, dilation, dtype, layout, layout)
+    compare = assert_same if target.backend == "native" else assert_close
+    whole = ways.pop("whole")()
+    for way, run in ways.items():
+        compare(run(), whole, way)
+
+
+@pytest.mark.parametrize(("fusion", "channels", "width"), MODELS, ids=str)
+@each_layout
+def test_outputs_of_fused_kernels(kernel, native, fusion, channels, width, layout):
+    memory = Memory(native.device)
+    ways = ways_to_run(kernel, memory, fusion, channels, width, 1, torch.bfloat16, "cl", layout)
+    parts = {}
+    for way in ("whole", "states", "prefill", "shifting", "shifting tokens"):
+        with on_fused_kernels(kernel, native):
+            parts[way] = ways[way]().chunk(len(fusion.normalised), dim=1)
+        for got, want, normalised in zip(parts[way], parts["whole"], fusion.normalised):
+            # The CPU's composition sums a head in any order.
+            compare = assert_close if normalised and native.checks_index_values else assert_same
+            compare(got, want, way)
+
+
+@each_layout
+@each_filter
 def test_gradients(kernel, target, layout, width, dilation):
     memory, history = Memory(target.device), (width - 1) * dilation
     shapes = (2, CHANNELS, LENGTH), (CHANNELS, width), (CHANNELS,), (2, CHANNELS, history)

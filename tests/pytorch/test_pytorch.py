@@ -1,5 +1,6 @@
 """The operator under PyTorch's compilers, transforms and modes."""
 
+import dataclasses
 import functools
 from types import SimpleNamespace
 
@@ -12,20 +13,28 @@ from torch.utils.checkpoint import (
 )
 
 from support import oracle
-from support.calls import POOL_NAMES
+from support.calls import POOL_NAMES, flat_conv, leaves
 from support.cases import Conv, Prefill, Update, VarlenStates
 from support.draft_cases import Draft, LinkedDraft
+from support.fused_cases import Fused, FusedConv, FusedDraft, FusedPrefill, FusedUpdate, replaced
+from support.fusions import MODELS, SMALL, UNFUSED
 from support.memory import Memory
 from support.oracle import assert_close, assert_same, exact
+from support.table import like_its_model
 
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+GATED, RESIDUAL, SPLIT = (like_its_model(fusion, width) for fusion, _, width in MODELS)
 FUNCTIONS = [f"causal_conv1d_{name}" for name in ("fn", *POOL_NAMES, "varlen_states")]
 CONVS = [
     Conv((2, 8, 20), "cf_slice"),
     Conv((2, 8, 20), "cl_slice", initial=True, final="new", ids="padded"),
     Conv((1, 8, 20), "cl", dilation=2, initial=True, final="new", lengths=(9, 0, 7)),
+    FusedConv((2, 16, 20), "cl_slice", initial=True, final="new", ids="padded", **GATED),
+    FusedConv((2, 16, 20), bias=False, **RESIDUAL),
+    FusedConv((1, 384, 20), lengths=(9, 0, 7), dout_layout="cf", **SPLIT),
 ]
-CASES = [
-    *CONVS,
+POOL_CASES = [
     Update((3, 8), "cf", spare_columns=2, ring=(0, 4, 7), slots=(2, -1, 0)),
     Prefill((1, 8, 20), lengths=(9, 2, 7), slots=(2, 3, 0), resumed=(1, 0, 1)),
     VarlenStates((20, 8), "cf", lengths=(9, 2, 9)),
@@ -38,11 +47,15 @@ CASES = [
         windows="cf",
         window_rows=(1, 2, 0),
     ),
+    FusedUpdate((3, 16), "cf", slots=(2, -1, 0), **GATED),
+    FusedPrefill((1, 384, 20), lengths=(9, 2, 7), slots=(2, 3, 0), resumed=(1, 0, 1), **SPLIT),
+    FusedDraft((2, 16, 3), spare_columns=2, rejected=(2, 0), tree="star", windows="cl", **GATED),
 ]
 # A compiler replaces each write with a new tensor, and must then write back all and only these.
 WRITING_CASES = [
     Update((3, 8), "cf_slice", slots=(2, 0, 1), pad_slot_id=0, out="x"),
     Prefill((1, 8, 20), lengths=(9, 2, 7), pad_slot_id=1, out="cf"),
+    FusedUpdate((3, 384, 1), pad_slot_id=1, out="cl", **SPLIT),
     Draft((3, 8, 4), slots=(2, -1, 0), windows="sliding_cf", spare_steps=1),
 ]
 
@@ -51,58 +64,91 @@ def each(cases):
     return pytest.mark.parametrize("case", cases, ids=str)
 
 
-def wrapped(kernel, wrap):
-    """The kernel with `wrap` around each of its functions."""
-    return SimpleNamespace(**{name: wrap(getattr(kernel, name)) for name in FUNCTIONS})
+def check_wrapped(kernel, device, case, wrap):
+    """Checks a case with `wrap` around its call, but not around those that it is compared with."""
+
+    def call(function, *arguments, fuse=None, **options):
+        if fuse is not None:
+            function = wrap(functools.partial(function, fuse=fuse))
+        elif not isinstance(case, Fused):
+            function = wrap(function)
+        return function(*arguments, **options)
+
+    functions = {name: functools.partial(call, getattr(kernel, name)) for name in FUNCTIONS}
+    case.check(SimpleNamespace(**vars(kernel) | functions), device)
 
 
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
+def opcheck(kernel, name, arguments, fusion=UNFUSED):
+    """Gives the op its activation and dilation, or takes the fused op and gives it `fusion` too."""
+    fuse = fusion.of(kernel)
+    op = getattr(kernel._ops.ops, f"conv_fused{name}" if fuse else f"conv{name}").default
+    options = int(fusion.activation == "silu"), 1, *(fuse._options() if fuse else ())
+    torch.library.opcheck(op, (*arguments, *options))
+
+
+@pytest.mark.parametrize("name", ["", "_backward", "_update", "_prefill"])
+@pytest.mark.parametrize(
+    ("fusion", "channels", "width", "dtype", "layout"),
+    [
+        *((UNFUSED, 8, 4, torch.float32, layout) for layout in ("cf_slice", "cl_slice")),
+        *((*model, torch.bfloat16, "cl") for model in MODELS),
+    ],
+    ids=str,
+)
+def test_opcheck(kernel, device, name, fusion, channels, width, dtype, layout):
+    memory = Memory(device)
+    tensors = leaves(memory, (1, channels, 12), dtype, layout, width, sequences=2, fusion=fusion)
+    x, weight, bias, states = [each.detach() for each in tensors] if name else tensors
+    offsets = memory.place([0, 5, 11], torch.int32)
+    inputs = x, weight, bias, None, offsets, states
+    sizes = getattr(fusion, "sizes", [channels])
+    douts = [memory.randn((1, size, 12), dtype, layout) for size in sizes]
+    dout = douts[0] if fusion == UNFUSED else douts
+    arguments = {
+        "": (*inputs, dtype),
+        "_backward": (*inputs, dout, torch.ones_like(states), True),
+        "_update": (x, states, weight, bias, offsets[1:2], None),
+        "_prefill": (x, states, weight, bias, offsets, None, None),
+    }
+    opcheck(kernel, name, arguments[name], fusion)
 
 
 @pytest.mark.parametrize("layout", ["cf_slice", "cl_slice"])
-@pytest.mark.parametrize(
-    "name", ["conv", "conv_backward", "conv_update", "conv_prefill", "conv_varlen_states"]
-)
-def test_opcheck(kernel, device, name, layout):
+def test_opcheck_of_varlen_states(kernel, device, layout):
     memory = Memory(device)
-    x, dout = (memory.randn((1, 8, 12), torch.float32, layout) for _ in range(2))
-    weight, bias, states = (memory.randn(s, torch.float32) for s in ((8, 4), (8,), (2, 8, 3)))
-    offsets = memory.place([0, 5, 12], torch.int32)
-    inputs = x, weight, bias, None, offsets, states
-    if name == "conv":
-        for tensor in (x, weight, bias, states):
-            tensor.requires_grad_()
-    arguments = {
-        "conv": (*inputs, torch.float32, 1, 1),
-        "conv_backward": (*inputs, dout, torch.ones_like(states), True, 1, 1),
-        "conv_update": (x, states, weight, bias, offsets[1:2], None, 1, 1),
-        "conv_prefill": (x, states, weight, bias, offsets, None, None, 1, 1),
-        "conv_varlen_states": (x[0].T, offsets, 3),
-    }
-    torch.library.opcheck(getattr(kernel._ops.ops, name).default, arguments[name])
+    x, offsets = memory.randn((1, 8, 12), layout=layout), memory.place([0, 5, 12], torch.int32)
+    torch.library.opcheck(kernel._ops.ops.conv_varlen_states.default, (x[0].T, offsets, 3))
 
 
 @each(
     [
         Draft((1, 8, 6), lengths=(3, 2), spare_columns=2, accepted=(1, 3)),
         LinkedDraft((2, 8, 3), tree="star", windows="cl"),
+        FusedDraft((2, 384, 3), tree="star", windows="cf", **SPLIT),
     ]
 )
 def test_opcheck_of_a_draft(kernel, device, case):
-    arguments = case.arguments(Memory(device)) | {"activation": 1}
-    arguments["counts"] = arguments["num_accepted"]
+    arguments = case.arguments(Memory(device))
+    arguments["counts"] = arguments.get("num_accepted")
     for name in ("x", "conv_state"):
         arguments[name].nan_to_num_()
-    op_arguments = [arguments.get(name) for name in kernel._arguments.Draft._fields[:-1]]
-    torch.library.opcheck(kernel._ops.ops.conv_draft.default, op_arguments)
+    tensors = [arguments.get(name) for name in kernel._arguments.Draft._fields[:-3]]
+    opcheck(kernel, "_draft", tensors, getattr(case, "fusion", UNFUSED))
 
 
-@each([*CASES, *WRITING_CASES, Conv((2, 8, 20), final="aliased")])
+@each(
+    [
+        *CONVS,
+        *POOL_CASES,
+        *WRITING_CASES,
+        Conv((2, 8, 20), final="aliased"),
+        FusedConv((2, 16, 20), final="aliased", **GATED),
+        FusedConv((2, 384, 20), "cf", **SPLIT),
+    ]
+)
 def test_compile(kernel, device, case):
     compile_ = functools.partial(torch.compile, fullgraph=True, dynamic=True, backend="aot_eager")
-    case.check(wrapped(kernel, compile_), device)
+    check_wrapped(kernel, device, case, compile_)
 
 
 def test_a_new_size_compiles_nothing(kernel, device):
@@ -140,10 +186,9 @@ def test_inductor_trains_and_keeps_an_update_whose_output_is_unused(kernel, devi
         assert_close(got, want_gradient)
 
 
-def test_inductor_writes_to_overlapping_windows(kernel, device):
-    WRITING_CASES[-1].check(
-        wrapped(kernel, functools.partial(torch.compile, fullgraph=True)), device
-    )
+@each([WRITING_CASES[-1], CONVS[-1]])
+def test_inductor_writes_overlapping_windows_and_fused_parts(kernel, device, case):
+    check_wrapped(kernel, device, case, functools.partial(torch.compile, fullgraph=True))
 
 
 def test_a_compiled_update_refuses_a_gradient_only_in_the_backward(kernel, device):
@@ -157,7 +202,7 @@ def test_a_compiled_update_refuses_a_gradient_only_in_the_backward(kernel, devic
         out.sum().backward()
 
 
-@each(CASES)
+@each([*CONVS, *POOL_CASES, dataclasses.replace(CONVS[3], layout="cf")])
 @pytest.mark.parametrize("strict", [False, True], ids=["loose", "strict"])
 def test_export(kernel, device, case, strict):
     def exported(function):
@@ -168,13 +213,15 @@ def test_export(kernel, device, case, strict):
         def call(*arguments, **options):
             program = torch.export.export(Module(), (arguments, options), strict=strict)
             assert kernel._ops.add_op_namespace_prefix("").rstrip(":") in str(program)
+            if isinstance(case, Fused):
+                assert ("conv_fused" in str(program)) == (options["x"].stride(1) == 1)
             if not isinstance(case, Conv):  # which drops gradients, and must not drop a mutation
                 program = program.run_decompositions()
             return program.module()(arguments, options)
 
         return call
 
-    case.check(wrapped(kernel, exported), device)
+    check_wrapped(kernel, device, case, exported)
 
 
 @each(CONVS)
@@ -191,11 +238,17 @@ def test_checkpointing(kernel, device, case, saves_the_op):
     options = {"use_reentrant": False}
     if saves_the_op is not None:
         options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, policy)
-    case.check(wrapped(kernel, lambda f: functools.partial(checkpoint, f, **options)), device)
+    check_wrapped(kernel, device, case, lambda f: functools.partial(checkpoint, f, **options))
     assert any(seen) == (saves_the_op is not None)
 
 
-@each([*CASES[len(CONVS) :], *WRITING_CASES])
+@pytest.mark.filterwarnings("ignore:causal_conv1d uses its slower")
+@each([*CONVS, *POOL_CASES, FusedConv((2, 384, 9), final="given", unused=1, **SPLIT)])
+def test_each_way_to_a_backend(kernel, target, way, case):
+    case.check(kernel, target.device)
+
+
+@each([*POOL_CASES, *WRITING_CASES])
 def test_inference_mode(kernel, target, case):
     with torch.inference_mode():
         case.check(kernel, target.device)
@@ -256,19 +309,28 @@ class TestTransforms:
         ]
         assert {out.stride() for out in outs} == {torch.empty_like(x).stride()}
 
-    def test_grad_for_each_sample(self, convs, inputs):
+    @pytest.mark.parametrize("in_dims", [(0, 0, 0, 0), (0, None, None, None)], ids=str)
+    @pytest.mark.parametrize("fusion", [UNFUSED, *SMALL], ids=str)
+    def test_grad_for_each_sample(self, kernel, device, inputs, fusion, in_dims):
         def gradient_of(conv):
             def loss(*arguments):
-                return sum(result.square().sum() for result in conv(*arguments))
+                return sum(result.sin().sum() for result in conv(*arguments))
 
             return torch.func.grad(loss, argnums=(0, 1, 2, 3))
 
-        batched = torch.vmap(gradient_of(convs[0]))(*inputs)
-        single = gradient_of(convs[0])(*(tensor[1] for tensor in inputs))
-        wanted = gradient_of(convs[1])(*(exact(tensor[1]) for tensor in inputs))
-        for in_batch, alone, want in zip(batched, single, wanted):
-            assert_close(in_batch[1], want)
-            assert_close(alone, want)
+        def written_out(x, weight, bias, states):
+            options = {"bias": bias, "initial_states": states, "activation": fusion.activation}
+            return replaced(fusion, oracle.conv, x, weight=weight, **options)
+
+        inputs[0] = Memory(device).values(3, 2, fusion.streams * 8, 12).to(device)
+        given = [tensor[1] if axis is None else tensor for tensor, axis in zip(inputs, in_dims)]
+        gradient = gradient_of(flat_conv(kernel, fusion))
+        batched = torch.vmap(gradient, in_dims)(*given)
+        single = gradient(*(tensor[1] for tensor in inputs))
+        wanted = torch.vmap(gradient_of(written_out), in_dims)(*map(exact, given))
+        for in_batch, alone, want in zip(batched, single, wanted, strict=True):
+            assert_close(in_batch, want)
+            assert_close(alone, want[1])
 
     def test_jvp(self, convs, inputs):
         point, direction = (tuple(tensor[index] for tensor in inputs) for index in (0, 1))

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from support import oracle
+from support.calls import flat_conv, leaves
 from support.cases import Conv, Prefill, Update, VarlenStates, for_oracle
 from support.draft_cases import Draft
+from support.fusions import MODELS, UNFUSED
 from support.graphs import capture
 from support.memory import Memory
 from support.oracle import assert_close, assert_same, exact
@@ -43,12 +45,12 @@ class Step:
             assert_close(got, want)
 
     def _run(self, conv, update, prefill, varlen_states, x, weight, states):
-        leaves = [tensor.detach().requires_grad_() for tensor in (x, weight, states)]
-        out, final = conv(*leaves[:2], initial_states=leaves[2], cu_seqlens=self.offsets)
+        learned = [tensor.detach().requires_grad_() for tensor in (x, weight, states)]
+        out, final = conv(*learned[:2], initial_states=learned[2], cu_seqlens=self.offsets)
         return (
             out.detach(),
             final.detach(),
-            *torch.autograd.grad((out, final), leaves, (x, states)),
+            *torch.autograd.grad((out, final), learned, (x, states)),
             *conv(x, weight, seq_idx=self.seq_idx),
             *update(x[..., :2], states.clone(), weight),
             *prefill(x, states.clone(), weight, cu_seqlens=self.offsets),
@@ -66,6 +68,33 @@ def test_a_graph_replays_with_new_values_and_offsets(kernel, target, layout, wid
             tensor.copy_(step.memory.values(*tensor.shape))
         step.offsets.copy_(torch.tensor([0, middle, 290]))
         step.check(replay())
+
+
+@pytest.mark.parametrize(("fusion", "channels", "width"), [(UNFUSED, 16, 4), *MODELS], ids=str)
+def test_a_graph_replays_the_same_bits(kernel, native, fusion, channels, width):
+    """With new values, forward and backward, so gradients are repeatable too."""
+    memory = Memory(native.device)
+    tensors = leaves(memory, (1, channels, 70), torch.bfloat16, width=width, fusion=fusion)
+    inputs = [each.detach() for each in tensors]
+    x, weight, _, states = inputs
+    offsets = memory.place([0, 70], torch.int32)
+    options = {"weight": weight, "activation": fusion.activation, "fuse": fusion.of(kernel)}
+
+    def step():
+        learned = [each.detach().requires_grad_() for each in inputs]
+        results, pool = flat_conv(kernel, fusion)(*learned), states.clone()
+        values = [result.detach() for result in results]
+        prefilled = kernel.causal_conv1d_prefill(x, pool, cu_seqlens=offsets, **options)
+        decoded = kernel.causal_conv1d_update(x[..., 0], pool, **options)
+        gradients = torch.autograd.grad(results, learned, values)
+        return *values, *gradients, *fusion.outputs(prefilled), *fusion.outputs(decoded), pool
+
+    replay = capture(step, native.device)
+    x.copy_(memory.values(*x.shape))
+    offsets[1] = 50
+    for got, want in zip(replay(), step(), strict=True):
+        assert want.isfinite().all()
+        assert_same(got, want)
 
 
 def test_a_graph_replays_drafts_with_new_trees_counts_and_padding(kernel, target):

@@ -4,16 +4,15 @@ import numpy as np
 import pytest
 import torch
 from torch._dynamo.decorators import mark_unbacked
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from support.calls import NAMES, POOL_NAMES, valid_call
+from support.calls import NAMES, POOL_NAMES, leaves, valid_call
+from support.fusions import SMALL, UNFUSED
 from support.memory import Memory
-from support.oracle import assert_close
+from support.oracle import assert_as_close, assert_close
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def compiled(function, backend="aot_eager"):
@@ -21,8 +20,7 @@ def compiled(function, backend="aot_eager"):
 
 
 def assert_all_close(results, wanted):
-    flatten = torch.utils._pytree.tree_leaves
-    for got, want in zip(flatten(results), flatten(wanted), strict=True):
+    for got, want in zip(tree_leaves(results), tree_leaves(wanted), strict=True):
         assert_close(got, want)
 
 
@@ -100,6 +98,19 @@ def test_a_layer_with_an_unbacked_length(kernel, device, keyword, cached):
     mark_unbacked(boundaries, boundaries.dim() - 1)
     layer, keywords = kernel.layers.causal_conv1d_fn(), {keyword: boundaries}
     assert_close(compiled(layer)(x, weight, **keywords), layer(x, weight, **keywords))
+
+
+def test_a_fuse_that_is_made_in_the_graph_and_an_unbacked_length(kernel, device):
+    def conv(x, weight):
+        return kernel.causal_conv1d_fn(x, weight, fuse=kernel.Split([4, 4], [2, None]))
+
+    def results(outs):
+        return *outs, *torch.autograd.grad(outs, (x, weight), outs)
+
+    x, weight, *_ = leaves(Memory(device), (1, 8, 6), torch.bfloat16)
+    mark_unbacked(x, 2)
+    for got, want in zip(results(compiled(conv)(x, weight)), results(conv(x, weight)), strict=True):
+        assert_as_close(got, want, want)
 
 
 def test_a_wrong_unbacked_size_is_caught_at_run_time(kernel, device):
@@ -184,10 +195,15 @@ def test_flops_are_those_of_conv1d(kernel, device, dilation, frozen):
     assert flops(lambda: ours().sum().backward()) == flops(lambda: theirs().sum().backward())
 
 
-@pytest.mark.parametrize("name", POOL_NAMES)
-def test_flops_with_a_pool(kernel, device, name):
-    function, arguments = valid_call(kernel, Memory(device), name)
-    assert flops(lambda: function(**arguments)) == 2 * arguments["x"].numel() * 4
+@pytest.mark.parametrize("fusion", [UNFUSED, *SMALL], ids=str)
+@pytest.mark.parametrize("name", ["fn", *POOL_NAMES])
+def test_flops_are_those_of_the_convolution(kernel, device, name, fusion):
+    function, arguments = valid_call(kernel, Memory(device), name, fusion=fusion)
+    forward = 2 * 4 * arguments["x"].numel() // fusion.streams
+    assert flops(lambda: function(**arguments)) == forward
+    if name == "fn":
+        arguments["x"].requires_grad_()
+        assert flops(lambda: tree_leaves(function(**arguments))[0].sum().backward()) == 2 * forward
 
 
 def test_the_first_counter_counts_though_it_is_imported_after_the_package(in_new_process):

@@ -2,6 +2,8 @@
 
 import torch
 
+from support.fusions import UNFUSED
+
 ROWS, CHANNELS, LENGTH, WIDTH, SLOTS = 2, 8, 12, 4, 5
 
 
@@ -12,7 +14,7 @@ def valid_call(
     layout="cl",
     dilation=1,
     length=LENGTH,
-    fusion=None,
+    fusion=UNFUSED,
     channels=CHANNELS,
     width=WIDTH,
 ):
@@ -23,16 +25,15 @@ def valid_call(
 
     history = (width - 1) * dilation
     rows = 1 if name in ("ragged", "prefill") else ROWS
-    streams = fusion.streams if fusion else 1
     shape, state_shape = (rows, channels, length), (ROWS, channels, history)
     conv = {
-        "x": memory.randn((rows, streams * channels, length), layout=layout),
+        "x": memory.randn((rows, fusion.streams * channels, length), layout=layout),
         "weight": memory.randn((channels, width)),
         "bias": memory.randn((channels,)),
     }
-    options = {"activation": "silu", "dilation": dilation}
-    if fusion:
-        options |= {"activation": fusion.activation, "fuse": fusion.of(kernel)}
+    options = {"activation": fusion.activation, "dilation": dilation}
+    if fusion != UNFUSED:
+        options["fuse"] = fusion.of(kernel)
     initial = {"initial_states": memory.randn(state_shape)}
     final = {"return_final_states": True, "final_states_out": memory.randn(state_shape)}
     ids = {"seq_idx": indices(*[[0] * length] * rows)}
@@ -77,6 +78,27 @@ def valid_call(
             {"x": memory.randn((length, channels)), "state_len": 3} | offsets,
         ),
     }[name]
+
+
+def leaves(memory, shape, dtype, layout="cl", width=4, dilation=1, sequences=None, fusion=UNFUSED):
+    """x, weight, bias and initial_states. `shape` is the convolution's."""
+    rows, channels, length = shape
+    states = sequences or rows, channels, (width - 1) * dilation
+    shapes = (rows, fusion.streams * channels, length), (channels, width), (channels,), states
+    return [memory.randn(shape, dtype, layout).requires_grad_() for shape in shapes]
+
+
+def flat_conv(kernel, fusion, **options):
+    """Takes `leaves`, and returns the outputs followed by the final states."""
+    options = {"activation": fusion.activation, "fuse": fusion.of(kernel)} | options
+
+    def conv(x, weight, bias, states):
+        out, final = kernel.causal_conv1d_fn(
+            x, weight, bias, initial_states=states, return_final_states=True, **options
+        )
+        return *fusion.outputs(out), final
+
+    return conv
 
 
 NAMES = ["fn", "ragged", "backward", "update", "prefill", "draft", "varlen_states"]

@@ -27,6 +27,16 @@ class Fusion:
         return (result,)
 
 
+class Unfused(Fusion):
+    reads_padding = False
+
+    def of(self, kernel):
+        return None
+
+    def around(self, conv, x):
+        return (conv(x),)
+
+
 class Gated(Fusion):
     streams = 3
     activation = None
@@ -74,6 +84,9 @@ class Split(Fusion):
         return h.flatten(1, 2).to(part.dtype)
 
 
+UNFUSED = Unfused()
+# One of each for 8 channels, whichever kernels serve them.
+SMALL = [Gated(), Residual(), Split((4, 3, 1), (2, None, 1), eps=0.1)]
 QKV = Split((128, 128, 128), (128, 128, None))
 # One of each, with the channels and the width that its fused kernels serve.
 MODELS = [(Gated(), 16, 3), (Residual(), 16, 4), (QKV, 384, 4)]
