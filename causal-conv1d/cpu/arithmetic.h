@@ -106,15 +106,18 @@ inline void with_activation(Activation activation, Body&& body) {
 
 inline int whole_vectors(int count) { return (count + kLanes - 1) & -kLanes; }
 
-inline void activate_all(Activation activation, float* sums, int count) {
+// Each caller of activation.h is flattened. Once GCC has spent its budget for inlining, it would
+// call an `activate` that was compiled without this ISA, for one element at a time: ten times
+// slower.
+[[gnu::flatten]] inline void activate_all(Activation activation, float* sums, int count) {
   with_activation(activation, [=](auto constant) {
     for (int at = 0; at < whole_vectors(count); ++at) sums[at] = activate<Math>(constant, sums[at]);
   });
 }
 
 // Turns the gradients of the outputs into those of `sums`, their values before the activation.
-inline void activation_backward(Activation activation, const float* sums, float* gradients,
-                                int count) {
+[[gnu::flatten]] inline void activation_backward(Activation activation, const float* sums,
+                                                 float* gradients, int count) {
   with_activation(activation, [=](auto constant) {
     for (int at = 0; at < whole_vectors(count); ++at) {
       gradients[at] = activation_gradient<Math>(constant, sums[at], gradients[at]);

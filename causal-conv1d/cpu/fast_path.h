@@ -18,8 +18,8 @@ struct Run {
 
 // Must round as `convolve` and `activate_all` do, so that both paths give the same bits.
 template <Activation kActivation, int kVectors, typename T>
-[[gnu::always_inline]] inline void convolve_fast(const Run& run, const float* filter, const T* x,
-                                                 T* out) {
+[[gnu::always_inline, gnu::flatten]] inline void convolve_fast(const Run& run, const float* filter,
+                                                               const T* x, T* out) {
   for (size_t byte = 0; byte < kVectors * kLanes * sizeof(T); byte += kCacheLineBytes) {
     fetch(reinterpret_cast<uintptr_t>(x) + run.x_ahead + byte);
     fetch(reinterpret_cast<uintptr_t>(out) + run.out_ahead + byte);
