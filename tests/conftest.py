@@ -164,12 +164,8 @@ def in_new_process(kernel):
 
 
 @pytest.fixture
-def check_released(kernel, tmp_path):
-    """A function that runs a script of `released/`, which must pass each file that matches.
-
-    Those files name the pip package's modules and ops, so the build gets its name and `_ops.py`.
-    """
-    released = Path(__file__).with_name("released")
+def as_installed(kernel, tmp_path):
+    """The environment of a process in which the build has the pip package's name and `_ops.py`."""
     package = shutil.copytree(kernel.__path__[0], tmp_path / "causal_conv1d")
     is_native = kernel.backend_for("cpu") == "cpu"
     libraries = {"cpu": (kernel._ops.ops.name, [])} if is_native else {}
@@ -177,11 +173,17 @@ def check_released(kernel, tmp_path):
         f"import torch\nLIBRARIES = {libraries}\nops = torch.ops.causal_conv1d\n"
         "add_op_namespace_prefix = 'causal_conv1d::{}'.format\n"
     )
+    return os.environ | {"PYTHONPATH": str(tmp_path)}
+
+
+@pytest.fixture
+def check_released(as_installed):
+    """A function that runs a script of `released/`, which must pass each file that matches."""
+    released = Path(__file__).with_name("released")
 
     def check(pattern, script, *arguments):
         command = [sys.executable, released / script, *arguments]
-        environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-        output = subprocess.run(command, env=environment, capture_output=True, text=True)
+        output = subprocess.run(command, env=as_installed, capture_output=True, text=True)
         assert output.returncode == 0, output.stderr
         files = {f"{path.parent.name}/{path.name}" for path in released.glob(f"*/{pattern}")}
         assert files and files <= set(output.stdout.split())

@@ -16,7 +16,7 @@ def examples(page):
     return [
         "\n" * text.count("\n", 0, match.start(1)) + textwrap.dedent(match[1])
         for match in re.finditer(r"```python\n(.*?)```", text, re.DOTALL)
-        if "from transformers" not in match[1]  # tests/integration runs those.
+        if not re.search("from (transformers|trl)", match[1])  # tests/integration runs those.
     ]
 
 

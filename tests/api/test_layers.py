@@ -8,9 +8,9 @@ pytestmark = pytest.mark.kernels_ci
 BOUNDARIES = {"seq_idx": [[0, 0, 1, 1, 1]], "cu_seqlens": [0, 2, 5], "cu_seq_lens_q": [0, 2, 5]}
 
 
-@pytest.fixture(params=["causal_conv1d_fn", "causal_conv1d_fn_undilated"])
-def convolve(request, kernel, device):
-    layer = getattr(kernel.layers, request.param)()
+@pytest.fixture
+def convolve(kernel, device):
+    layer = kernel.layers.causal_conv1d_fn()
 
     def convolve(x, wrap=lambda layer: layer, **keywords):
         for name, value in keywords.items():
@@ -29,13 +29,12 @@ def test_boundaries(convolve, name):
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize("name", BOUNDARIES)
-def test_inputs_from_a_cache_join_the_first_sequence(convolve, name, compiled):
+def test_inputs_from_a_cache_join_the_first_sequence(convolve, compiled):
     def wrap(layer):
         torch.compiler.reset()
         return torch.compile(layer, fullgraph=True, backend="eager") if compiled else layer
 
-    out = convolve([7, 8, 9, 1, 2, 3, 4, 5], wrap, **{name: BOUNDARIES[name]})
+    out = convolve([7, 8, 9, 1, 2, 3, 4, 5], wrap, seq_idx=BOUNDARIES["seq_idx"])
     assert out[3:] == [891, 912, 3, 34, 345]
 
 
@@ -45,12 +44,26 @@ def test_no_boundaries_and_a_dilation(convolve):
 
 
 @pytest.mark.parametrize("name", ["cu_seqlens", "cu_seq_lens_q"])
+def test_offsets_count_through_the_rows(convolve, name):
+    assert convolve([[1, 2, 3], [4, 5, 6]], **{name: [0, 2, 3, 6]}) == [1, 12, 3, 4, 45, 456]
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_the_layer_that_sees_the_cache_takes_the_rest_for_padding(kernel, device, rows):
+    conv1d = torch.nn.Conv1d(1, 1, 3, bias=False, device=device)
+    conv1d.weight.data = torch.tensor([[[100.0, 10, 1]]], device=device)
+    x, offsets = torch.arange(1.0, 7, device=device), torch.tensor([0, 3, 5], device=device)
+    layer = kernel.layers.causal_conv1d_forward()
+    out = layer(conv1d, x.view(rows, 1, -1), None, 0, cu_seq_lens_q=offsets)
+    assert out.flatten().tolist() == [1, 12, 123, 4, 45, 0]
+
+
+@pytest.mark.parametrize("name", ["cu_seqlens", "cu_seq_lens_q"])
 def test_boundaries_that_cannot_be_honoured_raise(convolve, device, name):
-    with pytest.raises(ValueError, match=f"batch size of 1 with {name}, got 2"):
-        convolve([[1, 2, 3]] * 2, **{name: [0, 2, 6]})
     with pytest.raises(TypeError, match=f"{name} must be a tensor"):
         convolve([1, 2, 3], **{name: (0, 3)})
-    for offsets in ([0, 2, 4], [1, 3], [0, 3, 2]) if device == "cpu" else ():
+    # The first may mean padding at the end, or an input from a cache at the start.
+    for offsets in ([0, 1, 2], [0, 2, 4], [1, 3], [0, 4, 3]) if device == "cpu" else ():
         with pytest.raises(ValueError, match=f"{name} must start at 0"):
             convolve([1, 2, 3], **{name: offsets})
 

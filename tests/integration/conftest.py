@@ -1,6 +1,7 @@
 """Several routes fall back to PyTorch in silence, so each test counts the kernel's calls."""
 
 import collections
+import copy
 import dataclasses
 import sys
 
@@ -21,10 +22,26 @@ def _exact_and_offline(monkeypatch):
 
 @pytest.fixture
 def nothing_else_installed(monkeypatch):
-    for package in ("causal_conv1d", "mamba_ssm", "fla"):
-        monkeypatch.setitem(sys.modules, package, None)
+    packages = ("causal_conv1d", "mamba_ssm", "fla")
+    for name in [*packages, *sys.modules]:
+        if name.partition(".")[0] in packages:
+            monkeypatch.setitem(sys.modules, name, None)
     with use_kernel_mapping({}, inherit_mapping=False):
         yield
+
+
+@pytest.fixture
+def pair(kernel, device):
+    """A function that returns a stock model of transformers, and a copy after `use_in`."""
+    from tiny_models import tiny_model  # The other libraries' tests need no transformers.
+
+    def pair(name):
+        stock = tiny_model(name, device)
+        model = copy.deepcopy(stock)
+        kernel.use_in(model)
+        return stock, model
+
+    return pair
 
 
 @pytest.fixture

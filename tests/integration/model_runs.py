@@ -1,16 +1,33 @@
 """What the tests do with a transformers model. Each run returns its results by name."""
 
-import inspect
+import dataclasses
 
 import torch
+from kernels import Mode, kernelize, use_kernel_mapping
 from transformers import DynamicCache
 
 NEW_TOKENS = 4
+LENGTHS = [5, 1, 2, 9]  # Of the samples in a packed row.
+
+
+@dataclasses.dataclass(frozen=True)
+class Repository:
+    layer: type
+
+    def load(self):
+        return self.layer
+
+
+def with_layers(model, device, **layers):
+    """Puts layers in place of transformers' functions or modules, as a hub kernel's would be."""
+    mapping = {name: {device: Repository(layer)} for name, layer in layers.items()}
+    with use_kernel_mapping(mapping, inherit_mapping=False):
+        return kernelize(model, mode=Mode.TRAINING)
 
 
 def tokens(device, length=11, rows=2):
     generator = torch.Generator().manual_seed(length)
-    return torch.randint(3, 96, (rows, length), generator=generator).to(device)
+    return torch.randint(3, 95, (rows, length), generator=generator).to(device)
 
 
 def train(model, ids, **options):
@@ -26,6 +43,27 @@ def gradients(model, logits):
     return dict(zip(parameters, values, strict=True))
 
 
+def marks_for(lengths, device, rows=1):
+    """Every way to mark the samples of a packed batch."""
+    lengths = torch.tensor(lengths)
+    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
+    ids = torch.repeat_interleave(lengths)
+    positions = torch.arange(len(ids)) - offsets[ids]
+    marks = {"position_ids": positions.view(rows, -1), "seq_idx": ids.int().view(rows, -1)}
+    marks |= {"cu_seq_lens_q": offsets, "cu_seqlens": offsets}
+    return {name: mark.to(device) for name, mark in marks.items()}
+
+
+def logits_and_gradients(model, logits):
+    return {"logits": logits, **gradients(model, logits)}
+
+
+def one_at_a_time(model, ids, lengths=LENGTHS):
+    samples = ids.reshape(1, -1).split(lengths, 1)
+    logits = torch.cat([model(sample, use_cache=False).logits for sample in samples], 1)
+    return logits_and_gradients(model, logits.unflatten(1, ids.shape)[0])
+
+
 def generate(model, ids, **options):
     result = model.eval().generate(
         ids,
@@ -39,19 +77,12 @@ def generate(model, ids, **options):
     return {"tokens": result.sequences, "logits": torch.stack(result.logits)}
 
 
-def cache_keyword(model):
-    """A new cache, under the name that this version of the model gives it."""
-    parameters = inspect.signature(model.forward).parameters
-    name = next(n for n in ("cache", "cache_params", "past_key_values") if n in parameters)
-    return name, DynamicCache(config=model.config)
-
-
 @torch.no_grad()
 def turns(model, inputs):
     """The results of each turn on one cache, and what that holds afterwards."""
-    (keyword, cache), results = cache_keyword(model.eval()), {}
+    cache, results = DynamicCache(config=model.eval().config), {}
     for turn, ids in enumerate(inputs):
-        results[f"turn {turn}"] = model(ids, use_cache=True, **{keyword: cache})[0]
+        results[f"turn {turn}"] = model(ids, use_cache=True, cache=cache)[0]
         for index, layer in enumerate(cache.layers):
             held = getattr(layer, "conv_states", {}) | {
                 "count": getattr(layer, "cumulative_length_linear", None)

@@ -4,15 +4,24 @@ import copy
 
 import pytest
 import torch
-from model_runs import NEW_TOKENS, assert_match, generate, tokens, train, turns
-from tiny_models import EVERY_MODEL, needs_forward, tiny_model
+from model_runs import (
+    LENGTHS,
+    NEW_TOKENS,
+    assert_match,
+    generate,
+    logits_and_gradients,
+    marks_for,
+    one_at_a_time,
+    tokens,
+    train,
+    turns,
+)
+from tiny_models import EVERY_MODEL, MULTIMODAL, tiny_model
+from torch.nn.functional import pad
 
 pytestmark = pytest.mark.usefixtures("nothing_else_installed")
 
-# As docs/integration.md says.
-PASS_NO_KEYWORDS = {"falcon_mamba", "inkling", "jamba", "mamba"}
-# An older transformers has other names for their settings.
-RENAMED = {"glm5_next", "qwen4_exp"}
+LANGUAGE_MODELS = [name for name in EVERY_MODEL if name != "liquid_codec"]
 
 
 def inputs_for(model, device, length=11, rows=2):
@@ -21,16 +30,11 @@ def inputs_for(model, device, length=11, rows=2):
     return torch.randn(rows, model.quantizer_out_proj.in_features, length, device=device)
 
 
-each_model = pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[needs_forward] * (name in RENAMED)) for name in EVERY_MODEL]
-)
-
-
 def test_the_search_finds_the_models():
-    assert {"lfm2", "mamba2", "qwen3_5", *PASS_NO_KEYWORDS} <= set(EVERY_MODEL)
+    assert {"lfm2", "mamba2", "qwen3_5"} <= set(LANGUAGE_MODELS) and len(LANGUAGE_MODELS) >= 27
 
 
-@each_model
+@pytest.mark.parametrize("name", EVERY_MODEL)
 def test_results_and_calls(name, device, kernel, calls):
     stock = tiny_model(name, device)
     model, inputs = copy.deepcopy(stock), inputs_for(stock, device)
@@ -60,21 +64,45 @@ def test_results_and_calls(name, device, kernel, calls):
         assert calls["update"] >= NEW_TOKENS - 1
 
 
-@needs_forward
-@each_model
-def test_position_ids_reach_every_convolution(name, device, kernel, monkeypatch):
-    model = tiny_model(name, device)
-    kernel.use_in(model)
-    seen, convolve = [], kernel._functions.causal_conv1d_fn
+def ways_to_mark(device, is_multimodal):
+    """Yields keywords, and the numbers of padding tokens before and after the samples."""
+    marks = marks_for(LENGTHS, device)
+    positions, ids = marks["position_ids"], marks["seq_idx"]
+    yield marks | {"attention_mask": torch.ones_like(ids)}, (0, 0)
+    for name, mark in marks.items():
+        yield {name: mark}, (0, 0)
+    for rows in (3, 4) if is_multimodal else ():
+        yield {"position_ids": positions.expand(rows, -1, -1)}, (0, 0)
 
-    def record(x, weight, bias, seq_idx, *arguments, **options):
-        seen.append(None if seq_idx is None else seq_idx.tolist())
-        return convolve(x, weight, bias, seq_idx, *arguments, **options)
+    mask = pad(torch.ones_like(ids), (2, 3))
+    yield {"position_ids": pad(positions, (2, 3)), "attention_mask": mask}, (2, 3)
+    ids = pad(ids + 1, (0, 2))  # As LlamaFactory builds its mask.
+    sees = ((ids[:, :, None] == ids[:, None]) & (ids[:, None] > 0)).tril()
+    mask = torch.where(sees, 0, torch.finfo(torch.float32).min)[:, None]
+    yield {"position_ids": pad(positions, (0, 2)), "attention_mask": mask}, (0, 2)
 
-    monkeypatch.setattr(kernel._functions, "causal_conv1d_fn", record)
-    inputs = inputs_for(model, device, length=6, rows=1)
-    steps = getattr(model.config, "upsampling_factor", 1)
-    seq_idx = [0] * 2 * steps + [1] * 4 * steps
-    positions = torch.tensor([[*range(2 * steps), *range(4 * steps)]], device=device)
-    model(inputs, position_ids=positions, use_cache=False)
-    assert seen and seen == [None if name in PASS_NO_KEYWORDS else [seq_idx]] * len(seen)
+
+@pytest.mark.parametrize("name", [*LANGUAGE_MODELS, *(f"multimodal {each}" for each in MULTIMODAL)])
+def test_each_packed_sample_gets_what_it_gets_alone(name, pair, device):
+    (stock, model), ids = pair(name), tokens(device, sum(LENGTHS), rows=1)
+    want = one_at_a_time(stock.train(), ids)
+    leaky = stock(ids, use_cache=False).logits
+    assert (leaky - want["logits"]).abs().max() > 0.01 * leaky.abs().max(), "a leak wouldn't show"
+
+    ways = ways_to_mark(device, is_multimodal="qwen3_5" in name or "qwen4" in name)
+    for index, (keywords, (before, after)) in enumerate(ways):
+        logits = model.train(index % 2 == 0)(input_ids=pad(ids, (before, after)), **keywords).logits
+        assert_match(logits_and_gradients(model, logits[:, before:][:, : ids.shape[1]]), want)
+
+
+@pytest.mark.parametrize("name", LANGUAGE_MODELS)
+def test_packed_rows_with_the_marks_of_trl(name, pair, device):
+    lengths, ids = [4, 3, 2, 5], tokens(device, 7)
+    (stock, model), marks = pair(name), marks_for(lengths, device, rows=2)
+    offsets = marks.pop("cu_seqlens")
+    marks["cu_seq_lens_q"] = torch.cat([offsets, offsets[-1:].repeat(3)])
+    if name.startswith(("qwen4", "glm5")):
+        with pytest.raises(ValueError, match="only in one row: flatten the batch"):
+            model(ids, **marks)
+    else:
+        assert_match(train(model, ids, **marks), one_at_a_time(stock.train(), ids, lengths))

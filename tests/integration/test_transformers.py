@@ -1,158 +1,230 @@
-"""transformers on the hub layers and on the installed package, against the stock model."""
+"""transformers picks this kernel by itself, and no model that runs without it breaks."""
 
-import inspect
-import re
-import textwrap
-from pathlib import Path
+import copy
+import subprocess
+import sys
 
 import pytest
 import torch
+import transformers
 from kernels import LayerRepository, Mode, kernelize, use_kernel_mapping
 from model_runs import (
     NEW_TOKENS,
+    Repository,
     assert_match,
     compile_forward,
     convolutions,
     generate,
-    gradients,
+    marks_for,
+    one_at_a_time,
     tokens,
     train,
 )
-from tiny_models import tiny_model
-from transformers.integrations import hub_kernels
-
-PAGE = Path(__file__).parents[2] / "docs/integration.md"
-LAYERS = ("causal_conv1d_fn", "causal_conv1d_update")
-MODELS = ("mamba", "mamba2", "falcon_h1", "qwen3_next", "lfm2", "lfm3", "qwen4_moe")
+from tiny_models import new_model, tiny_model
 
 pytestmark = pytest.mark.usefixtures("nothing_else_installed")
 
+PROGRAM = """
+import sys
+import kernels, torch, transformers
+{before}
+model_class = transformers.Lfm2ForCausalLM  # Its file imports the package.
+package = sys.modules["causal_conv1d"]
+{after}
+calls = []
+for name in ("causal_conv1d_fn", "causal_conv1d_update"):
+    def counted(*args, function=getattr(package, name), **kwargs):
+        calls.append(None)
+        return function(*args, **kwargs)
+    setattr(package._functions, name, counted)
 
-def through_hub(name, device):
-    repo = "kernels-community/causal-conv1d"
-    mapping = {
-        layer: {device: LayerRepository(repo, layer_name=layer, version=3)} for layer in LAYERS
-    }
-    with use_kernel_mapping(mapping, inherit_mapping=False):
-        return kernelize(tiny_model(name, device), mode=Mode.TRAINING | Mode.TORCH_COMPILE)
+def count(**options):
+    calls.clear()
+    model = model_class.from_pretrained(sys.argv[1], **options)
+    for switch in (lambda: model, model.train, model.eval):
+        switch()(torch.ones(1, 5, dtype=torch.long))
+    model.generate(torch.ones(1, 5, dtype=torch.long), min_new_tokens=2, max_new_tokens=2)
+    return len(calls)
+print(count(), count(use_kernels=False))
+"""
+FIRST = """
+import causal_conv1d
+assert "transformers.integrations.hub_kernels" not in sys.modules
+"""
+OWN_ENTRY = """
+class Own:
+    def load(self):
+        raise FileNotFoundError
+kernels.register_kernel_mapping({"causal_conv1d_forward": {"cpu": Own()}})
+"""
 
 
-@pytest.fixture(params=["hub", "installed"])
-def route(request):
-    return request.param
+@pytest.mark.parametrize(
+    ("before", "after", "switch", "count"),
+    [
+        pytest.param("", "", "", 5, id="pip install"),
+        pytest.param(FIRST, "package.register()", "", 5, id="imported first, then register"),
+        pytest.param("", "", "0", 0, id="turned off"),
+        pytest.param(OWN_ENTRY, "", "", 0, id="an entry of the user"),
+    ],
+)
+def test_in_a_new_process(before, after, switch, count, kernel, as_installed, tmp_path):
+    if kernel.backend_for("cpu") != "cpu":
+        pytest.skip("this build has no native library for the CPU")
+    tiny_model("lfm2", "cpu").save_pretrained(tmp_path / "model")
+    command = [sys.executable, "-c", PROGRAM.format(before=before, after=after), tmp_path / "model"]
+    environment = as_installed | {"CAUSAL_CONV1D_TRANSFORMERS": switch, "HF_HUB_OFFLINE": "1"}
+    output = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert output.stdout.split() == [str(count), "0"], output.stderr
 
 
 @pytest.fixture
-def load(route, device, install, monkeypatch):
-    def installed(name):
-        install()
-        # Transformers would keep CPU tensors from the package, and the route untested in CI.
-        monkeypatch.setitem(hub_kernels._PACKAGE_SUPPORTED_DEVICES, "causal_conv1d", (device,))
-        return tiny_model(name, device)
+def load(kernel, device, monkeypatch, tmp_path):
+    """A function that saves a stock model, and loads it after `register()`."""
 
-    return installed if route == "installed" else lambda name: through_hub(name, device)
+    def offline(repository):
+        raise FileNotFoundError  # So `kernels` falls back from transformers' own entries.
+
+    def load(stock):
+        stock.save_pretrained(tmp_path)
+        return type(stock).from_pretrained(
+            tmp_path, device_map=device, experts_implementation="batched_mm"
+        )
+
+    monkeypatch.setattr(LayerRepository, "load", offline)
+    kernel.register()
+    return load
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_trains_and_generates_as_the_stock_model(name, device, route, load, calls):
-    ids, short = tokens(device), tokens(device, length=2)
-    stock = tiny_model(name, device)
+@pytest.fixture(params=["register", "use_in"])
+def serve(request, kernel, load):
+    """A function that returns a copy of a stock model, on this kernel by either way."""
+
+    def with_use_in(stock):
+        model = copy.deepcopy(stock)
+        kernel.use_in(model)
+        return model
+
+    return load if request.param == "register" else with_use_in
+
+
+@pytest.mark.parametrize("name", ["mamba", "mamba2", "qwen3_next", "lfm2", "qwen4_moe"])
+def test_trains_and_generates_as_the_stock_model(name, device, load, calls):
+    ids, short, stock = tokens(device), tokens(device, length=2), tiny_model(name, device)
     wanted = train(stock, ids), generate(stock, ids), generate(stock, short)
     assert not calls
 
-    model = load(name)
-    # Transformers sends an installed package no dilated filter, and decodes one without an update.
-    served = convolutions(model, dilated=route == "hub")
+    model = load(stock)
+    served = convolutions(model)
     assert_match(train(model, ids), wanted[0])
     assert calls == {"forward": served, "backward": served}
     for prompt, want in zip((ids, short), wanted[1:], strict=True):
         calls.clear()
         assert_match(generate(model, prompt), want)
+        # transformers decodes a dilated filter without an update.
         assert calls["update"] == convolutions(model, dilated=False) * (NEW_TOKENS - 1)
         assert calls.total() == served * NEW_TOKENS
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("run", [generate, train])
-@pytest.mark.parametrize("name", MODELS[::-1])  # the slowest first
-def test_compiled(name, run, device, calls):
-    ids = tokens(device, length=5)
-    want = run(tiny_model(name, device), ids)
-    model = through_hub(name, device)
-    # Inductor takes several times as long, and gets the same ops from each model.
-    with_inductor = name == "lfm2" and (run is train or device == "cuda")
-    traced = compile_forward(model, "inductor" if with_inductor else "aot_eager")
-    assert_match(run(model, ids), want)
-    assert "conv.default" in traced
-    if run is train:
-        assert calls == {"forward": convolutions(model), "backward": convolutions(model)}
-    else:
-        assert "conv_update.default" in traced
-        assert calls.total() == convolutions(model) * NEW_TOKENS
+def test_it_stands_aside_without_a_native_library(kernel, device, load):
+    with kernel._backends.forced("pytorch"):
+        model = load(tiny_model("lfm2", device))
+        kernelize(model, mode=Mode.INFERENCE)  # This has fewer fallbacks than transformers allows.
+    assert not any("forward" in vars(f) for f in model.model.layers[0].conv._kernel_funcs.values())
 
 
-def test_compiles_whole_as_an_installed_package_or_a_layer(device, route, load, calls):
-    says_exporting = torch.compile(lambda x: x * torch.compiler.is_exporting(), backend="eager")
-    if route == "installed" and says_exporting(torch.ones(())):
-        pytest.skip("this torch reports an export while it compiles, so transformers uses PyTorch")
-    ids = tokens(device)
-    want = train(tiny_model("lfm3", device), ids)
-    model = load("lfm3")
-    torch.compiler.reset()
-    model.compile(fullgraph=True, backend="aot_eager")
-    assert_match(train(model, ids), want)
-    assert calls == {"forward": 1, "backward": 1}
+def test_it_stands_aside_for_another_signature(device, load, calls, monkeypatch):
+    stock = tiny_model("lfm2", device)
+    function = type(sys.modules[type(stock).__module__].causal_conv1d_forward).forward
+    signature = function.__signature__
+    fewer = signature.replace(parameters=list(signature.parameters.values())[:-1])
+    monkeypatch.setattr(function, "__signature__", fewer)
+    train(load(stock), tokens(device))
+    assert calls == {"forward": 1, "backward": 1}  # Through the inner function, which still fits.
+
+
+def test_an_engine_that_maps_the_same_name_comes_first(device, load, calls):
+    class Engine(torch.nn.Module):
+        def forward(self, conv1d, x, cache, layer_idx, activation=None, state_idx=0, **kwargs):
+            return x
+
+    with use_kernel_mapping({"causal_conv1d_forward": {device: Repository(Engine)}}):
+        load(tiny_model("lfm2", device))(tokens(device))
+    assert not calls
+
+
+def test_an_activation_that_the_kernel_lacks(serve, device, calls):
+    stock, ids = new_model("mamba2", hidden_act="gelu").to(device), tokens(device)
+    model = serve(stock)
+    assert_match(train(model, ids), train(stock, ids))
+    assert_match(generate(model, ids), generate(stock, ids))
+    assert calls == {"forward": 2, "backward": 1, "update": NEW_TOKENS - 1}
+
+
+def test_a_filter_that_is_too_wide_for_the_kernel(serve, device):
+    stock, ids = new_model("lfm2", conv_L_cache=257).to(device), tokens(device)
+    assert_match(generate(serve(stock), ids), generate(stock, ids))
 
 
 @pytest.mark.parametrize("keyword", ["seq_idx", "cu_seqlens", "cu_seq_lens_q"])
-@pytest.mark.parametrize("name", ["lfm2", "lfm3"])
-def test_packed_sequences_equal_separate_ones(name, keyword, device, route, load, calls):
-    if route == "installed" and keyword == "cu_seq_lens_q":
-        pytest.skip("transformers drops this keyword before it calls an installed package")
-    lengths = [9, 1, 2, 12]
-    ids = tokens(device, sum(lengths), rows=1)
-    stock = tiny_model(name, device).train()
-    logits = torch.cat([stock(part, use_cache=False).logits for part in ids.split(lengths, 1)], 1)
-    want = {"logits": logits, **gradients(stock, logits)}
-
-    positions = torch.cat([torch.arange(length) for length in lengths])[None].to(device)
-    seq_idx = ((positions == 0).cumsum(1) - 1).int()
-    offsets = torch.tensor([0, *lengths], device=device).cumsum(0).int()
-    boundaries = {keyword: seq_idx if keyword == "seq_idx" else offsets}
-    assert_match(train(load(name), ids, position_ids=positions, **boundaries), want)
+def test_marks_that_reach_the_convolution(keyword, device, load, calls):
+    lengths, ids, stock = [4, 3, 2, 5], tokens(device, 7), tiny_model("lfm2", device)
+    marks = marks_for(lengths, device, rows=2)
+    got = train(load(stock), ids, position_ids=marks["position_ids"], **{keyword: marks[keyword]})
+    assert_match(got, one_at_a_time(stock, ids, lengths))
     assert calls == {"forward": 1, "backward": 1}
 
 
-def test_ids_with_a_cache_and_a_prompt_shorter_than_the_filter(device, calls):
-    ids = tokens(device, length=2)
-    want = tiny_model("lfm3", device).eval()(ids, use_cache=True).logits
-    got = through_hub("lfm3", device).eval()(ids, use_cache=True, seq_idx=torch.zeros_like(ids))
-    assert_match({"logits": got.logits}, {"logits": want})
-    assert calls == {"forward": 1}
+def test_the_installed_function_gets_the_offsets(device, install, monkeypatch):
+    """transformers' way where no layer is mapped. It would keep CPU tensors from the package."""
+    hub_kernels = transformers.integrations.hub_kernels
+    monkeypatch.setitem(hub_kernels._PACKAGE_SUPPORTED_DEVICES, "causal_conv1d", (device,))
+    install()
+    decorate = hub_kernels.use_kernel_func_from_hub_with_fallback
+    function = decorate("causal_conv1d_fn", "causal_conv1d")(lambda: None)
+    x, weight = torch.ones(1, 1, 5, device=device), torch.ones(1, 3, device=device)
+    out = function(x, weight, cu_seq_lens_q=marks_for([2, 3], device)["cu_seq_lens_q"], other=0)
+    assert out.flatten().tolist() == [1, 2, 1, 2, 3]
 
 
-def test_the_hub_kernels_entries_in_the_docs(device, calls, monkeypatch, tmp_path):
-    entries = re.search(r"```text\n(for name.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)[
-        1
-    ]
-    source = textwrap.dedent(inspect.getsource(hub_kernels._build_kernel_mapping))
-    before, mark, after = source.partition("    # RMS Norm\n")
-    exec(
-        before + textwrap.indent(entries, "    ") + mark + after, names := vars(hub_kernels).copy()
+@pytest.mark.parametrize("run", [generate, train])
+def test_compiled(run, device, load, calls):
+    ids, stock = tokens(device, length=5), tiny_model("lfm2", device)
+    model = load(stock)
+    traced = compile_forward(model, "aot_eager")
+    assert_match(run(model, ids), run(stock, ids))
+    assert "conv.default" in traced and calls.total() == (2 if run is train else NEW_TOKENS)
+
+
+def test_an_export_has_only_core_ops(serve, device):
+    stock, ids = tiny_model("lfm2", device).eval(), tokens(device)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+    program = torch.export.export(serve(stock), (), inputs).run_decompositions()
+    ops = [node.target for node in program.graph.nodes if hasattr(node.target, "namespace")]
+    assert {op.namespace for op in ops} == {"aten"}
+    assert ops.count(torch.ops.aten.convolution.default) == 1
+    assert_match({"logits": program.module()(**inputs).logits}, {"logits": stock(**inputs).logits})
+
+
+def test_an_exported_model_keeps_samples_apart(pair, device):
+    (stock, model), lengths, ids = pair("lfm2"), [4, 3, 2, 5], tokens(device, 7)
+    inputs = {"input_ids": ids, "use_cache": False}
+    steps, marks = torch.ones_like(ids).cumsum(1), marks_for(lengths, device, rows=2)
+    program = torch.export.export(model.eval(), (), inputs | {"position_ids": steps})
+    assert not any("causal_conv1d" in str(node.target) for node in program.graph.nodes)
+    logits = program.module()(**inputs, position_ids=marks["position_ids"]).logits
+    assert_match({"logits": logits}, {"logits": one_at_a_time(stock, ids, lengths)["logits"]})
+
+
+@torch.no_grad()
+def test_the_onnx_exporter_of_transformers(serve, device):
+    from transformers.exporters import OnnxConfig, OnnxExporter
+
+    stock, ids = tiny_model("lfm2", device).eval(), tokens(device)
+    mask = torch.ones_like(ids)
+    inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": mask.cumsum(1)}
+    program = OnnxExporter().export(serve(stock), dict(inputs), OnnxConfig())
+    assert [node.op_type for node in program.program.graph].count("Conv") == 1
+    assert_match(
+        {"logits": program(**inputs).logits.to(device)}, {"logits": stock(**inputs).logits}
     )
-    layers = ("causal_conv1d_forward", *LAYERS)
-    mapping = {
-        layer: names["_build_kernel_mapping"]()[layer] for layer in layers
-    }  # The rest download.
-    monkeypatch.setattr(hub_kernels, "_KERNEL_MAPPING_CACHE", mapping)
-    for layer in layers:
-        assert mapping[layer]["rocm"] == mapping[layer]["cuda"] == mapping[layer]["cpu"]
-
-    ids, stock = tokens(device), tiny_model("lfm2", device)
-    wanted = generate(stock, ids), train(stock, ids)
-    stock.save_pretrained(tmp_path)
-    with torch.device(device):
-        model = type(stock).from_pretrained(tmp_path, use_kernels=True)
-    assert_match(generate(model, ids), wanted[0])
-    assert_match(train(model, ids), wanted[1])
-    assert calls == {"forward": 2, "backward": 1, "update": NEW_TOKENS - 1}

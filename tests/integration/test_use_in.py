@@ -1,58 +1,39 @@
 """What `use_in` promises, and its hub layer."""
 
+import contextlib
 import copy
 import functools
-import importlib
 import inspect
 import pickle
-import re
-from itertools import product
-from pathlib import Path
-from types import MethodType
+import sys
 
+import accelerate
+import peft
 import pytest
 import torch
 import transformers
-from kernels import LayerRepository, Mode, kernelize, use_kernel_mapping
+from kernels import Mode
 from model_runs import (
+    LENGTHS,
     NEW_TOKENS,
+    Repository,
     assert_match,
-    cache_keyword,
     compile_forward,
     generate,
     gradients,
+    marks_for,
+    one_at_a_time,
     tokens,
     train,
     turns,
+    with_layers,
 )
-from tiny_models import needs_forward, tiny_model
+from tiny_models import new_model, tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 pytestmark = pytest.mark.usefixtures("nothing_else_installed")
 
-PAGE = Path(__file__).parents[2] / "docs/integration.md"
-LENGTHS = [9, 1, 2, 12]
-
 gated_and_not = pytest.mark.parametrize("name", ["lfm2", "qwen3_5"])
-
-
-@pytest.fixture
-def pair(kernel, device):
-    """A function that returns a stock model, and a copy that uses the kernel."""
-
-    def pair(name):
-        stock = tiny_model(name, device)
-        model = copy.deepcopy(stock)
-        kernel.use_in(model)
-        return stock, model
-
-    return pair
-
-
-def with_hub_layer(model, layer, device):
-    repository = LayerRepository("kernels-community/causal-conv1d", layer_name=layer, version=3)
-    with use_kernel_mapping({layer: {device: repository}}, inherit_mapping=False):
-        return kernelize(model, mode=Mode.TRAINING | Mode.TORCH_COMPILE)
 
 
 class Ops(TorchDispatchMode):
@@ -65,7 +46,6 @@ class Ops(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-@needs_forward
 def test_returns_what_it_replaced_and_the_same_again(kernel, device):
     wanted = {
         "lfm2": {"model.layers.0.conv": ("Lfm2ShortConv.forward",)},
@@ -81,7 +61,7 @@ def test_returns_what_it_replaced_and_the_same_again(kernel, device):
         classes = [type(module) for module in model.modules()]
         assert kernel.use_in(model) == want
         assert classes == [type(module) for module in model.modules()]
-        assert len(model.model._forward_pre_hooks) == 1
+        assert len(model.model.layers[0]._forward_pre_hooks) == 1
 
 
 def test_nothing_to_replace(kernel):
@@ -89,19 +69,6 @@ def test_nothing_to_replace(kernel):
         kernel.use_in(torch.nn.Sequential(torch.nn.Conv1d(4, 4, 4), kernel.CausalConv1d(4)))
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got str"):
         kernel.use_in("LiquidAI/LFM2-350M")
-
-
-@gated_and_not
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
-def test_a_copy_uses_the_kernel_and_its_own_weights(name, duplicate, pair, device, calls):
-    (stock, model), batch = pair(name), packed_batch(device)
-    want = train(model, batch["input_ids"], position_ids=batch["position_ids"])
-    twin = duplicate(model)
-    for parameter in model.parameters():
-        torch.nn.init.zeros_(parameter)
-    assert_match(train(twin, batch["input_ids"], position_ids=batch["position_ids"]), want)
-    train(type(stock)(stock.config).to(device), batch["input_ids"])
-    assert calls == {"forward": 2, "backward": 2}
 
 
 def test_a_saved_model_loads_as_a_stock_one(pair, device, calls, tmp_path):
@@ -112,7 +79,6 @@ def test_a_saved_model_loads_as_a_stock_one(pair, device, calls, tmp_path):
     assert not calls
 
 
-@needs_forward
 @gated_and_not
 def test_other_hub_kernels_stay_through_train_and_eval(name, kernel, device, calls):
     norms = []
@@ -122,17 +88,13 @@ def test_other_hub_kernels_stay_through_train_and_eval(name, kernel, device, cal
             norms.append(None)
             return type(self).forward(self, hidden_states)
 
-    class Repository:
-        def load(self):
-            return Norm
-
     model = tiny_model(name, device)
     layer_name = (
         model.model.layers[0]
         .get_submodule("ffn_norm" if name == "lfm2" else "input_layernorm")
         .kernel_layer_name
     )
-    mapping = {layer_name: {device: Repository()}}
+    mapping = {layer_name: {device: Repository(Norm)}}
     model.kernel_config = transformers.KernelConfig(mapping, inherit_mapping=False)
     model.set_use_kernels(True)
     kernel.use_in(model)
@@ -142,7 +104,6 @@ def test_other_hub_kernels_stay_through_train_and_eval(name, kernel, device, cal
         assert norms and calls.pop("forward") == 1
 
 
-@needs_forward
 @gated_and_not
 def test_it_comes_before_the_default_hub_convolution(
     name, kernel, device, calls, monkeypatch, tmp_path
@@ -157,11 +118,7 @@ def test_it_comes_before_the_default_hub_convolution(
             hub_calls.append(None)
             return hidden_states
 
-    class Repository:
-        def load(self):
-            return Convolution
-
-    mapping = {"causal_conv1d_fn": {device: Repository()}}
+    mapping = {"causal_conv1d_fn": {device: Repository(Convolution)}}
     monkeypatch.setattr("transformers.integrations.hub_kernels._KERNEL_MAPPING_CACHE", mapping)
     stock, ids = tiny_model(name, device), tokens(device)
     stock.save_pretrained(tmp_path)
@@ -200,43 +157,6 @@ def test_a_copy_keeps_a_later_subclass(pair):
     assert type(copy.deepcopy(block)) is type(block)
 
 
-@gated_and_not
-def test_needs_no_kernels_library(name, pair, device, calls, monkeypatch):
-    for module, decorator in product(
-        ["transformers.integrations", "transformers.integrations.hub_kernels"],
-        ["use_kernel_forward_from_hub", "use_kernelized_func"],
-    ):
-        monkeypatch.setattr(importlib.import_module(module), decorator, lambda _: lambda f: f)
-    stock, model = pair(name)
-    assert inspect.isfunction(inspect.getmodule(stock).causal_conv1d_fn)
-    assert_match(generate(model, tokens(device)), generate(stock, tokens(device)))
-    assert calls == {"forward": 1, "update": NEW_TOKENS - 1}
-
-
-def test_keeps_the_hooks_of_a_device_map(kernel, device, calls):
-    """As accelerate sets them: on the block, and on its filter, whose weights may be offloaded."""
-    model, events = tiny_model("lfm2", device), []
-    block = model.model.layers[0].conv
-
-    class Hook:
-        def pre_forward(self, module):
-            events.append("load")
-
-        def post_forward(self, module, output):
-            events.append("offload")
-
-    def hooked(self, *args, **kwargs):
-        events.append("move")
-        return self._old_forward(*args, **kwargs)
-
-    block.conv._hf_hook = Hook()
-    block._old_forward, block.forward = block.forward, MethodType(hooked, block)
-    kernel.use_in(model)
-    model(tokens(device))
-    assert events == ["move", "load", "offload"]
-    assert calls == {"forward": 1}
-
-
 @pytest.mark.parametrize(("name", "run"), [("lfm2", generate), ("qwen3_5", train)])
 def test_compiled(name, run, pair, device, calls):
     (stock, model), ids = pair(name), tokens(device, length=5)
@@ -246,7 +166,6 @@ def test_compiled(name, run, pair, device, calls):
     assert calls.total() == (2 if run is train else NEW_TOKENS)
 
 
-@needs_forward
 @pytest.mark.parametrize("name", ["lfm2", "lfm2_moe", "lfm3"])
 def test_lfm_blocks_are_fused(name, pair, kernel, device, monkeypatch):
     fusions = []
@@ -261,55 +180,18 @@ def test_lfm_blocks_are_fused(name, pair, kernel, device, monkeypatch):
     assert fusions == [kernel.Gated()] * NEW_TOKENS
 
 
-@needs_forward
 @pytest.mark.parametrize("name", ["lfm2", "lfm3"])
-def test_fusing_changes_no_bit(name, pair, device):
+def test_fusing_changes_no_bit(name, pair, kernel, device):
     """In bfloat16, which the fused GPU kernels serve."""
     stock, fused = (model.bfloat16() for model in pair(name))
-    unfused = with_hub_layer(stock, "causal_conv1d_forward", device)
+    unfused = with_layers(stock, device, causal_conv1d_forward=kernel.layers.causal_conv1d_forward)
     chunks = tokens(device, length=40).split([2, 28, 1, 9], 1)
     torch.testing.assert_close(turns(fused, chunks), turns(unfused, chunks), rtol=0, atol=0)
 
 
-@needs_forward
-@pytest.mark.parametrize(
-    ("name", "old", "new", "has_source"),
-    [
-        ("Lfm2ShortConv", "B * x", "B * x.tanh()", True),
-        ("Lfm2ShortConv", "B * x", "B * x.tanh()", False),
-        ("apply_mask_to_padding_states", "return hidden_states", "return 2 * hidden_states", True),
-    ],
-)
-def test_an_unknown_lfm_block_gets_the_unfused_layer(
-    name, old, new, has_source, kernel, device, calls, tmp_path
-):
-    stock, path = tiny_model("lfm2", device), tmp_path / "later.py"
-    source = inspect.getsource(getattr(inspect.getmodule(stock), name)).replace(old, new)
-    if has_source:
-        path.write_text(source)
-    exec(compile(source, path, "exec"), vars(inspect.getmodule(stock)))
-    stock = type(stock)(stock.config).to(device)
-    model = copy.deepcopy(stock)
-    assert kernel.use_in(model) == {"model.layers.0.conv": ("causal_conv1d_forward",)}
-    assert_match(train(model, tokens(device)), train(stock, tokens(device)))
-    assert calls == {"forward": 1, "backward": 1}
-
-
-@needs_forward
-@gated_and_not
-def test_the_hub_layer(name, device, calls):
-    stock, ids = tiny_model(name, device), tokens(device)
-    model = with_hub_layer(copy.deepcopy(stock), "causal_conv1d_forward", device)
-    chunks = ids.split([2, 8, 1], 1)
-    assert_match(train(model, ids), train(stock, ids))
-    assert_match(turns(model, chunks), turns(stock, chunks))
-    assert calls == {"forward": 3, "backward": 1, "update": 1}
-
-
-@needs_forward
 def test_a_second_turn_joins_nothing_and_stays_channel_last(kernel, device):
     conv1d = torch.nn.Conv1d(8, 8, 4, groups=8, device=device)
-    _, cache = cache_keyword(tiny_model("lfm2", device))
+    cache = transformers.DynamicCache(config=tiny_model("lfm2", device).config)
     for _ in range(2):
         x = torch.randn(2, 16, 8, device=device).mT.requires_grad_()
         with Ops() as ops:
@@ -319,16 +201,15 @@ def test_a_second_turn_joins_nothing_and_stays_channel_last(kernel, device):
         assert torch.autograd.grad(out, x, torch.ones_like(out))[0].mT.is_contiguous()
 
 
-@needs_forward
 @pytest.mark.parametrize(("compiled", "lengths"), [(False, [6, 4, 1]), (True, [6, 5])])
 def test_gradients_cross_turns(compiled, lengths, pair, device):
     def run(model):
-        (keyword, cache), ids = cache_keyword(model), tokens(device)
+        cache, ids = transformers.DynamicCache(config=model.config), tokens(device)
         block, x = model.model.layers[0].conv, model.model.embed_tokens(ids)
         if compiled and model is not stock:
             torch.compiler.reset()
             block = torch.compile(block, fullgraph=True, backend="aot_eager")
-        out = torch.cat([block(part, **{keyword: cache}) for part in x.split(lengths, 1)], 1)
+        out = torch.cat([block(part, cache=cache) for part in x.split(lengths, 1)], 1)
         return {"out": out, **gradients(model, out)}
 
     stock, model = pair("lfm2")
@@ -339,16 +220,14 @@ def test_gradients_cross_turns(compiled, lengths, pair, device):
 def test_a_cache_that_records_its_past(name, pair, device):
     @torch.no_grad()
     def run(model):
-        (keyword, cache), results = cache_keyword(model.eval()), {}
-        cache.activate_past_recording(**keeps_recurrent_states)
+        cache, results = transformers.DynamicCache(config=model.eval().config), {}
+        cache.activate_past_recording(recurrent_states_to_keep=3)
         for turn, (length, rejected) in enumerate([(1, 0), (1, 0), (6, 3), (1, 1), (4, 0)]):
-            results[turn] = model(tokens(device, length), **{keyword: cache}).logits
+            results[turn] = model(tokens(device, length), cache=cache).logits
             cache.crop(-rejected)
         return results
 
     stock, model = pair(name)
-    is_recent = hasattr(transformers.Cache, "get_recurrent_states_to_keep")
-    keeps_recurrent_states = {"recurrent_states_to_keep": 3} if is_recent else {}
     assert_match(run(model), run(stock))
 
 
@@ -368,44 +247,11 @@ def test_assisted_generation(pair, device, calls):
     assert calls.keys() == {"forward"}
 
 
-def packed_batch(device, **options):
-    samples = tokens("cpu", sum(LENGTHS), rows=1)[0].split(LENGTHS)
-    batch = transformers.DataCollatorWithFlattening(**options)([{"input_ids": s} for s in samples])
-    del batch["labels"]
-    return {k: v.to(device) if torch.is_tensor(v) else v for k, v in batch.items()}
-
-
-def one_at_a_time(model, ids):
-    logits = torch.cat([model(part, use_cache=False).logits for part in ids.split(LENGTHS, 1)], 1)
-    return {"logits": logits, **gradients(model, logits)}
-
-
-@pytest.mark.parametrize(
-    ("flash", "seq_idx", "start"), [*product([False, True], [False, True], [0, 2])]
-)
-def test_each_collated_sample_gets_its_own_logits(flash, seq_idx, start, pair, device):
-    options = {"return_flash_attn_kwargs": flash, "return_seq_idx": seq_idx}
-    batch = packed_batch(device, **options, position_ids_start=start)
-    (stock, model), ids = pair("lfm2"), batch.pop("input_ids")
-    assert_match(train(model, ids, **batch), one_at_a_time(stock, ids))
-
-
-@needs_forward
-@pytest.mark.parametrize("option", ["return_flash_attn_kwargs", "return_seq_idx"])
-def test_boundaries_without_position_ids(option, pair, device):
-    batch = packed_batch(device, return_position_ids=False, **{option: True})
-    (stock, model), ids = pair("lfm2"), batch.pop("input_ids")
-    for each in (stock, model):  # Only position_ids would cut the attention.
-        del each.model.layers[1]
-    assert_match(train(model, ids, **batch), one_at_a_time(stock, ids))
-
-
-@needs_forward
 @pytest.mark.parametrize("keyword", ["seq_idx", "cu_seq_lens_q"])
 def test_a_cache_continues_into_the_first_packed_sequence(keyword, kernel, device):
     conv1d = torch.nn.Conv1d(1, 1, 3, bias=False, device=device)
     conv1d.weight.data = torch.tensor([[[100.0, 10, 1]]], device=device)
-    _, cache = cache_keyword(tiny_model("lfm2", device))
+    cache = transformers.DynamicCache(config=tiny_model("lfm2", device).config)
     layer, x = (
         kernel.layers.causal_conv1d_forward(),
         torch.arange(1.0, 6, device=device)[None, None],
@@ -416,68 +262,114 @@ def test_a_cache_continues_into_the_first_packed_sequence(keyword, kernel, devic
     assert out.flatten().tolist() == [451, 512, 3, 34, 345]
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_boundaries_survive_checkpointing(reentrant, pair, device):
-    (stock, model), batch = pair("lfm2"), packed_batch(device)
-    want = one_at_a_time(stock, batch["input_ids"])
-    model.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
-    logits = model(**batch).logits  # Checkpointing turns the default cache off.
-    model(tokens(device), position_ids=tokens(device))  # Other boundaries, before the backward.
-    logits.sin().sum().backward()
-    assert_match({"logits": logits} | {n: p.grad for n, p in model.named_parameters()}, want)
+@pytest.mark.parametrize("name", ["lfm2", "qwen3_5", "mamba", "jamba"])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_uses_the_kernel_and_its_own_weights(name, duplicate, pair, device, calls):
+    (stock, model), ids = pair(name), tokens(device, sum(LENGTHS), rows=1)
+    twin, want = duplicate(model), one_at_a_time(stock, ids)
+    for parameter in model.parameters():
+        torch.nn.init.zeros_(parameter)
+    assert not calls
+    assert_match(train(twin, ids, position_ids=marks_for(LENGTHS, device)["position_ids"]), want)
+    assert calls["forward"] == calls["backward"] > 0
 
 
-def test_boundaries_compile_whole(pair, device):
-    """A host sync would break the graph."""
-    (stock, model), batch = pair("lfm2"), packed_batch(device)
-    torch.compiler.reset()
-    model.compile(fullgraph=True, backend="aot_eager")
-    ids = batch.pop("input_ids")
-    assert_match(train(model, ids, **batch), one_at_a_time(stock, ids))
+@pytest.mark.parametrize("name", ["lfm2", "mamba"])
+@torch.no_grad()
+def test_offloaded_weights(name, kernel, device, calls):
+    model, ids = tiny_model(name, device).eval(), tokens(device, sum(LENGTHS), rows=1)
+    want = torch.cat([model(sample).logits for sample in ids.split(LENGTHS, 1)], 1)
+    accelerate.cpu_offload(model, execution_device=torch.device(device))
+    kernel.use_in(model)
+    got = model(ids, seq_idx=marks_for(LENGTHS, device)["seq_idx"]).logits
+    assert_match({"logits": got}, {"logits": want})
+    assert calls["forward"]
 
 
-def test_positional_ids_that_rows_share(pair, device):
-    (stock, model), batch = pair("lfm2"), packed_batch(device)
-    ids = tokens(device, sum(LENGTHS), rows=3)
-    hidden = model.model(ids, None, batch["position_ids"], use_cache=False)[0]
-    assert_match({"logits": model.lm_head(hidden)}, {"logits": one_at_a_time(stock, ids)["logits"]})
+@pytest.mark.parametrize(
+    ("name", "old", "new", "is_fused"),
+    [
+        ("Lfm2ShortConv", "B * x", "(B * x)  # gated", True),
+        ("apply_mask_to_padding_states", "Tunes out", "Hides", True),
+        ("Lfm2ShortConv", "B * x", "B * x.tanh()", False),
+        ("apply_mask_to_padding_states", "return hidden_states", "return 2 * hidden_states", False),
+    ],
+)
+def test_a_later_lfm_block(name, old, new, is_fused, kernel, device, monkeypatch, tmp_path):
+    file, path = transformers.models.lfm2.modeling_lfm2, tmp_path / "later.py"
+    source = inspect.getsource(getattr(file, name))
+    assert old in source
+    path.write_text(source.replace(old, new))
+    block_class = type("Lfm2ShortConv", (file.Lfm2ShortConv,), {"__module__": file.__name__})
+    monkeypatch.setattr(file, "Lfm2ShortConv", block_class)
+    monkeypatch.setattr(file, name, None)
+    exec(compile(path.read_text(), path, "exec"), vars(file))
+    stock = new_model("lfm2").to(device)
+    model = copy.deepcopy(stock)
+    with contextlib.nullcontext() if is_fused else pytest.warns(RuntimeWarning, match="unfused"):
+        (replaced,) = kernel.use_in(model).values()
+    assert replaced == ("Lfm2ShortConv.forward" if is_fused else "causal_conv1d_forward",)
+    assert_match(train(model, tokens(device)), train(stock, tokens(device)))
 
 
 @gated_and_not
-def test_padded_cached_and_unpacked_calls_keep_their_results(name, pair, device):
-    (stock, model), ids = pair(name), tokens(device)
-    steps = torch.arange(11, device=device).expand(2, -1)
-    mask = (steps >= torch.tensor([[0], [4]], device=device)).long()
-    for options in (
-        {"position_ids": steps + 5},
-        {"position_ids": steps % 4, "attention_mask": mask},
-        {"position_ids": steps % 4, "use_cache": True},
-        {"position_ids": steps % 4, "use_cache": None},
-    ):
-        with torch.no_grad():
-            got, want = (each(ids, **{"use_cache": False} | options)[0] for each in (model, stock))
-        assert_match({"logits": got}, {"logits": want})
+@pytest.mark.parametrize("is_patched_first", [False, True])
+def test_a_trainers_patch_of_the_block_runs(
+    name, is_patched_first, kernel, device, calls, monkeypatch
+):
+    model, ids, shapes = tiny_model(name, device), tokens(device, sum(LENGTHS), rows=1), []
+    want = one_at_a_time(model, ids)
+    cls = next(
+        type(m) for m in model.modules() if "causal_conv1d_fn" in vars(m).get("_kernel_funcs", ())
+    )
+    stock_forward = cls.forward
+
+    @functools.wraps(stock_forward)
+    def forward(self, hidden_states, cache=None, attention_mask=None, **ignored):
+        shapes.append(hidden_states.shape)
+        return stock_forward(self, hidden_states, cache, attention_mask)
+
+    steps = [lambda: kernel.use_in(model), lambda: monkeypatch.setattr(cls, "forward", forward)]
+    for step in steps[:: -1 if is_patched_first else 1]:
+        step()
+    assert_match(train(model, ids, position_ids=marks_for(LENGTHS, device)["position_ids"]), want)
+    assert calls["forward"] == len(shapes) > 0
 
 
-def test_only_the_text_row_of_multimodal_ids_cuts(pair, device):
-    (stock, model), ids = pair("qwen3_5"), tokens(device)
-    steps = torch.arange(11, device=device).expand(2, -1)
-    packed, grid = steps % 4, steps // 3
+def test_a_block_that_a_hub_kernel_replaces(kernel, device, calls):
+    """As Qwen3.5's is on GB10 and Strix Halo."""
 
-    def logits(model, *rows):
-        positions = torch.stack(rows).squeeze(0)
-        return {"logits": model(ids, position_ids=positions, use_cache=False).logits}
+    class Whole(torch.nn.Module):
+        def forward(self, hidden_states, cache=None, attention_mask=None, **kwargs):
+            return hidden_states
 
-    for rows in ([grid] * 3, [steps, grid, grid, grid]):
-        assert_match(logits(model, *rows), logits(stock, *rows))
-    assert_match(logits(model, *[packed] * 4), logits(model, packed))
-    assert not torch.allclose(logits(model, packed)["logits"], logits(stock, packed)["logits"])
+    model, ids = tiny_model("qwen3_5", device), tokens(device, sum(LENGTHS), rows=1)
+    with_layers(model, device, Qwen3_5GatedDeltaNet=Whole)
+    want = train(model, ids)
+    assert kernel.use_in(model) == {}
+    assert_match(train(model, ids, position_ids=torch.arange(sum(LENGTHS))[None].to(device)), want)
+    with pytest.raises(ValueError, match=r"replaces whole blocks .* pass use_kernels=False"):
+        model(ids, **marks_for(LENGTHS, device))
+    assert not calls
 
 
-def test_the_examples_in_the_docs(device, install, calls):
-    tiny_model("lfm2", device)
-    install()
-    examples = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
-    with torch.device(device):
-        exec("".join(each for each in examples if "from transformers" in each), {})
-    assert calls == {"forward": 3}
+@pytest.mark.parametrize(("name", "conv"), [("lfm2", "conv.conv"), ("qwen3_5", "conv1d")])
+def test_an_adapter_on_the_filter(name, conv, pair, device, calls):
+    ids, model = tokens(device), pair(name)[1]
+    rank = next(m.groups for m in model.modules() if isinstance(m, torch.nn.Conv1d))
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules=[conv]))
+    with pytest.raises(ValueError, match="modules_to_save"):
+        adapted(ids)
+
+    config = peft.LoraConfig(target_modules=["out_proj"], modules_to_save=[conv])
+    adapted = peft.get_peft_model(pair(name)[1], config)
+    adapted(ids).logits.sum().backward()
+    saved = [p for path, p in adapted.named_parameters() if "modules_to_save" in path]
+    assert saved and all(parameter.grad.any() for parameter in saved)
+    assert calls == {"forward": 1, "backward": 1}
+
+
+def test_an_old_transformers_is_refused(kernel, device, monkeypatch):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.24.1")
+    with pytest.raises(ValueError, match=r"needs transformers 5\.25 or later, got 5\.24\.1"):
+        kernel.use_in(tiny_model("lfm2", device))

@@ -1,19 +1,14 @@
 """Random-weight transformers models, as small as will still run their convolutions."""
 
+import copy
 import dataclasses
+import functools
 import importlib
 import re
-import sys
 from pathlib import Path
 
-import pytest
 import torch
 import transformers
-
-needs_forward = pytest.mark.skipif(
-    not hasattr(transformers.Cache, "get_conv_state"),
-    reason="this transformers has no causal_conv1d_forward",
-)
 
 # The folder of each model that calls the convolution.
 EVERY_MODEL = sorted(
@@ -26,6 +21,7 @@ EVERY_MODEL = sorted(
 SETTINGS = {
     "initializer_range": 0.2,
     "use_associative_scan": False,
+    "router_aux_loss_coef": 0.0,
     "vocab_size": 96,
     "unpadded_vocab_size": 96,
     "pad_token_id": 0,
@@ -37,14 +33,14 @@ SETTINGS = {
         1: "n_group topk_group n_groups first_k_dense_replace num_dense_layers",
         2: """num_hidden_layers num_attention_heads num_key_value_heads swa_num_attention_heads
             swa_num_key_value_heads linear_num_heads linear_num_key_heads linear_num_value_heads
-            num_experts num_local_experts n_routed_experts num_experts_per_tok hc_count hc_mult
-            index_n_heads indexer_n_heads""",
+            num_experts num_local_experts n_routed_experts num_experts_per_tok hc_count hc_mult""",
         4: "num_heads mamba_n_heads mamba_num_heads",
         8: """state_size ssm_state_size mamba_d_state chunk_size mamba_chunk_size hc_lowrank
             linear_head_dim linear_key_head_dim linear_value_head_dim""",
         16: """head_dim swa_head_dim mamba_head_dim v_head_dim qk_nope_head_dim index_head_dim
             indexer_head_dim kv_lora_rank q_lora_rank moe_intermediate_size
             shared_intermediate_size shared_expert_intermediate_size""",
+        24: "index_n_heads indexer_n_heads",  # With few, a top-k has ties, which look like leaks.
         32: "hidden_size intermediate_size",
     }.items()
     for name in names.split()
@@ -84,31 +80,82 @@ OWN_SETTINGS = {
 }
 
 
-# For a model that generates only together with its vision tower.
-VISION = {"depth": 1, "hidden_size": 8, "num_heads": 1, "intermediate_size": 8}
-VISION |= {"out_hidden_size": 32, "projection_intermediate_size": 8}
+# Each multimodal model, and the model that it holds for text.
+MULTIMODAL = {
+    name: name
+    for name in [
+        "inkling",
+        "inkling2",
+        "inkling2_loop",
+        "qwen3_5",
+        "qwen3_5_moe",
+        "qwen4",
+        "qwen4_exp",
+        "qwen4_moe",
+    ]
+} | {"lfm2_vl": "lfm2", "lfm3_vl": "lfm3", "nemotron_h_omni": "nemotron_h"}
+MULTIMODAL |= dict.fromkeys(["minicpm_ocr", "minicpmv4_6", "minicpmv4_7"], "qwen3_5")
+IMAGE_TOKEN = 95
+
+# For the towers of a multimodal model, and what joins them to the text.
+TOWER = {"image_token_id": IMAGE_TOKEN, "insert_layer_id": 0} | {
+    name: size
+    for size, names in {
+        1: "depth num_hidden_layers num_heads num_attention_heads num_key_value_heads",
+        2: "patch_size video_temporal_patch_size",
+        16: """hidden_size intermediate_size projection_intermediate_size projector_hidden_size
+            vision_hidden_size image_size max_img_size num_patches num_position_embeddings""",
+        32: "out_hidden_size text_hidden_size",
+    }.items()
+    for name in names.split()
+}
 
 
-def tiny_config(config_class, settings):
-    if "text_config" in config_class.sub_configs:
-        text_config = tiny_config(config_class.sub_configs["text_config"], settings)
-        return config_class(text_config=text_config, vision_config=VISION)
-    fields = {field.name for field in dataclasses.fields(config_class)}
-    common = {name: value for name, value in SETTINGS.items() if name in fields}
-    return config_class(**common | settings, experts_implementation="batched_mm")
+def _config(cls, common, **settings):
+    fields = {field.name for field in dataclasses.fields(cls)}
+    return cls(**{name: value for name, value in common.items() if name in fields} | settings)
+
+
+def _with_towers(cls, text_config):
+    towers = {
+        name: _config(type(default), TOWER)
+        for name in cls.sub_configs.keys() - {"text_config"}
+        if (default := getattr(cls(), name)) is not None
+    }
+    return _config(cls, TOWER, text_config=text_config, **towers)
+
+
+def _model_class(name, kinds):
+    module = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+    return getattr(module, next(n for kind in kinds for n in module.__all__ if n.endswith(kind)))
+
+
+def new_model(name, **settings):
+    """`name` is a folder of transformers, or "multimodal " and a key of `MULTIMODAL`."""
+    folder = name.removeprefix("multimodal ")
+    text = folder if folder == name else MULTIMODAL[folder]
+    cls = _model_class(text, ("ForCausalLM", "ForConditionalGeneration", "DecoderModel"))
+    settings = OWN_SETTINGS.get(text, HYBRID) | {"experts_implementation": "batched_mm"} | settings
+    config_class = cls.config_class.sub_configs.get("text_config", cls.config_class)
+    config = _config(config_class, SETTINGS, **settings)
+    if folder != name:
+        cls = _model_class(folder, ("ForConditionalGeneration", "Reasoning_V3"))
+    if not isinstance(config, cls.config_class):
+        config = _with_towers(cls.config_class, config)
+    torch.manual_seed(0)
+    model = cls(config)
+    with torch.no_grad():  # A parameter at zero, or a scan that forgets at once, would hide a leak.
+        for path, parameter in model.named_parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.3 if "conv" in path else 0.05)
+            if path.endswith("A_log"):
+                parameter.fill_(-3)
+            elif path.endswith(("dt_bias", "dt_proj.bias", "dt_proj_bias")):
+                parameter.zero_()
+    return model
+
+
+_built = functools.cache(new_model)
 
 
 def tiny_model(name, device):
-    """Loads its module anew, as that looks for packages on loading."""
-    module_name = f"transformers.models.{name}.modeling_{name}"
-    sys.modules.pop(module_name, None)
-    module = importlib.import_module(module_name)
-    kinds = ("ForCausalLM", "ForConditionalGeneration", "DecoderModel")
-    cls = getattr(module, next(n for kind in kinds for n in module.__all__ if n.endswith(kind)))
-    torch.manual_seed(0)
-    model = cls(tiny_config(cls.config_class, OWN_SETTINGS.get(name, HYBRID)))
-    for module in model.modules():
-        if isinstance(module, torch.nn.Conv1d):  # Some start at zero, which would hide a fault.
-            for parameter in module.parameters():
-                torch.nn.init.normal_(parameter, std=0.5)
-    return model.to(device)
+    return copy.deepcopy(_built(name)).to(device)

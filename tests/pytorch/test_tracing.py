@@ -88,8 +88,9 @@ def test_unbacked_sizes_in_plain_pytorch(kernel, device, name):
     assert_close(run(compiled), run(lambda function: function))
 
 
-@pytest.mark.parametrize("keyword", ["seq_idx", "cu_seq_lens_q"])
-@pytest.mark.parametrize("cached", [0, 2])
+@pytest.mark.parametrize(
+    ("keyword", "cached"), [("seq_idx", 0), ("seq_idx", 2), ("cu_seq_lens_q", 0)]
+)
 def test_a_layer_with_an_unbacked_length(kernel, device, keyword, cached):
     x, weight = torch.randn(1, 2, 5 + cached, device=device), torch.randn(2, 3, device=device)
     values = [[0, 0, 1, 1, 1]] if keyword == "seq_idx" else [0, 2, 5]

@@ -67,6 +67,14 @@ def results_of(module, inputs):
     return outputs, inputs
 
 
+@torch.no_grad()
+def assert_keeps_samples_apart(model):
+    """As a model does after today's `use_in`, with the default cache."""
+    model.config.use_cache, ids = True, torch.arange(1, 7)[None]
+    packed = model(ids, position_ids=torch.tensor([[0, 1, 2, 3, 0, 1]])).logits
+    torch.testing.assert_close(packed[:, 4:], model(ids[:, 4:]).logits)
+
+
 if __name__ == "__main__":
     kinds = {"modules": modules, "models": models}
     parser = argparse.ArgumentParser(description=__doc__)
@@ -80,4 +88,6 @@ if __name__ == "__main__":
     for path in released.glob(f"*/{arguments.kind}.pt"):
         for module, inputs, want in torch.load(path, weights_only=False):
             torch.testing.assert_close(results_of(module, inputs), want)
+            if arguments.kind == "models":
+                assert_keeps_samples_apart(module)
         print(f"{path.parent.name}/{path.name}")

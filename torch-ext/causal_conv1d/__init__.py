@@ -23,9 +23,12 @@ from ._functions import (
 from ._fusions import Gated, Residual, Split
 from ._module import CausalConv1d
 from ._torch import ops as _registered_ops
-from ._transformers import use_in
+from ._transformers import register, use_in
+from ._transformers.mapping import offer_to_transformers as _offer_to_transformers
 
 _registered_ops.register()
+if __name__ == "causal_conv1d":  # The pip package, which transformers' model files import.
+    _offer_to_transformers()
 
 # The Dao-AILab release whose interface this is, so that pins on it hold, then our hub version.
 __version__ = "1.7.0+hub.3"
@@ -46,6 +49,7 @@ __all__ = [
     "cpp_functions",
     "engines",
     "layers",
+    "register",
     "routes",
     "use_in",
 ]

@@ -11,12 +11,7 @@ from torch import Tensor, nn
 
 from . import _transformers
 
-__all__ = [
-    "causal_conv1d_fn",
-    "causal_conv1d_fn_undilated",
-    "causal_conv1d_forward",
-    "causal_conv1d_update",
-]
+__all__ = ["causal_conv1d_fn", "causal_conv1d_forward", "causal_conv1d_update"]
 
 
 class causal_conv1d_forward(nn.Module):
@@ -41,8 +36,6 @@ class causal_conv1d_forward(nn.Module):
 
 
 class causal_conv1d_fn(nn.Module):
-    """For a transformers whose function takes `dilation`, such as 5.27."""
-
     has_backward = True
     can_torch_compile = True
 
@@ -57,25 +50,6 @@ class causal_conv1d_fn(nn.Module):
     ) -> Tensor:
         return _transformers.convolution.causal_conv1d_fn(
             hidden_states, weight, bias, activation, dilation, **kwargs
-        )
-
-
-class causal_conv1d_fn_undilated(nn.Module):
-    """For a transformers whose function takes no `dilation`, such as 5.17."""
-
-    has_backward = True
-    can_torch_compile = True
-
-    def forward(
-        self,
-        hidden_states: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        activation: str | None = None,
-        **kwargs: Any,
-    ) -> Tensor:
-        return _transformers.convolution.causal_conv1d_fn(
-            hidden_states, weight, bias, activation, **kwargs
         )
 
 

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
+import inspect
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .. import _functions
+from .. import _checks, _functions
+from .._arguments import IDENTITY, Conv
+from .._backends import formulas
+from .._backends.timeline import ids_of_rows
 from .._fusions import Gated
 from .._ops import ops
-from . import packing
+from .._torch.modes import is_exporting, is_known
 
-
-def _refuse_states(keywords: dict[str, Any]) -> None:
-    if keywords.get("initial_states") is not None or keywords.get("return_final_states"):
-        raise TypeError(
-            "the layer takes neither initial_states nor return_final_states: "
-            "call the function causal_conv1d_fn"
-        )
+_FUSED_ACTIVATIONS = (None, "identity", "silu", "swish", "relu")
 
 
 def causal_conv1d_fn(
@@ -29,12 +28,30 @@ def causal_conv1d_fn(
     dilation: int = 1,
     **kwargs: Any,
 ) -> Tensor:
-    _refuse_states(kwargs)
+    """`hidden_states` may start with inputs from a cache. They join the first sequence."""
     x = hidden_states
-    seq_idx, cu_seqlens = packing.boundaries_after_cache(x, kwargs)
-    return _functions.causal_conv1d_fn(
-        x, weight, bias, seq_idx, activation=activation, cu_seqlens=cu_seqlens, dilation=dilation
-    )
+    seq_idx, offsets = _boundaries(x, kwargs, may_pad=False)
+    if offsets is not None:
+        seq_idx = ids_of_rows(offsets, x)
+    elif isinstance(seq_idx, Tensor) and seq_idx.dim() == 2:
+        cached = x.shape[-1] - seq_idx.shape[1]
+        # The function refuses ids that are too many, or none.
+        if not (is_known(cached <= 0) or is_known(seq_idx.shape[1] == 0)):
+            seq_idx = torch.cat([seq_idx[:, 0, None].expand(-1, cached), seq_idx], 1)
+
+    if suits_kernel(x, weight):
+        fused, activation = _split(activation)
+        out = _functions.causal_conv1d_fn(
+            x, weight, bias, seq_idx, activation=fused, dilation=dilation
+        )
+    elif seq_idx is None:
+        padded = nn.functional.pad(x.to(weight.dtype), ((weight.shape[1] - 1) * dilation, 0))
+        out = torch.conv1d(padded, weight[:, None], bias, dilation=dilation, groups=len(weight))
+    else:
+        out, _ = formulas.conv(
+            Conv(x, weight, bias, seq_idx, None, None, IDENTITY, dilation), False
+        )
+    return _activate(out, activation).to(x.dtype)
 
 
 def causal_conv1d_update(
@@ -44,7 +61,13 @@ def causal_conv1d_update(
     bias: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor:
-    return _functions.causal_conv1d_update(hidden_states, conv_state, weight, bias, activation)
+    if suits_kernel(hidden_states, weight):
+        fused, later = _split(activation)
+        out = _functions.causal_conv1d_update(hidden_states, conv_state, weight, bias, fused)
+        return _activate(out, later)
+    joined = torch.cat([conv_state, hidden_states], 2)
+    conv_state.copy_(joined[..., hidden_states.shape[2] :])
+    return causal_conv1d_fn(joined, weight, bias, activation)[..., conv_state.shape[2] :]
 
 
 def causal_conv1d_forward(
@@ -54,32 +77,82 @@ def causal_conv1d_forward(
     layer_idx: int,
     activation: str | None = None,
     state_idx: int = 0,
-    *,
-    fuse: Gated | None = None,
     **kwargs: Any,
 ) -> Any:
     """Takes the cache's state as initial states, where transformers would join it to the input."""
-    _refuse_states(kwargs)
     x, weight, bias = hidden_states, conv1d.weight.squeeze(1), conv1d.bias
-    dilation = kwargs.get("dilation", 1)
-    options = {"activation": activation, "dilation": dilation, "fuse": fuse}
-    state = None if cache is None else cache.get_conv_state(layer_idx, state_idx)
+    dilation, fuse = kwargs.get("dilation", 1), kwargs.get("fuse")
+    history = (weight.shape[1] - 1) * dilation
+    seq_idx, cu_seqlens = _boundaries(x, kwargs, may_pad=True)
+    is_served = suits_kernel(x, weight)
+    if cu_seqlens is not None and not (is_served and is_known(x.shape[0] == 1)):
+        seq_idx, cu_seqlens = ids_of_rows(cu_seqlens, x), None
+    if not is_served:
+        if cache is not None:
+            x = cache.update_conv_state(x, layer_idx, state_idx, conv_kernel_size=history + 1)
+        out = causal_conv1d_fn(x, weight, bias, activation, dilation, seq_idx=seq_idx)
+        return out[..., -hidden_states.shape[2] :]
 
+    fused, later = _split(activation)
+    options = {"activation": fused, "dilation": dilation, "fuse": fuse}
+    state = None if cache is None else cache.get_conv_state(layer_idx, state_idx)
     is_decode = x.shape[2] == 1 and not torch.is_grad_enabled()  # An update has no gradient.
     if state is not None and is_decode and not cache.is_recording_past(layer_idx):
         out = _functions.causal_conv1d_update(x, state, weight, bias, **options)
         cache.increase_count(layer_idx, state_idx)
-        return out
+        return _activate(out, later)
 
-    history = (weight.shape[1] - 1) * dilation
-    seq_idx, cu_seqlens = packing.boundaries(x, kwargs)
     initial_states = None if state is None else _initial_states(state, history, cu_seqlens)
     out = _functions.causal_conv1d_fn(
         x, weight, bias, seq_idx, initial_states, cu_seqlens=cu_seqlens, **options
     )
     if cache is not None:
         _advance(cache, layer_idx, state_idx, x, history + 1, fuse)
-    return out
+    return _activate(out, later)
+
+
+def fits(name: str, function: Any) -> bool:
+    """Whether a model file's function, a module made by `kernels`, has our one's parameters."""
+    if not isinstance(function, nn.Module):
+        return False
+    ours, theirs = (
+        [(each.name, each.kind) for each in inspect.signature(one).parameters.values()]
+        for one in (globals()[name], type(function).forward)
+    )
+    return ours == theirs[1:]
+
+
+def suits_kernel(x: Tensor, weight: Tensor) -> bool:
+    """Otherwise core ops run, as in transformers: in an export, or on a device such as MPS."""
+    return (x.is_cuda or x.is_cpu) and weight.shape[-1] <= _checks.MAX_WIDTH and not is_exporting()
+
+
+def _split(activation: str | None) -> tuple[str | None, str | None]:
+    """The activation for the kernel, and the one for after it."""
+    return (activation, None) if activation in _FUSED_ACTIVATIONS else (None, activation)
+
+
+def _activate(out: Tensor, name: str | None) -> Tensor:
+    return out if name is None else sys.modules["transformers.activations"].ACT2FN[name](out)
+
+
+def _boundaries(
+    x: Tensor, keywords: dict[str, Any], may_pad: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """Returns `seq_idx` and offsets, of which at least one is None."""
+    if keywords.get("initial_states") is not None or keywords.get("return_final_states"):
+        raise TypeError(
+            "the layer takes neither initial_states nor return_final_states: "
+            "call the function causal_conv1d_fn"
+        )
+    name = "cu_seq_lens_q" if keywords.get("cu_seqlens") is None else "cu_seqlens"
+    if keywords.get("seq_idx") is not None or keywords.get(name) is None:
+        return keywords.get("seq_idx"), None
+    if may_pad and is_known(x.shape[0] == 1):  # The kernel takes these, with no launch to check.
+        _checks.check_offsets(keywords[name], x, name)
+    else:
+        _checks.check_flat_offsets(name, keywords[name], x, may_pad)
+    return None, keywords[name]
 
 
 def _initial_states(state: Tensor, history: int, cu_seqlens: Tensor | None) -> Tensor:

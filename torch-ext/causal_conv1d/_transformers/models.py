@@ -1,20 +1,25 @@
-"""Makes a loaded model use this kernel, by giving each block that convolves a subclass."""
+"""Makes a loaded model use this kernel, by giving its blocks and its backbone subclasses."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-from types import FunctionType, MethodType
+import sys
+from types import MethodType
 from typing import Any
 
 from torch import nn
 
 from .._checks import ArgumentError
-from . import methods, packing
+from . import packing
+from .backbones import WITHOUT_KEYWORDS, Backbone
+from .blocks import BUILD, FUNCTIONS, Block, file_of
+
+_OLDEST_TRANSFORMERS = (5, 25)  # The first with causal_conv1d_forward.
 
 
 def use_in(model: nn.Module) -> dict[str, tuple[str, ...]]:
-    """Makes a transformers model run its causal convolutions on this kernel, on any device.
+    """Makes a transformers model run on this kernel, and keep the samples of a packed batch apart.
 
     It changes no parameter, no other kernel and no other model. A second call changes nothing.
 
@@ -23,97 +28,116 @@ def use_in(model: nn.Module) -> dict[str, tuple[str, ...]]:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    modules = dict(model.named_modules())
-    subclasses = {cls: _with_kernel(cls) for cls in set(map(type, modules.values()))}
-    blocks = {
-        name: module
-        for name, module in modules.items()
-        if hasattr(subclasses[type(module)], "_replaced_convolutions")
-    }
+    version = getattr(sys.modules.get("transformers"), "__version__", None)
+    if version and tuple(map(int, version.split(".")[:2])) < _OLDEST_TRANSFORMERS:
+        raise ArgumentError(f"use_in needs transformers 5.25 or later, got {version}")
+    modules: dict[str, Any] = dict(model.named_modules())
+    blocks = {name: each for name, module in modules.items() if (each := _function_of(module))}
     if not blocks:
         raise ArgumentError(
             f"model has nothing to replace: no module of this {type(model).__name__} calls "
-            "transformers' causal_conv1d_forward, causal_conv1d_fn or causal_conv1d_update"
+            "transformers' causal_conv1d_forward or causal_conv1d_fn"
         )
-    for name, block in blocks.items():
-        _check_unwrapped(name, block)
-    for name, block in blocks.items():
-        _change_class(block, subclasses[type(block)])
-        backbone = _backbone(modules, name)
-        if backbone is not None:
-            _mark_sequences(backbone, block)
-    return {name: block._replaced_convolutions for name, block in blocks.items()}
+    backbones: dict[str, list[nn.Module]] = {}
+    for name in blocks:
+        for outer in _backbones_around(modules, name):
+            backbones.setdefault(outer, []).append(modules[name])
+    for name in (*blocks, *backbones):
+        _check_unwrapped(name, modules[name])
+
+    for name, function in blocks.items():
+        _change_class(modules[name], Block, function)
+        for child in modules[name].children():
+            if any(isinstance(part, nn.Conv1d) for part in child.modules()):
+                setattr(child, BUILD, __package__)
+        for layer in _around(modules, name):
+            if isinstance(modules[layer.rpartition(".")[0]], nn.ModuleList):
+                packing.ride_in_mask(modules[layer])
+    for name, held in backbones.items():
+        _change_class(modules[name], Backbone)
+        modules[name]._convolving_blocks = tuple(held)
+        for key, hook in list(modules[name]._forward_pre_hooks.items()):
+            if isinstance(hook, packing.MarkSequences):
+                del modules[name]._forward_pre_hooks[key]
+    served = (name for name in blocks if not hasattr(modules[name], "_kernel_repo"))
+    return {name: (each,) for name in served if (each := modules[name]._causal_conv1d.replaced)}
 
 
-def _with_kernel(cls: type) -> type:
-    """Returns `cls` itself if it has nothing to replace, or nothing more."""
-    if hasattr(cls, "_replaced_convolutions"):
-        return cls
-    members = {name: inspect.getattr_static(cls, name, None) for name in dir(cls)}
-    callers = tuple(
-        (name, member)
-        for name, member in members.items()
-        if isinstance(member, FunctionType) and methods.replaceable(member)
-    )
-    return _subclass(cls, callers) if callers else cls
+def _function_of(module: nn.Module) -> str | None:
+    """What a module convolves with, among the functions that it lists for `kernels`."""
+    name = next((n for n in FUNCTIONS if n in vars(module).get("_kernel_funcs", ())), None)
+    return name if name not in FUNCTIONS[:2] or file_of(type(module), name) else None
+
+
+def _around(modules: dict[str, Any], name: str) -> list[str]:
+    """The modules that hold `name`, innermost first."""
+    path = name.split(".") if name else []
+    return [".".join(path[:end]) for end in reversed(range(len(path)))]
+
+
+def _backbones_around(modules: dict[str, Any], name: str) -> list[str]:
+    """The innermost transformers model, and any outer one that would lose a batch's marks."""
+    names = [n for n in _around(modules, name) if hasattr(type(modules[n]), "base_model_prefix")]
+    return names[:1] + [
+        outer
+        for outer in names[1:]
+        if modules[outer].config.model_type in WITHOUT_KEYWORDS
+        or "create_causal_mask" in inspect.unwrap(type(modules[outer]).forward).__code__.co_names
+    ]
+
+
+def _check_unwrapped(name: str, module: nn.Module) -> None:
+    """A wrapper on the instance would go on calling the old class's forward."""
+    own = vars(module)
+    forward = own.get("_old_forward", own.get("forward"))  # accelerate's wrapper calls the first.
+    is_plain = forward is None or forward == MethodType(type(module).forward, module)
+    if not (is_plain or "_kernel_repo" in own or hasattr(module, "_causal_conv1d")):
+        raise ArgumentError(
+            f"model has a wrapper around the forward of {name or 'its top module'!r}, which would "
+            "bypass use_in: call use_in before you wrap or compile that method"
+        )
+
+
+def _change_class(module: nn.Module, *recipe: Any) -> None:
+    if hasattr(module, "_causal_conv1d"):
+        return
+    cls = type(module)
+    module.__class__ = _subclass(cls, cls.forward, *recipe)
+    for name in ("forward", "_old_forward"):  # accelerate binds the forward to the instance.
+        if vars(module).get(name) == MethodType(cls.forward, module):
+            setattr(module, name, MethodType(type(module).forward, module))
 
 
 @functools.cache
-def _subclass(cls: type, callers: tuple[tuple[str, FunctionType], ...]) -> type:
+def _subclass(cls: type, current_forward: Any, kind: type, *options: Any) -> type:
     """It has the name of `cls`, by which transformers and accelerate find some modules."""
+    run = kind(cls, *options)
 
-    def reduce(block: nn.Module, protocol: int) -> Any:
-        is_subclassed_again = "_replaced_convolutions" not in vars(type(block))
-        return _new_block, (type(block) if is_subclassed_again else cls,), block.__getstate__()
+    @functools.wraps(current_forward)  # Trainer and generate read the signature.
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return run(self, *args, **kwargs)
 
-    members = {name: methods.redirected(method) for name, method in callers}
-    members |= {
-        "__module__": cls.__module__,
-        "__reduce_ex__": reduce,  # By its name, pickle would find `cls`.
-        "_replaced_convolutions": sum((methods.replaceable(method) for _, method in callers), ()),
-    }
-    return type(cls.__name__, (cls,), members)
+    def reduce(self: nn.Module, protocol: int) -> Any:  # By its name, pickle would find `cls`.
+        recipe = (cls, kind, *options) if type(self) is subclass else (type(self),)
+        return _new_module, recipe, self.__getstate__()
+
+    members = {"forward": forward, "__reduce_ex__": reduce, "_causal_conv1d": run}
+    subclass = type(cls.__name__, (cls,), {"__module__": cls.__module__, **members})
+    return subclass
+
+
+def _new_module(cls: Any, *recipe: Any) -> Any:
+    return object.__new__(_subclass(cls, cls.forward, *recipe) if recipe else cls)
 
 
 def _new_block(cls: type) -> Any:
-    return object.__new__(_with_kernel(cls))
+    """For pickles of d91fbc0: the models around this block get `use_in` once they are whole."""
 
+    def restore(model: nn.Module, state: dict[str, Any]) -> None:
+        nn.Module.__setstate__(model, state)
+        is_old = any(type(h) is packing.MarkSequences for h in model._forward_pre_hooks.values())
+        if is_old or any(hasattr(module, "_causal_conv1d") for module in model.modules()):
+            use_in(model)
 
-def _check_unwrapped(name: str, block: nn.Module) -> None:
-    """A wrapper on the instance would go on calling the old class's forward."""
-    own = vars(block)
-    forward = own.get("_old_forward", own.get("forward"))  # accelerate's wrapper calls the first.
-    is_wrapped = forward is not None and not isinstance(forward, MethodType)
-    if is_wrapped and not hasattr(block, "_replaced_convolutions"):
-        raise ArgumentError(
-            f"model has a wrapper around the forward of {name!r}, which would keep the old "
-            "convolution: call use_in before you wrap or compile that method"
-        )
-
-
-def _change_class(block: nn.Module, subclass: Any) -> None:
-    # accelerate and `kernels` may have bound the old class's forward to the instance.
-    old_forward = MethodType(type(block).forward, block)
-    for name in ("forward", "_old_forward"):
-        if vars(block).get(name) == old_forward:
-            setattr(block, name, MethodType(subclass.forward, block))
-    block.__class__ = subclass
-
-
-def _backbone(modules: dict[str, nn.Module], name: str) -> nn.Module | None:
-    """The innermost transformers model around a block, which hands its keywords to the layers."""
-    while name:
-        name = name.rpartition(".")[0]
-        if hasattr(type(modules[name]), "base_model_prefix"):
-            return modules[name]
-    return None
-
-
-def _mark_sequences(backbone: nn.Module, block: nn.Module) -> None:
-    hooks = backbone._forward_pre_hooks.values()
-    if any(isinstance(hook, packing.MarkSequences) for hook in hooks):
-        return
-    # In an older transformers, LFM2's block takes `seq_idx` and no other keyword.
-    takes_ids = "seq_idx" in inspect.signature(type(block).forward).parameters
-    hook = packing.MarkSequences(backbone, "seq_idx" if takes_ids else packing.DERIVED_IDS)
-    backbone.register_forward_pre_hook(hook, with_kwargs=True)
+    sys.modules["transformers.modeling_utils"].PreTrainedModel.__setstate__ = restore
+    return object.__new__(cls)

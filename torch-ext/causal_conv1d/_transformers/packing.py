@@ -1,81 +1,90 @@
-"""Finds the boundaries of packed sequences among a model's keywords."""
+"""The samples of a packed batch, which travel from a model to its blocks among the arguments.
+
+A checkpointed layer keeps its arguments for its second run, and other threads don't see them.
+"""
 
 from __future__ import annotations
 
+import contextvars
+import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .. import _checks
-from .._torch.modes import is_known
+KEYWORD = "causal_conv1d_packing"
+MASKS = ("conv_mask", "attention_mask")
+# The marks that attention and the scans take.
+MARKS = ("seq_idx", "cu_seqlens", "cu_seqlens_cpu", "cu_seq_lens_q", "cu_seq_lens_k")
+MARKS += ("max_length_q", "max_length_k")  # type: ignore[assignment]
 
-# Carries the ids that `MarkSequences` derives. Named `seq_idx`, they would reach the recurrence
-# too, whose PyTorch version raises on any ids, even those of an unpacked batch.
-DERIVED_IDS = "causal_conv1d_seq_idx"
-
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-_MULTIMODAL_ROWS = 4  # text, time, height and width
-
-
-def boundaries(x: Tensor, keywords: dict[str, Any]) -> tuple[Tensor | None, Tensor | None]:
-    """Returns `seq_idx` and `cu_seqlens`, of which at least one is None."""
-    if keywords.get("seq_idx") is not None:
-        return keywords["seq_idx"], None
-    for name in ("cu_seqlens", "cu_seq_lens_q"):
-        if keywords.get(name) is not None:
-            _checks.check_tensor("x", x, ("batch", "channels", "length"), x)
-            _checks.check_offsets(keywords[name], x, name)
-            return None, keywords[name]
-    return keywords.get(DERIVED_IDS), None
+# Only so that a block can raise if the samples fail to reach it.
+IN_PACKED_CALL = contextvars.ContextVar("in_packed_call", default=False)
 
 
-def boundaries_after_cache(
-    x: Tensor, keywords: dict[str, Any]
-) -> tuple[Tensor | None, Tensor | None]:
-    """For an `x` that may start with inputs from a cache. They join the first sequence."""
-    seq_idx, offsets = boundaries(x, keywords)
-    if offsets is not None:
-        return None, nn.functional.pad(offsets[1:] + (x.shape[2] - offsets[-1]), (1, 0))
-    if isinstance(seq_idx, Tensor) and seq_idx.dim() == 2:
-        cached = x.shape[-1] - seq_idx.shape[1]
-        # The function refuses ids that are too many, or none.
-        if not (is_known(cached <= 0) or is_known(seq_idx.shape[1] == 0)):
-            seq_idx = torch.cat([seq_idx[:, 0, None].expand(-1, cached), seq_idx], 1)
-    return seq_idx, None
+class Packing:
+    """The offsets count through all the rows. A traced call may lack them, and lacks `bounds`."""
+
+    def __init__(self, starts: Tensor, offsets: Tensor | None, bounds: list[int] | None) -> None:
+        self.seq_idx = starts.cumsum(1, dtype=torch.int32) - 1
+        self.offsets, self.bounds = offsets, bounds
+        self.layouts: dict[bool, tuple[Tensor, list[tuple[int, int]]]] = {}
+
+    def regrouped(
+        self, forward: Callable[..., Tensor], at_once: bool, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """Runs `forward` on the samples as right-padded rows, which suits any causal block."""
+        if at_once not in self.layouts:
+            self.layouts[at_once] = self._lay_out(at_once)
+        slots, shapes = self.layouts[at_once]
+        sizes = [rows * length for rows, length in shapes]
+
+        def groups(value: Any) -> list[Any]:
+            if not isinstance(value, Tensor) or value.shape[:2] != self.seq_idx.shape:
+                return [value] * len(shapes)
+            padded = value.new_zeros(sum(sizes), *value.shape[2:])
+            padded = padded.index_copy(0, slots.to(value.device), value.flatten(0, 1))
+            return [part.unflatten(0, shape) for part, shape in zip(padded.split(sizes), shapes)]
+
+        outs = [
+            forward(*values[: len(args)], **dict(zip(kwargs, values[len(args) :]))).flatten(0, 1)
+            for values in zip(*map(groups, (*args, *kwargs.values())))
+        ]
+        out = torch.cat(outs).index_select(0, slots.to(outs[0].device))
+        return out.unflatten(0, self.seq_idx.shape)
+
+    def _lay_out(self, at_once: bool) -> tuple[Tensor, list[tuple[int, int]]]:
+        """Each token's place, and each group's shape. A group is less than half padding."""
+        bounds = torch.tensor(self.bounds, device="cpu")
+        lengths = bounds.diff().tolist()
+        shifts, shapes, filled = [0] * len(lengths), [], 0
+        for sample in sorted(range(len(lengths)), key=lambda each: -lengths[each]):
+            if not shapes or (not at_once and 2 * lengths[sample] <= shapes[-1][1]):
+                shapes.append((0, lengths[sample]))
+            rows, longest = shapes[-1]
+            shapes[-1], shifts[sample] = (rows + 1, longest), filled
+            filled += longest
+        slots = (bounds.new_tensor(shifts) - bounds[:-1]).repeat_interleave(bounds.diff())
+        return (slots + torch.arange(len(slots), device="cpu")).to(self.seq_idx.device), shapes
+
+
+def _into_mask(name: str, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    if kwargs.get(KEYWORD) is None or kwargs.get(name, True) is not None:
+        return None
+    return args, {**kwargs, name: kwargs[KEYWORD]}
+
+
+def ride_in_mask(layer: nn.Module) -> None:
+    """Some layers hand no keywords to their blocks, but all hand them the padding mask."""
+    has_attention = any(hasattr(module, "is_causal") for module in layer.modules())
+    parameters = inspect.signature(type(layer).forward).parameters
+    names = [name for name in MASKS[: 1 if has_attention else 2] if name in parameters]
+    hooks = [getattr(hook, "func", None) for hook in layer._forward_pre_hooks.values()]
+    if names and _into_mask not in hooks:
+        layer.register_forward_pre_hook(functools.partial(_into_mask, names[0]), with_kwargs=True)
 
 
 class MarkSequences:
-    """A pre-hook that cuts a batch where transformers' attention does, by its `position_ids`.
-
-    The ids travel as a keyword, which a checkpointed layer keeps for its second run.
-    """
-
-    def __init__(self, model: nn.Module, keyword: str) -> None:
-        self.parameters = tuple(inspect.signature(type(model).forward).parameters)[1:]
-        self.keyword = keyword
-
-    def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = {**dict(zip(self.parameters, args)), **kwargs}
-        positions = given.get("position_ids")
-        overriding = ("seq_idx", "attention_mask", *_CACHE_NAMES)
-        if positions is None or any(given.get(name) is not None for name in overriding):
-            return None
-        if positions.dim() == 3 and positions.shape[0] == _MULTIMODAL_ROWS:
-            positions = positions[0]
-        tokens = given.get("inputs_embeds")
-        if tokens is None:
-            tokens = given.get(self.parameters[0])
-        if positions.dim() != 2 or tokens is None or self._makes_cache(model, given):
-            return None
-        starts = positions.diff(prepend=positions[:, :1] - 1) != 1
-        seq_idx = starts.expand(tokens.shape[0], -1).cumsum(1, dtype=torch.int32)
-        return args, {**kwargs, self.keyword: seq_idx}
-
-    def _makes_cache(self, model: Any, given: dict[str, Any]) -> bool:
-        is_checkpointed = getattr(model, "gradient_checkpointing", False) and model.training
-        if "use_cache" not in self.parameters or (is_checkpointed and torch.is_grad_enabled()):
-            return False
-        use_cache = given.get("use_cache")
-        return getattr(model.config, "use_cache", False) if use_cache is None else use_cache
+    """The hook in pickles of d91fbc0. `use_in` removes it as they load."""

@@ -1,0 +1,264 @@
+"""Packed batches after `use_in`: each way of keeping samples apart, and what raises."""
+
+import pytest
+import torch
+import transformers
+from model_runs import (
+    LENGTHS,
+    assert_match,
+    generate,
+    logits_and_gradients,
+    marks_for,
+    one_at_a_time,
+    tokens,
+    train,
+    with_layers,
+)
+from tiny_models import IMAGE_TOKEN, new_model
+from torch.nn.functional import pad
+
+pytestmark = pytest.mark.usefixtures("nothing_else_installed")
+
+
+@pytest.fixture
+def ids(device):
+    return tokens(device, sum(LENGTHS), rows=1)
+
+
+@pytest.fixture
+def marks(device):
+    return marks_for(LENGTHS, device)
+
+
+@pytest.fixture
+def positions(marks):
+    return marks["position_ids"]
+
+
+def with_a_scan_that_takes_marks(model, device):
+    """As fla's and mamba_ssm's do. Returns the shape of each call's batch, filled as they run."""
+    shapes = []
+
+    def by_sample(scan, offsets, *tensors, **options):
+        shapes.append(tensors[0].shape[:2])
+        parts = [each.tensor_split(offsets[1:-1].tolist(), 1) for each in tensors]
+        return [scan(*sample, **options) for sample in zip(*parts, strict=True)]
+
+    class DeltaRule(torch.nn.Module):
+        def forward(self, q, k, v, g, beta, size=64, state=None, final=False, norm=False, **kwargs):
+            options = {"use_qk_l2norm_in_kernel": True}
+            outs = by_sample(plain(self), kwargs["cu_seqlens"], q, k, v, g, beta, **options)
+            return torch.cat([out for out, _ in outs], 1), None
+
+    class Mamba2(torch.nn.Module):
+        def forward(self, x, dt, A, B, C, chunk_size, D, dt_bias, initial_states, dt_softplus,
+                    dt_limit, return_final_states, **kwargs):  # fmt: skip
+            def scan(x, dt, B, C):
+                return plain(self)(x, dt, A, B, C, chunk_size, D, dt_bias, dt_softplus=dt_softplus)
+
+            starts = pad(kwargs["seq_idx"].diff() != 0, (1, 0), value=True).flatten()
+            flat = [each.flatten(0, 1)[None] for each in (x, dt, B, C)]
+            outs = by_sample(scan, pad(starts.nonzero()[:, 0], (0, 1)), *flat)
+            return torch.cat(outs, 1).view_as(x)
+
+    def plain(layer):
+        """transformers' own function."""
+        return type(layer)().forward
+
+    layers = {"chunk_gated_delta_rule": DeltaRule, "chunk_kda": DeltaRule}
+    with_layers(model, device, **layers, mamba_chunk_scan_combined=Mamba2)
+    return shapes
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "kimi_linear", "bamba"])
+def test_a_scan_that_takes_marks_gets_its_own(name, pair, device):
+    (stock, model), lengths, ids = pair(name), [4, 3, 2, 5], tokens(device, 7)
+    shapes = with_a_scan_that_takes_marks(model, device)
+    positions = marks_for(lengths, device, rows=2)["position_ids"]
+    logits = model.eval()(ids, position_ids=positions).logits  # Training would fuse Mamba2's scan.
+    assert_match(logits_and_gradients(model, logits), one_at_a_time(stock, ids, lengths))
+    assert shapes == [(1, 14)]
+
+
+@pytest.mark.parametrize("start", [0, 2])
+@pytest.mark.parametrize("option", ["return_flash_attn_kwargs", "return_seq_idx", None])
+def test_the_collator(option, start, pair, ids, device):
+    options = {option: True} if option else {}
+    collate = transformers.DataCollatorWithFlattening(**options, position_ids_start=start)
+    batch = collate([{"input_ids": sample} for sample in ids[0].cpu().split(LENGTHS)])
+    batch = {k: v.to(device) if torch.is_tensor(v) else v for k, v in batch.items()}
+    stock, model = pair("qwen3_5")
+    assert_match(logits_and_gradients(model, model(**batch).logits), one_at_a_time(stock, ids))
+
+
+def test_positional_ids_that_rows_share(pair, positions, device):
+    (stock, model), ids = pair("lfm2"), tokens(device, sum(LENGTHS), rows=3)
+    logits = model.lm_head(model.model.forward(ids, None, positions)[0])
+    assert_match(logits_and_gradients(model, logits), one_at_a_time(stock, ids, LENGTHS * 3))
+
+
+def test_ids_that_run_on_beside_another_mark(pair, ids, marks):
+    stock, model = pair("lfm2")
+    steps = torch.arange(ids.shape[1], device=ids.device)[None]
+    got = train(model, ids, position_ids=steps, seq_idx=marks["seq_idx"])
+    assert_match(got, one_at_a_time(stock, ids))
+
+
+def test_padding_between_samples(pair, device):
+    (stock, model), ids = pair("qwen3_5"), tokens(device, 7, rows=1)
+    mask, positions = torch.tensor(
+        [[[1, 1, 1, 0, 0, 1, 1]], [[0, 1, 2, 0, 0, 0, 1]]], device=device
+    )
+    logits = model(ids, attention_mask=mask, position_ids=positions).logits[:, mask[0] == 1]
+    want = one_at_a_time(stock, ids[:, mask[0] == 1], [3, 2])
+    assert_match(logits_and_gradients(model, logits), want)
+
+
+@pytest.mark.parametrize("mark", ["seq_idx", "three rows", "four rows"])
+def test_samples_with_images(mark, pair, device):
+    (stock, model), texts = pair("multimodal qwen3_5"), tokens(device, 9)
+    texts[0, 1:7] = texts[1, :6] = IMAGE_TOKEN
+    pixels, grids = torch.randn(2, 24, 24, device=device), texts.new_tensor([[1, 4, 6], [1, 6, 4]])
+
+    def inputs(ids, pixels, grids):
+        types = (ids == IMAGE_TOKEN).int()
+        return {
+            "input_ids": ids,
+            "pixel_values": pixels,
+            "image_grid_thw": grids,
+            "mm_token_type_ids": types,
+        }
+
+    samples = [inputs(texts[[i]], pixels[i], grids[[i]]) for i in range(2)]
+    alone = torch.cat([stock(**sample).logits for sample in samples], 1)
+    assert_match({"logits": model(**samples[1]).logits}, {"logits": alone[:, 9:]})
+    assert_match(
+        generate(model, samples[0].pop("input_ids"), **samples[0]),
+        generate(stock, texts[:1], **samples[0]),
+    )
+
+    marks = marks_for([9, 9], device)
+    rows = stock.model.get_rope_index(texts, texts == IMAGE_TOKEN, grids)[0].view(3, 1, 18)
+    keywords = {
+        "seq_idx": {"seq_idx": marks["seq_idx"]},
+        "three rows": {"position_ids": rows},
+        "four rows": {"position_ids": torch.cat([marks["position_ids"][None], rows])},
+    }[mark]
+    logits = model(**inputs(texts.view(1, -1), pixels.flatten(0, 1), grids), **keywords).logits
+    assert_match(logits_and_gradients(model, logits), logits_and_gradients(stock, alone))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("name", ["lfm2", "qwen3_5", "mamba", "jamba"])
+def test_checkpointing(name, reentrant, pair, ids, positions):
+    stock, model = pair(name)
+    model.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+    logits = model(ids, position_ids=positions).logits
+    model(ids, position_ids=positions.flip(1) % 2)  # Other boundaries, before the backward.
+    logits.sin().sum().backward()
+    got = {name: parameter.grad for name, parameter in model.named_parameters()}
+    assert_match(got | {"logits": logits}, one_at_a_time(stock, ids))
+
+
+@pytest.mark.parametrize("name", ["lfm2", "qwen3_5", "multimodal inkling"])
+@torch.no_grad()
+def test_unpacked_calls_keep_their_results_and_their_cache(name, pair, device):
+    (stock, model), ids = pair(name), tokens(device)
+    steps = torch.arange(11, device=device).expand(2, -1)
+    mask = (steps >= torch.tensor([[0], [4]], device=device)).long()
+    holed = mask * (steps != 7)
+    for options in (
+        {"position_ids": steps + 5},
+        {"position_ids": steps * 2},
+        {"position_ids": (mask.cumsum(1) - 1) * mask, "attention_mask": mask},
+        {"position_ids": (holed.cumsum(1) - 1) * holed, "attention_mask": holed},
+        {"position_ids": steps * mask.flip(1), "attention_mask": mask.flip(1)},
+        {"position_ids": steps, "attention_mask": torch.ones(2, 1, 11, 11, device=device).bool()},
+    ):
+        got, want = (each(ids, **options) for each in (model, stock))
+        assert_match({"logits": got.logits}, {"logits": want.logits})
+        assert type(got.cache) is type(want.cache)
+    one_sample = model(ids, **marks_for([11, 11], device, rows=2))
+    assert_match({"logits": one_sample.logits}, {"logits": stock(ids).logits})
+
+
+def test_what_cannot_be_right_raises(pair, ids, marks, positions, device):
+    model, length = pair("lfm2")[1], ids.shape[1]
+    tree, steps = positions.clone(), torch.arange(length, device=device)[None]
+    tree[:, -2:] = 3
+    everything = torch.ones(1, 1, length, length, dtype=torch.bool, device=device)
+    for keywords, message in [
+        ({"use_cache": True}, "pass neither a cache nor use_cache=True"),
+        ({"cache": transformers.DynamicCache(config=model.config)}, "pass neither a cache"),
+        ({"position_ids": tree}, "position_ids that go down must start a sample"),
+        ({"attention_mask": everything}, "attention_mask must be 2-D or causal in each sample"),
+        (marks | {"attention_mask": steps != 2, "position_ids": None}, "padding inside"),
+        ({"cu_seqlens": marks["cu_seqlens"][1:].cpu()}, "cu_seqlens must start at 0"),
+        ({"seq_idx": marks["seq_idx"][:, 1:]}, r"seq_idx must have shape \(1, 17\)"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            model(ids, **{"position_ids": positions} | keywords)
+
+
+def test_inkling_past_the_length_where_it_scales_attention(kernel, ids, marks):
+    model = new_model("inkling", log_scaling_n_floor=16).to(ids.device)
+    kernel.use_in(model)
+    with pytest.raises(ValueError, match="pack rows of at most 16 tokens"):
+        model(ids, **marks)
+
+
+def test_an_unknown_model_runs_only_unpacked(kernel, pair, ids, positions):
+    class Later(transformers.Lfm2Model):
+        def forward(self, input_ids, position_ids=None):
+            return super().forward(input_ids, position_ids=position_ids)[0].cumsum(1)
+
+    model = Later(pair("lfm2")[0].config).to(ids.device)
+    want = model(ids)
+    kernel.use_in(model)
+    assert_match({"out": model(ids, torch.ones_like(ids).cumsum(1))}, {"out": want})
+    with pytest.raises(ValueError, match="use_in doesn't know how Later mixes tokens"):
+        model(ids, positions)
+
+
+def test_a_layer_that_hands_down_less(pair, ids, positions, monkeypatch):
+    (stock, model), handed = pair("lfm2"), ["attention_mask"]
+    cls = type(model.model.layers[0])
+    stock_forward = cls.forward
+
+    def forward(self, x, **kwargs):
+        names = kwargs if self.is_attention_layer else handed
+        return stock_forward(self, x, **{name: kwargs[name] for name in names})
+
+    monkeypatch.setattr(cls, "forward", forward)
+    assert_match(train(model, ids, position_ids=positions), one_at_a_time(stock, ids))
+    handed.clear()
+    with pytest.raises(ValueError, match="boundaries of a packed batch don't reach Lfm2ShortConv"):
+        model(ids, position_ids=positions)
+
+
+def compiled(model, **options):
+    torch.compiler.reset()
+    model.compile(backend="aot_eager" if options else "eager", **options)
+    return model
+
+
+@pytest.mark.parametrize("names", [["position_ids"], ["seq_idx", "cu_seq_lens_q"]], ids=str)
+def test_a_model_without_a_scan_compiles_whole(names, pair, ids, marks):
+    stock, model = pair("lfm2")
+    got = train(compiled(model, fullgraph=True), ids, **{name: marks[name] for name in names})
+    assert_match(got, one_at_a_time(stock, ids))
+
+
+@pytest.mark.parametrize("name", ["lfm2", "mamba2"])
+def test_a_compiled_model_with_default_settings(name, pair, ids, positions):
+    stock, model = pair(name)
+    logits = compiled(model)(ids, position_ids=positions).logits
+    assert_match(logits_and_gradients(model, logits), one_at_a_time(stock, ids))
+
+
+def test_a_whole_graph_that_would_regroup(pair, ids, positions, device):
+    (stock, model), steps = pair("mamba2"), torch.ones_like(ids).cumsum(1)
+    assert_match(train(compiled(model, fullgraph=True), ids, position_ids=steps), train(stock, ids))
+    if device == "cpu":  # An assert would stop a GPU for good.
+        with pytest.raises(RuntimeError, match="compile without fullgraph=True"):
+            train(model, ids, position_ids=positions)

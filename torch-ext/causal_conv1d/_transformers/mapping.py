@@ -1,0 +1,75 @@
+"""Offers this build's layers to transformers' own substitution, with no download."""
+
+from __future__ import annotations
+
+import contextvars
+import dataclasses
+import importlib
+import os
+import sys
+from typing import Any
+
+from .._backends import backend_for
+from .convolution import fits
+
+_WHOLE = "causal_conv1d_forward"  # transformers has no entry of this name, so ours stays.
+
+
+@dataclasses.dataclass(frozen=True)
+class ThisBuild:
+    """`kernels` asks of a repository only that it hashes and loads."""
+
+    layer_name: str
+    device: str
+
+    def load(self) -> Any:
+        return getattr(importlib.import_module("..layers", __package__), self.layer_name)
+
+    def is_fit(self) -> bool:
+        """Whether the layer would neither slow a model nor make `kernels` raise."""
+        name = self.layer_name
+        files = [vars(v) for k, v in list(sys.modules.items()) if v and ".modeling_" in k]
+        is_native = backend_for("cpu" if self.device == "cpu" else "cuda") == self.device
+        return is_native and all(fits(name, file[name]) for file in files if name in file)
+
+
+class _Offer(dict):
+    """A repository by mode, which looks empty to `kernels` while it isn't fit.
+
+    That can't be settled on import, when no model file has loaded and no GPU may be touched.
+    """
+
+    def __contains__(self, mode: object) -> bool:
+        return super().__contains__(mode) and self[mode].is_fit()
+
+
+def _offer(name: str, **devices: Any) -> None:
+    kernels = importlib.import_module("kernels")
+    entries = {
+        devices.get(kind, kind): _Offer({kernels.Mode.FALLBACK: ThisBuild(name, kind)})
+        for kind in ("cpu", "cuda", "rocm")
+    }
+    kernels.register_kernel_mapping({name: entries})
+
+
+def register() -> None:
+    """Makes each model that transformers loads from now on use this kernel."""
+    kernels = importlib.import_module("kernels")
+    _offer(_WHOLE)
+    # transformers registers its entries for the inner functions anew at each `from_pretrained`,
+    # `train()` and `eval()`. They cover every capability, and the narrowest range wins.
+    cuda = kernels.Device("cuda", kernels.CUDAProperties(1, 9999))
+    rocm = kernels.Device("rocm", kernels.ROCMProperties(1, 9999))
+    for name in ("causal_conv1d_fn", "causal_conv1d_update"):
+        _offer(name, cuda=cuda, rocm=rocm)
+
+
+def offer_to_transformers() -> None:
+    """Does nothing unless transformers is loading its models. A user's own entry comes first."""
+    is_loading = all(map(sys.modules.get, ("kernels", "transformers.integrations.hub_kernels")))
+    if not is_loading or os.environ.get("CAUSAL_CONV1D_TRANSFORMERS") == "0":
+        return
+    mapping = sys.modules["kernels"].register_kernel_mapping.__globals__.get("_KERNEL_MAPPING")
+    outermost = contextvars.Context()  # The import may happen inside `use_kernel_mapping`.
+    if mapping is not None and _WHOLE not in outermost.run(mapping.get):
+        outermost.run(_offer, _WHOLE)
