@@ -193,11 +193,13 @@ def test_what_cannot_be_right_raises(pair, ids, marks, positions, device):
         ({"position_ids": tree}, "position_ids that go down must start a sample"),
         ({"attention_mask": everything}, "attention_mask must be 2-D or causal in each sample"),
         (marks | {"attention_mask": steps != 2, "position_ids": None}, "padding inside"),
-        ({"cu_seqlens": marks["cu_seqlens"][1:].cpu()}, "cu_seqlens must start at 0"),
         ({"seq_idx": marks["seq_idx"][:, 1:]}, r"seq_idx must have shape \(1, 17\)"),
     ]:
         with pytest.raises(ValueError, match=message):
             model(ids, **{"position_ids": positions} | keywords)
+    if device == "cpu":  # A GPU asserts.
+        with pytest.raises(ValueError, match="cu_seqlens must start at 0"):
+            model(ids, cu_seqlens=marks["cu_seqlens"][1:])
 
 
 def test_inkling_past_the_length_where_it_scales_attention(kernel, ids, marks):
