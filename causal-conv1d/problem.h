@@ -43,6 +43,9 @@ struct Conv {
   IndexView cu_seqlens;  // (sequences + 1), optional, never given with `seq_idx`
   States states;
   bool keeps_padding = false;  // with a pool and `out=`: the output of padding is not written
+  // (batch): the tokens up to the last that `seq_idx` doesn't mark as padding. The backend finds
+  // them, for the final states and their gradient.
+  int64_t* unpadded_lengths = nullptr;
 };
 
 // The state just after each draft token.

@@ -97,4 +97,15 @@ CONV_INLINE bool same_id(const Conv& conv, int64_t batch, int64_t source, int64_
   return conv.seq_idx(batch, source < 0 ? 0 : source) == id && id >= 0;
 }
 
+// A final state is that of the sequence without the padding at its end.
+CONV_INLINE Sequence unpadded(const Conv& conv, Sequence sequence) {
+  if (conv.unpadded_lengths) sequence.length = conv.unpadded_lengths[sequence.batch];
+  return sequence;
+}
+
+// Whether the input at `position`, one of an unpadded sequence's last, shows in its final state.
+CONV_INLINE bool reaches_final_state(const Conv& conv, const Sequence& sequence, int64_t position) {
+  return sequence.length == 0 || same_id(conv, sequence.batch, position, sequence.length - 1);
+}
+
 }  // namespace causal_conv1d

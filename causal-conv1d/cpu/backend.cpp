@@ -101,11 +101,27 @@ Conv with_int32_ids(Conv conv, Context& context) {
   return conv;
 }
 
+Conv with_unpadded_lengths(Conv conv, Context& context) {
+  auto* lengths = static_cast<int64_t*>(context.scratch(conv.batch_size * sizeof(int64_t)));
+  conv.unpadded_lengths = lengths;
+  for (int64_t batch = 0; batch < conv.batch_size; ++batch) {
+    int64_t length = conv.length;
+    while (length > 0 && conv.seq_idx(batch, length - 1) < 0) --length;
+    lengths[batch] = length;
+  }
+  return conv;
+}
+
+Conv for_kernels(const Conv& given, const View& final_states, Context& context) {
+  const Conv conv = with_int32_ids(given, context);
+  return conv.seq_idx && final_states ? with_unpadded_lengths(conv, context) : conv;
+}
+
 void run_forward(const Conv& conv, const View& out, const cpu::StateOutput& state_output,
                  Context& context) {
   check_indices(conv);
   if (conv.channels > 0)
-    kernels().forward(with_int32_ids(conv, context), out, state_output, context);
+    kernels().forward(for_kernels(conv, state_output.states, context), out, state_output, context);
 }
 
 }  // namespace
@@ -124,7 +140,8 @@ void last_inputs(const Conv& conv, const View& final_states, Context& context) {
 
 void backward(const Conv& conv, const Gradients& gradients, Context& context) {
   check_indices(conv);
-  if (conv.channels > 0) kernels().backward(with_int32_ids(conv, context), gradients, context);
+  if (conv.channels > 0)
+    kernels().backward(for_kernels(conv, gradients.dfinal, context), gradients, context);
 }
 
 bool fused_forward(const Conv&, const Fused&, const View&, Context&) { return false; }

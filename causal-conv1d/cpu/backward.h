@@ -126,12 +126,14 @@ class BackwardWorker : Worker {
   // The final state is a copy of the last inputs, so its gradient adds to theirs. `first` is
   // negative where the tile also owns `dinitial`, which a short sequence's final state reaches.
   void add_dfinal(const Tile& tile, int first) {
-    const int64_t state_begin = tile.sequence.length - history_;
+    const Sequence sequence = unpadded(conv_, tile.sequence);
+    const int64_t state_begin = sequence.length - history_;
     const int64_t begin = std::max(tile.begin + first, state_begin);
-    if (begin >= tile.begin + tile.length) return;
-    const int count = static_cast<int>(tile.begin + tile.length - begin);
+    const int64_t end = std::min(tile.begin + tile.length, sequence.length);
+    if (begin >= end) return;
+    const int count = static_cast<int>(end - begin);
     load(dsums_, gradients_.dfinal, tile.index, begin - state_begin, count);
-    clear_other_ids(dsums_, tile.sequence, begin, count);
+    clear_other_ids(dsums_, sequence, begin, count);
     for (int group = 0; group < inputs_.groups(); ++group) {
       float* dinputs = inputs_.from(begin - tile.begin).group(group);
       for (int at = 0; at < count * plan_.group_channels; ++at)

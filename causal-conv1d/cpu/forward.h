@@ -25,7 +25,7 @@ class ForwardWorker : Worker {
     begin_block(block);
     for_each_tile(conv_, plan_, block, [&](const Tile& tile, const Tile& next) {
       if (out_ && tile.length > 0) write_outputs(tile, next);
-      if (state_output_.states && tile.begin == 0) write_state(tile.sequence);
+      if (state_output_.states && tile.begin == 0) write_state(unpadded(conv_, tile.sequence));
     });
   }
 

@@ -98,12 +98,12 @@ class Worker {
     return ids;
   }
 
-  // A final state keeps only the tokens with the last token's id. Zeroes the others, among `count`
-  // tokens from `begin`.
+  // A final state keeps only the tokens with the last id of the unpadded `sequence`. Zeroes the
+  // others, among `count` tokens from `begin`.
   void clear_other_ids(const FloatTile& tile, const Sequence& sequence, int64_t begin,
                        int count) const {
     for (int token = 0; conv_.seq_idx && token < count; ++token) {
-      if (same_id(conv_, sequence.batch, begin + token, sequence.length - 1)) continue;
+      if (reaches_final_state(conv_, sequence, begin + token)) continue;
       for (int group = 0; group < tile.groups(); ++group) {
         std::fill_n(tile.from(token).group(group), tile.group_channels, 0.0f);
       }

@@ -63,6 +63,7 @@ bool run(Call&& call, Context& context) {
   const Workspace workspace = {context.device, static_cast<cudaStream_t>(context.stream),
                                masks(plan.tap_masks), masks(plan.reach_masks),
                                static_cast<float*>(scratch(plan.filter_gradient))};
+  call.conv.unpadded_lengths = static_cast<int64_t*>(scratch(plan.unpadded_lengths));
   if (plan.copy_dout) {
     call.gradients.dout = plan.copy_dout->copy;
     call.gradients.dout.data = scratch(plan.copy_dout);

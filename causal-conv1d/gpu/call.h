@@ -46,7 +46,7 @@ inline Options options_of(const Call& call) {
   // These name every field, so a new one doesn't compile until someone has looked at it here.
   const auto& [op, conv, out, final_states, gradients, fused, drafts] = call;
   const auto& [x, batch_size, channels, length, sequences, filter, seq_idx, cu_seqlens, states,
-               keeps_padding] = conv;
+               keeps_padding, unpadded_lengths] = conv;
   const auto& [weight, bias, width, dilation, activation] = filter;
   const auto& [initial_states, slots, columns, slot_of, has_values, ring_position, pad_slot] =
       states;

@@ -119,6 +119,8 @@ class Planner {
     main.splits = 0;  // with no tokens, the filter's gradient is a sum of nothing
     if (plan_.main) std::visit([&](const MainLaunch& launch) { main = launch; }, *plan_.main);
 
+    if (conv.seq_idx && (call_.final_states || call_.gradients.dfinal))
+      plan_.unpadded_lengths = FindUnpaddedLengths::plan(conv);
     if (main.mask_spacing > 0) plan_.tap_masks = MakeTapMasks::plan(conv, main.mask_spacing, false);
     if (main.reads_reach_masks) plan_.reach_masks = MakeTapMasks::plan(conv, 1, true);
     if (call_.op == Op::kBackward && main.splits != 1)

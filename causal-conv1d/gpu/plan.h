@@ -22,6 +22,7 @@ using MainKernel = std::variant<ChannelLastFastForward, ChannelLastFastBackward,
 // The launches, in order. Those that write scratch give its size.
 struct Plan {
   std::optional<CopyDout> copy_dout;
+  std::optional<FindUnpaddedLengths> unpadded_lengths;
   std::optional<MakeTapMasks> tap_masks, reach_masks;
   std::optional<MainKernel> main;  // none where `x` is empty
   std::optional<ReduceFilterGradient> filter_gradient;
@@ -31,6 +32,7 @@ struct Plan {
   template <typename Visit>
   void for_each_launch(Visit visit) const {
     if (copy_dout) visit(*copy_dout);
+    if (unpadded_lengths) visit(*unpadded_lengths);
     if (tap_masks) visit(*tap_masks);
     if (reach_masks) visit(*reach_masks);
     if (main) std::visit(visit, *main);

@@ -45,7 +45,7 @@ constexpr int kMaxStagedOutputs = 24;  // the longest output that goes through s
 constexpr int kMaxSlidingSteps = 16;
 
 // The auxiliary kernels, and the sums over a block.
-constexpr int kPartialSumsInFlight = 16, kStateColumnsInFlight = 4;
+constexpr int kPartialSumsInFlight = 16, kStateColumnsInFlight = 4, kIndicesInFlight = 8;
 constexpr int kCopyTileSize = 64;  // channels, and tokens
 constexpr int kFoldBits = 3;       // a thread first adds up 2^kFoldBits terms of a long sum
 

@@ -33,6 +33,30 @@ def test_case(kernel, target, case):
     case.check(kernel, target.device)
 
 
+@pytest.mark.parametrize(
+    ("ids", "state"),
+    [
+        ((0, 0, 0, -1, -1), [2, 3]),
+        ((0, -1, 0, -1, -1), [0, 3]),
+        ((0, 0, 1, -1, -2), [0, 3]),
+        ((0, -1, -1, -1, -1), [7, 1]),
+        ((-1, 0, -1, -1, -1), [0, 2]),
+        ((-1, -2, -1, -1, -1), [6, 7]),
+    ],
+    ids=str,
+)
+def test_the_final_state_follows_the_last_real_token(kernel, target, ids, state):
+    """Each value is there once, so the state also says which inputs get its gradient."""
+    inputs = torch.tensor([[[6.0, 7, 1, 2, 3, 4, 5]]], device=target.device, requires_grad=True)
+    initial, x = inputs.split([2, 5], 2)
+    arguments = {"seq_idx": torch.tensor([ids], device=target.device), "initial_states": initial}
+    for function in (kernel.causal_conv1d_fn, kernel.causal_conv1d_interface.causal_conv1d_ref):
+        _, final = function(x, x.new_ones(1, 3), **arguments, return_final_states=True)
+        assert final.tolist() == [[state]]
+        (gradient,) = torch.autograd.grad(final.sum(), inputs, retain_graph=True)
+        assert gradient.tolist() == [[[value in state for value in inputs.flatten().tolist()]]]
+
+
 @pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 @pytest.mark.parametrize("tile", TILES)
 def test_every_length_near_a_tile_edge(kernel, native, tile, layout):

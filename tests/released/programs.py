@@ -182,6 +182,16 @@ def schema_of(name):
     return str(getattr(torch.ops.causal_conv1d, name).default._schema)
 
 
+def with_changes(path, inputs, stored):
+    """The stored results, with the changes that CHANGELOG.md lists."""
+    # These two have the ids 0 0 0 1 1 -1, so their final state is now the tokens 3 and 4.
+    if path.match("5fca093/conv.pt2"):
+        stored[1] = inputs[0][..., 3:5]
+    if path.match("5fca093/backward.pt2"):
+        stored[0][..., 3:5] += inputs[4] * 3
+    return stored
+
+
 def check(folder):
     for schema in (folder / "schemas.txt").read_text().splitlines():
         arguments, results = schema.rsplit(") -> ", 1)
@@ -190,9 +200,12 @@ def check(folder):
         assert present.startswith(arguments) and present.endswith(f") -> {results}"), present
     for path in sorted(folder.glob("*.pt2")):
         files = {"results": ""}
-        results = results_of(torch.export.load(path, extra_files=files))
-        for got, want in zip(results, json.loads(files["results"]), strict=True):
-            torch.testing.assert_close(got, got.new_tensor(want), msg=path.name)
+        program = torch.export.load(path, extra_files=files)
+        results = results_of(program)
+        pairs = zip(results, json.loads(files["results"]), strict=True)
+        stored = [got.new_tensor(values) for got, values in pairs]
+        wanted = with_changes(path, program.example_inputs[0], stored)
+        torch.testing.assert_close(results, wanted, msg=path.name)
         print(f"{folder.name}/{path.name}")
 
 

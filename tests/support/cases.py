@@ -126,6 +126,7 @@ class Conv(Case):
     initial: bool = False
     final: str | None = None  # "new", "given", or "aliased" with the initial states
     ids: str | None = None  # the seq_idx: "packed", "padded", "scattered" or "rare"
+    unpadded: tuple | None = None  # with `ids`, where each row's right padding begins
     dout_layout: str | None = None  # defaults to `layout`
 
     def _seq_idx(self, memory):
@@ -138,6 +139,8 @@ class Conv(Case):
         ids = (torch.rand(rows, length, generator=memory.generator) < 1 / run).cumsum(1)
         if self.ids == "padded":
             ids = torch.where((ids + torch.arange(rows)[:, None]) % 3 == 1, -1 - ids % 2, ids)
+        if self.unpadded:
+            ids.masked_fill_(torch.arange(length) >= torch.tensor(self.unpadded)[:, None], -1)
         # These ids differ only in their upper halves.
         return ids * 2**32 if self.index_dtype == torch.int64 else ids
 

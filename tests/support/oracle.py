@@ -67,8 +67,15 @@ def _conv_rows(x, weight, bias, seq_idx, initial_states, activation, dilation):
         total = total + weight[:, tap, None] * torch.where(counts, inputs[..., window], 0)
     out = torch.where(own_id >= 0, ACTIVATIONS[activation](total), 0)
 
-    kept = (ids[..., length:] == ids[..., -1:]) & (ids[..., length:] >= 0)
-    return out, torch.where(kept, inputs[..., length:], 0)
+    if seq_idx is None:
+        return out, inputs[..., length:]
+    finals = [initial_states[:0]]
+    for row_inputs, row_ids in zip(inputs, ids[:, 0], strict=True):
+        real = (row_ids[history:] >= 0).nonzero()
+        end = int(real[-1]) + 1 if len(real) else 0
+        state, state_ids = row_inputs[None, :, end : end + history], row_ids[end : end + history]
+        finals.append(torch.where(state_ids == state_ids[-1:], state, 0))
+    return out, torch.cat(finals)
 
 
 def _slots(sequences, conv_state_indices, pad_slot_id):

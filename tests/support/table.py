@@ -417,6 +417,21 @@ def sequence_ids(draw):
     yield Conv((2, 8, 16), ids="packed", lengths=(3, 13), initial=True, final="new")
 
 
+def right_padding(draw):
+    """The final state lies anywhere in a row, and may reach into the initial one or be it."""
+    finals = "new", "given", "aliased"
+    for layout, taps in product(("cl", "cf", "cf_offset"), ((4, 1), (7, 1), (3, 3), (19, 2))):
+        options = dict(zip(("width", "dilation"), taps), initial=True, final=draw.choice(finals))
+        options |= {"ids": draw.choice(IDS), "unpadded": (0, 1, 2, 17, 33, 69, 70, 72)}
+        yield draw.conv((8, 8, 72), layout, **options)
+    for layout in MAIN_LAYOUTS:
+        yield Conv((3, 4, 2200), layout, ids="rare", unpadded=(3, 1025, 0), final="new")
+        yield Conv((3, 4, 2), layout, ids="rare", unpadded=(0, 1, 2), final="aliased")
+    for form in MODEL_FORMS:
+        options = {"ids": "rare", "unpadded": (0, 1, 13, 31), "initial": True}
+        yield draw.fused_conv(form, 4, 32, final=draw.choice(finals), **options)
+
+
 def varlen_batches(draw):
     for (lengths, padding), layout in product(RAGGED, MAIN_LAYOUTS):
         shape = 1, 8, sum(lengths) + padding
@@ -955,6 +970,7 @@ GROUPS = {
         filters,
         short_chunks,
         sequence_ids,
+        right_padding,
         varlen_batches,
         fast_prefills,
         wide_fast_prefills,

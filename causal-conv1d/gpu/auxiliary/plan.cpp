@@ -42,6 +42,14 @@ MakeTapMasks MakeTapMasks::plan(const Conv& conv, int spacing, bool is_reach) {
   return launch;
 }
 
+FindUnpaddedLengths FindUnpaddedLengths::plan(const Conv& conv) {
+  FindUnpaddedLengths launch;
+  launch.keys = {conv.x.dtype};
+  launch.blocks = conv.batch_size;
+  launch.scratch_bytes = conv.batch_size * sizeof(int64_t);
+  return launch;
+}
+
 ReduceFilterGradient ReduceFilterGradient::plan(const Conv& conv, int64_t splits,
                                                 const Device& device, const Tuning& tuning) {
   const int64_t sums = (conv.filter.width + 1) * conv.channels;

@@ -57,6 +57,17 @@ struct MakeTapMasks : Launch {
   }
 };
 
+// Fills Conv::unpadded_lengths, with a block for each batch entry.
+struct FindUnpaddedLengths : Launch {
+  static constexpr const char* kName = "unpadded_lengths";
+  static constexpr const char* kKeyNames = "";
+  using Compiled = InstanceList<Instance<kAnyType>>;
+
+  int64_t scratch_bytes = 0;
+
+  static FindUnpaddedLengths plan(const Conv& conv);
+};
+
 // Adds up the partial sums that a backward's splits leave in scratch.
 struct ReduceFilterGradient : Launch {
   static constexpr const char* kName = "filter_gradient";

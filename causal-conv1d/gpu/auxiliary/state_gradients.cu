@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kThreads) state_gradients_kernel(const Args ar
   const bool at_end = item % 2;
   const int64_t index = dilation == 1 ? item / 2 : item / 2 / dilation;
   if (index >= conv.sequences || !(at_end ? gradients.dfinal : gradients.dinitial)) return;
-  const Sequence sequence = sequence_at(conv, index);
+  const Sequence sequence = unpadded(conv, sequence_at(conv, index));
   const int64_t first =
       item / 2 - index * dilation + (at_end ? sequence.length - kOutputs * dilation : 0);
 

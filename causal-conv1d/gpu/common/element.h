@@ -60,11 +60,6 @@ CONV_DEVICE float input_at(const Conv& conv, const Sequence& sequence, int64_t c
       .value(dtype);
 }
 
-// Whether the input at `position`, one of the sequence's last, shows in its final state.
-CONV_DEVICE bool reaches_final_state(const Conv& conv, const Sequence& sequence, int64_t position) {
-  return same_id(conv, sequence.batch, position, sequence.length - 1);
-}
-
 // Goes from the oldest column up, so a state that shifts in place is read before it is overwritten.
 // `input(position, wanted)` does the work of input_at.
 template <typename Input>
@@ -93,13 +88,14 @@ CONV_DEVICE void save_state(const Conv& conv, const View& target, const Sequence
 }
 
 // Stores the gradient of the input at `position`, in `x` or in the initial state, given the part
-// that comes through the outputs.
+// that comes through the outputs. The sequence is unpadded.
 CONV_DEVICE void store_input_gradient(const Conv& conv, const Gradients& gradients,
                                       const Sequence& sequence, int64_t channel, int64_t position,
                                       float gradient) {
   const int history = conv.filter.history();
   const int64_t column = position - sequence.length + history;
-  if (gradients.dfinal && column >= 0 && reaches_final_state(conv, sequence, position)) {
+  if (gradients.dfinal && column >= 0 && column < history &&
+      reaches_final_state(conv, sequence, position)) {
     gradient += load(gradients.dfinal, sequence.slot, channel, column);
   }
   if (position >= 0) {

@@ -92,7 +92,7 @@ struct FusedGradientWindow : GradientWindow<kTaps, kChannels> {
 template <Fusion kFusion, typename T>
 CONV_DEVICE void save_state(const Conv& conv, const FusionArgs& args, const View& target,
                             const Sequence& sequence, int64_t channel) {
-  save_state(conv, target, sequence, channel, [&](int64_t position, bool wanted) {
+  save_state(conv, target, unpadded(conv, sequence), channel, [&](int64_t position, bool wanted) {
     if constexpr (has_prologue(kFusion)) {
       const Seam<kFusion, T, 1> seam(args, channel);
       const T* x = conv.x.at<T>(sequence.batch, channel, sequence.begin + position);

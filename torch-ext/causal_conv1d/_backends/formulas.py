@@ -11,7 +11,15 @@ from torch import Tensor
 from .._arguments import RELU, SILU, Conv, PoolCall, VarlenStates
 from .._results import Gradients
 from .._torch.modes import is_known
-from .timeline import Batched, concatenate, safe_offsets, select, timeline_for, zero_columns
+from .timeline import (
+    Batched,
+    concatenate,
+    safe_offsets,
+    select,
+    timeline_for,
+    unpadded_lengths,
+    zero_columns,
+)
 
 
 def precision(*tensors: Tensor | None) -> torch.dtype:
@@ -44,16 +52,15 @@ def activate(sums: Tensor, activation: int, in_place: bool = False) -> Tensor:
     return torch.nn.functional.relu(sums, in_place) if activation == RELU else sums
 
 
-def ending(call: Conv) -> tuple[Batched, Tensor]:
-    """The timeline and tokens of the last steps, on which a batch's final states depend."""
-    begin = max(call.x.shape[2] - call.history(), 0)
-    seq_idx = None if call.seq_idx is None else call.seq_idx[:, begin:]
-    return Batched(call.history(), seq_idx), call.x[..., begin:]
-
-
 def final_states(call: Conv) -> Tensor:
-    """Alone, for a call without `cu_seqlens`."""
-    dtype, (timeline, tokens) = precision(call.x, call.initial_states), ending(call)
+    """Alone, for a call with tokens or without `seq_idx`. It reads only the last steps of `x`."""
+    x, history, dtype = call.x, call.history(), precision(call.x, call.initial_states)
+    timeline, tokens = Batched(history), x[..., max(x.shape[2] - history, 0) :]
+    if call.seq_idx is not None:
+        begins = (unpadded_lengths(call.seq_idx) - history).clamp(min=0)
+        steps = begins + torch.arange(tokens.shape[2], device=x.device)
+        timeline = Batched(history, call.seq_idx.gather(1, steps))
+        tokens = x.gather(2, steps.unsqueeze(1).expand_as(tokens))
     return timeline.last_states(timeline.join(_cast(call.initial_states, dtype), tokens.to(dtype)))
 
 

@@ -54,6 +54,12 @@ def ids_of_rows(offsets: Tensor, x: Tensor) -> Tensor:
     return ids_of_tokens(offsets, batch_size * length).view(batch_size, length)
 
 
+def unpadded_lengths(seq_idx: Tensor) -> Tensor:
+    """(batch, 1): the tokens of each row, up to the last that is not padding."""
+    counts = torch.arange(seq_idx.shape[1], device=seq_idx.device) + 1
+    return torch.where(seq_idx >= 0, counts, 0).amax(1, keepdim=True)
+
+
 class Batched:
     """One timeline for each batch entry: `columns` of state, then the tokens.
 
@@ -94,19 +100,30 @@ class Batched:
         return inputs[..., : self.columns]
 
     def last_states(self, inputs: Tensor) -> Tensor:
-        return self.kept(inputs[..., inputs.shape[2] - self.columns :])
+        """The states just after each entry's last real token."""
+        if self.ids is None:
+            return inputs[..., inputs.shape[2] - self.columns :]
+        positions, is_kept = self.last_columns()
+        return select(is_kept, inputs.gather(2, positions.expand(-1, inputs.shape[1], -1)))
 
     def add_last_states(self, inputs: Tensor, states: Tensor) -> Tensor:
         """Adds the transpose of `last_states`."""
-        before, last = inputs.split([inputs.shape[2] - self.columns, self.columns], 2)
-        return concatenate(before, last + self.kept(states), like=inputs)
-
-    def kept(self, states: Tensor) -> Tensor:
-        """Zeroes the columns of last states that don't belong to the last sequence."""
         if self.ids is None:
-            return states
-        ids = self.ids[..., self.ids.shape[2] - self.columns :]
-        return select((ids == self.ids[..., -1:]) & (ids >= 0), states)
+            before, last = inputs.split([inputs.shape[2] - self.columns, self.columns], 2)
+            return concatenate(before, last + states, like=inputs)
+        positions, is_kept = self.last_columns()
+        return inputs.scatter_add(2, positions.expand_as(states), select(is_kept, states))
+
+    def last_columns(self) -> tuple[Tensor, Tensor]:
+        """The positions of the last states' columns, and whether each is of the last sequence.
+
+        In a row of only padding they are those of the first state, which passes through.
+        """
+        assert self.ids is not None
+        lengths = unpadded_lengths(self.shifted(self.ids, 0)[:, 0]).unsqueeze(1)
+        positions = lengths + torch.arange(self.columns, device=lengths.device)
+        ids = self.ids.gather(2, positions)
+        return positions, ids == ids[..., -1:]
 
 
 class Varlen(Batched):

@@ -18,7 +18,7 @@ from ..._torch.modes import EAGER_TYPES, is_zero_tensor
 from ..._warnings import warn_float64, warn_slow
 from .. import formulas, pytorch
 from ..interface import Unavailable
-from ..timeline import ids_of_tokens
+from ..timeline import Batched, ids_of_tokens, select, unpadded_lengths
 from .conv import backward_kernel, forward_kernel
 from .decode import update_kernel
 from .plan import MAX_HISTORY, MAX_WIDTH, UPDATE_TILE, Plan, plan_for
@@ -161,9 +161,10 @@ def backward(conv: Conv, dout: Tensor, dfinal: Tensor | None, *results: Tensor) 
         return pytorch.backward(conv, dout, dfinal, *results)
     x = conv.x
     plan = _plan("backward", conv)
+    lengths = None
     if dfinal is not None and conv.seq_idx is not None:
-        # Keeps the columns that the final state holds.
-        dfinal = formulas.ending(conv)[0].kept(dfinal)
+        _, is_kept = Batched(conv.history(), conv.seq_idx).last_columns()
+        dfinal, lengths = select(is_kept, dfinal), unpadded_lengths(conv.seq_idx).int()
     large = (
         _in_layout(x, plan, is_read=True),
         _in_layout(dout, plan, is_read=True),
@@ -172,7 +173,7 @@ def backward(conv: Conv, dout: Tensor, dfinal: Tensor | None, *results: Tensor) 
     # New states are contiguous, so `dinitial` is written in place.
     states = _contiguous_states(dfinal), _contiguous_states(dinitial)
     partials = x.new_empty((_chunks(x, plan), plan.width + 1, x.shape[1]), dtype=torch.float32)
-    _launch(backward_kernel, plan, large, *_small_inputs(conv), *states, partials)
+    _launch(backward_kernel, plan, large, *_small_inputs(conv), lengths, *states, partials)
     if large[2] is not dx:
         dx.copy_(large[2])
     # Torch adds in a fixed order, which atomic additions would not.

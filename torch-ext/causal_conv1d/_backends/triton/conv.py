@@ -140,6 +140,7 @@ def _backward(
     bias: tl.tensor,
     seq_idx: tl.tensor,
     initial: tl.tensor,
+    unpadded_lengths: tl.tensor,
     dfinal: tl.tensor,
     dinitial: tl.tensor,
     partials: tl.tensor,
@@ -162,6 +163,7 @@ def _backward(
     dout_pointers = channel_pointers(dout, block, PLAN, ALIGNED)
     taps, offset = load_filter(weight, bias, block.channel, block.is_channel, WIDTH)
     shares = (tl.full((block.offsets + block.channel).shape, 0.0, tl.float32),) * (WIDTH + 1)
+    state_end = length if unpadded_lengths is None else tl.load(unpadded_lengths + block.batch)
 
     tile = block.first_tile
     while tile < block.end_tile:
@@ -195,7 +197,7 @@ def _backward(
         for step in tl.static_range(0 if dinitial is None else -HISTORY, THREAD_TILE):
             result = _input_gradient(dsums, ids, taps, step, PLAN)
             if dfinal is not None:
-                result += _load_state(dfinal, time + (step + HISTORY) - length, block, PLAN)
+                result += _load_state(dfinal, time + (step + HISTORY) - state_end, block, PLAN)
             if step >= 0:
                 results += (result,)
             else:
@@ -258,6 +260,7 @@ def backward_kernel(
     bias: tl.tensor,
     seq_idx: tl.tensor,
     initial: tl.tensor,
+    unpadded_lengths: tl.tensor,
     dfinal: tl.tensor,
     dinitial: tl.tensor,
     partials: tl.tensor,
@@ -277,6 +280,7 @@ def backward_kernel(
                 bias,
                 seq_idx,
                 initial,
+                unpadded_lengths,
                 dfinal,
                 dinitial,
                 partials,

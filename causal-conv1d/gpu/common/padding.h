@@ -1,0 +1,35 @@
+// Where the padding at the end of a list begins.
+#pragma once
+
+#include "../tuning.h"
+#include "vendor.h"
+
+namespace causal_conv1d::gpu {
+
+// How many of `count` entries there are up to the last that `is_real(index)`. The whole block calls
+// it, once. Its threads take turns from the end, since padding may be most of a long list.
+template <int kInFlight = 1, typename Integer, typename IsReal>
+CONV_DEVICE Integer count_before_padding(Integer count, IsReal is_real) {
+  const int thread = threadIdx.x;
+  Integer own = 0;
+#pragma unroll 1
+  for (Integer end = count - thread; end > 0 && own == 0; end -= kInFlight * kThreads) {
+#pragma unroll
+    for (int turn = kInFlight - 1; turn >= 0; --turn) {
+      const Integer index = end - 1 - turn * kThreads;
+      if (is_real(index < 0 ? 0 : index) && index >= 0) own = index + 1;
+    }
+  }
+  __shared__ Integer counts[kThreads];
+  counts[thread] = own;
+#pragma unroll 1
+  for (int half = kThreads / 2; half > 0; half /= 2) {
+    __syncthreads();
+    if (thread < half && counts[thread + half] > counts[thread])
+      counts[thread] = counts[thread + half];
+  }
+  __syncthreads();
+  return counts[0];
+}
+
+}  // namespace causal_conv1d::gpu
