@@ -64,6 +64,7 @@ class DraftFinder {
     if (has_windows_) max_length_ = at_most(drafts.windows.steps, max_length_);
   }
 
+  CONV_INLINE const SequenceFinder& sequences() const { return sequences_; }
   CONV_INLINE int entry_length() const { return sequences_.entry_length(); }
   // Of a live sequence.
   int max_length() const { return max_length_; }

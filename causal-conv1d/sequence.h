@@ -53,6 +53,10 @@ CONV_INLINE Status slot_status(int64_t slot, const States& states) {
   return slot_status(slot, states.slots, states.pad_slot);
 }
 
+CONV_INLINE Status sequence_status(const States& states, int64_t index) {
+  return states.slot_of ? slot_status(states.slot_of(index), states) : Status::kLive;
+}
+
 // Whether a sequence's output is left as it is.
 CONV_INLINE bool skips_output(Status status, bool keeps_padding) {
   return keeps_padding && status == Status::kPadding;

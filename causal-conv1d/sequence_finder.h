@@ -46,14 +46,54 @@ class SequenceFinder {
   }
 
   CONV_INLINE Found find(const Indices& indices) const {
-    const int begin = within(indices.begin.low, 0, length_);
+    const int begin = within(indices.begin.low, 0, indices.sequence == 0 ? 0 : length_);
     const int64_t slot = is_real(indices.sequence) ? indices.slot.value() : -1;
     return {offsets_ ? 0 : indices.sequence, static_cast<uint32_t>(begin),
             within(indices.end.low, begin, length_) - begin, slot_status(slot, slots_, pad_slot_),
             slot};
   }
 
+  // Whether a sequence of `cu_seqlens` begins and ends where it may.
+  CONV_INLINE bool has_right_offsets(const Indices& indices) const {
+    const uint32_t begin = indices.begin.small_value(), end = indices.end.small_value();
+    return begin <= (indices.sequence == 0 ? 0 : end) && end <= static_cast<uint32_t>(length_);
+  }
+
+  // The next three serve a thread that has no time to look at all the offsets. Those in the padding
+  // after the last live sequence may be stale, and must not spoil it.
+  CONV_INLINE Index locate_next_end(uint32_t sequence) const {
+    return offsets_.locate(length_, is_real(sequence + 1), sequence + 2);
+  }
+
+  // Whether a live sequence's offsets are wrong, or the next one's decrease into it.
+  CONV_INLINE bool sees_wrong_offsets(const Indices& indices, const Index& next_end) const {
+    if (!offsets_) return false;
+    const bool is_right = has_right_offsets(indices);
+    if (is_right && next_end.low >= indices.end.low) return false;
+    return !is_right || is_real(nearest_live(indices.sequence, 1));
+  }
+
+  // Keeps padding off the live tokens before it. In a call with no sequence, it checks the offset.
+  CONV_INLINE void trim_padding(Found& found, const Indices& indices) const {
+    if (!offsets_ || found.status != Status::kPadding) return;
+    if (sequences_ == 0 && !has_right_offsets(indices)) found.status = Status::kBadSlot;
+    const uint32_t live = nearest_live(indices.sequence, -1);
+    if (!is_real(live)) return;
+    const int end = found.begin + found.length;
+    found.begin = within(offsets_.load(live + 1).low, found.begin, end);
+    found.length = end - found.begin;
+  }
+
  private:
+  // The next sequence in a direction that is not padding. If there is none, it is not real.
+  CONV_INLINE uint32_t nearest_live(uint32_t sequence, int direction) const {
+    do {
+      sequence += direction;
+    } while (is_real(sequence) && slot_of_ &&
+             slot_status(slot_of_.load(sequence).value(), slots_, pad_slot_) == Status::kPadding);
+    return sequence;
+  }
+
   static CONV_INLINE int within(int value, int low, int high) {
     const int raised = value > low ? value : low;
     return raised < high ? raised : high;

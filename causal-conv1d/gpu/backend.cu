@@ -64,6 +64,7 @@ bool run(Call&& call, Context& context) {
                                masks(plan.tap_masks), masks(plan.reach_masks),
                                static_cast<float*>(scratch(plan.filter_gradient))};
   call.conv.unpadded_lengths = static_cast<int64_t*>(scratch(plan.unpadded_lengths));
+  if (plan.repair_offsets) RepairOffsets::redirect(call.conv, scratch(plan.repair_offsets));
   if (plan.copy_dout) {
     call.gradients.dout = plan.copy_dout->copy;
     call.gradients.dout.data = scratch(plan.copy_dout);

@@ -119,6 +119,7 @@ class Planner {
     main.splits = 0;  // with no tokens, the filter's gradient is a sum of nothing
     if (plan_.main) std::visit([&](const MainLaunch& launch) { main = launch; }, *plan_.main);
 
+    if (conv.cu_seqlens && !main.checks_offsets) add_offset_check();
     if (conv.seq_idx && (call_.final_states || call_.gradients.dfinal))
       plan_.unpadded_lengths = FindUnpaddedLengths::plan(conv);
     if (main.mask_spacing > 0) plan_.tap_masks = MakeTapMasks::plan(conv, main.mask_spacing, false);
@@ -129,6 +130,18 @@ class Planner {
     if (call_.gradients.dinitial || call_.gradients.dfinal)
       plan_.state_gradients = StateGradients::plan(conv);
     if (call_.final_states) plan_.save_states = SaveStates::plan(call_);
+  }
+
+  // A backward needs none, as its forward has given NaN. A draft's kernels check for themselves.
+  void add_offset_check() {
+    const Conv& conv = call_.conv;
+    if (call_.op == Op::kBackward || call_.op == Op::kDraft) return;
+    if (call_.op == Op::kUpdate && conv.sequences > 0 &&
+        (conv.states.values || conv.states.slot_of)) {
+      plan_.repair_offsets = RepairOffsets::plan(conv);
+    } else if (call_.out || call_.final_states) {
+      plan_.check_offsets = CheckOffsets::plan(conv);
+    }
   }
 
   bool auxiliary_launches_fuse() const {

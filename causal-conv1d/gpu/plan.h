@@ -22,16 +22,19 @@ using MainKernel = std::variant<ChannelLastFastForward, ChannelLastFastBackward,
 // The launches, in order. Those that write scratch give its size.
 struct Plan {
   std::optional<CopyDout> copy_dout;
+  std::optional<RepairOffsets> repair_offsets;
   std::optional<FindUnpaddedLengths> unpadded_lengths;
   std::optional<MakeTapMasks> tap_masks, reach_masks;
   std::optional<MainKernel> main;  // none where `x` is empty
   std::optional<ReduceFilterGradient> filter_gradient;
   std::optional<StateGradients> state_gradients;
-  std::optional<SaveStates> save_states;  // last, as it may overwrite the states that others read
+  std::optional<SaveStates> save_states;  // late, as it may overwrite the states that others read
+  std::optional<CheckOffsets> check_offsets;
 
   template <typename Visit>
   void for_each_launch(Visit visit) const {
     if (copy_dout) visit(*copy_dout);
+    if (repair_offsets) visit(*repair_offsets);
     if (unpadded_lengths) visit(*unpadded_lengths);
     if (tap_masks) visit(*tap_masks);
     if (reach_masks) visit(*reach_masks);
@@ -39,6 +42,7 @@ struct Plan {
     if (filter_gradient) visit(*filter_gradient);
     if (state_gradients) visit(*state_gradients);
     if (save_states) visit(*save_states);
+    if (check_offsets) visit(*check_offsets);
   }
 };
 

@@ -51,11 +51,12 @@ constexpr int kFoldBits = 3;       // a thread first adds up 2^kFoldBits terms o
 
 // NVIDIA's launch bounds, in blocks for each SM. They hold a kernel's registers to what its main
 // loop needs, which its rare branches would exceed.
-template <int kWeights, bool kIsVarlen, Fusion kFusion>
-constexpr int kFastForwardMinBlocks = kWeights > 16                            ? 3
-                                      : kWeights > 8 || slices_of(kFusion) > 1 ? 4
-                                      : kIsVarlen || kFusion != Fusion::kNone  ? 6
-                                                                               : 8;
+template <int kWeights, bool kIsVarlen, bool kHasOffsets, Fusion kFusion>
+constexpr int kFastForwardMinBlocks = kWeights > 16            ? 3
+                                      : kWeights > 8           ? 4
+                                      : slices_of(kFusion) > 1 ? (kHasOffsets ? 5 : 4)
+                                      : kIsVarlen || kFusion != Fusion::kNone ? 6
+                                                                              : 8;
 template <Fusion kFusion>
 constexpr int kChannelLastForwardMinBlocks = kFusion == Fusion::kNone ? 5 : 4;
 constexpr int kChannelLastBackwardMinBlocks = 3;
@@ -64,8 +65,10 @@ constexpr int kChannelFirstBackwardMinBlocks = 8;  // on the fast path
 template <bool kOneToken, Fusion kFusion>
 constexpr int kFastDecodeMinBlocks = kOneToken || kFusion == Fusion::kNone ? 0 : 3;
 // Hopper then holds all the blocks of 64 chains of 8192 channels at once, as vLLM sends them.
-template <bool kIsNarrowUnfusedChain>
-constexpr int kFastDraftMinBlocks = kIsNarrowUnfusedChain ? 8 : 0;
+template <bool kIsNarrowUnfusedChain, bool kIsUnrolledTree>
+constexpr int kFastDraftMinBlocks = kIsNarrowUnfusedChain ? 8
+                                    : kIsUnrolledTree     ? 5
+                                                          : 0;
 template <int kWeights>
 constexpr int kGeneralDecodeMinBlocks = kWeights == 4 ? 12 : 8;
 

@@ -57,6 +57,15 @@ def test_the_final_state_follows_the_last_real_token(kernel, target, ids, state)
         assert gradient.tolist() == [[[value in state for value in inputs.flatten().tolist()]]]
 
 
+def test_an_activation_without_a_formula_fails(kernel):
+    x, formulas = torch.ones(1, 1, 3), kernel._backends.formulas
+    conv = kernel._arguments.Conv(x, torch.ones(1, 2), None, None, None, None, 99, 1)
+    with pytest.raises(KeyError, match="99"):
+        formulas.conv(conv, with_final=False)
+    with pytest.raises(KeyError, match="99"):
+        formulas.gradients(conv, x, None, with_dinitial=False)
+
+
 @pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 @pytest.mark.parametrize("tile", TILES)
 def test_every_length_near_a_tile_edge(kernel, native, tile, layout):

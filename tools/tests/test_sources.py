@@ -1,5 +1,7 @@
 """The sources get through kernel-builder's steps: hipify, and C++17 before torch 2.12."""
 
+import re
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -19,6 +21,26 @@ def test_the_cpp_files_compile_as_cpp17(tmp_path):
         steps += compile_steps(parser, {**section, "src": paths}, paths)
     assert any("causal-conv1d/cpu" in step.description for step in steps)
     ninja.run(steps, tmp_path)
+
+
+def test_an_activation_without_code_does_not_compile(tmp_path):
+    header = (
+        (ROOT / "causal-conv1d/activation.h").read_text().replace("kCount };", "kNew, kCount };")
+    )
+    (tmp_path / "new.cpp").write_text(f"""{header}
+        using namespace causal_conv1d;
+        struct Math {{ static float sigmoid(float); }};
+        auto *value = activate<Math, float>;
+        auto *gradient = activation_gradient<Math, float>;
+    """)
+    command = (
+        *host_toolchain().cxx,
+        "-fsyntax-only",
+        f"-I{ROOT}/causal-conv1d",
+        tmp_path / "new.cpp",
+    )
+    errors = subprocess.run(command, capture_output=True, text=True).stderr
+    assert len(re.findall("error: .*kNew", errors)) == 2
 
 
 def test_hipify_translates_each_cu_file_and_leaves_the_rest(tmp_path):

@@ -42,6 +42,30 @@ MakeTapMasks MakeTapMasks::plan(const Conv& conv, int spacing, bool is_reach) {
   return launch;
 }
 
+RepairOffsets RepairOffsets::plan(const Conv& conv) {
+  RepairOffsets launch;
+  launch.keys = {conv.x.dtype};
+  launch.blocks = 1;
+  launch.given_offsets = conv.cu_seqlens;
+  launch.given_states = conv.states;
+  launch.scratch_bytes = (2 * conv.sequences + 1) * sizeof(int64_t);
+  return launch;
+}
+
+void RepairOffsets::redirect(Conv& conv, void* scratch) {
+  conv.cu_seqlens = {scratch, 1, 0, IndexType::kInt64};
+  conv.states.slot_of = {static_cast<int64_t*>(scratch) + conv.sequences + 1, 1, 0,
+                         IndexType::kInt64};
+  conv.states.pad_slot = -1;
+}
+
+CheckOffsets CheckOffsets::plan(const Conv& conv) {
+  CheckOffsets launch;
+  launch.keys = {conv.x.dtype};
+  launch.blocks = ceil_div(conv.sequences + 1, kIndicesInFlight * kThreads);
+  return launch;
+}
+
 FindUnpaddedLengths FindUnpaddedLengths::plan(const Conv& conv) {
   FindUnpaddedLengths launch;
   launch.keys = {conv.x.dtype};

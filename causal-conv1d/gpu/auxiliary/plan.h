@@ -57,6 +57,32 @@ struct MakeTapMasks : Launch {
   }
 };
 
+// Gives a prefill offsets that are in order, and slots to go with them, in scratch. Stale offsets
+// in the padding become empty sequences. If any other is wrong, all the tokens get a bad slot.
+struct RepairOffsets : Launch {
+  static constexpr const char* kName = "repair_offsets";
+  static constexpr const char* kKeyNames = "";
+  using Compiled = InstanceList<Instance<kAnyType>>;
+
+  IndexView given_offsets;
+  States given_states;
+  int64_t scratch_bytes = 0;
+
+  static RepairOffsets plan(const Conv& conv);
+
+  // Makes the later launches read the repaired indices.
+  static void redirect(Conv& conv, void* scratch);
+};
+
+// Overwrites the results with NaN where `cu_seqlens` is wrong.
+struct CheckOffsets : Launch {
+  static constexpr const char* kName = "check_offsets";
+  static constexpr const char* kKeyNames = "";
+  using Compiled = InstanceList<Instance<kAnyType>>;
+
+  static CheckOffsets plan(const Conv& conv);
+};
+
 // Fills Conv::unpadded_lengths, with a block for each batch entry.
 struct FindUnpaddedLengths : Launch {
   static constexpr const char* kName = "unpadded_lengths";

@@ -18,6 +18,7 @@ template <typename T, Fusion kFusion = Fusion::kNone>
 __global__ void __launch_bounds__(kThreads) save_states_kernel(const Args args) {
   pdl_wait();
   const Conv& conv = args.conv;
+  if (conv.cu_seqlens) pdl_launch_dependents();  // hides the launch of check_offsets
   const ItemCell cell = cell_in(args.grid, blockIdx.x);
   if (cell.item >= conv.sequences) return;
   const Sequence sequence = sequence_at(conv, cell.item);

@@ -8,6 +8,7 @@
 #include "../../index_words.h"
 #include "../common/filter.h"
 #include "../common/indexing.h"
+#include "../common/padding.h"
 #include "plan.h"
 
 namespace causal_conv1d::gpu {
@@ -103,11 +104,15 @@ class Boundaries<Varlen::kCuSeqlens, kTaps, kTokens, kSlots> {
       : index_(index), sequences_(index.sequences) {
     // The low word of either type holds a valid offset. A wrong one leads to no wrong access.
     const IndexView& offsets = index.cu_seqlens;
-    const int64_t stride = offsets.batch_stride * (offsets.type == IndexType::kInt64 ? 2 : 1);
+    const bool is_wide = offsets.type == IndexType::kInt64;
+    const int64_t stride = offsets.batch_stride * (is_wide ? 2 : 1);
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const int entry = i * kThreads + threadIdx.x;
-      if (entry <= sequences_) own_[i] = static_cast<const int32_t*>(offsets.data)[entry * stride];
+      if (entry > sequences_) continue;
+      const int32_t* words = static_cast<const int32_t*>(offsets.data) + entry * stride;
+      own_[i] = words[0];
+      if (is_wide) own_high_[i] = words[1];
     }
     const int sequence = threadIdx.x;
     own_slot_ = index.slot_of.locate(0, kSlots && sequence < sequences_, sequence);
@@ -131,6 +136,21 @@ class Boundaries<Varlen::kCuSeqlens, kTaps, kTokens, kSlots> {
         share_status(i, index_.slot_of.load(i));
     }
     __syncthreads();
+  }
+
+  // After `share`, the whole block may ask whether the offsets are wrong for `length` tokens.
+  CONV_DEVICE bool are_wrong(int length) {
+    int first_wrong = INT32_MAX;
+#pragma unroll
+    for (int i = kEach - 1; i >= 0; --i) {
+      if (i > 0 && i * kThreads > sequences_) continue;
+      const int entry = i * kThreads + threadIdx.x;
+      const int least = entry == 0 ? 0 : offsets_[entry - 1], most = entry == 0 ? 0 : length;
+      if (own_[i] < least || own_[i] > most || own_high_[i] != 0) first_wrong = entry;
+    }
+    if constexpr (!kSlots) return __syncthreads_or(first_wrong <= sequences_);
+    return offsets_are_wrong(first_wrong, sequences_,
+                             [&](int i) { return status_of(i) != Status::kPadding; });
   }
 
   // Also finds the first token's sequence, for `masks`.
@@ -176,8 +196,9 @@ class Boundaries<Varlen::kCuSeqlens, kTaps, kTokens, kSlots> {
 
   const VarlenIndex& index_;
   int sequences_, first_, sequence_;
-  int32_t own_[kEach] = {};  // this thread's part of the offsets, until it shares them
-  Index own_slot_;           // the first of its slots, likewise
+  // This thread's part of the offsets, and the first of its slots, until it shares them.
+  int32_t own_[kEach] = {}, own_high_[kEach] = {};
+  Index own_slot_;
   int32_t* offsets_;
 };
 

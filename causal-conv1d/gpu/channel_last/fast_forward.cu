@@ -5,7 +5,7 @@
 // end with it, and where it overlaps the one before, both store the same values.
 //
 // With `cu_seqlens` and states, the first blocks run begin_sequence, and the tiles leave out the
-// outputs that it writes.
+// outputs that it writes. Every block checks all the offsets, so all agree on whether to give NaN.
 #include "../common/launch.h"
 #include "boundaries.h"
 #include "varlen_states.h"
@@ -23,6 +23,7 @@ struct Args {
   // Where two warps each write part of a sector, it is faster if they do so at the same time. A
   // barrier after the loads lines them up.
   bool syncs_stores;
+  bool has_pool;  // as its final states
   ChannelLastFastForward::StateBlocks state_blocks;
   SequenceFinder finder;
   FusionArgs fusion;
@@ -39,7 +40,8 @@ CONV_DEVICE uint32_t clamp_thread(uint32_t thread, uint32_t last) {
 template <typename T, int kTaps, int kChannels, int kTokens, Varlen kVarlen, bool kSimple,
           Fusion kFusion = Fusion::kNone>
 __global__ void CONV_LAUNCH_BOUNDS(
-    kThreads, (kFastForwardMinBlocks<kTaps * kChannels, kVarlen != Varlen::kNone, kFusion>))
+    kThreads, (kFastForwardMinBlocks<kTaps * kChannels, kVarlen != Varlen::kNone,
+                                     kVarlen == Varlen::kCuSeqlens, kFusion>))
     channel_last_fast_forward_kernel(const Args args) {
   using ThreadSeam = Seam<kFusion, T, kChannels>;
   const Conv& conv = args.conv;
@@ -53,9 +55,9 @@ __global__ void CONV_LAUNCH_BOUNDS(
       const int64_t channel = cell.group * kChannels;
       pdl_wait();
       pdl_launch_dependents();
-      if (cell.item >= conv.sequences) return;
       return begin_sequence<kTaps>(ThreadSeam(args.fusion, channel), conv, args.layout, args.finder,
-                                   cell.item, channel, args.out, args.final_states, access);
+                                   cell.item, channel, args.out, args.final_states, access,
+                                   args.has_pool);
     }
     block -= count;
   }
@@ -95,6 +97,10 @@ __global__ void CONV_LAUNCH_BOUNDS(
   if (kVarlen != Varlen::kCuSeqlens && args.syncs_stores) __syncthreads();
 
   TokenCursor out = start.cursor<T>(seam.own_part(args.out));
+  if constexpr (kVarlen == Varlen::kCuSeqlens) {
+    if (boundaries.are_wrong(args.finder.entry_length()))
+      return fill_tokens<T, kChannels>(out, kTokens, not_a_number());
+  }
   if (!boundaries.none_in_reach()) {
     const auto masks = boundaries.masks();
 #pragma unroll
@@ -129,6 +135,7 @@ void launch(const ChannelLastFastForward& plan, const Call& call, const Workspac
                      {call.conv, plan.handles_states ? call.final_states : View{}, plan.channels},
                      VarlenIndex(call.conv),
                      plan.syncs_stores,
+                     call.op == Op::kUpdate,
                      plan.state_blocks,
                      SequenceFinder(call.conv),
                      FusionArgs(call)};

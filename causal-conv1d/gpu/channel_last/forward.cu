@@ -62,6 +62,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastForwardMinBlocks<kFusio
   pdl_wait();
   using Token = Vec<T, kChannels>;
   const Conv& conv = args.conv;
+  if (conv.cu_seqlens) pdl_launch_dependents();  // hides the launch of check_offsets
   if (blockIdx.x >= args.state_work.first_block)
     return save_final_states<T, kTaps, kChannels, kFusion>(args);
   const ItemCell cell = cell_in(args.tiling.grid, blockIdx.x);

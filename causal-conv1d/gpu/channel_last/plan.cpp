@@ -145,6 +145,7 @@ std::optional<ChannelLastFastForward> ChannelLastFastForward::plan(const Call& c
     launch.handles_states =
         final_state_is_tokens(call, 1) && (!overlaps || is_initial_states(conv, call.final_states));
   }
+  launch.checks_offsets = launch.handles_states || !call.final_states;
   return launch;
 }
 

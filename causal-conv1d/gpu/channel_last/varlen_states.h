@@ -3,6 +3,7 @@
 
 #include "../../sequence_finder.h"
 #include "../common/columns.h"
+#include "../common/padding.h"
 #include "tile.h"
 
 namespace causal_conv1d::gpu {
@@ -22,21 +23,49 @@ CONV_DEVICE void with_vector_slot(ColumnAccess access, const States& states, int
   visit(Columns<T, 2, kChannels, kAsMatrix>(states.values, 2, slot, channel));
 }
 
+// The whole block calls it. Thread i passes the loaded indices of sequence i, or else of the last.
+CONV_DEVICE bool offsets_are_wrong(const Conv& conv, const SequenceFinder& finder,
+                                   SequenceFinder::Indices indices) {
+  int sequences = static_cast<int>(conv.sequences), sequence = indices.sequence;
+#pragma unroll 1
+  while (finder.has_right_offsets(indices) && (sequence += kThreads) < sequences) {
+    indices = finder.locate(sequence);
+    indices.load();
+  }
+  return offsets_are_wrong(sequence + 1, sequences, [&](int i) {
+    return sequence_status(conv.states, i) != Status::kPadding;
+  });
+}
+
 // A thread owns a few channels of one sequence's state. It writes the first outputs, which read the
 // state, and the final state where that is given. No other thread touches either, so the state can
-// change in place. For a slot past the pool it writes every output, as NaN.
+// change in place. For a slot past the pool it writes every output, as NaN. Wrong offsets leave a
+// pool as it is, and make other final states NaN. The whole block calls it, past the last sequence
+// too.
 template <int kTaps, Fusion kFusion, typename T, int kChannels>
 CONV_DEVICE void begin_sequence(const Seam<kFusion, T, kChannels>& seam, const Conv& conv,
                                 const WindowLayout& layout, const SequenceFinder& finder,
-                                uint32_t index, int64_t channel, const View& whole_out,
-                                const StateTarget& final_states, ColumnAccess access) {
+                                uint32_t item, int64_t channel, const View& whole_out,
+                                const StateTarget& final_states, ColumnAccess access,
+                                bool has_pool) {
   using Token = Vec<T, kChannels>;
+  const uint32_t last_sequence = static_cast<uint32_t>(conv.sequences) - 1;
+  const uint32_t index = min(item, last_sequence);
   // A thread waits twice: for the indices with the filter, and then for its tokens with the state.
-  auto indices = finder.locate(index);
+  auto indices = finder.locate(index), checked = finder.locate(min(threadIdx.x, last_sequence));
   indices.load();
+  checked.load();
   const int64_t has_values = conv.states.has_values ? conv.states.has_values(index) : 1;
   Window<kTaps, kChannels> window = {};
   window.filter.template load<T>(conv.filter, layout, channel);
+  const bool is_wrong = offsets_are_wrong(conv, finder, checked);
+  if (item > last_sequence) return;
+  if (is_wrong) {
+    if (has_pool || !final_states.view) return;
+    const Token wrong = Token::round_each([](int) { return not_a_number(); });
+    return store_final_state<T, kTaps>(conv, final_states, index, channel,
+                                       [&](int) { return wrong; });
+  }
   const auto found = finder.find(indices);
   Sequence sequence;
   sequence.begin = found.begin, sequence.length = found.length;

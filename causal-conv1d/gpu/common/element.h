@@ -8,9 +8,11 @@
 
 namespace causal_conv1d::gpu {
 
+CONV_DEVICE float not_a_number() { return __uint_as_float(0x7fc00000u); }
+
 // The output of a sequence that is skipped: NaN for a slot past the pool, and 0 for padding.
 CONV_DEVICE float skipped_output(Status status) {
-  return status == Status::kBadSlot ? __uint_as_float(0x7fc00000u) : 0.0f;
+  return status == Status::kBadSlot ? not_a_number() : 0.0f;
 }
 
 // Calls `put(values)` with that output in a few channels, for each of `length` tokens.

@@ -69,6 +69,7 @@ struct MainLaunch : Launch {
   bool reads_reach_masks = false;
   int64_t splits = 1;           // a backward's partial sums of the filter's gradient
   bool handles_states = false;  // it writes the final states, or the gradients of the states
+  bool checks_offsets = false;  // it does the work of RepairOffsets and CheckOffsets
 };
 
 // The sizes of the register windows. A window serves any filter of up to that many taps.

@@ -43,7 +43,8 @@ struct FormOf {
   static constexpr int kUnrolledSteps =
       kMayBranch && kPool != ColumnAccess::kAsMatrix ? 1 : kTokensInFlight;
   static constexpr int kMinBlocks =
-      kFastDraftMinBlocks < kWidth <= kNarrowWindow && !kHasWindows && kFusion == Fusion::kNone > ;
+      kFastDraftMinBlocks<(kWidth <= kNarrowWindow && !kHasWindows && kFusion == Fusion::kNone),
+                          (kMayBranch && kUnrolledSteps > 1)>;
 
   using Hooks = Seam<kFusion, T, kChannels>;
   using Slot = Columns<T, kColumns, kChannels, kPool>;
@@ -64,14 +65,21 @@ CONV_DEVICE void prepare_load(Index& index, bool prefetches) {
   if (prefetches) prefetch(index.low_address);
 }
 
+struct LoadedIndices {
+  DraftFinder::Indices indices;
+  Index next_end;
+};
+
 // Waits for the kernel before, and loads all the indices of a sequence at once.
 template <typename Form>
-CONV_DEVICE DraftSequence find_sequence(const DraftFinder& finder, const typename Form::Tree& tree,
-                                        uint32_t index, bool prefetches) {
+CONV_DEVICE LoadedIndices load_indices(const DraftFinder& finder, const typename Form::Tree& tree,
+                                       uint32_t index, bool prefetches) {
   auto indices = finder.locate<Form::kHasWindows>(index);
+  Index next_end = finder.sequences().locate_next_end(index);
   auto links = tree.locate_links(index, finder.entry_length());
   prepare_load(indices.begin, prefetches);
   prepare_load(indices.end, prefetches);
+  prepare_load(next_end, false);
   prepare_load(indices.slot, prefetches);
   prepare_load(indices.count, prefetches);
   if (Form::kHasWindows) prepare_load(indices.window_row, prefetches);
@@ -80,10 +88,11 @@ CONV_DEVICE DraftSequence find_sequence(const DraftFinder& finder, const typenam
   pdl_wait();
   pdl_launch_dependents();
 
+  next_end.load();
   indices.load();
   links.load();
   tree.share(links);
-  return finder.find<Form::kHasWindows>(indices);
+  return {indices, next_end};
 }
 
 // A thread's channels of one sequence, in `x` and in `out`.
@@ -148,7 +157,8 @@ class Tokens {
   }
 
   const Hooks& hooks_;
-  const View &x_view_, &out_view_;
+  const View& x_view_;
+  const View out_view_;  // a part of Split is a temporary
   const int length_;
   const T* const x_;
   T* out_;
@@ -231,28 +241,35 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, Form::kMinBlocks) fast_draft_kernel
   const typename Form::Tree tree(args.tree);
 
   // The first wait: the indices.
-  const DraftSequence sequence =
-      find_sequence<Form>(args.finder, tree, args.blocks_per_sequence.quotient(blockIdx.x),
-                          /*prefetches=*/first_thread + threadIdx.x == 0);
+  const auto [indices, next_end] =
+      load_indices<Form>(args.finder, tree, args.blocks_per_sequence.quotient(blockIdx.x),
+                         /*prefetches=*/first_thread + threadIdx.x == 0);
+  DraftSequence sequence = args.finder.find<Form::kHasWindows>(indices);
   if (sequence.length == 0 || skips_output(sequence.status, args.keeps_padding)) return;
-  Tokens<Form> tokens(args, hooks, sequence, channel);
   if (sequence.status != Status::kLive) {
-    if (has_channel) tokens.put_all_outputs(sequence.status);
+    args.finder.sequences().trim_padding(sequence, indices);
+    if (has_channel) Tokens<Form>(args, hooks, sequence, channel).put_all_outputs(sequence.status);
     return;
   }
 
   // The second wait: the first tokens, the history, the filter and the parents.
+  Tokens<Form> tokens(args, hooks, sequence, channel);
   tokens.fill_queue(0);
   const int history = Form::kIsVectorized ? Form::kColumns : args.filter.history();
   const typename Form::Slot slot(args.pool, history, sequence.slot, channel);
   const auto stored = slot.load(sequence.read_column);
   Path<Form> path(args, channel);
   end_loads();
+  // Here the check costs no time, as it runs while those loads are in flight.
+  const bool has_wrong_offsets = args.finder.sequences().sees_wrong_offsets(indices, next_end);
   tree.fill_parents(sequence);
   if (!has_channel && Form::kMayBranch) return;
   const typename Form::State initial = slot.unpack(stored);
   path.unpack_filter();
-  if (tree.has_wrong_parent(sequence)) return tokens.put_all_outputs(Status::kBadSlot);
+  if (has_wrong_offsets || tree.has_wrong_parent(sequence)) {
+    if (has_channel) tokens.put_all_outputs(Status::kBadSlot);
+    return;
+  }
 
   typename Form::NewSlot new_slot(slot, initial, sequence.write_column);
   typename Form::Windows windows(args.windows, history, sequence.window_row, channel);

@@ -5,21 +5,44 @@ Arguments are already checked. Results are float32, or float64 where an input is
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from .._arguments import RELU, SILU, Conv, PoolCall, VarlenStates
+from .._arguments import IDENTITY, RELU, SILU, Conv, PoolCall, VarlenStates
 from .._results import Gradients
 from .._torch.modes import is_known
 from .timeline import (
     Batched,
     concatenate,
+    nan_where,
+    offsets_are_wrong,
     safe_offsets,
     select,
     timeline_for,
     unpadded_lengths,
     zero_columns,
 )
+
+
+class _Activation(NamedTuple):
+    value: Callable[[Tensor, bool], Tensor]  # of the sums, perhaps in place. It keeps padding's 0.
+    gradient: Callable[[Tensor, Tensor], Tensor]  # of the sums, given them and `dout`
+
+
+def _silu_gradient(sums: Tensor, dout: Tensor) -> Tensor:
+    sigmoid = sums.sigmoid()
+    return dout * sigmoid * (1 + sums * (1 - sigmoid))
+
+
+_ACTIVATIONS = {
+    SILU: _Activation(torch.nn.functional.silu, _silu_gradient),
+    RELU: _Activation(
+        torch.nn.functional.relu, lambda sums, dout: torch.where(sums <= 0, 0.0, dout)
+    ),
+}
 
 
 def precision(*tensors: Tensor | None) -> torch.dtype:
@@ -46,10 +69,7 @@ def tap_sums(call: Conv | PoolCall, timeline: Batched, inputs: Tensor) -> Tensor
 
 
 def activate(sums: Tensor, activation: int, in_place: bool = False) -> Tensor:
-    """Every activation keeps the 0 of padding."""
-    if activation == SILU:
-        return torch.nn.functional.silu(sums, in_place)
-    return torch.nn.functional.relu(sums, in_place) if activation == RELU else sums
+    return sums if activation == IDENTITY else _ACTIVATIONS[activation].value(sums, in_place)
 
 
 def final_states(call: Conv) -> Tensor:
@@ -70,7 +90,11 @@ def conv(call: Conv, with_final: bool) -> tuple[Tensor, Tensor | None]:
     timeline = timeline_for(call, has_states=with_final or call.initial_states is not None)
     inputs = timeline.join(_cast(call.initial_states, dtype), call.x.to(dtype))
     out = activate(timeline.tokens(tap_sums(call, timeline, inputs)), call.activation)
-    return out, timeline.last_states(inputs) if with_final else None
+    states = timeline.last_states(inputs) if with_final else None
+    if call.cu_seqlens is None or call.seq_idx is not None:
+        return out, states
+    is_wrong = offsets_are_wrong(call.cu_seqlens, call.x.shape[2])
+    return nan_where(is_wrong, out), None if states is None else nan_where(is_wrong, states)
 
 
 def grouped_conv(call: Conv, with_final: bool) -> tuple[Tensor, Tensor | None]:
@@ -90,12 +114,8 @@ def gradients(call: Conv, dout: Tensor, dfinal: Tensor | None, with_dinitial: bo
     inputs = timeline.join(_cast(call.initial_states, dtype), call.x.to(dtype))
 
     dsums = select(timeline.mask(0), timeline.outputs(dout.to(dtype)))
-    if call.activation == SILU:
-        sums = tap_sums(call, timeline, inputs)
-        sigmoid = sums.sigmoid()
-        dsums = dsums * sigmoid * (1 + sums * (1 - sigmoid))
-    elif call.activation == RELU:
-        dsums = torch.where(tap_sums(call, timeline, inputs) <= 0, 0.0, dsums)
+    if call.activation != IDENTITY:
+        dsums = _ACTIVATIONS[call.activation].gradient(tap_sums(call, timeline, inputs), dsums)
 
     # Each input gathers from the outputs that read it, which lie `lag` positions later.
     margin = zero_columns(dsums, call.history())
@@ -126,4 +146,5 @@ def varlen_states(call: VarlenStates) -> Tensor:
     if is_known(x.shape[0] == 0):
         x = torch.nn.functional.pad(x, (0, 0, 0, 1))
     states = x.index_select(0, tokens.clamp(min=0).flatten()).view(*tokens.shape, x.shape[1])
-    return select((tokens >= offsets[:-1, None]).unsqueeze(2), states).transpose(1, 2)
+    states = select((tokens >= offsets[:-1, None]).unsqueeze(2), states)
+    return nan_where(offsets_are_wrong(cu_seqlens, call.x.shape[0]), states).transpose(1, 2)

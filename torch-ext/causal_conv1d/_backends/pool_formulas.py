@@ -9,7 +9,15 @@ from torch.nn.functional import pad
 from .._arguments import Draft, Prefill, Update
 from .._torch.modes import is_exporting_onnx, is_known
 from .formulas import activate, precision, tap_sums, taps
-from .timeline import Batched, Varlen, safe_offsets, select, sequence_of_tokens
+from .timeline import (
+    Batched,
+    Varlen,
+    nan_where,
+    offsets_are_wrong,
+    safe_offsets,
+    select,
+    sequence_of_tokens,
+)
 
 
 def _given_or_own(indices: Tensor | None, count: int, device: torch.device) -> Tensor:
@@ -86,14 +94,15 @@ def prefill(call: Prefill) -> Tensor:
     is_read = None if flags is None else flags.bool()[:, None, None]
     inputs = timeline.join(select(is_read, slots.states), x.to(dtype))
     has_tokens = timeline.offsets[1:] > timeline.offsets[:-1]
-    slots.write(timeline.last_states(inputs), slots.is_live & has_tokens)
+    is_wrong = offsets_are_wrong(call.cu_seqlens, x.shape[2], slots.is_padding)
+    slots.write(timeline.last_states(inputs), slots.is_live & has_tokens & ~is_wrong)
 
     def of_tokens(values: Tensor) -> Tensor:
         """Padding counts as one more sequence, with a value of 0."""
         return pad(values, (0, 1))[timeline.sequence_of]
 
     out = activate(timeline.tokens(tap_sums(call, timeline, inputs)), call.activation)
-    return torch.where(of_tokens(slots.is_live), out, of_tokens(slots.filler))
+    return nan_where(is_wrong, torch.where(of_tokens(slots.is_live), out, of_tokens(slots.filler)))
 
 
 def _parents_of_links(first_child: Tensor, next_sibling: Tensor) -> Tensor:
@@ -130,18 +139,22 @@ def draft(call: Draft) -> Tensor:
     batch_size, channels, length = x.shape
     tokens, columns = batch_size * length, pool.shape[2]
     history = (call.weight.shape[1] - 1) * call.dilation
-    if call.cu_seqlens is None:
-        offsets = torch.arange(batch_size + 1, device=device) * length
+    given_offsets = call.cu_seqlens
+    if given_offsets is None:
+        offsets = given_offsets = torch.arange(batch_size + 1, device=device) * length
     else:
-        offsets = safe_offsets(call.cu_seqlens, tokens)
+        offsets = safe_offsets(given_offsets, tokens)
     begins, lengths, sequences = offsets[:-1], offsets[1:] - offsets[:-1], offsets.shape[0] - 1
     if is_known(sequences == 0) or is_known(tokens == 0):
-        return x.new_zeros(x.shape, dtype=dtype)
+        return nan_where(
+            offsets_are_wrong(given_offsets, tokens), x.new_zeros(x.shape, dtype=dtype)
+        )
     slots = _Slots(pool, call.conv_state_indices, sequences, dtype)
     spare = columns - history
     read_columns, write_columns = _columns_of_history(call, lengths, spare)
     fits_slot = (read_columns >= 0) & (read_columns <= spare) & (write_columns + lengths <= spare)
-    is_live = slots.is_live & fits_slot & _fits_windows(call, lengths)
+    has_wrong_offsets = offsets_are_wrong(given_offsets, tokens, slots.is_padding)
+    is_live = slots.is_live & fits_slot & _fits_windows(call, lengths) & ~has_wrong_offsets
 
     # The table holds the tokens, and then every column of each sequence's slot.
     table = torch.cat([x.to(dtype).mT.flatten(0, 1), slots.states.mT.flatten(0, 1)])
@@ -175,7 +188,7 @@ def draft(call: Draft) -> Tensor:
     sums = table.new_zeros(()) if call.bias is None else call.bias.to(dtype)
     for lag, tap in taps(call, dtype):
         sums = torch.addcmul(sums, tap.squeeze(1), table[by_lag[lag]])
-    is_spoilt = is_real & ~slots.is_padding[sequence_of]
+    is_spoilt = is_real & ~slots.is_padding[sequence_of] | has_wrong_offsets
     filler = torch.where(is_spoilt, torch.nan, 0.0).to(dtype)
     out = torch.where(is_token_live[:, None], activate(sums, call.activation), filler[:, None])
 

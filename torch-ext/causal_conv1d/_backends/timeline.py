@@ -16,6 +16,10 @@ def select(mask: Tensor | None, values: Tensor) -> Tensor:
     return values if mask is None else torch.where(mask, values, 0.0)
 
 
+def nan_where(mask: Tensor, values: Tensor) -> Tensor:
+    return torch.where(mask, torch.nan, values)
+
+
 def concatenate(*parts: Tensor, like: Tensor) -> Tensor:
     """Joins along time, in the layout of `like`: a transposing copy is several times slower."""
     if is_known(like.stride(1) == 1):
@@ -32,6 +36,16 @@ def safe_offsets(cu_seqlens: Tensor, tokens: int) -> Tensor:
     offsets = torch.nn.functional.pad(cu_seqlens[1:].long().clamp(0, tokens), (1, 0))
     # ONNX has no cummax, and its runtimes check indices.
     return offsets if is_exporting_onnx() else offsets.cummax(0).values
+
+
+def offsets_are_wrong(cu_seqlens: Tensor, tokens: int, is_padding: Tensor | None = None) -> Tensor:
+    """Those of the padding after the last live sequence don't count: engines leave them stale."""
+    offsets = cu_seqlens.long()
+    is_wrong = (offsets[1:] < offsets[:-1]) | (offsets[1:] > tokens)
+    if is_padding is not None:
+        live = (~is_padding).long()
+        is_wrong = is_wrong & (live.cumsum(0) - live < live.sum())
+    return is_wrong.any() | (offsets[0] != 0)
 
 
 def sequence_of_tokens(offsets: Tensor, tokens: int) -> Tensor:

@@ -18,7 +18,14 @@ from ..._torch.modes import EAGER_TYPES, is_zero_tensor
 from ..._warnings import warn_float64, warn_slow
 from .. import formulas, pytorch
 from ..interface import Unavailable
-from ..timeline import Batched, ids_of_tokens, select, unpadded_lengths
+from ..timeline import (
+    Batched,
+    ids_of_tokens,
+    nan_where,
+    offsets_are_wrong,
+    select,
+    unpadded_lengths,
+)
 from .conv import backward_kernel, forward_kernel
 from .decode import update_kernel
 from .plan import MAX_HISTORY, MAX_WIDTH, UPDATE_TILE, Plan, plan_for
@@ -88,11 +95,13 @@ def _contiguous_states(states: Tensor | None) -> Tensor | None:
 
 def _small_inputs(conv: Conv) -> tuple[Tensor | None, ...]:
     """The weight, bias, ids and initial states, as the kernels take them."""
-    ids = conv.seq_idx
+    ids, weight = conv.seq_idx, conv.weight
     if ids is None and conv.cu_seqlens is not None:
-        ids = ids_of_tokens(conv.cu_seqlens, conv.x.shape[2])
-    weight, bias = _contiguous(conv.weight), _contiguous(conv.bias)
-    return weight, bias, _contiguous(ids), _contiguous_states(conv.initial_states)
+        # Wrong offsets make every output NaN through the weights, which saves a pass over them.
+        is_wrong = offsets_are_wrong(conv.cu_seqlens, conv.x.shape[2])
+        ids = torch.where(is_wrong, 0, ids_of_tokens(conv.cu_seqlens, conv.x.shape[2]))
+        weight = nan_where(is_wrong, weight)
+    return *map(_contiguous, (weight, conv.bias, ids)), _contiguous_states(conv.initial_states)
 
 
 def _plan(kernel: str, conv: Conv) -> Plan:

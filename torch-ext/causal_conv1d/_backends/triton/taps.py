@@ -9,6 +9,7 @@ import triton.language as tl
 
 from ... import _arguments
 
+IDENTITY = tl.constexpr(_arguments.IDENTITY)
 SILU = tl.constexpr(_arguments.SILU)
 RELU = tl.constexpr(_arguments.RELU)
 
@@ -45,6 +46,8 @@ def activate(total: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         total *= _sigmoid(total)
     elif ACTIVATION == RELU:
         total = tl.where(total <= 0.0, 0.0, total)  # keeps a NaN
+    else:
+        tl.static_assert(ACTIVATION == IDENTITY, "the activation has no Triton code")
     return total
 
 
@@ -55,4 +58,6 @@ def activation_gradient(total: tl.tensor, dout: tl.tensor, ACTIVATION: tl.conste
         dout *= sigmoid * (1.0 + total * (1.0 - sigmoid))
     elif ACTIVATION == RELU:
         dout = tl.where(total <= 0.0, 0.0, dout)
+    else:
+        tl.static_assert(ACTIVATION == IDENTITY, "the activation has no Triton gradient")
     return dout
