@@ -1,15 +1,22 @@
 // What a native backend supplies. A library links exactly one: `gpu/` or `cpu/`.
 //
-// Any size may be 0. Errors are thrown as std::runtime_error, before anything is written.
+// Any size may be 0, except in a fused call. Errors are thrown as std::runtime_error, before
+// anything is written.
 #pragma once
 
 #include <cstddef>
 #include <functional>
+#include <stdexcept>
 #include <string>
 
 #include "problem.h"
 
 namespace causal_conv1d {
+
+// Refuses a call's arguments. Python then checks them again, and says what is wrong.
+inline void require(bool condition) {
+  if (!condition) throw std::runtime_error("causal_conv1d: the native library refused a call");
+}
 
 // What the caller lends to a backend for one call.
 class Context {
@@ -32,29 +39,20 @@ class Context {
   ~Context() = default;
 };
 
-// Fills `out`, and `final_states` (sequence, channel, history) where given. That one may be the
-// same tensor as `conv.states.values`.
-void forward(const Conv& conv, const View& out, const View& final_states, Context& context);
+// The parts of `fused` are the outputs, or in a backward their gradients. A call that is fused, or
+// whose output is `x` itself, may have no kernel. These four then write nothing and return false.
 
-void backward(const Conv& conv, const Gradients& gradients, Context& context);
+// `final_states` (sequence, channel, history) is optional, and may be `conv.states.values`.
+bool forward(const Conv& conv, const Fused& fused, const View& final_states, Context& context);
 
-// Fills `out`, which must not be `x`, and moves each sequence's inputs into its slot of
-// `conv.states`.
-void update(const Conv& conv, const View& out, Context& context);
+bool backward(const Conv& conv, const Fused& fused, const Gradients& gradients, Context& context);
+
+// An update or a prefill. It moves each sequence's inputs into its slot of `conv.states`.
+bool update(const Conv& conv, const Fused& fused, Context& context);
+
+bool draft(const Conv& conv, const Drafts& drafts, const Fused& fused, Context& context);
 
 // Fills `final_states` with each sequence's last `conv.states.columns` inputs. Ignores the filter.
 void last_inputs(const Conv& conv, const View& final_states, Context& context);
-
-// The first two again with a fusion, whose parts take the place of `out` or `dout`. No size is 0.
-// Where no kernel serves the call they write nothing and return false, and Python composes it.
-bool fused_forward(const Conv& conv, const Fused& fused, const View& final_states,
-                   Context& context);
-bool fused_backward(const Conv& conv, const Fused& fused, const Gradients& gradients,
-                    Context& context);
-
-// These decline likewise, but the fusion may be none, and a single part may be `x` itself. They
-// serve every call that has tokens, is not fused and is not in place.
-bool try_update(const Conv& conv, const Fused& fused, Context& context);
-bool try_draft(const Conv& conv, const Drafts& drafts, const Fused& fused, Context& context);
 
 }  // namespace causal_conv1d

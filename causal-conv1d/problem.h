@@ -92,6 +92,10 @@ struct Fused {
   float eps = 0.0f;
 };
 
+inline Fused unfused(const Conv& conv, const View& out) {
+  return {Fusion::kNone, {{out, conv.channels}}, 1};
+}
+
 struct Gradients {
   View dout;    // shape and dtype of `x`
   View dfinal;  // (sequence, channel, history), optional

@@ -1,6 +1,5 @@
 """Loads the kernel as its users do, and lists the devices and backends to test."""
 
-import dataclasses
 import os
 import shutil
 import subprocess
@@ -220,29 +219,29 @@ def gpu(request, kernel):
 def fresh_compiler(kernel, monkeypatch):
     """A traced call on CPU tensors also takes the fused ops, as one on a GPU does."""
     torch.compiler.reset()
-    monkeypatch.setattr(kernel._torch.fused, "OP_DEVICE_TYPES", ("cuda", "cpu"))
+    monkeypatch.setattr(kernel._run.ops, "FUSING_DEVICE_TYPES", ("cuda", "cpu"))
 
 
 @pytest.fixture(params=["eager", "op", "served"])
 def way(request, kernel, target, monkeypatch):
     """Runs a test eagerly, through the ops, or as if a fused forward served every call."""
     if request.param == "op":
-        monkeypatch.setattr(kernel._torch.fused, "OP_DEVICE_TYPES", ("cuda", "cpu"))
+        monkeypatch.setattr(kernel._run.ops, "FUSING_DEVICE_TYPES", ("cuda", "cpu"))
         with FlopCounterMode(display=False):
             yield "op"
         return
     if request.param == "served":
-        backends, fused = kernel._backends.BACKENDS, kernel._backends.fused
-        key = torch.empty(0, device=target.device).device
-        backend = backends[key]
+        backend = kernel._backends.BACKENDS[torch.empty(0, device=target.device).device]
+        serve = backend.serve
 
-        def serve(*arguments):
-            fuse, conv, final_states = kernel._fusions.split_fused("forward", arguments)
-            with torch.no_grad():
-                return fused.forward(backend, conv, fuse, final_states)
+        @torch.no_grad()
+        def serve_every_forward(call):
+            results = serve(call)
+            if results or not isinstance(call, kernel._core.calls.Conv):
+                return results
+            return [each.detach() for each in kernel._backends.compose.compose(call, serve)]
 
-        backends[key] = dataclasses.replace(backend, fused_forward=serve)
-        request.addfinalizer(backends.clear)
+        monkeypatch.setattr(backend, "serve", serve_every_forward)
     yield request.param
 
 

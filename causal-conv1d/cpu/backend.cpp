@@ -1,6 +1,5 @@
 // The CPU backend: checks the index values, then runs the kernels of the best instruction set.
 #include <cstdlib>
-#include <stdexcept>
 #include <string>
 #include <unordered_map>
 
@@ -8,8 +7,6 @@
 
 namespace causal_conv1d {
 namespace {
-
-using std::to_string;
 
 // ATEN_CPU_CAPABILITY caps the instruction set, as it does for torch's own kernels.
 const cpu::Kernels& choose_kernels() {
@@ -32,43 +29,23 @@ const cpu::Kernels& kernels() {
   return chosen;
 }
 
-[[noreturn]] void refuse(const std::string& need, int64_t value, int64_t index) {
-  throw std::runtime_error(need + ", got " + to_string(value) + " at index " + to_string(index));
-}
-
 void check_indices(const Conv& conv) {
   for (int64_t index = 0; conv.cu_seqlens && index <= conv.sequences; ++index) {
     const int64_t offset = conv.cu_seqlens(index);
-    if (index == 0 && offset != 0) refuse("cu_seqlens must start at 0", offset, index);
-    if (index > 0 && offset < conv.cu_seqlens(index - 1)) {
-      refuse("cu_seqlens must not decrease from " + to_string(conv.cu_seqlens(index - 1)), offset,
-             index);
-    }
-    if (offset > conv.length) {
-      refuse("cu_seqlens must not pass the " + to_string(conv.length) + " tokens of x", offset,
-             index);
-    }
+    require(index == 0 ? offset == 0 : offset >= conv.cu_seqlens(index - 1));
+    require(offset <= conv.length);
   }
-  const States& states = conv.states;
-  for (int64_t index = 0; states.slot_of && index < conv.sequences; ++index) {
-    if (slot_status(states.slot_of(index), states) == Status::kBadSlot) {
-      refuse("conv_state_indices must be below the " + to_string(states.slots) +
-                 " slots of conv_state",
-             states.slot_of(index), index);
-    }
-  }
+  for (int64_t index = 0; conv.states.slot_of && index < conv.sequences; ++index)
+    require(slot_status(conv.states.slot_of(index), conv.states) != Status::kBadSlot);
 }
 
-// After check_indices. Python says which value is wrong.
+// After check_indices.
 void check_drafts(const Conv& conv, const Drafts& drafts) {
   const DraftFinder finder(conv, drafts);
   for (uint32_t index = 0; index < conv.sequences; ++index) {
     const DraftSequence sequence = finder(index);
     if (sequence.length == 0 || sequence.status == Status::kPadding) continue;
-    if (sequence.status == Status::kBadSlot || DraftTree(drafts).has_wrong_parent(sequence)) {
-      throw std::runtime_error("sequence " + to_string(index) +
-                               " has a wrong count or parent, or does not fit its slot or windows");
-    }
+    require(sequence.status == Status::kLive && !DraftTree(drafts).has_wrong_parent(sequence));
   }
 }
 
@@ -126,32 +103,29 @@ void run_forward(const Conv& conv, const View& out, const cpu::StateOutput& stat
 
 }  // namespace
 
-void forward(const Conv& conv, const View& out, const View& final_states, Context& context) {
-  run_forward(conv, out, {final_states, false}, context);
-}
-
-void update(const Conv& conv, const View& out, Context& context) {
-  run_forward(conv, out, {conv.states.values, true}, context);
+bool forward(const Conv& conv, const Fused& fused, const View& final_states, Context& context) {
+  if (fused.fusion != Fusion::kNone) return false;
+  run_forward(conv, fused.parts[0].view, {final_states, false}, context);
+  return true;
 }
 
 void last_inputs(const Conv& conv, const View& final_states, Context& context) {
   run_forward(conv, {}, {final_states, false}, context);
 }
 
-void backward(const Conv& conv, const Gradients& gradients, Context& context) {
+bool backward(const Conv& conv, const Fused& fused, const Gradients& gradients, Context& context) {
+  if (fused.fusion != Fusion::kNone) return false;
   check_indices(conv);
   if (conv.channels > 0)
     kernels().backward(for_kernels(conv, gradients.dfinal, context), gradients, context);
+  return true;
 }
 
-bool fused_forward(const Conv&, const Fused&, const View&, Context&) { return false; }
-bool fused_backward(const Conv&, const Fused&, const Gradients&, Context&) { return false; }
-
-bool try_update(const Conv& conv, const Fused& fused, Context& context) {
+bool update(const Conv& conv, const Fused& fused, Context& context) {
   const View& out = fused.parts[0].view;
   if (fused.fusion != Fusion::kNone) return false;
   if (!out || out.data != conv.x.data) {
-    update(conv, out, context);
+    run_forward(conv, out, {conv.states.values, true}, context);
     return true;
   }
   // A forward reads `x` again after it has written outputs. A chain of drafts doesn't, and it does
@@ -161,10 +135,10 @@ bool try_update(const Conv& conv, const Fused& fused, Context& context) {
   const bool is_chain = conv.states.columns == conv.filter.history() &&
                         !conv.states.ring_position && conv.length <= kMostStagedTokens &&
                         conv.sequences <= kMaxDraftSize;
-  return is_chain && try_draft(conv, {}, fused, context);
+  return is_chain && draft(conv, {}, fused, context);
 }
 
-bool try_draft(const Conv& conv, const Drafts& drafts, const Fused& fused, Context& context) {
+bool draft(const Conv& conv, const Drafts& drafts, const Fused& fused, Context& context) {
   if (fused.fusion != Fusion::kNone) return false;
   check_indices(conv);
   check_drafts(conv, drafts);

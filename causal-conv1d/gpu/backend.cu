@@ -39,13 +39,10 @@ Device describe_device(int index) {
           cycles > 0 ? static_cast<int>(bytes / cycles) : 0};
 }
 
-Call on_pool(Op op, const Conv& conv, const Fused& fused, const Drafts& drafts) {
-  const bool is_fused = fused.fusion != Fusion::kNone;
-  return {op,    conv, fused.parts[0].view, conv.states.values, {}, is_fused ? fused : Fused{},
-          drafts};
-}
+// An unfused call's one part is its `out` or `dout`, and the plan need not look at it again.
+Fused if_fused(const Fused& fused) { return fused.fusion == Fusion::kNone ? Fused{} : fused; }
 
-// False where the plan has no main kernel.
+// False where the call has tokens, and no kernel serves it.
 bool run(Call&& call, Context& context) {
   const Device device = remember(context.device, [&] { return describe_device(context.device); });
   const Plan plan = context.forced_route.empty()
@@ -70,7 +67,7 @@ bool run(Call&& call, Context& context) {
     call.gradients.dout.data = scratch(plan.copy_dout);
   }
   plan.for_each_launch([&](const auto& each) { launch(each, call, workspace); });
-  return plan.main.has_value();
+  return plan.main || !call.result();
 }
 
 }  // namespace
@@ -89,40 +86,35 @@ bool can_launch_with_pdl(const void* kernel, int device) {
 
 }  // namespace gpu
 
-void forward(const Conv& conv, const View& out, const View& final_states, Context& context) {
-  gpu::run({gpu::Op::kForward, conv, out, final_states, {}}, context);
+bool forward(const Conv& conv, const Fused& fused, const View& final_states, Context& context) {
+  return gpu::run(
+      {gpu::Op::kForward, conv, fused.parts[0].view, final_states, {}, gpu::if_fused(fused)},
+      context);
 }
 
-void backward(const Conv& conv, const Gradients& gradients, Context& context) {
-  gpu::run({gpu::Op::kBackward, conv, {}, {}, gradients}, context);
+bool backward(const Conv& conv, const Fused& fused, const Gradients& gradients, Context& context) {
+  return gpu::run({gpu::Op::kBackward, conv, {}, {}, gradients, gpu::if_fused(fused)}, context);
 }
 
-void update(const Conv& conv, const View& out, Context& context) {
-  gpu::run({gpu::Op::kUpdate, conv, out, conv.states.values, {}}, context);
+bool update(const Conv& conv, const Fused& fused, Context& context) {
+  return gpu::run(
+      {gpu::Op::kUpdate, conv, fused.parts[0].view, conv.states.values, {}, gpu::if_fused(fused)},
+      context);
+}
+
+bool draft(const Conv& conv, const Drafts& drafts, const Fused& fused, Context& context) {
+  return gpu::run({gpu::Op::kDraft,
+                   conv,
+                   fused.parts[0].view,
+                   conv.states.values,
+                   {},
+                   gpu::if_fused(fused),
+                   drafts},
+                  context);
 }
 
 void last_inputs(const Conv& conv, const View& final_states, Context& context) {
   gpu::run({gpu::Op::kLastInputs, conv, {}, final_states, {}}, context);
-}
-
-bool fused_forward(const Conv& conv, const Fused& fused, const View& final_states,
-                   Context& context) {
-  return gpu::run({gpu::Op::kForward, conv, fused.parts[0].view, final_states, {}, fused}, context);
-}
-
-bool fused_backward(const Conv& conv, const Fused& fused, const Gradients& gradients,
-                    Context& context) {
-  gpu::Call call = {gpu::Op::kBackward, conv, {}, {}, gradients, fused};
-  call.gradients.dout = fused.parts[0].view;
-  return gpu::run(std::move(call), context);
-}
-
-bool try_update(const Conv& conv, const Fused& fused, Context& context) {
-  return gpu::run(gpu::on_pool(gpu::Op::kUpdate, conv, fused, {}), context);
-}
-
-bool try_draft(const Conv& conv, const Drafts& drafts, const Fused& fused, Context& context) {
-  return gpu::run(gpu::on_pool(gpu::Op::kDraft, conv, fused, drafts), context);
 }
 
 }  // namespace causal_conv1d

@@ -146,22 +146,6 @@ def test_a_freed_storage(kernel, target, name, offset):
     memory.assert_unchanged()
 
 
-@pytest.mark.parametrize("read", ["x", "dout"])
-def test_a_dx_in_the_place_of_an_input(kernel, target, read):
-    memory = Memory(target.device)
-    backward, arguments = valid_call(kernel, memory, "backward")
-    with pytest.raises(ERRORS, match=rf"^dx .*overlap.* {read}$"):
-        backward(**arguments | {"dx": arguments[read][:]})
-    memory.assert_unchanged()
-
-
-def test_a_dx_may_interleave_with_an_input(kernel, target):
-    backward, arguments = valid_call(kernel, Memory(target.device), "backward")
-    dout, dx = torch.cat((arguments["dout"], arguments["dx"]), 1).chunk(2, 1)
-    backward(**arguments | {"dout": dout, "dx": dx})
-    assert torch.equal(dx, backward(**arguments)[0])
-
-
 @pytest.mark.parametrize("mode", ["inference", "training", "op"])
 @pytest.mark.parametrize("name", ["fn", "ragged", *POOL_NAMES])
 class TestInEachMode:
@@ -203,3 +187,18 @@ class TestInEachMode:
             (states, lambda states: states.repeat(1, 3, 1)),
         ):
             refuses(fusion, argument, spoil, f"^{argument} must")
+
+
+@pytest.mark.parametrize("states", ["initial_states", "return_final_states"])
+def test_two_kinds_of_boundaries_are_refused_with_states(kernel, device, states):
+    x = torch.arange(1.0, 6, device=device)[None, None]
+    weight = torch.tensor([[100.0, 10, 1]], device=device)
+    ids, offsets = (torch.tensor(each, device=device) for each in ([[0, 0, 1, 1, 1]], [0, 2, 5]))
+    both = {"seq_idx": ids, "cu_seqlens": offsets}
+    assert kernel.causal_conv1d_fn(x, weight, **both).tolist() == [[[1, 12, 3, 34, 345]]]
+    value = x[..., :2] if states == "initial_states" else True
+    for fuse in (None, kernel.Residual()):
+        with pytest.raises(kernel.ArgumentError, match=r"^seq_idx and cu_seqlens"):
+            kernel.causal_conv1d_fn(x, weight, **both, **{states: value}, fuse=fuse)
+    with pytest.raises(kernel.ArgumentError, match=r"^seq_idx and cu_seqlens"):
+        kernel.CausalConv1d(1, 3, device=device)(x.mT, x.new_zeros(2, 1, 2), **both)

@@ -3,8 +3,6 @@
 The case table has their results.
 """
 
-import dataclasses
-
 import numpy as np
 import pytest
 import torch
@@ -120,14 +118,15 @@ def test_an_inference_tensor_is_written_in_any_mode(call):
 @pytest.mark.no_launch
 def test_a_failed_launch_is_raised_and_not_run_again(kernel, target, call, name, monkeypatch):
     """It may have written part of its results."""
+    if target.backend != "native":
+        pytest.skip("only a native op's errors are caught")
 
     def fail(*_):
         raise RuntimeError("the launch failed")
 
     _, arguments, refuses = call()
-    table, device, op = kernel._backends.BACKENDS, arguments["x"].device, f"try_{name}"
-    failing = {op: kernel._backends.native._explained(op, fail)}
-    monkeypatch.setitem(table, device, dataclasses.replace(table[device], **failing))
+    backend = kernel._backends.BACKENDS[arguments["x"].device]
+    monkeypatch.setattr(backend, "_ops", dict.fromkeys(backend._ops, fail))
     refuses("the launch failed", RuntimeError)
 
 

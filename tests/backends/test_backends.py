@@ -16,7 +16,8 @@ GPU = torch.device("cuda", 0)
 @pytest.fixture
 def install(kernel, monkeypatch):
     """Makes the package look like a pip install, on a machine with one GPU."""
-    ops = {name: getattr(kernel._backends.pytorch, name) for name in kernel._arguments.OPS}
+    names = [kind.name for kind in kernel._core.kinds.KINDS.values()]
+    ops = {name: getattr(kernel._backends.pytorch, name) for name in names}
     triton = types.SimpleNamespace(check_device=lambda device: None, **ops)
 
     def set_up(libraries, architecture="9.0", has_triton=True):
@@ -25,13 +26,13 @@ def install(kernel, monkeypatch):
             kernel._backends.libraries, "architecture_of", lambda device: architecture
         )
         monkeypatch.setattr(torch.version, "hip", "7.1" if "gfx" in architecture else None)
-        monkeypatch.setattr(kernel._backends.native, "_bare_ops", lambda namespace: ops)
+        monkeypatch.setattr(kernel._backends.native, "_bare_op", lambda namespace, name: None)
         monkeypatch.setitem(sys.modules, f"{kernel.__name__}._library_file", types.ModuleType("_"))
         monkeypatch.setitem(
             sys.modules, f"{kernel.__name__}._backends.triton", triton if has_triton else None
         )
 
-    monkeypatch.setattr(kernel._warnings, "_given", set())
+    monkeypatch.setattr(kernel._core.slow, "_given", set())
     kernel._backends.BACKENDS.clear()
     yield set_up
     kernel._backends.BACKENDS.clear()
@@ -126,9 +127,9 @@ def test_a_hub_variant_serves_only_the_gpus_that_it_runs_on(
 def test_a_transform_warns_once_with_reason_and_cure(kernel, monkeypatch, op):
     x, state = torch.ones(2, 3, 1, 1, 2)
     tensors = (x, x[:, 0]) if op == "causal_conv1d_fn" else (x, state, x[:, 0])
-    warn_slow = kernel._warnings.warn_slow
-    monkeypatch.setattr(kernel._warnings, "warn_slow", lambda _, *rest: warn_slow(GPU, *rest))
-    monkeypatch.setattr(kernel._warnings, "_given", set())
+    warn_slow = kernel._core.slow.warn_slow
+    monkeypatch.setattr(kernel._core.slow, "warn_slow", lambda _, *rest: warn_slow(GPU, *rest))
+    monkeypatch.setattr(kernel._core.slow, "_given", set())
     words = "slower pytorch backend on cuda:0.*torch.func.*use a batch axis and plain autograd"
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -152,14 +153,16 @@ def test_other_devices_and_float64_take_pytorch(kernel):
 
 @pytest.mark.gpu
 def test_float64_on_a_gpu_warns(kernel, monkeypatch):
-    monkeypatch.setattr(kernel._warnings, "_given", set())
+    monkeypatch.setattr(kernel._core.slow, "_given", set())
     x = torch.ones(1, 1, 3, dtype=torch.float64, device="cuda")
     with pytest.warns(RuntimeWarning, match="float64"):
         assert kernel.causal_conv1d_fn(x, x[0]).tolist() == [[[1, 2, 3]]]
 
 
 def test_a_good_native_call_runs_no_python_check(kernel, native, monkeypatch):
-    monkeypatch.setattr(kernel._checks, "check_tensor", lambda *_, **__: pytest.fail("checked"))
+    monkeypatch.setattr(
+        kernel._core.checks, "check_tensor", lambda *_, **__: pytest.fail("checked")
+    )
     x, state = torch.ones(2, 1, 1, 2, device=native.device)
     assert kernel.causal_conv1d_fn(x, x[0]).tolist() == [[[1, 2]]]
     assert kernel.causal_conv1d_update(x, state, x[0]).tolist() == [[[2, 2]]]

@@ -69,9 +69,9 @@ def decode(kernel, length=1, rows=2, with_options=False):
 
 def test_an_activation_without_code_does_not_compile(kernel, compiled):
     backend = importlib.import_module("._backends.triton", kernel.__name__)
-    conv = kernel._arguments.Conv(zeros(1, 8, 8), zeros(8, 2), None, None, None, None, 99, 1)
+    conv = kernel._core.calls.Conv(zeros(1, 8, 8), zeros(8, 2), None, None, None, None, 99, 1)
     with pytest.raises(triton.CompilationError):
-        backend.forward(conv, None)
+        backend.forward(conv)
     with pytest.raises(triton.CompilationError):
         backend.backward(conv, conv.x, None, zeros(1, 8, 8), zeros(8, 2), None, None)
 
@@ -160,11 +160,11 @@ def prefill(kernel):
 def test_a_declined_call_warns_once_with_reason_and_cure(
     kernel, compiled, monkeypatch, call, reason
 ):
-    warn_slow = kernel._warnings.warn_slow
+    warn_slow = kernel._core.slow.warn_slow
     monkeypatch.setattr(
         kernel._backends.triton, "warn_slow", lambda _, *rest: warn_slow(GPU, *rest)
     )
-    monkeypatch.setattr(kernel._warnings, "_given", set())
+    monkeypatch.setattr(kernel._core.slow, "_given", set())
     words = f"slower pytorch backend on cuda:0.*{reason} .*install it with its native library"
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -197,8 +197,8 @@ def test_only_an_unfit_triton_is_passed_over_with_reason_and_cure(
     driver = types.SimpleNamespace(get_current_target=start)
     monkeypatch.setattr(triton, "__version__", version)
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    monkeypatch.setattr(kernel._backends.native, "load", no_library)
-    monkeypatch.setattr(kernel._warnings, "_given", set())
+    monkeypatch.setattr(kernel._backends.native, "NativeBackend", no_library)
+    monkeypatch.setattr(kernel._core.slow, "_given", set())
     backends = kernel._backends._Table()
     with warnings.catch_warnings():
         warnings.simplefilter("error")

@@ -116,6 +116,21 @@ def test_update(extension, memory, form):
     assert_same(given["conv_state"], pool)
 
 
+@pytest.mark.parametrize("layout", ["cl", "cf", "cl_odd", "stepped"])
+@pytest.mark.parametrize("x_layout", ["cl", "cf"])
+def test_the_forward_that_megatron_imports_fills_any_layout(kernel, target, layout, x_layout):
+    memory = Memory(target.device)
+    given = arguments_for(FWD[-1], memory)
+    given |= {"x": memory.randn(SHAPE, layout=x_layout), "out": memory.randn(SHAPE, layout=layout)}
+    given["seq_idx"][0, 9] = -1
+    memory.remember()
+    want, final = oracle.conv(**inputs_of(given), seq_idx=given["seq_idx"], activation="silu")
+    assert kernel.cpp_functions._causal_conv1d_fwd_cpp(*given.values()) is None
+    assert_close(given["out"], want)
+    assert_same(given["final_states_out"], final)
+    memory.assert_unchanged(but=[given["out"], given["final_states_out"]])
+
+
 @pytest.mark.parametrize(
     ("function", "form", "result"),
     [
@@ -128,6 +143,10 @@ def test_a_wrong_call_writes_nothing(extension, memory, function, form, result):
     function, given = getattr(extension, f"causal_conv1d_{function}"), arguments_for(form, memory)
     with pytest.raises(RuntimeError, match=f"^{result} must have shape"):
         function(*(given | {result: given[result][:1]}).values())
+    inside_x = given["x"].as_strided(given[result].shape, given[result].contiguous().stride(), 1)
+    if given[result].dtype == inside_x.dtype:
+        with pytest.raises(RuntimeError, match=f"^{result} .* overlap x"):
+            function(*(given | {result: inside_x}).values())
     with pytest.raises(TypeError, match=f"got {len(given) + 1} arguments"):
         function(*given.values(), None)
     memory.assert_unchanged()

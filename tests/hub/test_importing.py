@@ -70,7 +70,7 @@ def test_each_private_function_of_torch_may_be_missing(in_new_process):
     in_new_process(f"""{USE}
         import pkgutil, re
         from unittest import mock
-        source = pathlib.Path(load()._torch.modes.__file__).read_text()
+        source = pathlib.Path(load()._core.modes.__file__).read_text()
         paths = set(re.findall(r'_private\\(\\s*"([\\w.]+)"', source))
         assert len(paths) > 8
         for path in [*paths, "autograd.forward_ad._current_level"]:

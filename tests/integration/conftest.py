@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import dataclasses
 import sys
 
 import pytest
@@ -51,13 +50,19 @@ def calls(kernel, device, monkeypatch):
     key = torch.empty(0, device=device).device
     backend = kernel._backends.BACKENDS[key]
 
-    def counted(op):
-        def call(*arguments):
-            counts[op] += 1
-            return getattr(backend, op)(*arguments)
+    def count(method, name_of):
+        run = getattr(backend, method)
 
-        return call
+        def counted(*arguments):
+            results = run(*arguments)
+            if len(results) or method != "serve":  # A declined call comes again, unfused.
+                counts[name_of(*arguments)] += 1
+            return results
 
-    ops = {op: counted(op) for op in ("forward", "backward", "update")}
-    monkeypatch.setitem(kernel._backends.BACKENDS, key, dataclasses.replace(backend, **ops))
+        monkeypatch.setattr(backend, method, counted)
+
+    count("serve", lambda call: kernel._core.kinds.KINDS[type(call)].name)
+    if isinstance(backend, kernel._backends.native.NativeBackend):  # Others go through `serve`.
+        count("plain_forward", lambda *_: "forward")
+        count("plain_update", lambda *_: "update")
     return counts

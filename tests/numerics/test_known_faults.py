@@ -59,7 +59,7 @@ def test_the_final_state_follows_the_last_real_token(kernel, target, ids, state)
 
 def test_an_activation_without_a_formula_fails(kernel):
     x, formulas = torch.ones(1, 1, 3), kernel._backends.formulas
-    conv = kernel._arguments.Conv(x, torch.ones(1, 2), None, None, None, None, 99, 1)
+    conv = kernel._core.calls.Conv(x, torch.ones(1, 2), None, None, None, None, 99, 1)
     with pytest.raises(KeyError, match="99"):
         formulas.conv(conv, with_final=False)
     with pytest.raises(KeyError, match="99"):

@@ -69,7 +69,10 @@ def cases(draw):
     if kind is Conv:
         options["initial"], options["dout_layout"] = st.booleans(), maybe(READABLE)
         options["final"] = maybe(st.sampled_from(["new", "given", "aliased"]))
-        options["ids"] = st.one_of(st.none(), st.none(), st.sampled_from(IDS))
+        ids = draw(st.one_of(st.none(), st.none(), st.sampled_from(IDS)))
+        options["ids"] = st.just(ids)
+        if ids and "lengths" in options:  # Both kinds of boundaries are legal only without states.
+            options |= {"initial": st.just(False), "final": st.none()}
     if kind in (Update, Prefill):
         slots = st.permutations(range(-2, sequences + 1)).map(lambda all_: tuple(all_[:sequences]))
         options["slots"], options["spare_columns"] = maybe(slots), st.integers(0, 9)
@@ -201,9 +204,6 @@ def fused_call(kernel, memory, draw):
     if draw(st.booleans()):  # These keep a call off the fast backward and the fast decode.
         for key in ("initial_states", "return_final_states", "cache_seqlens"):
             arguments.pop(key, None)
-    if name == "ragged" and memory.device == "cpu":
-        # To size them, Python checks a CPU tensor's offsets, which would stop the emulator's call.
-        arguments.pop("return_final_states", None)
     return name, length, fusion, function, arguments
 
 

@@ -38,7 +38,7 @@ def memory(kernel, target, monkeypatch):
     """Lets wrong offsets reach the formulas on the CPU too."""
     if target.checks_index_values and target.backend == "native":
         pytest.skip("the CPU's kernels raise")
-    monkeypatch.setattr(kernel._checks, "_has_readable_values", lambda indices: False)
+    monkeypatch.setattr(kernel._core.checks, "_has_readable_values", lambda indices: False)
     return Memory(target.device)
 
 

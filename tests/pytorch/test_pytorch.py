@@ -82,7 +82,7 @@ def opcheck(kernel, name, arguments, fusion=UNFUSED):
     """Gives the op its activation and dilation, or takes the fused op and gives it `fusion` too."""
     fuse = fusion.of(kernel)
     op = getattr(kernel._ops.ops, f"conv_fused{name}" if fuse else f"conv{name}").default
-    options = int(fusion.activation == "silu"), 1, *(fuse._options() if fuse else ())
+    options = int(fusion.activation == "silu"), 1, *(fuse._arguments() if fuse else ())
     torch.library.opcheck(op, (*arguments, *options))
 
 
@@ -132,7 +132,7 @@ def test_opcheck_of_a_draft(kernel, device, case):
     arguments["counts"] = arguments.get("num_accepted")
     for name in ("x", "conv_state"):
         arguments[name].nan_to_num_()
-    tensors = [arguments.get(name) for name in kernel._arguments.Draft._fields[:-3]]
+    tensors = [arguments.get(name) for name in kernel._core.calls.Draft._fields[:13]]
     opcheck(kernel, "_draft", tensors, getattr(case, "fusion", UNFUSED))
 
 

@@ -163,7 +163,7 @@ def exported(function):
 
 
 def save(folder):
-    package._torch.fused.OP_DEVICE_TYPES = ("cpu",)  # Or only a GPU's program has a fused op.
+    package._run.ops.FUSING_DEVICE_TYPES = ("cpu",)  # Or only a GPU's program has a fused op.
     programs = {function.__name__: exported(function) for function in PROGRAMS}
     programs["functional_prefill"] = programs["prefill"].run_decompositions()
     folder.mkdir(exist_ok=True)

@@ -327,13 +327,12 @@ def count_operators(kernel, monkeypatch):
 
         def counted(*arguments, **keywords):
             result = function(*arguments, **keywords)
-            counts[key] += 1  # not for a call that it refuses
+            counts["tree" if "first_child" in keywords else key] += 1  # not if it is refused
             return result
 
         monkeypatch.setattr(module, name, counted)
 
     count(kernel._functions, "causal_conv1d_prefill", "prefill")
     count(kernel._functions, "causal_conv1d_update", "update")
-    count(kernel._draft, "causal_conv1d_draft", "draft")
-    count(kernel._draft, "draft_with_links", "tree")
+    count(kernel._draft, "engine_draft", "draft")
     return counts

@@ -414,7 +414,7 @@ def sequence_ids(draw):
     for ids, layout in product(IDS, MAIN_LAYOUTS):
         yield draw.conv((3, 16, 264), layout, ids=ids, initial=True, final="new")
         yield draw.conv((2, 10, 131), layout, ids=ids, **draw.filter())
-    yield Conv((2, 8, 16), ids="packed", lengths=(3, 13), initial=True, final="new")
+    yield Conv((2, 8, 16), ids="packed", lengths=(3, 13))
 
 
 def right_padding(draw):

@@ -77,7 +77,7 @@ def like_a_gpu(kernel):
         # These checks of each integer operation are dropped unless debugging, but take time.
         mock.patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
         # Wrong offsets and slots must reach the kernels.
-        mock.patch.object(kernel._checks, "_has_readable_values", lambda indices: False),
+        mock.patch.object(kernel._core.checks, "_has_readable_values", lambda indices: False),
         np.errstate(all="ignore"),
     ):
         yield

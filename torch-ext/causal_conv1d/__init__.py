@@ -11,8 +11,7 @@ from . import (
     routes,
 )
 from ._backends import backend_for
-from ._checks import ArgumentError
-from ._distributed.sequence_parallel import causal_conv1d_sequence_parallel
+from ._core.checks import ArgumentError
 from ._draft import causal_conv1d_draft
 from ._functions import (
     causal_conv1d_fn,
@@ -22,11 +21,13 @@ from ._functions import (
 )
 from ._fusions import Gated, Residual, Split
 from ._module import CausalConv1d
-from ._torch import ops as _registered_ops
+from ._run import autograd as _autograd
+from ._run import ops as _registered_ops
+from ._sequence_parallel import causal_conv1d_sequence_parallel
 from ._transformers import register, use_in
 from ._transformers.mapping import offer_to_transformers as _offer_to_transformers
 
-_registered_ops.register()
+_registered_ops.register(_autograd.save, _autograd.backward)
 if __name__ == "causal_conv1d":  # The pip package, which transformers' model files import.
     _offer_to_transformers()
 

@@ -7,11 +7,13 @@ from typing import Any, SupportsIndex
 import torch
 from torch import Tensor
 
-from ._arguments import Draft
-from ._checks import ArgumentError, activation_code, as_integer
-from ._fusions import Gated, Residual, Split
-from ._torch import pool
-from ._torch.modes import is_known
+from ._core.activations import activation_code
+from ._core.calls import Draft
+from ._core.checks import ArgumentError, as_integer
+from ._core.fusion import Fusion
+from ._core.modes import is_known
+from ._functions import pool_options
+from ._run import pool
 
 
 def causal_conv1d_draft(
@@ -28,7 +30,7 @@ def causal_conv1d_draft(
     windows: Tensor | None = None,
     window_indices: Tensor | None = None,
     dilation: SupportsIndex = 1,
-    fuse: Gated | Residual | Split | None = None,
+    fuse: Fusion | None = None,
     pad_slot_id: SupportsIndex | None = None,
     out: Tensor | tuple[Tensor, ...] | None = None,
 ) -> Any:
@@ -49,15 +51,13 @@ def causal_conv1d_draft(
     Returns:
         The output, with the shape and dtype of `x`.
     """
-    code = activation_code(activation)
-    if type(dilation) is not int:
-        dilation = as_integer("dilation", dilation)
+    code, dilation = activation_code(activation), as_integer("dilation", dilation)
     counts = num_rejected
     if not isinstance(counts, Tensor):
         counts = _same_for_all(counts, x, conv_state, weight, cu_seqlens, dilation)
     indices = cu_seqlens, conv_state_indices, counts, parents, None, None, None
     tensors = x, conv_state, weight, bias, *indices, windows, window_indices
-    return pool.run("draft", Draft(*tensors, code, dilation, False), fuse, pad_slot_id, out)
+    return pool.run(Draft(*tensors, code, dilation, False, *pool_options(pad_slot_id, out, fuse)))
 
 
 def _same_for_all(
@@ -102,7 +102,7 @@ def engine_draft(
     windows: Tensor | None = None,
     window_indices: Tensor | None = None,
     dilation: int = 1,
-    fuse: Gated | Residual | Split | None = None,
+    fuse: Fusion | None = None,
     pad_slot_id: SupportsIndex | None = None,
     out: Tensor | tuple[Tensor, ...] | None = None,
 ) -> Any:
@@ -116,5 +116,5 @@ def engine_draft(
     """
     tree = parents, first_child, next_sibling, parents_out, windows, window_indices
     tensors = x, conv_state, weight, bias, cu_seqlens, conv_state_indices, num_accepted, *tree
-    call = Draft(*tensors, activation_code(activation), dilation, True)
-    return pool.run("draft", call, fuse, pad_slot_id, out)
+    options = pool_options(pad_slot_id, out, fuse)
+    return pool.run(Draft(*tensors, activation_code(activation), dilation, True, *options))

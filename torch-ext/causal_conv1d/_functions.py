@@ -1,7 +1,7 @@
 """The convolution of whole sequences, and of new tokens after a cached state.
 
-Eager decoding is bound by host time, so each function tries the shortest way first: straight to
-the backend, which checks the arguments.
+Eager decoding is bound by host time, so a plain eager call of the first two functions goes straight
+to the backend. Every other call becomes a tuple of _core/calls.py, and goes to a runner in _run/.
 """
 
 from __future__ import annotations
@@ -10,22 +10,17 @@ from typing import Any, Literal, SupportsIndex, overload
 
 from torch import Tensor, is_grad_enabled
 
-from . import _checks
-from ._arguments import Conv, VarlenStates
 from ._backends import BACKENDS, formulas
 from ._backends.timeline import ids_of_rows
-from ._checks import activation_code, as_integer
-from ._fusions import Gated, Residual, Split
+from ._core import checks
+from ._core.activations import activation_code
+from ._core.calls import Conv, Prefill, Update, VarlenStates
+from ._core.checks import ArgumentError, as_integer
+from ._core.fusion import UNFUSED, Fusion
+from ._core.modes import Mode, any_requires_grad, is_eager, mark_changed, mode_of
+from ._fusions import Gated, Residual, as_fusion
 from ._ops import ops
-from ._torch import dispatch, fused, pool, state_buffer
-from ._torch.modes import (
-    any_requires_grad,
-    is_eager,
-    is_exporting_onnx,
-    is_transformed,
-    mark_changed,
-)
-from ._torch.no_gradient import run_without_gradient
+from ._run import pool, sequences
 
 
 # fmt: off
@@ -51,15 +46,7 @@ def causal_conv1d_fn(
     initial_states: Tensor | None = ..., return_final_states: bool = ...,
     final_states_out: Tensor | None = ..., activation: str | None = ...,
     *, cu_seqlens: Tensor | None = ..., dilation: SupportsIndex = ...,
-    fuse: Gated | Residual | None = ..., cu_seq_lens_q: Tensor | None = ...,
-) -> Tensor | tuple[Tensor, Tensor]: ...
-@overload
-def causal_conv1d_fn(
-    x: Tensor, weight: Tensor, bias: Tensor | None = ..., seq_idx: Tensor | None = ...,
-    initial_states: Tensor | None = ..., return_final_states: bool = ...,
-    final_states_out: Tensor | None = ..., activation: str | None = ...,
-    *, cu_seqlens: Tensor | None = ..., dilation: SupportsIndex = ...,
-    fuse: Gated | Residual | Split | None, cu_seq_lens_q: Tensor | None = ...,
+    fuse: Fusion | None = ..., cu_seq_lens_q: Tensor | None = ...,
 ) -> Any: ...
 # fmt: on
 def causal_conv1d_fn(
@@ -74,7 +61,7 @@ def causal_conv1d_fn(
     *,
     cu_seqlens: Tensor | None = None,
     dilation: SupportsIndex = 1,
-    fuse: Gated | Residual | Split | None = None,
+    fuse: Fusion | None = None,
     cu_seq_lens_q: Tensor | None = None,
 ) -> Any:
     """Convolves each channel with its own filter, looking only backwards in time.
@@ -93,7 +80,7 @@ def causal_conv1d_fn(
         final_states_out: where to put them. It may be `initial_states`.
         activation: None, "identity", "silu", "swish" or "relu".
         cu_seqlens: (N + 1,) offsets that cut `x`, with B = 1, into N sequences, each with its
-            own states. Ignored if `seq_idx` is given.
+            own states. Beside `seq_idx` it is not read, and states raise.
         dilation: the distance between taps.
         fuse: elementwise steps around the convolution, to run in the same kernel.
         cu_seq_lens_q: transformers' offsets, from 0 to B * L. They stand for a `seq_idx`, unless
@@ -106,37 +93,25 @@ def causal_conv1d_fn(
     code = activation_code(activation)
     if type(dilation) is not int:
         dilation = as_integer("dilation", dilation)
-    if seq_idx is not None:
+    if seq_idx is not None and cu_seqlens is not None:
+        if return_final_states or initial_states is not None:
+            raise ArgumentError(
+                "seq_idx and cu_seqlens must not both be given with initial or final states: "
+                "the first has a state for each row, and the second for each sequence"
+            )
         cu_seqlens = None
-    elif cu_seq_lens_q is not None and cu_seqlens is None:
-        _checks.check_flat_offsets("cu_seq_lens_q", cu_seq_lens_q, x)
+    elif cu_seq_lens_q is not None and seq_idx is None and cu_seqlens is None:
+        checks.check_flat_offsets("cu_seq_lens_q", cu_seq_lens_q, x)
         seq_idx = ids_of_rows(cu_seq_lens_q, x)
-    if not return_final_states:
-        final_states_out = None
-    if fuse is not None:
-        conv = Conv(x, weight, bias, seq_idx, cu_seqlens, initial_states, code, dilation)
-        return fused.convolve(conv, fuse, return_final_states, final_states_out)
 
-    if not is_eager(x):
-        path = dispatch.for_tracer()
-    elif is_grad_enabled() and any_requires_grad(x, weight, bias, initial_states, final_states_out):
-        path = dispatch.with_autograd
-    elif return_final_states and final_states_out is None:
-        conv = Conv(x, weight, bias, seq_idx, cu_seqlens, initial_states, code, dilation)
-        return BACKENDS[x.device].conv(conv, x.dtype)
-    else:
-        if final_states_out is not None and initial_states is not None:
-            state_buffer.refuse_second_run(final_states_out, initial_states)
-        out = BACKENDS[x.device].forward(
-            x, weight, bias, seq_idx, cu_seqlens, initial_states, final_states_out, code, dilation
-        )
-        if final_states_out is None:
-            return out
-        mark_changed((final_states_out,))
-        return out, final_states_out
-
-    conv = Conv(x, weight, bias, seq_idx, cu_seqlens, initial_states, code, dilation)
-    return dispatch.run(path, conv, return_final_states, final_states_out)
+    inputs = x, weight, bias, seq_idx, cu_seqlens, initial_states, code, dilation
+    is_plain = fuse is None and not return_final_states
+    if is_plain and is_eager(x) and not (is_grad_enabled() and any_requires_grad(*inputs)):
+        return BACKENDS[x.device].plain_forward(*inputs)
+    buffer = final_states_out if return_final_states else None
+    final_dtype = getattr(x, "dtype", None) if return_final_states and buffer is None else None
+    fusion = UNFUSED if fuse is None else as_fusion(fuse)
+    return sequences.run(Conv(*inputs, final_dtype, buffer, None, fusion))
 
 
 def causal_conv1d_update(
@@ -149,7 +124,7 @@ def causal_conv1d_update(
     conv_state_indices: Tensor | None = None,
     *,
     dilation: SupportsIndex = 1,
-    fuse: Gated | Residual | Split | None = None,
+    fuse: Fusion | None = None,
     pad_slot_id: SupportsIndex | None = None,
     out: Tensor | tuple[Tensor, ...] | None = None,
 ) -> Any:
@@ -173,14 +148,13 @@ def causal_conv1d_update(
     code = activation_code(activation)
     if type(dilation) is not int:
         dilation = as_integer("dilation", dilation)
-    arguments = (x, conv_state, weight, bias, cache_seqlens, conv_state_indices, code, dilation)
-    if fuse is not None or pad_slot_id is not None or out is not None:
-        return pool.run("update", arguments, fuse, pad_slot_id, out)
-    if not is_eager(x) or (is_grad_enabled() and any_requires_grad(x, conv_state, weight, bias)):
-        return run_without_gradient("update", *arguments)
-    result = BACKENDS[x.device].update(*arguments)
-    mark_changed((conv_state,))
-    return result
+    inputs = x, conv_state, weight, bias, cache_seqlens, conv_state_indices, code, dilation
+    is_plain = fuse is None and pad_slot_id is None and out is None
+    if is_plain and is_eager(x) and not (is_grad_enabled() and any_requires_grad(*inputs)):
+        result = BACKENDS[x.device].plain_update(*inputs)
+        mark_changed((conv_state,))
+        return result
+    return pool.run(Update(*inputs, *pool_options(pad_slot_id, out, fuse)))
 
 
 def causal_conv1d_prefill(
@@ -194,7 +168,7 @@ def causal_conv1d_prefill(
     conv_state_indices: Tensor | None = None,
     has_initial_state: Tensor | None = None,
     dilation: SupportsIndex = 1,
-    fuse: Gated | Residual | Split | None = None,
+    fuse: Fusion | None = None,
     pad_slot_id: SupportsIndex | None = None,
     out: Tensor | tuple[Tensor, ...] | None = None,
 ) -> Any:
@@ -211,12 +185,23 @@ def causal_conv1d_prefill(
     Returns:
         The output, with the shape and dtype of `x`.
     """
-    code = activation_code(activation)
-    if type(dilation) is not int:
-        dilation = as_integer("dilation", dilation)
-    indices = (cu_seqlens, conv_state_indices, has_initial_state)
-    arguments = (x, conv_state, weight, bias, *indices, code, dilation)
-    return pool.run("prefill", arguments, fuse, pad_slot_id, out)
+    code, dilation = activation_code(activation), as_integer("dilation", dilation)
+    tensors = x, conv_state, weight, bias, cu_seqlens, conv_state_indices, has_initial_state
+    return pool.run(Prefill(*tensors, code, dilation, *pool_options(pad_slot_id, out, fuse)))
+
+
+def pool_options(pad_slot_id: Any, out: Any, fuse: Any) -> tuple[int, Any, Fusion]:
+    """The last three fields of a call on a pool."""
+    if type(pad_slot_id) is not int:
+        pad_slot_id = -1 if pad_slot_id is None else as_integer("pad_slot_id", pad_slot_id)
+    fusion = UNFUSED if fuse is None else as_fusion(fuse)
+    if out is None or not fusion._has_parts:
+        return pad_slot_id, None if out is None else (out,), fusion
+    if not isinstance(out, (tuple, list)):
+        raise TypeError(f"out must be a tuple of tensors with Split, got {type(out).__name__}")
+    if not out:
+        raise ArgumentError("out must have a tensor for each part, got none")
+    return pad_slot_id, out, fusion
 
 
 def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: SupportsIndex) -> Tensor:
@@ -229,13 +214,10 @@ def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: Suppor
     Returns:
         (N, D, state_len), with channel stride 1.
     """
-    if type(state_len) is not int:
-        state_len = as_integer("state_len", state_len)
-    needs_gradient = is_grad_enabled() and getattr(x, "requires_grad", False)
-    if is_eager(x) and not needs_gradient:
-        return BACKENDS[x.device].varlen_states(x, cu_seqlens, state_len)
-    call = VarlenStates(x, cu_seqlens, state_len)
-    _checks.varlen_states(call)
-    if needs_gradient or is_transformed() or is_exporting_onnx():
-        return formulas.varlen_states(call)
-    return ops.conv_varlen_states.default(*call)
+    call, mode = VarlenStates(x, cu_seqlens, as_integer("state_len", state_len)), mode_of(x)
+    if mode is Mode.DIRECT:
+        return BACKENDS[x.device].varlen_states(*call)
+    checks.varlen_states(call)
+    if mode is Mode.OP and not (is_grad_enabled() and x.requires_grad):
+        return ops.conv_varlen_states.default(*call)
+    return formulas.varlen_states(call)

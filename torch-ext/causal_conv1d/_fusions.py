@@ -1,7 +1,7 @@
 """The elementwise steps that a call can take in with its convolution.
 
 A fusion is a prologue, the unfused call and an epilogue. That composition defines it, and serves
-every call that has no fused kernel. Its gradients are written out, as autograd is off inside an op.
+every call that has no fused kernel. _core/fusion.py explains the hooks.
 """
 
 from __future__ import annotations
@@ -9,59 +9,20 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._arguments import FUSION_OPTION_COUNT, OPS, Conv, Draft, Prefill, Update
-from ._checks import ArgumentError, as_integer, check_tensor
-from ._results import as_fused_output
-from ._torch.modes import is_known
+from ._core.checks import ArgumentError, as_integer
+from ._core.fusion import Fusion, Recompute
+from ._core.modes import is_known
+from ._core.results import as_fused_output
 
-# The values of an op's `fusion`.
+# The values of an op's `fusion`, and the most outputs that an op has. problem.h has the same.
 _GATED, _RESIDUAL, _SPLIT = range(1, 4)
-
-# Computes the convolution's output again. Only some gradients need it.
-Recompute = Callable[[], Tensor]
-
-
-class Fusion:
-    """The hooks, whose defaults do nothing. `y` is the convolution's output."""
-
-    def _options(self) -> tuple[Any, ...]:
-        """An op's `fusion`, `sizes`, `head_sizes` and `eps`."""
-        raise NotImplementedError
-
-    def _check(self, x: Tensor, weight: Tensor) -> None:
-        """Raises if the channels don't suit it."""
-
-    def _channels(self, x: Tensor) -> int:
-        """Of the convolution."""
-        return x.shape[1]
-
-    def _sizes(self, x: Tensor) -> Sequence[int]:
-        """The channels of each output."""
-        return (self._channels(x),)
-
-    def _result(self, outs: Sequence[Tensor]) -> Any:
-        """What the caller gets."""
-        return outs[0]
-
-    def _prologue(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The convolution's input, and the channels of `x` that skip it to reach the epilogue."""
-        return x, x
-
-    def _epilogue(self, skip: Tensor, y: Tensor) -> list[Tensor]:
-        raise NotImplementedError
-
-    def _dy(self, x: Tensor, y: Recompute, douts: Sequence[Tensor]) -> Tensor:
-        return douts[0]
-
-    def _dx(self, x: Tensor, y: Recompute, douts: Sequence[Tensor], dinput: Tensor) -> Tensor:
-        """`dinput` is the gradient of the prologue's result."""
-        return dinput
+MAX_PARTS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,23 +32,22 @@ class Gated(Fusion):
     `x` has 3 D channels. The filter, the output and the states, which hold `b * v`, have D.
     """
 
-    def _options(self) -> tuple[Any, ...]:
+    _slices = 3
+
+    def _arguments(self) -> tuple[Any, ...]:
         return _GATED, (), (), 0.0
 
     def _check(self, x: Tensor, weight: Tensor) -> None:
         has_rows = isinstance(weight, Tensor) and not weight.is_nested and weight.dim() == 2
-        channels = weight.shape[0] if has_rows else self._channels(x)
+        channels = weight.shape[0] if has_rows else x.shape[1] // 3
         if is_known(x.shape[1] != 3 * channels):
             raise ArgumentError(
                 f"x must have 3 channels for each row of weight with fuse=Gated(), "
                 f"so {3 * channels}, got shape {tuple(x.shape)}"
             )
 
-    def _channels(self, x: Tensor) -> int:
-        return x.shape[1] // 3
-
     def _streams(self, x: Tensor) -> list[Tensor]:
-        return _split(x, [self._channels(x)] * 3)
+        return _split(x, [x.shape[1] // 3] * 3)
 
     def _prologue(self, x: Tensor) -> tuple[Tensor, Tensor]:
         b, c, v = self._streams(x)
@@ -109,7 +69,7 @@ class Gated(Fusion):
 class Residual(Fusion):
     """`x + conv(x)`."""
 
-    def _options(self) -> tuple[Any, ...]:
+    def _arguments(self) -> tuple[Any, ...]:
         return _RESIDUAL, (), (), 0.0
 
     def _epilogue(self, skip: Tensor, y: Tensor) -> list[Tensor]:
@@ -131,6 +91,7 @@ class Split(Fusion):
     sizes: Sequence[int]
     l2norm: Sequence[int | None] | None = None
     eps: float = 1e-6
+    _has_parts = True
 
     def __post_init__(self) -> None:
         sizes = tuple(as_integer("each of sizes", size) for size in _listed("sizes", self.sizes))
@@ -149,8 +110,9 @@ class Split(Fusion):
         """0 for a part that is not normalised."""
         return [head or 0 for head in self.l2norm or [None] * len(self.sizes)]
 
-    def _options(self) -> tuple[Any, ...]:
-        return _SPLIT, self.sizes, self._head_sizes(), self.eps
+    def _arguments(self) -> tuple[Any, ...] | None:
+        fits = len(self.sizes) <= MAX_PARTS
+        return (_SPLIT, self.sizes, self._head_sizes(), self.eps) if fits else None
 
     def _check(self, x: Tensor, weight: Tensor) -> None:
         if is_known(sum(self.sizes) != x.shape[1]):
@@ -160,9 +122,6 @@ class Split(Fusion):
 
     def _sizes(self, x: Tensor) -> Sequence[int]:
         return self.sizes
-
-    def _result(self, outs: Sequence[Tensor]) -> Any:
-        return tuple(outs)
 
     def _inverse_norms(self, heads: Tensor) -> Tensor:
         return ((heads * heads).sum(-1, keepdim=True) + self.eps).rsqrt()
@@ -234,22 +193,16 @@ def _like_part(heads: Tensor, part: Tensor) -> Tensor:
     return heads.to(part.dtype).reshape(*heads.shape[:-2], part.shape[1]).transpose(1, -1)
 
 
-def from_options(fusion: int, sizes: list[int], head_sizes: list[int], eps: float) -> Fusion:
-    """The inverse of `Fusion._options`."""
+def from_arguments(fusion: int, sizes: list[int], head_sizes: list[int], eps: float) -> Fusion:
+    """The inverse of `Fusion._arguments`."""
     if fusion == _SPLIT:
         return Split(sizes, [head or None for head in head_sizes], eps)
     return {_GATED: Gated, _RESIDUAL: Residual}[fusion]()
 
 
-def split_fused(op: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
-    """Turns the arguments of the fused `op` into a `Fusion`, followed by those that `OPS` makes."""
-    unfused, options = arguments[:-FUSION_OPTION_COUNT], arguments[-FUSION_OPTION_COUNT:]
-    return from_options(*options), *OPS[op](*unfused)
-
-
-def check_type(fuse: object) -> None:
+def as_fusion(fuse: object) -> Fusion:
     if isinstance(fuse, Fusion):
-        return
+        return fuse
     got = f"the class {fuse.__name__}" if isinstance(fuse, type) else type(fuse).__name__
     if got in ("Gated", "Residual", "Split"):
         raise TypeError(
@@ -257,26 +210,3 @@ def check_type(fuse: object) -> None:
             f"{__package__}, got the {got} of {type(fuse).__module__}"
         )
     raise TypeError(f"fuse must be Gated(), Residual(), Split(...) or None, got {got}")
-
-
-Call = TypeVar("Call", Conv, Update, Prefill, Draft)
-
-
-def check_input(call: Call, fuse: Fusion) -> None:
-    x, axes = call.x, ("batch", "channels", "length")
-    is_one_token = isinstance(call, Update) and isinstance(x, Tensor) and x.dim() < 3
-    check_tensor("x", x, axes[:2] if is_one_token else axes, x)
-    fuse._check(x, call.weight)
-
-
-def after_prologue(call: Call, fuse: Fusion) -> tuple[Call, Tensor]:
-    """The unfused call, which is left to check its other arguments, and the epilogue's `skip`."""
-    check_input(call, fuse)
-    x, skip = fuse._prologue(call.x)
-    return type(call)(x, *call[1:]), skip
-
-
-def stand_in(call: Call, fuse: Fusion) -> Call:
-    """A call with the shapes of the unfused one, for checks and allocations."""
-    check_input(call, fuse)
-    return type(call)(call.x.narrow(1, 0, fuse._channels(call.x)), *call[1:])

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _checks
-from ._checks import ArgumentError
+from ._core import checks
+from ._core.activations import activation_code
+from ._core.checks import ArgumentError
+from ._core.fusion import Fusion
+from ._core.modes import is_known, is_tracing_onnx
 from ._functions import causal_conv1d_fn, causal_conv1d_update
-from ._fusions import Gated, Residual, Split, check_type
-from ._torch.modes import is_known, is_tracing_onnx
-from ._torch.state_buffer import refuse_second_run
+from ._fusions import Split, as_fusion
+from ._run.state_buffer import refuse_second_run
 
 
 class CausalConv1d(nn.Conv1d):
@@ -32,16 +34,15 @@ class CausalConv1d(nn.Conv1d):
         bias: bool = True,
         activation: str | None = None,
         dilation: int = 1,
-        fuse: Gated | Residual | Split | None = None,
+        fuse: Fusion | None = None,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         channels = _in_range("channels", channels, math.inf)
-        kernel_size = _in_range("kernel_size", kernel_size, _checks.MAX_WIDTH)
-        dilation = _in_range("dilation", dilation, _checks.MAX_HISTORY // max(kernel_size - 1, 1))
-        _checks.activation_code(activation)
-        if fuse is not None:
-            check_type(fuse)
+        kernel_size = _in_range("kernel_size", kernel_size, checks.MAX_WIDTH)
+        dilation = _in_range("dilation", dilation, checks.MAX_HISTORY // max(kernel_size - 1, 1))
+        activation_code(activation)
+        fuse = None if fuse is None else as_fusion(fuse)
         if isinstance(fuse, Split) and sum(fuse.sizes) != channels:
             raise ArgumentError(
                 f"the sizes of fuse must add up to the {channels} channels, got {fuse.sizes}"
@@ -84,9 +85,9 @@ class CausalConv1d(nn.Conv1d):
             cu_seqlens: (N + 1,) offsets that cut a batch of one into N sequences, with N states.
         """
         is_flat = isinstance(x, Tensor) and x.dim() == 2
-        channels = 3 * self.channels if isinstance(self.fuse, Gated) else self.channels
+        channels = self.channels * (1 if self.fuse is None else self.fuse._slices)
         axes = ("tokens",) if is_flat else ("batch", "length")
-        _checks.check_tensor("x", x, (*axes, channels), x)
+        checks.check_tensor("x", x, (*axes, channels), x)
         if is_flat:
             if cu_seqlens is None:
                 _check_one_state(state)
@@ -121,7 +122,9 @@ class CausalConv1d(nn.Conv1d):
         if state is None:
             return causal_conv1d_fn(x, weight, bias, seq_idx, cu_seqlens=cu_seqlens, **options)
 
-        self._check_state(state, x, cu_seqlens if seq_idx is None else None)
+        if seq_idx is not None and cu_seqlens is not None:
+            raise ArgumentError("seq_idx and cu_seqlens must not both be given with a state")
+        self._check_state(state, x, cu_seqlens)
         is_packed = seq_idx is not None or cu_seqlens is not None
         has_gradients = torch.is_grad_enabled()
         if not (is_packed or has_gradients) and is_known(x.shape[2] == 1):
@@ -136,9 +139,9 @@ class CausalConv1d(nn.Conv1d):
         )[0]
 
     def _check_state(self, state: Tensor, x: Tensor, cu_seqlens: Tensor | None) -> None:
-        sequences = x.shape[0] if cu_seqlens is None else _checks.check_offsets(cu_seqlens, x)
+        sequences = x.shape[0] if cu_seqlens is None else checks.check_offsets(cu_seqlens, x)
         shape = (sequences, self.channels, self._history())
-        _checks.check_tensor("state", state, shape, x, written=True)
+        checks.check_tensor("state", state, shape, x, written=True)
         if state.requires_grad:
             raise ArgumentError(
                 "state must not require grad, as it is overwritten and gets no gradient. To learn "
@@ -160,7 +163,7 @@ def _check_one_state(state: Tensor | None) -> None:
 
 
 def _in_range(name: str, value: int, most: float, least: int = 1) -> int:
-    value = _checks.as_integer(name, value)
+    value = checks.as_integer(name, value)
     if not least <= value <= most:
         wanted = f"at least {least}" if most == math.inf else f"{least} to {most}"
         raise ArgumentError(f"{name} must be {wanted}, got {value}")

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from . import _arguments, _backends, _checks, _functions, _torch
+from . import _backends, _core, _functions, _run
 
 causal_conv1d_fn = _functions.causal_conv1d_fn
 causal_conv1d_prefill = _functions.causal_conv1d_prefill
@@ -30,10 +30,12 @@ def causal_conv1d_ref(
     seq_idx: Tensor | None = None,
 ) -> Any:
     """`causal_conv1d_fn` in plain PyTorch. Mind the different order of the arguments."""
-    code = _checks.activation_code(activation)
-    conv = _arguments.Conv(x, weight, bias, seq_idx, None, initial_states, code, dilation=1)
-    dispatch = _torch.dispatch
-    return dispatch.run(dispatch.by_formula, conv, return_final_states, final_states_out)
+    code = _core.activations.activation_code(activation)
+    buffer = final_states_out if return_final_states else None
+    final_dtype = getattr(x, "dtype", None) if return_final_states and buffer is None else None
+    inputs = x, weight, bias, seq_idx, None, initial_states, code, 1
+    conv = _core.calls.Conv(*inputs, final_dtype, buffer, None, _core.fusion.UNFUSED)
+    return _run.sequences.run_along(_run.sequences.by_formula, conv)
 
 
 def causal_conv1d_update_ref(
@@ -45,7 +47,7 @@ def causal_conv1d_update_ref(
     cache_seqlens: Tensor | None = None,
 ) -> Tensor:
     """`causal_conv1d_update` in plain PyTorch."""
-    code = _checks.activation_code(activation)
-    call = _arguments.Update(x, conv_state, weight, bias, cache_seqlens, None, code, dilation=1)
-    _checks.update(call)
+    code = _core.activations.activation_code(activation)
+    call = _core.calls.Update(x, conv_state, weight, bias, cache_seqlens, None, code, dilation=1)
+    _core.kinds.check(call)
     return _backends.pool_formulas.update(call).to(x.dtype)

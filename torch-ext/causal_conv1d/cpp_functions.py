@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from . import _arguments, _checks, _functions, _torch
+from . import _core, _functions, _run
 
 
 def causal_conv1d_fwd_function(
@@ -42,13 +44,11 @@ def causal_conv1d_bwd_function(
     silu_activation: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """Returns `(dx, dweight, dbias, dinitial_states)`. A given `dx` is written in place."""
-    activation = _arguments.SILU if silu_activation else _arguments.IDENTITY
-    conv = _arguments.Conv(x, weight, bias, seq_idx, None, initial_states, activation, 1)
-    # Ahead of the backend's checks, since the results are allocated from these arguments.
-    _checks.backward(conv, dout, dfinal_states, dx)
-    results = _torch.autograd.gradients(conv, dout, dfinal_states, bool(return_dinitial_states), dx)
-    if dx is not None and _torch.modes.is_eager(dx):
-        _torch.modes.mark_changed((dx,))
+    inputs = x, weight, bias, seq_idx, None, initial_states, _code(silu_activation), 1
+    own = [dout], dfinal_states, bool(return_dinitial_states), dx, _core.fusion.UNFUSED
+    results = _run.autograd.gradients(_core.calls.Backward(*inputs, *own))
+    if dx is not None and _core.modes.is_eager(dx):
+        _core.modes.mark_changed((dx,))
     return results
 
 
@@ -66,3 +66,63 @@ def causal_conv1d_update_function(
     return _functions.causal_conv1d_update(
         x, conv_state, weight, bias, activation, cache_seqlens, conv_state_indices
     )
+
+
+def _code(silu_activation: bool) -> int:
+    return _core.activations.SILU if silu_activation else _core.activations.IDENTITY
+
+
+# Despite their names these are public: megatron-core imports them. They fill the caller's tensors.
+# fmt: off
+@torch.no_grad()
+def _causal_conv1d_fwd_cpp(
+    x: Tensor, weight: Tensor, bias: Tensor | None, seq_idx: Tensor | None,
+    initial_states: Tensor | None, out: Tensor, final_states_out: Tensor | None,
+    silu_activation: bool,
+) -> None:
+    inputs = x, weight, bias, seq_idx, None, initial_states, _code(silu_activation), 1
+    options = None, final_states_out, [out], _core.fusion.UNFUSED
+    _run.sequences.run(_core.calls.Conv(*inputs, *options))
+
+
+@torch.no_grad()
+def _causal_conv1d_bwd_cpp(
+    x: Tensor, weight: Tensor, bias: Tensor | None, dout: Tensor, seq_idx: Tensor | None,
+    initial_states: Tensor | None, dfinal_states: Tensor | None, dx: Tensor, dweight: Tensor,
+    dbias: Tensor | None, dinitial_states: Tensor | None, silu_activation: bool,
+) -> None:
+    inputs = x, weight, bias, seq_idx, None, initial_states, 0, 1
+    call = _core.calls.Backward(*inputs, [dout], dfinal_states, False, dx, _core.fusion.UNFUSED)
+    states_shape = _core.checks.states_shape(call)
+    targets = {"dweight": dweight, "dbias": dbias, "dinitial_states": dinitial_states}
+    _check_targets(call, targets, [weight.shape, weight.shape[:1], states_shape])
+    # A gradient has its parameter's dtype, and these must not be rounded to 16 bits on the way.
+    bias = weight.new_zeros(weight.shape[0]) if bias is None else bias
+    weight, bias = (t.to(torch.promote_types(t.dtype, torch.float32)) for t in (weight, bias))
+    _, *gradients = causal_conv1d_bwd_function(
+        x, weight, bias, dout, seq_idx, initial_states, dfinal_states, dx,
+        dinitial_states is not None, silu_activation,
+    )
+    for target, gradient in zip(targets.values(), gradients):
+        if target is not None and gradient is not None:
+            target.copy_(gradient)
+
+
+@torch.no_grad()
+def _causal_conv1d_update_cpp(
+    x: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor,
+    silu_activation: bool, cache_seqlens: Tensor | None, conv_state_indices: Tensor | None,
+) -> None:
+    tensors = x, conv_state, weight, bias
+    indices = cache_seqlens, conv_state_indices
+    _core.kinds.check(_core.calls.Update(*tensors, *indices, 0, 1, -1, [out], _core.fusion.UNFUSED))
+    # By a copy, as `out=` would leave the padding as it is, and not 0.
+    out.copy_(causal_conv1d_update_function(*tensors, silu_activation, *indices))
+# fmt: on
+
+
+def _check_targets(call: Any, targets: dict[str, Any], shapes: list[Any]) -> None:
+    for (name, target), shape in zip(targets.items(), shapes):
+        optional = name != "dweight"
+        _core.checks.check_tensor(name, target, shape, call.x, optional=optional, written=True)
+    _core.checks.check_overlap([*zip(type(call)._fields, call), *targets.items()], list(targets))

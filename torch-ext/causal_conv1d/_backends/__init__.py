@@ -6,16 +6,20 @@ import contextlib
 import importlib
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from .._warnings import warn_slow
+from .._core.kinds import written_by
+from .._core.modes import mark_changed
+from .._core.slow import warn_slow
 from . import fake, native, pytorch
-from .interface import Backend, Unavailable, python_backend
+from .interface import Backend, PythonBackend, Unavailable
 
-FAKE = python_backend("fake", fake)
-_PYTORCH = python_backend("pytorch", pytorch)
+FAKE = PythonBackend("fake", fake)
+_PYTORCH = PythonBackend("pytorch", pytorch)
 
 _forced: list[str] = []
 # Loading a backend registers kernels and may warn, which threads must not do twice.
@@ -29,7 +33,7 @@ def _load_triton(device: torch.device) -> Backend:
         package = "triton-windows" if sys.platform == "win32" else "triton"
         raise Unavailable(f"Triton does not load: {error} (pip install {package})") from error
     module.check_device(device)
-    return python_backend("triton", module)
+    return PythonBackend("triton", module)
 
 
 def choose(device: torch.device) -> tuple[Backend, list[str]]:
@@ -38,9 +42,10 @@ def choose(device: torch.device) -> tuple[Backend, list[str]]:
         if _forced:
             if _forced[-1] == "pytorch":
                 return _PYTORCH, []
-            return (_load_triton if _forced[-1] == "triton" else native.load)(device), []
+            return (_load_triton if _forced[-1] == "triton" else native.NativeBackend)(device), []
         reasons: list[str] = []
-        for load in (native.load, _load_triton) if device.type == "cuda" else (native.load,):
+        loaders: list[Callable[[torch.device], Backend]] = [native.NativeBackend]
+        for load in [*loaders, _load_triton] if device.type == "cuda" else loaders:
             try:
                 return load(device), reasons
             except Unavailable as reason:
@@ -60,6 +65,13 @@ class _Table(dict[torch.device, Backend]):
 
 
 BACKENDS = _Table()
+
+
+def run_directly(call: Any) -> list[Tensor]:
+    """For a call whose tensors are real, and whose steps nothing needs to see."""
+    results = BACKENDS[call.x.device].run(call)
+    mark_changed(written_by(call))
+    return results
 
 
 def backend_for(device: torch.device | str | int, dtype: torch.dtype = torch.float32) -> str:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._arguments import Conv, PoolCall, VarlenStates
-from .._results import new_states
+from .._core.calls import Conv, PoolCall, VarlenStates
+from .._core.results import new_states
 
 
-def forward(call: Conv | PoolCall, final_states_out: Tensor | None = None) -> Tensor:
+def forward(call: Conv | PoolCall) -> Tensor:
     return torch.empty_like(call.x)
 
 

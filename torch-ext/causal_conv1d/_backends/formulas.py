@@ -11,9 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._arguments import IDENTITY, RELU, SILU, Conv, PoolCall, VarlenStates
-from .._results import Gradients
-from .._torch.modes import is_known
+from .._core.activations import IDENTITY, RELU, SILU
+from .._core.calls import Conv, PoolCall, VarlenStates
+from .._core.modes import is_known
+from .._core.results import Gradients
 from .timeline import (
     Batched,
     concatenate,

@@ -1,84 +1,96 @@
-"""What every backend offers."""
+"""What every backend offers, and how one is written in Python."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable
+import abc
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _checks
-from .._arguments import OPS, Conv
-from .._results import Gradients, new_conv_states, new_gradients
+from .._core.calls import Backward, Conv, Update, VarlenStates, replace
+from .._core.fusion import UNFUSED
+from .._core.kinds import KINDS, check
+from .._core.modes import is_known
+from .._core.results import (
+    Gradients,
+    as_fused_output,
+    as_gradients,
+    as_output,
+    new_conv_states,
+    new_gradients,
+)
+from .compose import compose, compose_gradients
 
 
 class Unavailable(Exception):
     """A backend cannot serve a device. The message gives the reason, and the cure if any."""
 
 
-def decline(*_: object) -> list[Tensor]:
-    return []
-
-
-@dataclasses.dataclass(frozen=True)
-class Backend:
-    """Six ops, and five that it may decline, with the schemas in torch_binding.cpp.
-
-    They take flat arguments, as building a named tuple would add a tenth to an eager call. Each
-    checks them before it writes. Autograd and version counters are left to callers. An op that
-    declines a call writes nothing, and its result is empty or false.
-    """
+class Backend(abc.ABC):
+    """Autograd and version counters are left to its callers."""
 
     name: str
-    forward: Callable[..., Tensor]
-    backward: Callable[..., None]
-    update: Callable[..., Tensor]
-    prefill: Callable[..., Tensor]
-    draft: Callable[..., Tensor]
-    varlen_states: Callable[..., Tensor]
-    fused_forward: Callable[..., list[Tensor]] = decline
-    fused_backward: Callable[..., object] = decline
-    try_update: Callable[..., list[Tensor]] = decline
-    try_prefill: Callable[..., list[Tensor]] = decline
-    try_draft: Callable[..., list[Tensor]] = decline
 
-    def conv(self, conv: Conv, final_dtype: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
-        """Returns the output and new final states."""
-        final_states = None
-        if final_dtype is not None:
-            try:
-                final_states = new_conv_states(conv, final_dtype)
-            finally:
-                if final_states is None:  # The arguments are unchecked, and likely the cause.
-                    _checks.forward(conv)
-        return self.forward(*conv.tensors(), final_states, *conv.options()), final_states
+    @abc.abstractmethod
+    def serve(self, call: Any) -> list[Tensor]:
+        """Checks the call and returns its results, or an empty list if it declines to run it."""
 
-    def conv_backward(
-        self,
-        conv: Conv,
-        dout: Tensor,
-        dfinal_states: Tensor | None,
-        with_dinitial: bool,
-        dx: Tensor | None = None,
-    ) -> Gradients:
-        results = new_gradients(conv, with_dinitial, dx)
-        self.backward(*conv.tensors(), dout, dfinal_states, *results, *conv.options())
-        return results
+    def run(self, call: Any) -> list[Tensor]:
+        """Serves the call, or else composes it."""
+        results = self.serve(call)
+        if results:
+            return results
+        if call.outs and any(map(Tensor.is_inference, call.outs)):
+            with torch.inference_mode():  # A kernel writes to such a tensor in any mode.
+                return compose(call, self.serve)
+        # Detached, as autograd would forbid changing a view in place.
+        return list(map(Tensor.detach, compose(call, self.serve)))
+
+    def gradients(self, call: Backward) -> Gradients:
+        """`run` for a backward."""
+        if call.fuse is not UNFUSED:  # A fused kernel needs them in the layout of `x`.
+            douts = [
+                d if is_known(d.stride(1) == 1) else as_fused_output(d, call.x) for d in call.douts
+            ]
+            call = replace(call, douts=douts)
+        results = self.serve(call)
+        if results:
+            return as_gradients(call, results)
+        composed = compose_gradients(call, self.serve, self.gradients)
+        return composed._replace(dx=as_output(composed.dx, call.x).detach())
+
+    # These take a call's required fields. A native backend then needs no tuple, and no list.
+
+    def plain_forward(self, *fields: Any) -> Tensor:
+        return self.serve(Conv(*fields))[0]
+
+    def plain_update(self, *fields: Any) -> Tensor:
+        return self.serve(Update(*fields))[0]
+
+    def varlen_states(self, *fields: Any) -> Tensor:
+        return self.serve(VarlenStates(*fields))[0]
 
 
-def python_backend(name: str, module: object) -> Backend:
-    """`module` has a function for each op, which gets checked arguments, grouped as in `OPS`."""
+class PythonBackend(Backend):
+    """`module` has a function for each kind of call, as pytorch.py does. It gets no options."""
 
-    def checked(op: str) -> Callable[..., Any]:
-        group, check, run = OPS[op], getattr(_checks, op), getattr(module, op)
+    def __init__(self, name: str, module: object) -> None:
+        self.name = name
+        self._functions = {call: getattr(module, kind.name) for call, kind in KINDS.items()}
 
-        def call(*arguments: Any) -> Any:
-            grouped = group(*arguments)
-            check(*grouped)
-            return run(*grouped)
-
-        return call
-
-    return Backend(name, **{op: checked(op) for op in OPS})
+    def serve(self, call: Any) -> list[Tensor]:
+        check(call)
+        is_fused = getattr(call, "fuse", UNFUSED) is not UNFUSED
+        if is_fused or getattr(call, "outs", None) or getattr(call, "pad_slot_id", -1) >= 0:
+            return []
+        function = self._functions[type(call)]
+        with torch.no_grad():
+            if isinstance(call, Backward):
+                results = new_gradients(call)
+                function(call.forward(), call.douts[0], call.dfinal_states, *results)
+                return [result for result in results if result is not None]
+            if isinstance(call, Conv) and call.final_dtype is not None:
+                states = new_conv_states(call, call.final_dtype)
+                return [function(replace(call, final_states_out=states)), states]
+            return [function(call)]

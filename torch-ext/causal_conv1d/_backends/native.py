@@ -1,4 +1,4 @@
-"""The native backends: a compiled library's ops, with their errors explained."""
+"""The native backends: a compiled library's ops, with their refusals explained."""
 
 from __future__ import annotations
 
@@ -7,76 +7,71 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from .. import _checks
-from .._arguments import FUSED_OPS, FUSION_OPTION_COUNT, NO_FUSION, OPS, TRIED_OPS
-from .._fusions import from_options, split_fused, stand_in
-from .._pool_options import checked_call
-from .._torch.modes import entry_point
-from .._warnings import warn_float64
-from . import fake, libraries, pytorch
-from .interface import Backend, decline, python_backend
+from .._core.calls import Conv, Update, VarlenStates
+from .._core.kinds import KINDS, check
+from .._core.modes import entry_point
+from .._core.slow import warn_float64
+from . import libraries, pytorch
+from .interface import Backend, PythonBackend
 
-
-def load(device: torch.device) -> Backend:
-    """Raises Unavailable if no library serves `device`."""
-    ops = _bare_ops(libraries.namespace_for(device))
-    return Backend(libraries.name_for(device), **{op: _explained(op, ops[op]) for op in ops})
+_REFUSALS = RuntimeError, TypeError, ValueError
 
 
-def _bare_ops(namespace: str) -> dict[str, Callable[..., Any]]:
-    names = *OPS, *FUSED_OPS, *TRIED_OPS.values()
-    ops = {op: getattr(getattr(torch.ops, namespace), op).default for op in names}
-    # Registrations outlive `sys.modules`, so an earlier import may have made them.
-    if not ops["forward"].has_kernel_for_dispatch_key(torch.DispatchKey.Meta):
-        library, fakes = torch.library.Library(namespace, "IMPL"), python_backend("fake", fake)
-        for op in ops:
-            # Skips torch's stand-in for a missing autograd kernel, which costs time on every call.
-            library.impl(op, torch.library.fallthrough_kernel, "Autograd")
-        for op in OPS:
-            library.impl(op, getattr(fakes, op), "Meta")
-            # Torch undoes a library's registrations when it is collected, but keeps its kernels.
-            getattr(fakes, op).library = library
-    return {name: entry_point(op) for name, op in ops.items()}
-
-
-def _checked(op: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Returns the arguments, grouped as in `OPS`."""
-    if op in TRIED_OPS.values():
-        *own, pad_slot, outs = arguments[:-FUSION_OPTION_COUNT]
-        options = arguments[-FUSION_OPTION_COUNT:]
-        fuse = None if options == NO_FUSION else from_options(*options)
-        return (checked_call(op.removeprefix("try_"), own, fuse, pad_slot, outs),)
-    if op in FUSED_OPS:
-        op = op.removeprefix("fused_")
-        fuse, call, *own = split_fused(op, arguments)
-        grouped = stand_in(call, fuse), *own
-        if op == "backward":  # Only autograd calls it, with arguments that the forward took.
-            return grouped
-    else:
-        grouped = OPS[op](*arguments)
-    getattr(_checks, op)(*grouped)
-    return grouped
-
-
-def _explained(op: str, run: Callable[..., Any]) -> Callable[..., Any]:
+class NativeBackend(Backend):
     """A native op checks for itself, in far less time, so a good call pays for no Python check."""
 
-    def call(*arguments: Any) -> Any:
-        try:
-            return run(*arguments)
-        except (RuntimeError, TypeError, ValueError) as error:
-            # Without its traceback, which would keep the tensors alive in a cycle.
-            kind, message = type(error), str(error)
-        grouped = _checked(op, arguments)
-        device = grouped[0].x.device
-        if any(getattr(argument, "dtype", None) == torch.float64 for argument in arguments):
-            warn_float64(device)
-            return getattr(pytorch, op)(*grouped) if op in OPS else decline()
-        _raise_allocation_error(device, message)
-        raise kind(message)
+    def __init__(self, device: torch.device) -> None:
+        """Raises Unavailable if no library serves `device`."""
+        namespace, self.name = libraries.namespace_for(device), libraries.name_for(device)
+        self._ops = {call: _bare_op(namespace, kind.name) for call, kind in KINDS.items()}
+        plain = {"plain_forward": Conv, "plain_update": Update, "varlen_states": VarlenStates}
+        for name, call in plain.items():
+            setattr(self, name, _plain(_bare_op(namespace, name), call))
 
-    return call
+    def serve(self, call: Any) -> list[Tensor]:
+        *fields, fuse = call
+        fusion = fuse._arguments()
+        if fusion is None:
+            check(call)
+            return []
+        try:
+            return self._ops[type(call)](*fields, *fusion)
+        except _REFUSALS as error:
+            # Without its traceback, which would keep the tensors alive in a cycle.
+            refusal = type(error), str(error)
+        return _after_refusal(call, *refusal)
+
+
+def _plain(op: Callable[..., Tensor], kind: type) -> Callable[..., Tensor]:
+    def run(*fields: Any) -> Tensor:
+        try:
+            return op(*fields)
+        except _REFUSALS as error:
+            refusal = type(error), str(error)
+        return _after_refusal(kind(*fields), *refusal)[0]
+
+    return run
+
+
+def _bare_op(namespace: str, name: str) -> Callable[..., Any]:
+    op = getattr(getattr(torch.ops, namespace), name).default
+    if not hasattr(op, "library"):  # The op outlives this module, and keeps the registration alive.
+        op.library = torch.library.Library(namespace, "IMPL")
+        # Skips torch's wrapper for a missing autograd kernel, which costs time on every call.
+        op.library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    return entry_point(op)
+
+
+def _after_refusal(call: Any, error: type[Exception], message: str) -> list[Tensor]:
+    """Raises the reason, unless that is float64, which PyTorch's own ops then serve."""
+    check(call)
+    if any(getattr(field, "dtype", field) is torch.float64 for field in call):
+        warn_float64(call.x.device)
+        return PythonBackend("pytorch", pytorch).serve(call)
+    _raise_allocation_error(call.x.device, message)
+    raise error(message)
 
 
 def _raise_allocation_error(device: torch.device, message: str) -> None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._arguments import Draft, Prefill, Update
-from .._torch.modes import is_exporting_onnx, is_known
+from .._core.calls import Draft, PoolCall, Prefill, Update
+from .._core.modes import is_exporting_onnx, is_known
 from .formulas import activate, precision, tap_sums, taps
 from .timeline import (
     Batched,
@@ -211,3 +214,10 @@ def draft(call: Draft) -> Tensor:
     states = table[sources.clamp(0, table.shape[0] - 1)].mT
     slots.write(torch.where(is_replaced[:, None], states, slots.states), is_live & (lengths > 0))
     return out.view(batch_size, length, channels).mT
+
+
+_FORMULAS: dict[type, Callable[[Any], Tensor]] = {Update: update, Prefill: prefill, Draft: draft}
+
+
+def run(call: PoolCall) -> Tensor:
+    return _FORMULAS[type(call)](call)

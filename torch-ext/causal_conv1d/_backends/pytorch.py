@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._arguments import Conv, Draft, Prefill, Update, VarlenStates
-from .._results import Gradients
+from .._core.calls import Conv, PoolCall, VarlenStates
+from .._core.results import Gradients
 from . import fake, formulas, pool_formulas
 
 
@@ -27,16 +27,16 @@ def _convolve_in_place(conv: Conv) -> Tensor:
     return formulas.activate(sums, conv.activation, in_place=True).to(conv.x.dtype)
 
 
-def forward(conv: Conv, final_states_out: Tensor | None) -> Tensor:
-    with_final = final_states_out is not None
+def forward(conv: Conv) -> Tensor:
+    with_final = conv.final_states_out is not None
     if conv.seq_idx is None and conv.cu_seqlens is None:
         out = _convolve_in_place(conv)
         final_states = formulas.final_states(conv) if with_final else None
     else:
         values, final_states = formulas.conv(conv, with_final)
         out = torch.empty_like(conv.x).copy_(values)
-    if final_states_out is not None and final_states is not None:
-        final_states_out.copy_(final_states)
+    if conv.final_states_out is not None and final_states is not None:
+        conv.final_states_out.copy_(final_states)
     return out
 
 
@@ -47,16 +47,11 @@ def backward(conv: Conv, dout: Tensor, dfinal_states: Tensor | None, *results: T
             result.copy_(value)
 
 
-def update(call: Update) -> Tensor:
-    return torch.empty_like(call.x).copy_(pool_formulas.update(call))
+def update(call: PoolCall) -> Tensor:
+    return torch.empty_like(call.x).copy_(pool_formulas.run(call))
 
 
-def prefill(call: Prefill) -> Tensor:
-    return torch.empty_like(call.x).copy_(pool_formulas.prefill(call))
-
-
-def draft(call: Draft) -> Tensor:
-    return torch.empty_like(call.x).copy_(pool_formulas.draft(call))
+prefill = draft = update
 
 
 def varlen_states(call: VarlenStates) -> Tensor:

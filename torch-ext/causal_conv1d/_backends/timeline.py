@@ -8,8 +8,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._arguments import Conv
-from .._torch.modes import is_exporting_onnx, is_known
+from .._core.calls import Conv
+from .._core.modes import is_exporting_onnx, is_known
 
 
 def select(mask: Tensor | None, values: Tensor) -> Tensor:

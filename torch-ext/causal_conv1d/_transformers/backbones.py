@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import ArgumentError
-from .._torch.modes import may_break_graph
+from .._core.checks import ArgumentError
+from .._core.modes import may_break_graph
 from . import marks
 from .packing import IN_PACKED_CALL, KEYWORD, MARKS, Packing
 

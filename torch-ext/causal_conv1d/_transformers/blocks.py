@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._checks import ArgumentError
+from .._core.checks import ArgumentError
 from . import convolution, lfm
 from .packing import IN_PACKED_CALL, KEYWORD, MARKS, MASKS, Packing
 

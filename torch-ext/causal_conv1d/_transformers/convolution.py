@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _checks, _functions
-from .._arguments import IDENTITY, Conv
+from .. import _functions
 from .._backends import formulas
 from .._backends.timeline import ids_of_rows
+from .._core import checks
+from .._core.activations import IDENTITY
+from .._core.calls import Conv
+from .._core.modes import is_exporting, is_known
 from .._fusions import Gated
-from .._ops import ops
-from .._torch.modes import is_exporting, is_known
+from .._run import ops
 
 _FUSED_ACTIVATIONS = (None, "identity", "silu", "swish", "relu")
 
@@ -124,7 +126,7 @@ def fits(name: str, function: Any) -> bool:
 
 def suits_kernel(x: Tensor, weight: Tensor) -> bool:
     """Otherwise core ops run, as in transformers: in an export, or on a device such as MPS."""
-    return (x.is_cuda or x.is_cpu) and weight.shape[-1] <= _checks.MAX_WIDTH and not is_exporting()
+    return (x.is_cuda or x.is_cpu) and weight.shape[-1] <= checks.MAX_WIDTH and not is_exporting()
 
 
 def _split(activation: str | None) -> tuple[str | None, str | None]:
@@ -149,9 +151,9 @@ def _boundaries(
     if keywords.get("seq_idx") is not None or keywords.get(name) is None:
         return keywords.get("seq_idx"), None
     if may_pad and is_known(x.shape[0] == 1):  # The kernel takes these, with no launch to check.
-        _checks.check_offsets(keywords[name], x, name)
+        checks.check_offsets(keywords[name], x, name)
     else:
-        _checks.check_flat_offsets(name, keywords[name], x, may_pad)
+        checks.check_flat_offsets(name, keywords[name], x, may_pad)
     return None, keywords[name]
 
 
@@ -165,7 +167,7 @@ def _initial_states(state: Tensor, history: int, cu_seqlens: Tensor | None) -> T
     if not torch.is_grad_enabled():
         return state
     # The backward needs these columns, which `_advance` overwrites. A compiler would drop a clone.
-    return ops.snapshot.default(state) if torch.compiler.is_dynamo_compiling() else state.clone()
+    return ops.snapshot(state) if torch.compiler.is_dynamo_compiling() else state.clone()
 
 
 def _advance(

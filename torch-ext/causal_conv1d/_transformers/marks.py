@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .. import _checks
 from .._backends.timeline import ids_of_rows
+from .._core import checks
 
 OFFSETS = ("cu_seq_lens_q", "cu_seqlens")
 EXPLICIT = ("seq_idx", *OFFSETS)
@@ -33,12 +33,12 @@ def find(given: dict[str, Any], tokens: Tensor, cuts_at_jumps: bool) -> Found:
     previous = previous.clamp(min=0)
 
     if (seq_idx := given.get("seq_idx")) is not None:
-        _checks.check_tensor("seq_idx", seq_idx, tokens.shape, seq_idx, _checks.INDICES)
+        checks.check_tensor("seq_idx", seq_idx, tokens.shape, seq_idx, checks.INDICES)
         ids.append(seq_idx.to(tokens.device))
     for name in OFFSETS:
         if given.get(name) is not None:
             offsets = given[name].to(tokens.device)
-            _checks.check_flat_offsets(name, offsets, tokens[:, None], may_pad=True)
+            checks.check_flat_offsets(name, offsets, tokens[:, None], may_pad=True)
             ids.append(ids_of_rows(offsets, tokens[:, None]))
     cuts = jumps = branches = torch.zeros_like(follows)
     for each in ids:

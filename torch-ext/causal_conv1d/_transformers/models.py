@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from .._checks import ArgumentError
+from .._core.checks import ArgumentError
 from . import packing
 from .backbones import WITHOUT_KEYWORDS, Backbone
 from .blocks import BUILD, FUNCTIONS, Block, file_of

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, is_grad_enabled
 
-from .. import _checks, _functions, _torch
+from .. import _core, _functions
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -71,7 +71,7 @@ def _check_rank(name: str, value: Any, ranks: tuple[int, ...]) -> None:
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}") from None
     if value.dim() not in ranks:
         wanted = " or ".join(f"{rank}-D" for rank in ranks)
-        raise _checks.ArgumentError(f"{name} must be {wanted}, got {value.dim()}-D") from None
+        raise _core.checks.ArgumentError(f"{name} must be {wanted}, got {value.dim()}-D") from None
 
 
 def activation_name(activation: bool | str | None) -> str | None:
@@ -90,7 +90,7 @@ def history(pool: Tensor, weight: Tensor) -> Tensor:
 
 def first(count: int, indices: Any) -> Any:
     """The engines' kernels read only a batch's own entries, so callers may pass longer buffers."""
-    is_longer = indices is not None and _torch.modes.is_known(indices.shape[0] > count)
+    is_longer = indices is not None and _core.modes.is_known(indices.shape[0] > count)
     return indices[:count] if is_longer else indices
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks, _functions
+from .. import _core, _functions
 from . import _common, sglang
 
 
@@ -46,7 +46,7 @@ def causal_conv1d_fn(
         x = x.contiguous()
     offsets, slots = query_start_loc, cache_indices
     if offsets is None:
-        _checks.check_tensor("x", x, ("batch", "channels", "length"), x, written=True)
+        _core.checks.check_tensor("x", x, ("batch", "channels", "length"), x, written=True)
         batch, channels, length = x.shape
         offsets = torch.arange(batch + 1, device=x.device) * length
         out = x.transpose(0, 1).reshape(1, channels, batch * length)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks, _draft, _functions, _fusions
+from .. import _core, _draft, _functions, _fusions
 from . import _common
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
@@ -47,12 +47,12 @@ def causal_conv1d_fn(
             x[None], pool, weight, bias, activation, *indices, pad_slot_id=pad_slot_id, **options
         )
 
-    size = _checks.as_integer("output_split_size", output_split_size)
+    size = _core.checks.as_integer("output_split_size", output_split_size)
     if size == 0:
         return prefill(x, conv_states, weight, bias)[0]
     channels, tokens = x.shape
     if size < 0 or channels % size != 0:
-        raise _checks.ArgumentError(
+        raise _core.checks.ArgumentError(
             f"output_split_size must divide the {channels} channels of x, got {size}"
         )
     if torch.compiler.is_compiling():  # A traced `out=` would add kernels that mask the padding.
@@ -64,9 +64,9 @@ def causal_conv1d_fn(
         prefill(x, conv_states, weight, bias, fuse=_fusions.Split([size] * len(parts)), out=parts)
         return out
     # Checked whole, as a part that was refused would leave the earlier parts' states advanced.
-    _checks.check_tensor("weight", weight, (channels, "width"), x)
-    _checks.check_tensor("bias", bias, (channels,), x, optional=True)
-    _checks.check_tensor("conv_states", conv_states, ("slots", channels, "columns"), x)
+    _core.checks.check_tensor("weight", weight, (channels, "width"), x)
+    _core.checks.check_tensor("bias", bias, (channels,), x, optional=True)
+    _core.checks.check_tensor("conv_states", conv_states, ("slots", channels, "columns"), x)
     # An unfused `Split` would convolve into a temporary, and copy each part from there.
     for index, part in enumerate(parts):
         own = slice(index * size, (index + 1) * size)

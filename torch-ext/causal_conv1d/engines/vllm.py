@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks, _draft, _functions
+from .. import _core, _draft, _functions
 from . import _common
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
@@ -36,9 +36,11 @@ def causal_conv1d_fn(
     """
     _check_width(weight)
     if cache_indices is None or has_initial_state is None:
-        raise _checks.ArgumentError("cache_indices and has_initial_state must be given, got None")
+        raise _core.checks.ArgumentError(
+            "cache_indices and has_initial_state must be given, got None"
+        )
     if pad_slot_id is not None and pad_slot_id >= 0:  # vLLM would skip the sequence of that number.
-        raise _checks.ArgumentError(
+        raise _core.checks.ArgumentError(
             f"pad_slot_id must be negative, got {pad_slot_id}: name that slot as null_block_id"
         )
     out = _common.prefill(
@@ -79,12 +81,12 @@ def causal_conv1d_update(
     activation = _common.activation_name(activation)
     slots = conv_state_indices
     if slots is None:
-        raise _checks.ArgumentError("conv_state_indices must be given, got None")
+        raise _core.checks.ArgumentError("conv_state_indices must be given, got None")
     if slots.dim() == 2:  # a block table
         slots = slots.select(1, 0)
     is_plain = num_accepted_tokens is None and query_start_loc is None
     if out is not None and (out.shape != x.shape or out.dtype != x.dtype):
-        _checks.check_tensor("out", out, x.shape, x, (x.dtype,))
+        _core.checks.check_tensor("out", out, x.shape, x, (x.dtype,))
     tokens, dtype, pool_dtype = x, x.dtype, conv_state.dtype
     if dtype != pool_dtype:
         if pool_dtype == torch.float32 and dtype in _16_BIT and out is None and not is_plain:
@@ -133,7 +135,9 @@ def causal_conv1d_update(
 def _check_width(weight: Tensor) -> None:
     """The kernels take any, but vLLM's tests look for this error."""
     if not 2 <= weight.shape[-1] <= 7:
-        raise _checks.ArgumentError(f"vLLM's functions take widths 2 to 7, got {weight.shape[-1]}")
+        raise _core.checks.ArgumentError(
+            f"vLLM's functions take widths 2 to 7, got {weight.shape[-1]}"
+        )
 
 
 def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -12,10 +12,10 @@ import torch
 import triton
 from torch import Tensor
 
-from ..._arguments import Conv, Draft, Prefill, Update
-from ..._results import Gradients
-from ..._torch.modes import EAGER_TYPES, is_zero_tensor
-from ..._warnings import warn_float64, warn_slow
+from ..._core.calls import Conv, Draft, Prefill, Update
+from ..._core.modes import EAGER_TYPES, is_zero_tensor
+from ..._core.results import Gradients
+from ..._core.slow import warn_float64, warn_slow
 from .. import formulas, pytorch
 from ..interface import Unavailable
 from ..timeline import (
@@ -152,9 +152,10 @@ def _launch(kernel: Any, plan: Plan, large: tuple[Tensor, ...], *small: Tensor |
         )
 
 
-def forward(conv: Conv, final_states_out: Tensor | None) -> Tensor:
-    if _is_unsupported(conv, final_states_out) or _has_varlen_states(conv, final_states_out):
-        return pytorch.forward(conv, final_states_out)
+def forward(conv: Conv) -> Tensor:
+    final_states_out = conv.final_states_out
+    if _is_unsupported(conv) or _has_varlen_states(conv, final_states_out):
+        return pytorch.forward(conv)
     plan = _plan("forward", conv)
     out = torch.empty_like(conv.x)
     large = _in_layout(conv.x, plan, is_read=True), _in_layout(out, plan, is_read=False)
@@ -193,7 +194,7 @@ def backward(conv: Conv, dout: Tensor, dfinal: Tensor | None, *results: Tensor) 
 
 
 def update(call: Update) -> Tensor:
-    x, pool, weight, bias, cache_seqlens, slots, activation, dilation = call
+    x, pool, weight, bias, cache_seqlens, slots, activation, dilation, *_ = call
     columns = pool.shape[2]
     if columns > _MAX_STATE_COLUMNS:
         _declines(x, f"a conv_state of over {_MAX_STATE_COLUMNS} columns")

@@ -7,11 +7,11 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from ... import _arguments
+from ..._core import activations
 
-IDENTITY = tl.constexpr(_arguments.IDENTITY)
-SILU = tl.constexpr(_arguments.SILU)
-RELU = tl.constexpr(_arguments.RELU)
+IDENTITY = tl.constexpr(activations.IDENTITY)
+SILU = tl.constexpr(activations.SILU)
+RELU = tl.constexpr(activations.RELU)
 
 
 @triton.jit

@@ -6,6 +6,7 @@ gathered here. Each has a fallback, in case a release of torch drops it.
 
 from __future__ import annotations
 
+import enum
 import operator
 import types
 from typing import Any
@@ -45,7 +46,7 @@ any_requires_grad = _private(
 )
 # The number of the backward pass that is running, or -1.
 backward_id = _private("_C._current_graph_task_id", lambda: -1)
-# Takes a tuple of tensors. Kernels write through pointers, which autograd cannot see.
+# Takes a sequence of tensors. Kernels write through pointers, which autograd cannot see.
 mark_changed = _private("_C._increment_version", torch.autograd.graph.increment_version)
 dispatch_modes = _private("utils._python_dispatch._get_current_dispatch_mode_stack", list)
 
@@ -62,6 +63,25 @@ def is_eager(x: object) -> bool:
         or _forward_ad._current_level >= 0
         or _may_be_in_jit_trace()
     )
+
+
+class Mode(enum.Enum):
+    """How a call must run, for all that is watching to see it."""
+
+    DIRECT = enum.auto()  # straight to the backend
+    AUTOGRAD = enum.auto()  # eagerly, with a backward attached
+    OP = enum.auto()  # as a registered op: under compilers, dispatch modes and tensor subclasses
+    TRANSFORM = enum.auto()  # as PyTorch's own ops, for torch.func and forward-mode AD
+    ONNX = enum.auto()  # likewise, with the ops that ONNX has
+
+
+def mode_of(x: object, *others: object) -> Mode:
+    if is_eager(x):
+        needs_gradient = torch.is_grad_enabled() and any_requires_grad(x, *others)
+        return Mode.AUTOGRAD if needs_gradient else Mode.DIRECT
+    if is_transformed():
+        return Mode.TRANSFORM
+    return Mode.ONNX if is_exporting_onnx() else Mode.OP
 
 
 def is_transformed() -> bool:
@@ -96,11 +116,9 @@ def is_tracing_onnx() -> bool:
     return not is_dynamo_compiling() and torch.jit.is_tracing() and torch.onnx.is_in_onnx_export()
 
 
-def is_batched_gradient(dout: Tensor, dfinal: Tensor | None) -> bool:
+def is_batched_gradient(gradient: Tensor | None) -> bool:
     """Whether a backward runs under `is_grads_batched`, which uses an older kind of vmap."""
-    return not is_dynamo_compiling() and (
-        _is_legacy_batched(dout) or (dfinal is not None and _is_legacy_batched(dfinal))
-    )
+    return gradient is not None and not is_dynamo_compiling() and _is_legacy_batched(gradient)
 
 
 def may_be_checkpointed() -> bool:

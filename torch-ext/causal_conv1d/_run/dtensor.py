@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import Conv
-from .._results import strides_like
+from .._core.calls import Conv, replace
+from .._core.results import strides_like
 
 # Where an argument has each axis of `x` that it shares: the batch is 0, and channels are 1.
 _LIKE_X = {0: 0, 1: 1}
@@ -29,9 +29,7 @@ def is_dtensor(x: object) -> bool:
     return hasattr(x, "device_mesh")
 
 
-def on_shards(
-    path: Callable[..., Any], conv: Conv, final_dtype: torch.dtype | None
-) -> tuple[Tensor, Tensor | None]:
+def on_shards(path: Callable[[Conv], list[Tensor]], conv: Conv) -> list[Tensor]:
     """The other arguments are moved to suit `x`. A plain tensor counts as replicated."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
@@ -61,15 +59,15 @@ def on_shards(
         return DTensor.from_local(shard, mesh, layout, shape=torch.Size(shape), stride=strides)
 
     shards = {name: local(getattr(conv, name), axes) for name, axes in _AXES.items()}
-    out, final_states = path(conv.replace(**shards), final_dtype)
-    out = joined(out, x.shape, strides_like(x))
-    if final_dtype is None:
-        return out, None
-    sequences = x.shape[0] if conv.cu_seqlens is None else final_states.shape[0]
-    channels, columns = x.shape[1], final_states.shape[2]
-    return out, joined(
-        final_states, (sequences, channels, columns), (columns * channels, 1, channels)
-    )
+    out, *states = path(replace(conv, **shards))
+    results = [joined(out, x.shape, strides_like(x))]
+    for shard in states:
+        sequences = x.shape[0] if conv.cu_seqlens is None else shard.shape[0]
+        channels, columns = x.shape[1], shard.shape[2]
+        results.append(
+            joined(shard, (sequences, channels, columns), (columns * channels, 1, channels))
+        )
+    return results
 
 
 def _cut_axis(placement: Any, conv: Conv) -> int | None:

@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "argument.h"
-#include "backend.h"
 #include "routes.h"
 
 #if defined(CUDA_KERNEL) || defined(ROCM_KERNEL)
@@ -22,10 +21,10 @@ namespace causal_conv1d::ops {
 
 class TorchContext final : public Context {
  public:
-  explicit TorchContext(const Argument& x) : device_(x.device()) {
+  explicit TorchContext(const Argument& x) : x_(x) {
     Routes::apply_to(*this);
 #if defined(CUDA_KERNEL) || defined(ROCM_KERNEL)
-    device = device_.index;
+    device = x.device_index;
     guard_.emplace(device);
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
 #endif
@@ -33,8 +32,8 @@ class TorchContext final : public Context {
 
   Tensor empty(Sizes sizes, Sizes strides, int32_t dtype) {
     AtenTensorHandle handle = nullptr;
-    if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, device_.type,
-                                 device_.index, &handle) != AOTI_TORCH_SUCCESS) {
+    if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, x_.device_type,
+                                 x_.device_index, &handle) != AOTI_TORCH_SUCCESS) {
       fail_to_allocate(sizes, dtype);
     }
     held_bytes_ += bytes_of(sizes, dtype);
@@ -42,17 +41,17 @@ class TorchContext final : public Context {
   }
 
   // With the strides of torch.empty_like, which is a microsecond slower.
-  Tensor empty_like(const Argument& x) {
+  Tensor empty_like(const Argument& like) {
     int64_t strides[3];
-    if (x.dense_strides(strides)) {
-      return empty(x.sizes(), Sizes(strides, x.sizes().size()), x.torch_dtype());
+    if (like.dense_strides(strides)) {
+      return empty(like.sizes, Sizes(strides, like.rank()), like.dtype);
     }
     try {
-      Tensor result = torch::stable::empty_like(x.tensor());
-      held_bytes_ += bytes_of(x.sizes(), x.torch_dtype());
+      Tensor result = torch::stable::empty_like(*like.tensor);
+      held_bytes_ += bytes_of(like.sizes, like.dtype);
       return result;
     } catch (const std::runtime_error&) {
-      fail_to_allocate(x.sizes(), x.torch_dtype());
+      fail_to_allocate(like.sizes, like.dtype);
     }
   }
 
@@ -77,12 +76,14 @@ class TorchContext final : public Context {
   // The C interface drops torch's own error. _backends/native.py reads the two sizes from this
   // message, and allocates them again to get it.
   [[noreturn]] void fail_to_allocate(Sizes sizes, int32_t dtype) const {
-    const double bytes = std::min(bytes_of(sizes, dtype), 0x1p62);
-    fail("holding ", static_cast<int64_t>(held_bytes_), " bytes, could not allocate ",
-         static_cast<int64_t>(bytes), " more on ", device_);
+    const auto text = [](double bytes) {
+      return std::to_string(static_cast<int64_t>(std::min(bytes, 0x1p62)));
+    };
+    throw std::runtime_error("holding " + text(held_bytes_) + " bytes, could not allocate " +
+                             text(bytes_of(sizes, dtype)) + " more");
   }
 
-  Device device_;
+  const Argument& x_;
   double held_bytes_ = 0;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   // Torch's allocator hands freed memory only to later work on the same stream.

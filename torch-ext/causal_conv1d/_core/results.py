@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._arguments import Conv
-from ._torch.modes import is_known
+from .calls import Backward, Conv
+from .modes import is_known
 
 
 class Gradients(NamedTuple):
@@ -65,11 +65,17 @@ def new_conv_states(conv: Conv, dtype: torch.dtype) -> Tensor:
     return new_states(x, sequences, conv.history(), dtype)
 
 
-def new_gradients(conv: Conv, with_dinitial: bool, dx: Tensor | None = None) -> Gradients:
-    states = conv.x if conv.initial_states is None else conv.initial_states
+def new_gradients(call: Backward) -> Gradients:
+    states = call.x if call.initial_states is None else call.initial_states
     return Gradients(
-        torch.empty_like(conv.x) if dx is None else dx,
-        torch.empty_like(conv.weight),
-        None if conv.bias is None else torch.empty_like(conv.bias),
-        new_conv_states(conv, states.dtype) if with_dinitial else None,
+        torch.empty_like(call.x) if call.dx is None else call.dx,
+        torch.empty_like(call.weight),
+        None if call.bias is None else torch.empty_like(call.bias),
+        new_conv_states(call.forward(), states.dtype) if call.with_dinitial else None,
     )
+
+
+def as_gradients(call: Backward, results: list[Tensor]) -> Gradients:
+    dx, dweight, *optional = results
+    dbias = None if call.bias is None else optional[0]
+    return Gradients(dx, dweight, dbias, optional[-1] if call.with_dinitial else None)

@@ -1,4 +1,4 @@
-"""Argument checks, one function for each op of a backend.
+"""Argument checks, one function for each kind of call.
 
 The native ops check for themselves, so for them these run only to explain a refusal. While a call
 is traced, a condition on an unbacked size passes: the op checks it again at run time.
@@ -7,38 +7,29 @@ is traced, a condition on an unbacked size passes: the op checks it again at run
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from ._arguments import IDENTITY, RELU, SILU, Conv, Draft, PoolCall, Prefill, Update, VarlenStates
-from ._torch.modes import address_of, as_index, is_eager, is_freed, is_known, is_tracing_onnx
+from .calls import Backward, Conv, Draft, PoolCall, Prefill, Update, VarlenStates
+from .modes import as_index, is_eager, is_freed, is_known, is_tracing_onnx
+from .overlap import is_same, overlaps, overlaps_itself
 
 MAX_WIDTH = 256
 MAX_HISTORY = 1024
 MAX_DRAFT_SIZE = 2**24
 MAX_INT64 = 2**63 - 1
 
-_ACTIVATIONS = {None: IDENTITY, "identity": IDENTITY, "silu": SILU, "swish": SILU, "relu": RELU}
-
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INDICES = (torch.int32, torch.int64)
 _FLAGS = (torch.bool, *INDICES)
+_AXES = ("batch", "channels", "length")
 
 
 class ArgumentError(ValueError, RuntimeError):
     """A wrong shape, dtype, device or value. The Dao-AILab package's callers catch RuntimeError."""
-
-
-def activation_code(activation: str | None) -> int:
-    try:
-        return _ACTIVATIONS[activation]
-    except (KeyError, TypeError):
-        raise NotImplementedError(
-            f"activation must be one of {list(_ACTIVATIONS)}, got {activation!r}"
-        ) from None
 
 
 def as_integer(name: str, value: Any) -> int:
@@ -92,18 +83,14 @@ def check_tensor(
             f"{name} must not be a slice or another view, as torch.onnx.export(dynamo=False) "
             "loses a write to one. Pass a clone, or export with dynamo=True."
         )
-    if written and any(
-        is_known(stride == 0) and is_known(size > 1) and is_known(tensor.numel() > 0)
-        for size, stride in zip(tensor.shape, tensor.stride())
-    ):
+    if written and overlaps_itself(tensor):
         raise ArgumentError(
             f"{name} is written, so its elements must not overlap, got strides {tensor.stride()}"
         )
 
 
-def _check_weight(x: Tensor, weight: Tensor) -> None:
+def _check_weight(x: Tensor, weight: Tensor, channels: int) -> None:
     """Explains the two common mistakes."""
-    channels = x.shape[1]
     if isinstance(weight, Tensor) and not weight.is_nested:
         sizes, hint = weight.shape, None
         if len(sizes) == 3 and is_known(sizes[1] == 1):
@@ -117,11 +104,13 @@ def _check_weight(x: Tensor, weight: Tensor) -> None:
     check_tensor("weight", weight, (channels, "width"), x)
 
 
-def _check_filter(call: Conv | PoolCall) -> int:
-    """Returns the length of the history."""
+def _check_filter(call: Conv | Backward | PoolCall, axes: Sequence[str] = _AXES) -> int:
+    """Checks `x` too. Returns the length of the history."""
     x, dilation = call.x, call.dilation
-    _check_weight(x, call.weight)
-    check_tensor("bias", call.bias, (x.shape[1],), x, optional=True)
+    check_tensor("x", x, axes, x)
+    call.fuse._check(x, call.weight)
+    _check_weight(x, call.weight, x.shape[1] // call.fuse._slices)
+    check_tensor("bias", call.bias, call.weight.shape[:1], x, optional=True)
     if is_known(dilation < 1):
         raise ArgumentError(f"dilation must be at least 1, got {dilation}")
     width = call.weight.shape[1]
@@ -163,7 +152,7 @@ def check_offsets(offsets: Tensor, x: Tensor, name: str = "cu_seqlens") -> int:
 
 def check_flat_offsets(name: str, offsets: Tensor, x: Tensor, may_pad: bool = False) -> None:
     """transformers' offsets count through all the rows of `x`. A GPU asserts on their values."""
-    check_tensor("x", x, ("batch", "channels", "length"), x)
+    check_tensor("x", x, _AXES, x)
     check_tensor(name, offsets, ("sequences + 1",), x, INDICES)
     if is_known(offsets.shape[0] == 0):
         raise ArgumentError(f"{name} must hold at least one offset, got none")
@@ -176,88 +165,115 @@ def check_flat_offsets(name: str, offsets: Tensor, x: Tensor, may_pad: bool = Fa
     torch._assert_async(is_right, rule)
 
 
-def check_conv(conv: Conv) -> tuple[int, int, int]:
-    """Returns the shape of the states."""
-    x = conv.x
-    check_tensor("x", x, ("batch", "channels", "length"), x)
-    sequences, channels, length = x.shape
-    history = _check_filter(conv)
+def states_shape(conv: Conv | Backward) -> tuple[int, int, int]:
+    """Checks what a forward and a backward share."""
+    x, history = conv.x, _check_filter(conv)
+    sequences, _, length = x.shape
     check_tensor("seq_idx", conv.seq_idx, (sequences, length), x, INDICES, optional=True)
     if conv.cu_seqlens is not None and conv.seq_idx is None:
         sequences = check_offsets(conv.cu_seqlens, x)
-    shape = (sequences, channels, history)
+    shape = (sequences, conv.weight.shape[0], history)
     check_tensor("initial_states", conv.initial_states, shape, x, optional=True)
     return shape
 
 
-def check_own_slots(call: PoolCall, sequences: int) -> None:
-    """For a call in which sequence i has slot i."""
-    check_tensor("conv_state", call.conv_state, ("slots", "channels", "columns"), call.x)
-    if is_known(call.conv_state.shape[0] < sequences):
-        raise ArgumentError(
-            f"conv_state must have a slot for each of the {sequences} sequences, "
-            f"got {call.conv_state.shape[0]}"
-        )
+def live_slots(call: PoolCall) -> Tensor | None:
+    """Each sequence's slot, with -1 in place of `pad_slot_id`. None if each has its own."""
+    slots, offsets = call.conv_state_indices, getattr(call, "cu_seqlens", None)
+    if call.pad_slot_id < 0:
+        return slots
+    if slots is None:
+        sequences = call.x.shape[0] if offsets is None else offsets.shape[0] - 1
+        slots = torch.arange(sequences, device=call.x.device)
+    return torch.where(slots.long() == call.pad_slot_id, -1, slots)
 
 
 def _check_pool(call: PoolCall, sequences: int, history: int) -> None:
-    x, slots = call.x, call.conv_state_indices
-    check_tensor("conv_state", call.conv_state, ("slots", x.shape[1], "columns"), x, written=True)
+    x, shape = call.x, ("slots", call.weight.shape[0], "columns")
+    check_tensor("conv_state", call.conv_state, shape, x, written=True)
+    slots = call.conv_state_indices
     check_tensor("conv_state_indices", slots, (sequences,), x, INDICES, optional=True)
+    if not -MAX_INT64 - 1 <= call.pad_slot_id <= MAX_INT64:
+        raise ArgumentError(f"pad_slot_id must fit in 64 bits, got {call.pad_slot_id}")
     pool_size, _, columns = call.conv_state.shape
     if is_known(columns < history):
         raise ArgumentError(
             f"conv_state must have at least (width - 1) * dilation = {history} columns, "
             f"got {columns}"
         )
-    if slots is None:
-        check_own_slots(call, sequences)
-    elif _has_readable_values(slots) and sequences and int(slots.max()) >= pool_size:
+    if slots is None and is_known(pool_size < sequences):
         raise ArgumentError(
-            f"conv_state_indices must be below the {pool_size} slots of conv_state, "
-            f"got {int(slots.max())}"
+            f"conv_state must have a slot for each of the {sequences} sequences, got {pool_size}"
+        )
+    if slots is not None and _has_readable_values(slots) and sequences:
+        last = int(live_slots(call).max())  # type: ignore[union-attr]
+        if last >= pool_size:
+            raise ArgumentError(
+                f"conv_state_indices must be below the {pool_size} slots of conv_state, got {last}"
+            )
+
+
+def check_outs(call: Any) -> None:
+    """Comes after the check of its kind."""
+    if getattr(call, "outs", None) is None:
+        return
+    x, sizes = call.x, call.fuse._sizes(call.x)
+    if len(call.outs) != len(sizes):
+        raise ArgumentError(
+            f"out must have a tensor for each of {len(sizes)} parts, got {len(call.outs)}"
+        )
+    for out, size in zip(call.outs, sizes):
+        check_tensor("out", out, (x.shape[0], size, *x.shape[2:]), x, (x.dtype,), written=True)
+    tensors = [field for field in (*call, *call.outs) if isinstance(field, Tensor)]
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        raise ArgumentError(
+            "out can't be given where an argument requires grad: call it under torch.no_grad()"
         )
 
 
-def forward(conv: Conv, final_states_out: Tensor | None = None) -> None:
-    shape = check_conv(conv)
-    check_tensor("final_states_out", final_states_out, shape, conv.x, optional=True, written=True)
-
-
-def backward(
-    conv: Conv, dout: Tensor, dfinal_states: Tensor | None, dx: Tensor | None, *_: object
+def check_overlap(
+    fields: Iterable[tuple[str, Any]], written: Sequence[str], may_be_x: bool = False
 ) -> None:
-    """Of the four results, only `dx` can come from the caller."""
-    x, shape = conv.x, check_conv(conv)
-    check_tensor("dout", dout, x.shape, x, (x.dtype,))
-    check_tensor("dfinal_states", dfinal_states, shape, x, optional=True)
-    check_tensor("dx", dx, x.shape, x, (x.dtype,), optional=True, written=True)
-    # Only the start is compared, as slices of one buffer may interleave and share no element.
-    address = 0 if dx is None else address_of(dx)
-    if address:
-        read = (
-            *zip(Conv._fields, conv.tensors()),
-            ("dout", dout),
-            ("dfinal_states", dfinal_states),
-        )
-        for name, tensor in read:
-            if tensor is not None and address_of(tensor) == address:
-                raise ArgumentError(
-                    f"dx is written, so it must not overlap an input, got the memory of {name}"
-                )
+    """A tensor in one of the `written` fields must overlap no other argument."""
+    tensors = [
+        (field, tensor)
+        for field, value in fields
+        for tensor in (value if isinstance(value, (list, tuple)) else (value,))
+        if isinstance(tensor, Tensor)
+    ]
+    may_be_same = [("final_states_out", "initial_states"), *[("outs", "x")] * may_be_x]
+    for place, (field, tensor) in enumerate(tensors):
+        for other_place, (other_field, other) in enumerate(tensors if field in written else ()):
+            is_new_pair = other_place < place or other_field not in written
+            if not is_new_pair or not overlaps(tensor, other):
+                continue
+            if not ((field, other_field) in may_be_same and is_same(tensor, other)):
+                name, other_name = (each.replace("outs", "out") for each in (field, other_field))
+                raise ArgumentError(f"{name} is written, so it must not overlap {other_name}")
+
+
+def forward(conv: Conv) -> None:
+    buffer, shape = conv.final_states_out, states_shape(conv)
+    check_tensor("final_states_out", buffer, shape, conv.x, optional=True, written=True)
+
+
+def backward(call: Backward) -> None:
+    x, shape = call.x, states_shape(call)
+    for dout, size in zip(call.douts, call.fuse._sizes(x)):
+        check_tensor("dout", dout, (x.shape[0], size, x.shape[2]), x, (x.dtype,))
+    check_tensor("dfinal_states", call.dfinal_states, shape, x, optional=True)
+    check_tensor("dx", call.dx, x.shape, x, (x.dtype,), optional=True, written=True)
 
 
 def update(call: Update) -> None:
-    x, axes = call.x, ("batch", "channels", "length")
-    check_tensor("x", x, axes[:2] if isinstance(x, Tensor) and x.dim() < 3 else axes, x)
-    _check_pool(call, x.shape[0], _check_filter(call))
+    x = call.x
+    history = _check_filter(call, _AXES[:2] if isinstance(x, Tensor) and x.dim() < 3 else _AXES)
+    _check_pool(call, x.shape[0], history)
     check_tensor("cache_seqlens", call.cache_seqlens, (x.shape[0],), x, INDICES, optional=True)
 
 
 def prefill(call: Prefill) -> None:
-    x = call.x
-    check_tensor("x", x, ("batch", "channels", "tokens"), x)
-    history = _check_filter(call)
+    x, history = call.x, _check_filter(call, ("batch", "channels", "tokens"))
     sequences = check_offsets(call.cu_seqlens, x)
     _check_pool(call, sequences, history)
     flags = call.has_initial_state
@@ -265,9 +281,7 @@ def prefill(call: Prefill) -> None:
 
 
 def draft(call: Draft) -> None:
-    x, axes = call.x, ("batch", "channels", "length")
-    check_tensor("x", x, axes, x)
-    history = _check_filter(call)
+    x, history = call.x, _check_filter(call)
     sequences = x.shape[0] if call.cu_seqlens is None else check_offsets(call.cu_seqlens, x)
     for unit, count in (("tokens", x.shape[2]), ("sequences", sequences)):
         if is_known(count > MAX_DRAFT_SIZE):
@@ -303,15 +317,17 @@ def _check_windows(call: Draft, sequences: int, history: int) -> None:
         if call.window_indices is not None:
             raise ArgumentError("windows must be given with window_indices, got None")
         return
-    check_tensor("windows", windows, ("rows", "steps", x.shape[1], history), x, written=True)
+    check_tensor(
+        "windows", windows, ("rows", "steps", call.weight.shape[0], history), x, written=True
+    )
     rows, steps = windows.shape[:2]
     if call.window_indices is None and is_known(rows < sequences):
         raise ArgumentError(
             f"windows must have a row for each of the {sequences} sequences, got {rows}"
         )
     is_tree = call.parents is not None or call.first_child is not None
-    overlaps = is_known(windows.stride(1) == windows.stride(3)) and is_known(windows.numel() > 0)
-    if is_tree and overlaps and is_known(steps > 1) and is_known(history > 1):
+    slides = is_known(windows.stride(1) == windows.stride(3)) and is_known(windows.numel() > 0)
+    if is_tree and slides and is_known(steps > 1) and is_known(history > 1):
         raise ArgumentError(
             f"windows must not overlap each other for a tree, got strides {windows.stride()}"
         )
@@ -334,7 +350,7 @@ def _check_room(call: Draft, tokens: int, history: int) -> None:
 
 def _check_draft_values(call: Draft, sequences: int, history: int) -> None:
     """Skips padding and empty sequences, whose entries engines leave unset."""
-    length, slots = call.x.shape[2], call.conv_state_indices
+    length, slots = call.x.shape[2], live_slots(call)
     offsets = torch.arange(sequences + 1) * length if call.cu_seqlens is None else call.cu_seqlens
     for index, (begin, end) in enumerate(itertools.pairwise(offsets.tolist())):
         if begin == end or (slots is not None and slots[index] < 0):

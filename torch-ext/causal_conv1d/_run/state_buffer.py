@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from .._checks import ArgumentError
-from .modes import (
+from .._core.checks import ArgumentError
+from .._core.modes import (
     address_of,
     backward_id,
     is_eager,

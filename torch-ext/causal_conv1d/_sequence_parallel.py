@@ -9,13 +9,14 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _checks
-from .._arguments import Conv
-from .._backends import BACKENDS
-from .._functions import causal_conv1d_fn
-from .._results import Gradients
-from .._torch.autograd import gradients
-from .dtensor import is_dtensor
+from ._backends import BACKENDS
+from ._core import checks
+from ._core.activations import activation_code
+from ._core.calls import Backward, Conv, replace
+from ._core.results import Gradients
+from ._functions import causal_conv1d_fn
+from ._run import autograd
+from ._run.dtensor import is_dtensor
 
 
 def causal_conv1d_sequence_parallel(
@@ -42,17 +43,16 @@ def causal_conv1d_sequence_parallel(
         This rank's piece of the output. The gradients of `weight` and `bias` cover only this piece:
         sum them over the ranks.
     """
-    code = _checks.activation_code(activation)
-    dilation = _checks.as_integer("dilation", dilation)
+    code, dilation = activation_code(activation), checks.as_integer("dilation", dilation)
     conv = Conv(x, weight, bias, seq_idx, None, None, code, dilation)
-    _checks.forward(conv)
+    checks.forward(conv)
     if is_dtensor(x):
         raise TypeError("x must be this rank's piece, such as x.to_local(), got a DTensor")
     if dist.get_rank(group) < 0:
         raise ValueError(f"group must include the caller, got one without rank {dist.get_rank()}")
     if weight.shape[1] == 1 or dist.get_world_size(group) == 1:
         return causal_conv1d_fn(x, weight, bias, seq_idx, activation=activation, dilation=dilation)
-    return _SplitConv.apply(group, *conv)
+    return _ConvAcrossRanks.apply(group, *conv)
 
 
 def _exchange(sent: Tensor | None, received: Tensor | None, step: int, group: Any) -> None:
@@ -96,6 +96,11 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def _gradients(conv: Conv, dout: Tensor) -> Gradients:
+    fields = *conv.inputs(), conv.activation, conv.dilation, [dout]
+    return autograd.gradients(Backward(*fields))
+
+
 def _with_history(before: Tensor, piece: Tensor, begin: int, end: int) -> Tensor:
     """The piece's columns `begin:end`, after the H columns that precede them."""
     return torch.cat([before[..., begin:], piece[..., max(begin - before.shape[-1], 0) : end]], -1)
@@ -112,16 +117,16 @@ class _Halo(NamedTuple):
         ids = conv.seq_idx
         if ids is not None and self.seq_idx is not None:
             ids = _with_history(self.seq_idx, ids, begin, end)
-        return conv.replace(x=_with_history(self.x, conv.x, begin, end), seq_idx=ids)
+        return replace(conv, x=_with_history(self.x, conv.x, begin, end), seq_idx=ids)
 
     def gradients(self, conv: Conv, dout: Tensor, begin: int, end: int) -> Gradients:
         """What the outputs `begin:end` add to the gradients of their window, not yet rounded."""
         window = self.window(conv, begin, end)
         dout = F.pad(_widened(dout[..., begin:end]), (conv.history(), 0))
-        return gradients(window.replace(x=_widened(window.x)), dout)
+        return _gradients(replace(window, x=_widened(window.x)), dout)
 
 
-class _SplitConv(torch.autograd.Function):
+class _ConvAcrossRanks(torch.autograd.Function):
     """The halo is the initial state. As a state carries no ids, with `seq_idx` the first H outputs
     come instead from a short convolution across the seam.
 
@@ -131,17 +136,17 @@ class _SplitConv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, group: Any, *fields: Any) -> Tensor:
         conv = Conv(*fields)
-        history, ids, backend = conv.history(), conv.seq_idx, BACKENDS[conv.x.device]
+        history, ids, serve = conv.history(), conv.seq_idx, BACKENDS[conv.x.device].serve
         halo = _Halo(
             _columns_before(conv.x, history, 0, group),
             None if ids is None else _columns_before(ids, history, -1, group),
         )
-        ctx.save_for_backward(*halo, *conv.tensors())
-        ctx.options, ctx.group = conv.options(), group
+        ctx.save_for_backward(*halo, *conv.inputs())
+        ctx.options, ctx.group = (conv.activation, conv.dilation), group
         if ids is None:
-            return backend.conv(conv.replace(initial_states=halo.x), None)[0]
-        out, _ = backend.conv(conv, None)
-        out[..., :history] = backend.conv(halo.window(conv, 0, history), None)[0][..., history:]
+            return serve(replace(conv, initial_states=halo.x))[0]
+        (out,) = serve(conv)
+        out[..., :history] = serve(halo.window(conv, 0, history))[0][..., history:]
         return out
 
     @staticmethod
@@ -152,15 +157,15 @@ class _SplitConv(torch.autograd.Function):
         history, length = conv.history(), conv.x.shape[2]
         if conv.seq_idx is None:
             head = halo.gradients(conv, dout, 0, history)
-            dx, dweight, dbias, _ = gradients(conv.replace(initial_states=halo.x), dout)
+            dx, dweight, dbias, _ = _gradients(replace(conv, initial_states=halo.x), dout)
         else:
             # The filter's gradients have its dtype, and autograd rounds them.
             bias = None if conv.bias is None else _widened(conv.bias)
-            conv = conv.replace(weight=_widened(conv.weight), bias=bias)
+            conv = replace(conv, weight=_widened(conv.weight), bias=bias)
             head = halo.gradients(conv, dout, 0, history)
             later_dout = dout.clone()
             later_dout[..., :history] = 0
-            dx, dweight, dbias, _ = gradients(conv, later_dout)
+            dx, dweight, dbias, _ = _gradients(conv, later_dout)
             dweight = dweight + head.dweight
             dbias = None if dbias is None or head.dbias is None else dbias + head.dbias
             # The first H inputs reach the first 2 H outputs.

@@ -1,1 +1,0 @@
-"""Convolutions whose inputs are spread over ranks."""

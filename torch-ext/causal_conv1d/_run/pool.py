@@ -1,0 +1,63 @@
+"""Runs an update, a prefill or a draft. A backward through its output raises."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backends import pool_formulas, run_directly
+from .._backends.compose import compose
+from .._core.calls import PoolCall
+from .._core.kinds import check
+from .._core.modes import Mode, mode_of
+from .._core.results import as_output
+from .._core.slow import warn_transformed
+from . import ops
+
+
+def run(call: PoolCall) -> Any:
+    """Returns what the public function does."""
+    mode = mode_of(*call, *call.outs or ())
+    if mode is Mode.DIRECT:
+        results = run_directly(call)
+    elif mode is Mode.AUTOGRAD and not call.outs:
+        results = _NoGradient.apply(call, *call)
+    else:
+        check(call)  # It refuses `outs` under autograd.
+        results = compose(call, _PATHS[mode], fuses=mode is Mode.OP and ops.may_fuse(call))
+    outs = call.outs or results
+    return tuple(outs) if call.fuse._has_parts else outs[0]
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: PoolCall, *_fields: Any) -> tuple[Tensor, ...]:
+        return tuple(run_directly(call))
+
+    backward = staticmethod(ops.refuse_gradient)  # type: ignore[assignment]
+
+
+def _as_op(call: PoolCall) -> list[Tensor]:
+    with torch.no_grad():
+        outs = ops.run(call)
+    for source in (call.x, call.conv_state, call.weight, call.bias):
+        if source is not None and source.requires_grad and torch.is_grad_enabled():
+            outs = [ops.without_gradient(out, source) for out in outs]
+    return outs
+
+
+def _under_transform(call: PoolCall) -> list[Tensor]:
+    warn_transformed(call.x.device)
+    out = as_output(pool_formulas.run(call), call.x)
+    if out.requires_grad:
+        out.register_hook(ops.refuse_gradient)
+    return [out]
+
+
+def _for_onnx(call: PoolCall) -> list[Tensor]:
+    return [pool_formulas.run(call).to(call.x.dtype)]
+
+
+_PATHS = {Mode.OP: _as_op, Mode.TRANSFORM: _under_transform, Mode.ONNX: _for_onnx}

@@ -1,0 +1,111 @@
+"""Runs the convolution of whole sequences.
+
+Each path below takes a `Conv` without `final_states_out`, and returns its results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backends import formulas, run_directly
+from .._backends.compose import compose
+from .._core.calls import Conv, replace
+from .._core.kinds import check
+from .._core.modes import Mode, mode_of
+from .._core.results import as_output
+from .._core.slow import warn_transformed
+from . import autograd, ops, state_buffer
+from .dtensor import is_dtensor, on_shards
+
+
+def run(conv: Conv) -> Any:
+    """Returns what `causal_conv1d_fn` does."""
+    buffer, mode = conv.final_states_out, mode_of(*conv)
+    if mode is Mode.DIRECT:
+        if buffer is None:
+            return _as_returned(conv, run_directly(conv))
+        state_buffer.refuse_second_run(buffer, conv.initial_states)
+        return _as_returned(conv, [*run_directly(conv), buffer])
+    if mode is Mode.AUTOGRAD and buffer is None:  # The backend checks it.
+        return _as_returned(conv, autograd.convolve(conv))
+    result = run_along(_PATHS[mode], conv)
+    if mode is Mode.TRANSFORM:
+        warn_transformed(conv.x.device)
+    return result
+
+
+def run_along(path: Callable[[Conv], list[Tensor]], conv: Conv) -> Any:
+    check(conv)
+    buffer, initial_states = conv.final_states_out, conv.initial_states
+    if buffer is None:
+        return _as_returned(conv, path(conv))
+    is_carried = state_buffer.is_carried(buffer, initial_states)
+    state_buffer.refuse_second_run(buffer, initial_states)
+    # The backward needs the initial states, which the final ones may overwrite.
+    if initial_states is not None and path is _as_op and not is_dtensor(conv.x):
+        initial_states = ops.snapshot(initial_states, is_carried)
+    elif initial_states is not None:
+        initial_states = initial_states.clone()
+    *outs, final_states = path(
+        replace(
+            conv, initial_states=initial_states, final_dtype=buffer.dtype, final_states_out=None
+        )
+    )
+    return _as_returned(conv, [*outs, state_buffer.fill(buffer, final_states, is_carried)])
+
+
+def _as_returned(conv: Conv, results: Any) -> Any:
+    if conv.final_dtype is None and conv.final_states_out is None:
+        return tuple(results) if conv.fuse._has_parts else results[0]
+    *outs, final_states = results
+    return tuple(outs) if conv.fuse._has_parts else outs[0], final_states
+
+
+def _as_op(conv: Conv) -> list[Tensor]:
+    if is_dtensor(conv.x):
+        return compose(conv, lambda plain: on_shards(_on_shard, plain))
+    return compose(conv, ops.run, fuses=ops.may_fuse(conv))
+
+
+def _on_shard(conv: Conv) -> list[Tensor]:
+    if conv.initial_states is not None:  # As in `run_along`, whose snapshot takes no DTensor.
+        conv = replace(conv, initial_states=ops.snapshot(conv.initial_states))
+    return ops.run(conv)
+
+
+def by_formula(conv: Conv) -> list[Tensor]:
+    def convolve(plain: Conv) -> list[Tensor]:
+        out, states = formulas.conv(plain, plain.final_dtype is not None)
+        if states is None:
+            return [as_output(out, plain.x)]
+        return [as_output(out, plain.x), states.mT.to(plain.final_dtype).contiguous().mT]
+
+    return compose(conv, convolve)
+
+
+def _for_onnx(conv: Conv) -> list[Tensor]:
+    """ONNX has no strides to keep, and onnxruntime no convolution in float64."""
+
+    def convolve(plain: Conv) -> list[Tensor]:
+        is_packed = plain.seq_idx is not None or plain.cu_seqlens is not None
+        is_double = formulas.precision(*plain.inputs()) == torch.float64
+        formula = formulas.conv if is_packed or is_double else formulas.grouped_conv
+        out, states = formula(plain, plain.final_dtype is not None)
+        if states is None:
+            return [out.to(plain.x.dtype)]
+        # The states are copied, as a later call may refuse to write to a view.
+        return [out.to(plain.x.dtype), states.to(plain.final_dtype, copy=True)]
+
+    return compose(conv, convolve)
+
+
+_PATHS = {
+    Mode.AUTOGRAD: autograd.convolve,
+    Mode.OP: _as_op,
+    Mode.TRANSFORM: by_formula,
+    Mode.ONNX: _for_onnx,
+}

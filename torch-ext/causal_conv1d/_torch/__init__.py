@@ -1,1 +1,0 @@
-"""Fits the backends into PyTorch: registered ops, autograd, compilers and transforms."""
