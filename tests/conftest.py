@@ -13,7 +13,6 @@ import pytest
 import torch
 from hypothesis import settings
 from kernels import get_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
 from support import triton_interpreter
 from support.cases import LARGE_PLANS
@@ -225,6 +224,8 @@ def fresh_compiler(kernel, monkeypatch):
 @pytest.fixture(params=["eager", "op", "served"])
 def way(request, kernel, target, monkeypatch):
     """Runs a test eagerly, through the ops, or as if a fused forward served every call."""
+    from torch.utils.flop_counter import FlopCounterMode  # It imports Triton: not before --triton.
+
     if request.param == "op":
         monkeypatch.setattr(kernel._run.ops, "FUSING_DEVICE_TYPES", ("cuda", "cpu"))
         with FlopCounterMode(display=False):

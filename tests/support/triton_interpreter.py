@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import sys
 from dataclasses import replace
 from unittest import mock
 
@@ -12,7 +13,7 @@ from support.cases import Conv
 
 
 def enable():
-    """Call it before anything imports Triton."""
+    assert "triton" not in sys.modules, "Triton reads the variable as it is imported"
     os.environ["TRITON_INTERPRET"] = "1"
 
 
