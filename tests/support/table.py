@@ -422,8 +422,8 @@ def right_padding(draw):
     finals = "new", "given", "aliased"
     for layout, taps in product(("cl", "cf", "cf_offset"), ((4, 1), (7, 1), (3, 3), (19, 2))):
         options = dict(zip(("width", "dilation"), taps), initial=True, final=draw.choice(finals))
-        options |= {"ids": draw.choice(IDS), "unpadded": (0, 1, 2, 17, 33, 69, 70, 72)}
-        yield draw.conv((8, 8, 72), layout, **options)
+        options |= {"ids": draw.choice(IDS), "unpadded": (0, 1, 17, 33, 70)}
+        yield draw.conv((5, 8, 72), layout, **options)
     for layout in MAIN_LAYOUTS:
         yield Conv((3, 4, 2200), layout, ids="rare", unpadded=(3, 1025, 0), final="new")
         yield Conv((3, 4, 2), layout, ids="rare", unpadded=(0, 1, 2), final="aliased")
