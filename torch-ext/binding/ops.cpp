@@ -18,22 +18,27 @@ using torch::headeronly::ScalarType;
   "Tensor x, " FILTER "Tensor? seq_idx, Tensor? cu_seqlens, Tensor? initial_states, " OPTIONS
 #define POOL "Tensor x, Tensor(a!) conv_state, " FILTER
 #define UPDATE POOL "Tensor? cache_seqlens, Tensor? conv_state_indices, " OPTIONS
-// An absent list is cheaper to pass than an empty one.
-#define FUSION ", int fusion, int[]? sizes, int[]? head_sizes, float eps) -> Tensor[]"
+// An absent list is cheaper to pass than an empty one, and a default cheaper still.
+#define FUSION \
+  ", int fusion=0, int[]? sizes=None, int[]? head_sizes=None, float eps=0.) -> Tensor[]"
 #define OUTPUTS ", Tensor(d!)[]? outs" FUSION
 
 // The two plain ops save an eager call the microsecond that the other options cost to pass.
-constexpr char kPlainForward[] = "plain_forward(" CONV ") -> Tensor";
+constexpr char kPlainForward[] = "plain_forward(" CONV ", Tensor(a!)? final_states_out) -> Tensor";
 Tensor plain_forward(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                      const OptionalTensor& seq_idx, const OptionalTensor& cu_seqlens,
-                     const OptionalTensor& initial_states, int64_t activation, int64_t dilation) {
+                     const OptionalTensor& initial_states, int64_t activation, int64_t dilation,
+                     const OptionalTensor& final_states_out) {
   Arguments arguments(x);
   Conv conv = describe_conv(arguments, weight, bias, activation, dilation, Fusion::kNone);
-  describe_sequences(conv, arguments, seq_idx, cu_seqlens, initial_states);
+  const Argument& initial =
+      describe_sequences(conv, arguments, seq_idx, cu_seqlens, initial_states);
+  const View final_states =
+      arguments.written(final_states_out, states_shape(conv), {&initial}).view();
 
   TorchContext context(arguments.x);
   Tensor out = context.empty_like(arguments.x);
-  causal_conv1d::forward(conv, unfused(conv, Argument(out).view()), {}, context);
+  causal_conv1d::forward(conv, unfused(conv, Argument(out).view()), final_states, context);
   return out;
 }
 
@@ -61,11 +66,11 @@ int32_t torch_dtype(ScalarType type) {
 
 // With `final_dtype`, new final states follow the outputs.
 constexpr char kForward[] =
-    "forward(" CONV ", ScalarType? final_dtype, Tensor(a!)? final_states_out" OUTPUTS;
+    "forward(" CONV ", Tensor(a!)? final_states_out, ScalarType? final_dtype" OUTPUTS;
 Tensors forward(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                 const OptionalTensor& seq_idx, const OptionalTensor& cu_seqlens,
                 const OptionalTensor& initial_states, int64_t activation, int64_t dilation,
-                std::optional<ScalarType> final_dtype, const OptionalTensor& final_states_out,
+                const OptionalTensor& final_states_out, std::optional<ScalarType> final_dtype,
                 std::optional<Tensors> outs, int64_t fusion, OptionalSizes sizes,
                 OptionalSizes head_sizes, double eps) {
   Arguments arguments(x);

@@ -17,10 +17,17 @@ from ._core.activations import activation_code
 from ._core.calls import Conv, Prefill, Update, VarlenStates
 from ._core.checks import ArgumentError, as_integer
 from ._core.fusion import UNFUSED, Fusion
-from ._core.modes import Mode, any_requires_grad, is_eager, mark_changed, mode_of
+from ._core.modes import (
+    DIRECT,
+    OP,
+    any_requires_grad,
+    is_eager,
+    mark_changed,
+    mode_of,
+)
 from ._fusions import Gated, Residual, as_fusion
 from ._ops import ops
-from ._run import pool, sequences
+from ._run import pool, sequences, state_buffer
 
 
 # fmt: off
@@ -104,14 +111,25 @@ def causal_conv1d_fn(
         checks.check_flat_offsets("cu_seq_lens_q", cu_seq_lens_q, x)
         seq_idx = ids_of_rows(cu_seq_lens_q, x)
 
-    inputs = x, weight, bias, seq_idx, cu_seqlens, initial_states, code, dilation
-    is_plain = fuse is None and not return_final_states
-    if is_plain and is_eager(x) and not (is_grad_enabled() and any_requires_grad(*inputs)):
-        return BACKENDS[x.device].plain_forward(*inputs)
     buffer = final_states_out if return_final_states else None
+    if (
+        (fuse is None and (not return_final_states or buffer is not None))
+        and is_eager(x)
+        and not (is_grad_enabled() and any_requires_grad(x, weight, bias, initial_states, buffer))
+    ):
+        if buffer is not None:
+            state_buffer.refuse_second_run(buffer, initial_states)
+        out = BACKENDS[x.device].plain_forward(
+            x, weight, bias, seq_idx, cu_seqlens, initial_states, code, dilation, buffer
+        )
+        if buffer is None:
+            return out
+        mark_changed((buffer,))
+        return out, buffer
+    inputs = x, weight, bias, seq_idx, cu_seqlens, initial_states, code, dilation
     final_dtype = getattr(x, "dtype", None) if return_final_states and buffer is None else None
     fusion = UNFUSED if fuse is None else as_fusion(fuse)
-    return sequences.run(Conv(*inputs, final_dtype, buffer, None, fusion))
+    return sequences.run(Conv(*inputs, buffer, final_dtype, None, fusion))
 
 
 def causal_conv1d_update(
@@ -148,13 +166,18 @@ def causal_conv1d_update(
     code = activation_code(activation)
     if type(dilation) is not int:
         dilation = as_integer("dilation", dilation)
-    inputs = x, conv_state, weight, bias, cache_seqlens, conv_state_indices, code, dilation
-    is_plain = fuse is None and pad_slot_id is None and out is None
-    if is_plain and is_eager(x) and not (is_grad_enabled() and any_requires_grad(*inputs)):
-        result = BACKENDS[x.device].plain_update(*inputs)
+    if (
+        (fuse is None and pad_slot_id is None and out is None)
+        and is_eager(x)
+        and not (is_grad_enabled() and any_requires_grad(x, conv_state, weight, bias))
+    ):
+        result = BACKENDS[x.device].plain_update(
+            x, conv_state, weight, bias, cache_seqlens, conv_state_indices, code, dilation
+        )
         mark_changed((conv_state,))
         return result
-    return pool.run(Update(*inputs, *pool_options(pad_slot_id, out, fuse)))
+    tensors = x, conv_state, weight, bias, cache_seqlens, conv_state_indices
+    return pool.run(Update(*tensors, code, dilation, *pool_options(pad_slot_id, out, fuse)))
 
 
 def causal_conv1d_prefill(
@@ -214,10 +237,11 @@ def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: Suppor
     Returns:
         (N, D, state_len), with channel stride 1.
     """
-    call, mode = VarlenStates(x, cu_seqlens, as_integer("state_len", state_len)), mode_of(x)
-    if mode is Mode.DIRECT:
+    call = VarlenStates(x, cu_seqlens, as_integer("state_len", state_len))
+    mode = mode_of(call)
+    if mode == DIRECT:
         return BACKENDS[x.device].varlen_states(*call)
     checks.varlen_states(call)
-    if mode is Mode.OP and not (is_grad_enabled() and x.requires_grad):
+    if mode == OP and not (is_grad_enabled() and x.requires_grad):
         return ops.conv_varlen_states.default(*call)
     return formulas.varlen_states(call)

@@ -34,7 +34,7 @@ def causal_conv1d_ref(
     buffer = final_states_out if return_final_states else None
     final_dtype = getattr(x, "dtype", None) if return_final_states and buffer is None else None
     inputs = x, weight, bias, seq_idx, None, initial_states, code, 1
-    conv = _core.calls.Conv(*inputs, final_dtype, buffer, None, _core.fusion.UNFUSED)
+    conv = _core.calls.Conv(*inputs, buffer, final_dtype, None, _core.fusion.UNFUSED)
     return _run.sequences.run_along(_run.sequences.by_formula, conv)
 
 

@@ -81,7 +81,7 @@ def _causal_conv1d_fwd_cpp(
     silu_activation: bool,
 ) -> None:
     inputs = x, weight, bias, seq_idx, None, initial_states, _code(silu_activation), 1
-    options = None, final_states_out, [out], _core.fusion.UNFUSED
+    options = final_states_out, None, [out], _core.fusion.UNFUSED
     _run.sequences.run(_core.calls.Conv(*inputs, *options))
 
 

@@ -7,13 +7,9 @@ import importlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from .._core.kinds import written_by
-from .._core.modes import mark_changed
 from .._core.slow import warn_slow
 from . import fake, native, pytorch
 from .interface import Backend, PythonBackend, Unavailable
@@ -65,13 +61,6 @@ class _Table(dict[torch.device, Backend]):
 
 
 BACKENDS = _Table()
-
-
-def run_directly(call: Any) -> list[Tensor]:
-    """For a call whose tensors are real, and whose steps nothing needs to see."""
-    results = BACKENDS[call.x.device].run(call)
-    mark_changed(written_by(call))
-    return results
 
 
 def backend_for(device: torch.device | str | int, dtype: torch.dtype = torch.float32) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor
 
 from .._core.calls import Backward, Conv, Update, VarlenStates, replace
 from .._core.fusion import UNFUSED
-from .._core.kinds import KINDS, check
-from .._core.modes import is_known
+from .._core.kinds import KINDS, check, written_by
+from .._core.modes import is_known, mark_changed
 from .._core.results import (
     Gradients,
     as_fused_output,
@@ -28,19 +29,25 @@ class Unavailable(Exception):
 
 
 class Backend(abc.ABC):
-    """Autograd and version counters are left to its callers."""
+    """Autograd is left to its callers."""
 
     name: str
+    # These take a call's first fields, and return its output. A native one then needs no tuple.
+    plain_forward: Callable[..., Tensor]
+    plain_update: Callable[..., Tensor]
+    varlen_states: Callable[..., Tensor]
 
     @abc.abstractmethod
     def serve(self, call: Any) -> list[Tensor]:
         """Checks the call and returns its results, or an empty list if it declines to run it."""
 
     def run(self, call: Any) -> list[Tensor]:
-        """Serves the call, or else composes it."""
-        results = self.serve(call)
-        if results:
-            return results
+        """Serves or else composes the call, and advances the versions of what it writes."""
+        results = self.serve(call) or self.composed(call)
+        mark_changed(written_by(call))
+        return results
+
+    def composed(self, call: Any) -> list[Tensor]:
         if call.outs and any(map(Tensor.is_inference, call.outs)):
             with torch.inference_mode():  # A kernel writes to such a tensor in any mode.
                 return compose(call, self.serve)
@@ -60,17 +67,6 @@ class Backend(abc.ABC):
         composed = compose_gradients(call, self.serve, self.gradients)
         return composed._replace(dx=as_output(composed.dx, call.x).detach())
 
-    # These take a call's required fields. A native backend then needs no tuple, and no list.
-
-    def plain_forward(self, *fields: Any) -> Tensor:
-        return self.serve(Conv(*fields))[0]
-
-    def plain_update(self, *fields: Any) -> Tensor:
-        return self.serve(Update(*fields))[0]
-
-    def varlen_states(self, *fields: Any) -> Tensor:
-        return self.serve(VarlenStates(*fields))[0]
-
 
 class PythonBackend(Backend):
     """`module` has a function for each kind of call, as pytorch.py does. It gets no options."""
@@ -78,6 +74,9 @@ class PythonBackend(Backend):
     def __init__(self, name: str, module: object) -> None:
         self.name = name
         self._functions = {call: getattr(module, kind.name) for call, kind in KINDS.items()}
+        self.plain_forward = lambda *fields: self.serve(Conv(*fields))[0]
+        self.plain_update = lambda *fields: self.serve(Update(*fields))[0]
+        self.varlen_states = lambda *fields: self.serve(VarlenStates(*fields))[0]
 
     def serve(self, call: Any) -> list[Tensor]:
         check(call)

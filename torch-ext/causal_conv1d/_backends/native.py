@@ -26,18 +26,17 @@ class NativeBackend(Backend):
         """Raises Unavailable if no library serves `device`."""
         namespace, self.name = libraries.namespace_for(device), libraries.name_for(device)
         self._ops = {call: _bare_op(namespace, kind.name) for call, kind in KINDS.items()}
-        plain = {"plain_forward": Conv, "plain_update": Update, "varlen_states": VarlenStates}
-        for name, call in plain.items():
-            setattr(self, name, _plain(_bare_op(namespace, name), call))
+        self.plain_forward = _plain(_bare_op(namespace, "plain_forward"), Conv)
+        self.plain_update = _plain(_bare_op(namespace, "plain_update"), Update)
+        self.varlen_states = _plain(self._ops[VarlenStates], VarlenStates)
 
     def serve(self, call: Any) -> list[Tensor]:
-        *fields, fuse = call
-        fusion = fuse._arguments()
+        fusion = call.fuse._arguments()  # They take the place of this last field.
         if fusion is None:
             check(call)
             return []
         try:
-            return self._ops[type(call)](*fields, *fusion)
+            return self._ops[type(call)](*call[:-1] + fusion)
         except _REFUSALS as error:
             # Without its traceback, which would keep the tensors alive in a cycle.
             refusal = type(error), str(error)

@@ -25,8 +25,8 @@ class Conv(NamedTuple):
     initial_states: Tensor | None
     activation: int
     dilation: int
-    final_dtype: torch.dtype | None = None  # asks for new final states
     final_states_out: Tensor | None = None
+    final_dtype: torch.dtype | None = None  # asks for new final states
     outs: Sequence[Tensor] | None = None
     fuse: Fusion = UNFUSED
 

@@ -25,6 +25,7 @@ MAX_INT64 = 2**63 - 1
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INDICES = (torch.int32, torch.int64)
 _FLAGS = (torch.bool, *INDICES)
+_INTEGERS = (int, torch.SymInt)
 _AXES = ("batch", "channels", "length")
 
 
@@ -34,7 +35,7 @@ class ArgumentError(ValueError, RuntimeError):
 
 def as_integer(name: str, value: Any) -> int:
     """Takes what Python takes as an index. A NumPy integer would overflow in its own type."""
-    if isinstance(value, (int, torch.SymInt)):
+    if isinstance(value, _INTEGERS):
         return value + 0  # type: ignore[return-value]  # Turns a bool into an int.
     try:
         return as_index(value)

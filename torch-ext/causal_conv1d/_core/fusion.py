@@ -48,7 +48,7 @@ class Fusion:
 
 class _Identity(Fusion):
     def _arguments(self) -> tuple[Any, ...]:
-        return 0, None, None, 0.0
+        return ()
 
 
 UNFUSED = _Identity()

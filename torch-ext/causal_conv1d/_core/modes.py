@@ -6,13 +6,13 @@ gathered here. Each has a fallback, in case a release of torch drops it.
 
 from __future__ import annotations
 
-import enum
 import operator
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -65,23 +65,22 @@ def is_eager(x: object) -> bool:
     )
 
 
-class Mode(enum.Enum):
-    """How a call must run, for all that is watching to see it."""
-
-    DIRECT = enum.auto()  # straight to the backend
-    AUTOGRAD = enum.auto()  # eagerly, with a backward attached
-    OP = enum.auto()  # as a registered op: under compilers, dispatch modes and tensor subclasses
-    TRANSFORM = enum.auto()  # as PyTorch's own ops, for torch.func and forward-mode AD
-    ONNX = enum.auto()  # likewise, with the ops that ONNX has
+# How a call must run, for all that is watching to see it. An enum's members are slower to look up.
+DIRECT = "straight to the backend"
+AUTOGRAD = "eagerly, with a backward attached"
+OP = "as a registered op, for a compiler, a dispatch mode or a tensor subclass"
+TRANSFORM = "as PyTorch's own ops, for torch.func and forward-mode AD"
+ONNX = "as the ops that ONNX has"
 
 
-def mode_of(x: object, *others: object) -> Mode:
-    if is_eager(x):
-        needs_gradient = torch.is_grad_enabled() and any_requires_grad(x, *others)
-        return Mode.AUTOGRAD if needs_gradient else Mode.DIRECT
+def mode_of(call: Any) -> str:
+    if is_eager(call.x):
+        if is_grad_enabled() and any_requires_grad(*call, *getattr(call, "outs", None) or ()):
+            return AUTOGRAD
+        return DIRECT
     if is_transformed():
-        return Mode.TRANSFORM
-    return Mode.ONNX if is_exporting_onnx() else Mode.OP
+        return TRANSFORM
+    return ONNX if is_exporting_onnx() else OP
 
 
 def is_transformed() -> bool:
@@ -116,9 +115,10 @@ def is_tracing_onnx() -> bool:
     return not is_dynamo_compiling() and torch.jit.is_tracing() and torch.onnx.is_in_onnx_export()
 
 
-def is_batched_gradient(gradient: Tensor | None) -> bool:
+def is_batched(douts: Sequence[Tensor], dfinal: Tensor | None) -> bool:
     """Whether a backward runs under `is_grads_batched`, which uses an older kind of vmap."""
-    return gradient is not None and not is_dynamo_compiling() and _is_legacy_batched(gradient)
+    gradients = douts if dfinal is None else (*douts, dfinal)
+    return not is_dynamo_compiling() and any(map(_is_legacy_batched, gradients))
 
 
 def may_be_checkpointed() -> bool:

@@ -16,7 +16,8 @@ Axes = list[tuple[int, int]]
 
 
 def _axes(tensor: Tensor) -> Axes:
-    return [(s * tensor.itemsize, n - 1) for s, n in zip(tensor.stride(), tensor.shape)]
+    itemsize = tensor.itemsize
+    return [(stride * itemsize, size - 1) for stride, size in zip(tensor.stride(), tensor.shape)]
 
 
 def _reach(axes: Axes) -> int:
@@ -57,17 +58,17 @@ def overlaps_itself(tensor: Tensor) -> bool:
         sizes = zip(tensor.shape, tensor.stride())
         is_expanded = any(is_known(stride == 0) and is_known(size > 1) for size, stride in sizes)
         return is_expanded and is_known(tensor.numel() > 0)
-    axes = _axes(tensor)
+    axes, reach = _axes(tensor), 0
     if len(axes) == 4 and axes[1][0] == axes[3][0]:
         axes[1] = axes[1][0], axes[1][1] + axes.pop()[1]
     axes.sort()
     # Whether some steps along an axis are undone by steps, either way, along narrower ones.
     for count, (stride, last) in enumerate(axes):
-        target = _reach(axes[:count]) - stride
-        if last and target >= 0:
-            either_way = [(inner, 2 * steps) for inner, steps in axes[:count]]
-            if _has_offset_between([(stride, last - 1), *either_way], target, target):
+        if last and reach >= stride:
+            steps = [(stride, last - 1), *[(inner, 2 * most) for inner, most in axes[:count]]]
+            if _has_offset_between(steps, reach - stride, reach - stride):
                 return True
+        reach += stride * last
     return False
 
 

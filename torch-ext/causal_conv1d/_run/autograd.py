@@ -15,7 +15,7 @@ from .._core.fusion import UNFUSED
 from .._core.kinds import check
 from .._core.modes import (
     EAGER_TYPES,
-    is_batched_gradient,
+    is_batched,
     is_eager,
     is_transformed,
     require_same_shape,
@@ -23,32 +23,20 @@ from .._core.modes import (
 from .._core.results import Gradients, as_gradients
 from . import ops
 
-_INITIAL_STATES = Conv._fields.index("initial_states")
-
 
 def convolve(conv: Conv) -> list[Tensor]:
     """For an eager call. Where no kernel has its fusion, autograd sees each step."""
-    results = BACKENDS[conv.x.device].serve(conv)
-    if not results:
+    x, weight, bias, seq_idx, cu_seqlens, states, activation, dilation, _, dtype, _, fuse = conv
+    backend = BACKENDS[x.device]
+    if fuse is UNFUSED and dtype is None:
+        results = [
+            backend.plain_forward(
+                x, weight, bias, seq_idx, cu_seqlens, states, activation, dilation, None
+            )
+        ]
+    elif not (results := backend.serve(conv)):
         return compose(conv, convolve)
-    return _AttachBackward.apply(*conv.inputs(), conv, results)
-
-
-def save(ctx: Any, conv: Conv) -> None:
-    ctx.save_for_backward(*conv.inputs())
-    ctx.options = conv.activation, conv.dilation, conv.final_dtype is not None, conv.fuse
-    ctx.set_materialize_grads(False)
-
-
-def backward(ctx: Any, *upstream: Any) -> tuple[Any, ...]:
-    """`upstream` begins with the outputs' gradients, and ends with that of any final states."""
-    activation, dilation, has_final_states, fuse = ctx.options
-    inputs, needed = ctx.saved_tensors, ctx.needs_input_grad
-    douts = upstream[: len(fuse._sizes(inputs[0]))]
-    dfinal = upstream[-1] if has_final_states else None
-    fields = *inputs, activation, dilation, douts, dfinal, needed[_INITIAL_STATES], None, fuse
-    dx, dweight, dbias, dinitial = _differentiate(Backward(*fields))
-    return dx, dweight, dbias, None, None, dinitial, *[None] * (len(needed) - len(inputs))
+    return _AttachBackward.apply(x, weight, bias, states, (conv, results))
 
 
 class _AttachBackward(torch.autograd.Function):
@@ -56,11 +44,29 @@ class _AttachBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        *_inputs, conv, results = arguments
-        save(ctx, conv)
+        conv, results = arguments[-1]
+        save(ctx, conv, len(results) - (conv.final_dtype is not None))
         return tuple(results)
 
-    backward = staticmethod(backward)  # type: ignore[assignment]
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> tuple[Any, ...]:
+        return *backward(ctx, upstream), None
+
+
+def save(ctx: Any, conv: Conv, outputs: int) -> None:
+    ctx.save_for_backward(*conv.inputs())
+    with_dinitial = conv.initial_states is not None and conv.initial_states.requires_grad
+    has_final_states = conv.final_dtype is not None
+    ctx.saved = conv.activation, conv.dilation, conv.fuse, outputs, has_final_states, with_dinitial
+    ctx.set_materialize_grads(False)
+
+
+def backward(ctx: Any, upstream: tuple[Any, ...]) -> Gradients:
+    """`upstream` begins with the outputs' gradients, and ends with that of any final states."""
+    activation, dilation, fuse, outputs, has_final_states, with_dinitial = ctx.saved
+    dfinal = upstream[-1] if has_final_states else None
+    own = activation, dilation, upstream[:outputs], dfinal, with_dinitial, None, fuse
+    return _differentiate(Backward._make(ctx.saved_tensors + own))
 
 
 def _differentiate(call: Backward) -> Gradients:
@@ -69,8 +75,7 @@ def _differentiate(call: Backward) -> Gradients:
         if dout is None:
             return _with_unused_outputs(call)
     # Only the formulas can be differentiated again, or batched. Autograd rounds their results.
-    is_batched = any(map(is_batched_gradient, (*call.douts, call.dfinal_states)))
-    if torch.is_grad_enabled() or is_transformed() or is_batched:
+    if torch.is_grad_enabled() or is_transformed() or is_batched(call.douts, call.dfinal_states):
         return compose_gradients(call, lambda conv: formulas.conv(conv, False), _by_formula)
     return gradients(call)
 

@@ -15,11 +15,10 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from .._backends import BACKENDS, FAKE, Backend
+from .._backends import BACKENDS, FAKE
 from .._core.calls import Backward, Conv, Draft, PoolCall, Prefill, Update
 from .._core.fusion import UNFUSED
-from .._core.kinds import written_by
-from .._core.modes import is_known, mark_changed
+from .._core.modes import is_known
 from .._fusions import MAX_PARTS, from_arguments
 from .._ops import add_op_namespace_prefix, ops
 from . import flops, state_buffer
@@ -84,11 +83,10 @@ def may_fuse(call: Conv | PoolCall) -> bool:
     """Whether a fused kernel may serve the call. If not, a compiler should see each step."""
     x = call.x
     return (
-        call.fuse._arguments() is not None
+        bool(call.fuse._arguments())
         and x.device.type in FUSING_DEVICE_TYPES
         and x.dtype in (torch.bfloat16, torch.float16)
         and not is_dtensor(x)
-        and call.fuse is not UNFUSED
         and is_known(x.stride(1) == 1)
     )
 
@@ -116,14 +114,15 @@ def _call_of(op: _Op, arguments: tuple[Any, ...]) -> Any:
     return op.kind(**values)
 
 
-def _kernel(op: _Op, backend: Backend | None, *arguments: Any) -> Any:
+def _kernel(op: _Op, is_fake: bool, *arguments: Any) -> Any:
     call = _call_of(op, arguments)
     if op.kind in (Update, Prefill, Draft):
         state_buffer.refuse_second_run(call.conv_state, call.conv_state)
-    serving = backend or BACKENDS[call.x.device]
-    results: list[Any] = list(serving.gradients(call)) if op.kind is Backward else serving.run(call)
-    if serving is not FAKE:
-        mark_changed(written_by(call))
+    backend = FAKE if is_fake else BACKENDS[call.x.device]
+    if op.kind is Backward:
+        results: list[Any] = list(backend.gradients(call))
+    else:  # A compiler keeps its own account of a fake tensor's version.
+        results = (backend.serve(call) or backend.composed(call)) if is_fake else backend.run(call)
     states = [results.pop()] if getattr(call, "final_dtype", None) is not None else []
     results += [None] * (op.results - len(results) - len(states)) + states
     results = [call.x.new_empty(0) if result is None else result for result in results]
@@ -165,24 +164,34 @@ def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -
     torch.library.register_fake(add_op_namespace_prefix(name), fake)
 
 
-def register(save: Callable[[Any, Conv], None], backward: Callable[..., Any]) -> None:
-    """Takes the convolution's autograd functions."""
+def register(save: Callable[..., None], backward: Callable[..., Any]) -> None:
+    """Takes the two halves of the convolution's gradient, from autograd.py."""
     if not hasattr(ops, "conv"):  # Registrations outlive `sys.modules`, and a second import.
-        _define_all(save, backward)
+        _define_all()
+        for op in _OPS[Conv]:
+            _add_gradient(op, save, backward)
     flops.register(_FLOP_FORMULAS)
 
 
-def _define_all(save: Callable[[Any, Conv], None], backward: Callable[..., Any]) -> None:
+def _add_gradient(op: _Op, save: Callable[..., None], backward: Callable[..., Any]) -> None:
+    def set_up(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+        conv = _call_of(op, inputs)
+        save(ctx, conv, len(conv.fuse._sizes(conv.x)))
+
+    def gradients(ctx: Any, *upstream: Any) -> tuple[Any, ...]:
+        by_field = dict(zip(("x", "weight", "bias", "initial_states"), backward(ctx, upstream)))
+        return tuple(map(by_field.get, op.fields))
+
+    torch.library.register_autograd(
+        add_op_namespace_prefix(op.name), gradients, setup_context=set_up
+    )
+
+
+def _define_all() -> None:
     for op in [op for pair in _OPS.values() for op in pair]:
         results = "Tensor" if op.results == 1 else f"({', '.join(['Tensor'] * op.results)})"
-        kernel, fake = functools.partial(_kernel, op, None), functools.partial(_kernel, op, FAKE)
+        kernel, fake = functools.partial(_kernel, op, False), functools.partial(_kernel, op, True)
         _define(f"{op.name}({op.parameters}) -> {results}", kernel, fake)
-    for op in _OPS[Conv]:
-        torch.library.register_autograd(
-            add_op_namespace_prefix(op.name),
-            backward,
-            setup_context=lambda ctx, inputs, output, op=op: save(ctx, _call_of(op, inputs)),
-        )
     _define(
         "conv_varlen_states(Tensor x, Tensor cu_seqlens, SymInt state_len) -> Tensor",
         kernel=lambda x, *others: BACKENDS[x.device].varlen_states(x, *others),

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends import pool_formulas, run_directly
+from .._backends import BACKENDS, pool_formulas
 from .._backends.compose import compose
 from .._core.calls import PoolCall
 from .._core.kinds import check
-from .._core.modes import Mode, mode_of
+from .._core.modes import AUTOGRAD, DIRECT, ONNX, OP, TRANSFORM, mode_of
 from .._core.results import as_output
 from .._core.slow import warn_transformed
 from . import ops
@@ -19,14 +19,14 @@ from . import ops
 
 def run(call: PoolCall) -> Any:
     """Returns what the public function does."""
-    mode = mode_of(*call, *call.outs or ())
-    if mode is Mode.DIRECT:
-        results = run_directly(call)
-    elif mode is Mode.AUTOGRAD and not call.outs:
+    mode = mode_of(call)
+    if mode == DIRECT:
+        results = BACKENDS[call.x.device].run(call)
+    elif mode == AUTOGRAD and not call.outs:
         results = _NoGradient.apply(call, *call)
     else:
         check(call)  # It refuses `outs` under autograd.
-        results = compose(call, _PATHS[mode], fuses=mode is Mode.OP and ops.may_fuse(call))
+        results = compose(call, _PATHS[mode], fuses=mode == OP and ops.may_fuse(call))
     outs = call.outs or results
     return tuple(outs) if call.fuse._has_parts else outs[0]
 
@@ -34,7 +34,7 @@ def run(call: PoolCall) -> Any:
 class _NoGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: PoolCall, *_fields: Any) -> tuple[Tensor, ...]:
-        return tuple(run_directly(call))
+        return tuple(BACKENDS[call.x.device].run(call))
 
     backward = staticmethod(ops.refuse_gradient)  # type: ignore[assignment]
 
@@ -60,4 +60,4 @@ def _for_onnx(call: PoolCall) -> list[Tensor]:
     return [pool_formulas.run(call).to(call.x.dtype)]
 
 
-_PATHS = {Mode.OP: _as_op, Mode.TRANSFORM: _under_transform, Mode.ONNX: _for_onnx}
+_PATHS = {OP: _as_op, TRANSFORM: _under_transform, ONNX: _for_onnx}

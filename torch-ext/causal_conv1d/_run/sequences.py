@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends import formulas, run_directly
+from .._backends import BACKENDS, formulas
 from .._backends.compose import compose
 from .._core.calls import Conv, replace
 from .._core.kinds import check
-from .._core.modes import Mode, mode_of
+from .._core.modes import AUTOGRAD, DIRECT, ONNX, OP, TRANSFORM, mode_of
 from .._core.results import as_output
 from .._core.slow import warn_transformed
 from . import autograd, ops, state_buffer
@@ -24,16 +24,16 @@ from .dtensor import is_dtensor, on_shards
 
 def run(conv: Conv) -> Any:
     """Returns what `causal_conv1d_fn` does."""
-    buffer, mode = conv.final_states_out, mode_of(*conv)
-    if mode is Mode.DIRECT:
-        if buffer is None:
-            return _as_returned(conv, run_directly(conv))
-        state_buffer.refuse_second_run(buffer, conv.initial_states)
-        return _as_returned(conv, [*run_directly(conv), buffer])
-    if mode is Mode.AUTOGRAD and buffer is None:  # The backend checks it.
+    buffer, mode = conv.final_states_out, mode_of(conv)
+    if buffer is None and mode == DIRECT:
+        return _as_returned(conv, BACKENDS[conv.x.device].run(conv))
+    if buffer is None and mode == AUTOGRAD:
         return _as_returned(conv, autograd.convolve(conv))
+    if buffer is not None and mode == DIRECT:
+        state_buffer.refuse_second_run(buffer, conv.initial_states)
+        return _as_returned(conv, [*BACKENDS[conv.x.device].run(conv), buffer])
     result = run_along(_PATHS[mode], conv)
-    if mode is Mode.TRANSFORM:
+    if mode == TRANSFORM:
         warn_transformed(conv.x.device)
     return result
 
@@ -104,8 +104,8 @@ def _for_onnx(conv: Conv) -> list[Tensor]:
 
 
 _PATHS = {
-    Mode.AUTOGRAD: autograd.convolve,
-    Mode.OP: _as_op,
-    Mode.TRANSFORM: by_formula,
-    Mode.ONNX: _for_onnx,
+    AUTOGRAD: autograd.convolve,
+    OP: _as_op,
+    TRANSFORM: by_formula,
+    ONNX: _for_onnx,
 }

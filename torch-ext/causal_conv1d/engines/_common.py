@@ -14,6 +14,8 @@ from .. import _core, _functions
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_is_known = _core.modes.is_known
+
 # The numbers of axes that each tensor may have, by the engines' names.
 _RANKS = {
     "x": (2, 3),
@@ -82,15 +84,14 @@ def activation_name(activation: bool | str | None) -> str | None:
     return "silu" if activation else None
 
 
-def history(pool: Tensor, weight: Tensor) -> Tensor:
-    """The engines keep it in a slot's first columns, and an update or a prefill reads the last."""
-    columns = weight.shape[1] - 1
-    return pool if pool.shape[2] == columns else pool[..., :columns]
+def front(pool: Tensor, history: int) -> Tensor:
+    """The engines use a slot's first columns, and an update or a prefill reads the last."""
+    return pool if pool.shape[2] == history else pool[..., :history]
 
 
 def first(count: int, indices: Any) -> Any:
     """The engines' kernels read only a batch's own entries, so callers may pass longer buffers."""
-    is_longer = indices is not None and _core.modes.is_known(indices.shape[0] > count)
+    is_longer = indices is not None and _is_known(indices.shape[0] > count)
     return indices[:count] if is_longer else indices
 
 
@@ -111,7 +112,7 @@ def prefill(
         has_initial_state = offsets[:1].expand(sequences)
     return _functions.causal_conv1d_prefill(
         x,
-        history(pool, weight),
+        front(pool, weight.shape[1] - 1),
         weight,
         bias,
         activation,

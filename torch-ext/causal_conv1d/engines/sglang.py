@@ -102,7 +102,7 @@ def causal_conv1d_update(
     batch, windows = x.shape[0], intermediate_conv_window
     slots = _common.first(batch, conv_state_indices)
     if windows is None and num_accept_tokens is None and retrieve_next_token is None:
-        pool = _common.history(conv_state, weight)
+        pool = _common.front(conv_state, weight.shape[1] - 1)
         return _functions.causal_conv1d_update(
             x, pool, weight, bias, activation, None, slots, pad_slot_id=pad_slot_id
         )

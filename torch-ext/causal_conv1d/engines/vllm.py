@@ -34,7 +34,7 @@ def causal_conv1d_fn(
 
     `metadata` and `validate_data` change no result in vLLM, and are ignored.
     """
-    _check_width(weight)
+    _checked_history(weight)
     if cache_indices is None or has_initial_state is None:
         raise _core.checks.ArgumentError(
             "cache_indices and has_initial_state must be given, got None"
@@ -77,7 +77,7 @@ def causal_conv1d_update(
     Without `out` it overwrites an `x` that has the pool's dtype. `max_query_len` and
     `validate_data` are ignored.
     """
-    _check_width(weight)
+    history = _checked_history(weight)
     activation = _common.activation_name(activation)
     slots = conv_state_indices
     if slots is None:
@@ -99,18 +99,9 @@ def causal_conv1d_update(
     result = tokens if out is None else out.float() if is_widened else out
 
     if is_plain:
-        pool, slots = _common.history(conv_state, weight), _common.first(x.shape[0], slots)
-        _functions.causal_conv1d_update(
-            tokens,
-            pool,
-            weight,
-            bias,
-            activation,
-            None,
-            slots,
-            pad_slot_id=null_block_id,
-            out=result,
-        )
+        pool, slots = _common.front(conv_state, history), _common.first(x.shape[0], slots)
+        arguments = tokens, pool, weight, bias, activation, None, slots
+        _functions.causal_conv1d_update(*arguments, pad_slot_id=null_block_id, out=result)
     else:
         is_varlen = query_start_loc is not None
         sequences = slots.shape[0] if is_varlen else x.shape[0]
@@ -132,12 +123,12 @@ def causal_conv1d_update(
     return result.to(dtype) if out is None else out.copy_(result)
 
 
-def _check_width(weight: Tensor) -> None:
-    """The kernels take any, but vLLM's tests look for this error."""
-    if not 2 <= weight.shape[-1] <= 7:
-        raise _core.checks.ArgumentError(
-            f"vLLM's functions take widths 2 to 7, got {weight.shape[-1]}"
-        )
+def _checked_history(weight: Tensor) -> int:
+    """The kernels take any width, but vLLM's tests look for this error."""
+    width = weight.shape[-1]
+    if not 2 <= width <= 7:
+        raise _core.checks.ArgumentError(f"vLLM's functions take widths 2 to 7, got {width}")
+    return width - 1
 
 
 def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
