@@ -69,6 +69,7 @@ def ways_to_mark(device, is_multimodal):
     marks = marks_for(LENGTHS, device)
     positions, ids = marks["position_ids"], marks["seq_idx"]
     yield marks | {"attention_mask": torch.ones_like(ids)}, (0, 0)
+    yield {"position_ids": positions, "use_cache": False}, (0, 0)
     for name, mark in marks.items():
         yield {name: mark}, (0, 0)
     for rows in (3, 4) if is_multimodal else ():

@@ -77,7 +77,17 @@ def test_a_scan_that_takes_marks_gets_its_own(name, pair, device):
     positions = marks_for(lengths, device, rows=2)["position_ids"]
     logits = model.eval()(ids, position_ids=positions).logits  # Training would fuse Mamba2's scan.
     assert_match(logits_and_gradients(model, logits), one_at_a_time(stock, ids, lengths))
-    assert shapes == [(1, 14)]
+    offsets = marks_for(lengths, device)["cu_seq_lens_q"]
+    flash = {
+        "cu_seq_lens_q": offsets,
+        "cu_seq_lens_k": offsets,
+        "max_length_q": 5,
+        "max_length_k": 5,
+    }
+    assert torch.equal(model(ids, position_ids=positions, use_cache=False, **flash).logits, logits)
+    assert shapes == [(1, 14)] * 2
+    flash["cu_seq_lens_q"] = offsets[[0, 1, 3, 4]]  # The other marks still end the first row.
+    assert torch.equal(model(ids, position_ids=positions, use_cache=False, **flash).logits, logits)
 
 
 @pytest.mark.parametrize("start", [0, 2])
@@ -169,7 +179,7 @@ def test_unpacked_calls_keep_their_results_and_their_cache(name, pair, device):
     holed = mask * (steps != 7)
     for options in (
         {"position_ids": steps + 5},
-        {"position_ids": steps * 2},
+        {"position_ids": steps * 2, "use_cache": True},
         {"position_ids": (mask.cumsum(1) - 1) * mask, "attention_mask": mask},
         {"position_ids": (holed.cumsum(1) - 1) * holed, "attention_mask": holed},
         {"position_ids": steps * mask.flip(1), "attention_mask": mask.flip(1)},
@@ -191,6 +201,7 @@ def test_what_cannot_be_right_raises(pair, ids, marks, positions, device):
         ({"use_cache": True}, "pass neither a cache nor use_cache=True"),
         ({"cache": transformers.DynamicCache(config=model.config)}, "pass neither a cache"),
         ({"position_ids": tree}, "position_ids that go down must start a sample"),
+        ({"position_ids": tree, "use_cache": False}, "position_ids that go down"),
         ({"attention_mask": everything}, "attention_mask must be 2-D or causal in each sample"),
         (marks | {"attention_mask": steps != 2, "position_ids": None}, "padding inside"),
         ({"seq_idx": marks["seq_idx"][:, 1:]}, r"seq_idx must have shape \(1, 17\)"),
@@ -244,7 +255,9 @@ def compiled(model, **options):
     return model
 
 
-@pytest.mark.parametrize("names", [["position_ids"], ["seq_idx", "cu_seq_lens_q"]], ids=str)
+@pytest.mark.parametrize(
+    "names", [["position_ids"], ["position_ids", "seq_idx", "cu_seq_lens_q"]], ids=str
+)
 def test_a_model_without_a_scan_compiles_whole(names, pair, ids, marks):
     stock, model = pair("lfm2")
     got = train(compiled(model, fullgraph=True), ids, **{name: marks[name] for name in names})

@@ -129,7 +129,9 @@ def test_trains_and_generates_as_the_stock_model(name, device, load, calls):
 def test_it_stands_aside_without_a_native_library(kernel, device, load):
     with kernel._backends.forced("pytorch"):
         model = load(tiny_model("lfm2", device))
-        kernelize(model, mode=Mode.INFERENCE)  # This has fewer fallbacks than transformers allows.
+        with use_kernel_mapping({}, inherit_mapping=False):
+            kernel.register()
+            kernelize(model, mode=Mode.INFERENCE)  # This falls back less readily than transformers.
     assert not any("forward" in vars(f) for f in model.model.layers[0].conv._kernel_funcs.values())
 
 

@@ -27,10 +27,10 @@ class ThisBuild:
 
     def is_fit(self) -> bool:
         """Whether the layer would neither slow a model nor make `kernels` raise."""
-        name = self.layer_name
-        files = [vars(v) for k, v in list(sys.modules.items()) if v and ".modeling_" in k]
+        name, modules = self.layer_name, sys.modules.copy()
+        theirs = [vars(v).get(name) for k, v in modules.items() if v and ".modeling_" in k]
         is_native = backend_for("cpu" if self.device == "cpu" else "cuda") == self.device
-        return is_native and all(fits(name, file[name]) for file in files if name in file)
+        return is_native and all(fits(name, f) for f in theirs if hasattr(f, "kernel_layer_name"))
 
 
 class _Offer(dict):

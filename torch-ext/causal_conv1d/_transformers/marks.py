@@ -11,8 +11,7 @@ from torch.nn.functional import pad
 from .._backends.timeline import ids_of_rows
 from .._core import checks
 
-OFFSETS = ("cu_seq_lens_q", "cu_seqlens")
-EXPLICIT = ("seq_idx", *OFFSETS)
+EXPLICIT = ("seq_idx", "cu_seq_lens_q", "cu_seqlens")
 
 
 class Found(NamedTuple):
@@ -23,8 +22,46 @@ class Found(NamedTuple):
     is_plain_mask: Tensor  # The mask says no more than `starts` does.
 
 
-def find(given: dict[str, Any], tokens: Tensor, cuts_at_jumps: bool) -> Found:
-    """`tokens` has the batch's shape and device. Ids that jump ahead cut where attention would."""
+def has(given: dict[str, Any], *names: str) -> bool:
+    return any(given.get(name) is not None for name in names)
+
+
+def trusted(given: dict[str, Any], tokens: Tensor) -> Tensor:
+    """The starts by one mark alone, in few launches. `tokens` has the batch's shape and device."""
+    return _starts(given, "seq_idx" if has(given, "seq_idx") else "position_ids", tokens)
+
+
+def agree(given: dict[str, Any], tokens: Tensor, starts: Tensor) -> Tensor:
+    """Whether each mark has these starts, and the position ids are no tree."""
+    names = [name for name in ("position_ids", *EXPLICIT) if has(given, name)]
+    is_right = torch.stack([_starts(given, name, tokens) == starts for name in names]).all()
+    if "cu_seq_lens_q" in names:  # Attention and fla get it as it is, and take no padding.
+        is_right = is_right & (given["cu_seq_lens_q"][-1].to(tokens.device) == tokens.numel())
+    if names != ["position_ids"]:
+        return is_right
+    text = _by_token(given, "position_ids", tokens)
+    return is_right & ((text.diff() > 0) | (text[:, 1:] == text.amin(1, keepdim=True))).all()
+
+
+def _starts(given: dict[str, Any], name: str, tokens: Tensor) -> Tensor:
+    ids, step = _by_token(given, name, tokens), int(name == "position_ids")
+    ids = ids.flatten() if name.startswith("cu_") else ids  # Offsets must mark each row's start.
+    return pad(ids.diff() != step, (1, 0), value=True).view(tokens.shape)
+
+
+def _by_token(given: dict[str, Any], name: str, tokens: Tensor) -> Tensor:
+    mark = given[name].to(tokens.device)
+    if name == "position_ids":
+        return text_row(mark)[..., -tokens.shape[1] :].expand_as(tokens)
+    if name == "seq_idx":
+        checks.check_tensor(name, mark, tokens.shape, mark, checks.INDICES)
+        return mark
+    checks.check_flat_offsets(name, mark, tokens[:, None], may_pad=True)
+    return ids_of_rows(mark, tokens[:, None])
+
+
+def find(given: dict[str, Any], tokens: Tensor, has_cache: bool) -> Found:
+    """Ids that only jump ahead cut where attention would: with neither a mask nor a cache."""
     real, ids, is_plain_mask = _read_mask(given.get("attention_mask"), tokens)
     columns = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
     latest = columns if real is None else columns.masked_fill(~real, -1).cummax(1)[0]
@@ -32,33 +69,25 @@ def find(given: dict[str, Any], tokens: Tensor, cuts_at_jumps: bool) -> Found:
     follows = previous >= 0 if real is None else real & (previous >= 0)
     previous = previous.clamp(min=0)
 
-    if (seq_idx := given.get("seq_idx")) is not None:
-        checks.check_tensor("seq_idx", seq_idx, tokens.shape, seq_idx, checks.INDICES)
-        ids.append(seq_idx.to(tokens.device))
-    for name in OFFSETS:
-        if given.get(name) is not None:
-            offsets = given[name].to(tokens.device)
-            checks.check_flat_offsets(name, offsets, tokens[:, None], may_pad=True)
-            ids.append(ids_of_rows(offsets, tokens[:, None]))
     cuts = jumps = branches = torch.zeros_like(follows)
-    for each in ids:
+    for each in ids + [_by_token(given, name, tokens) for name in EXPLICIT if has(given, name)]:
         cuts = cuts | (each != each.gather(1, previous))
-
-    if (positions := given.get("position_ids")) is not None:
-        rows = positions.to(tokens.device)[..., -tokens.shape[1] :]
-        text = text_row(rows).expand_as(tokens)
+    if has(given, "position_ids"):
+        rows, text = given["position_ids"], _by_token(given, "position_ids", tokens)
         steps = text - text.gather(1, previous)
         counted = text if real is None else torch.where(real, text, text.amax())
         is_lowest = text == counted.amin(1, keepdim=True)
         if rows.dim() == 3 and len(rows) == 3:
             # Time, height and width, with no row for text. Inside an image time stands still.
-            is_text = (rows == rows[0]).all(0)
+            is_text = (rows == rows[0]).all(0)[:, -tokens.shape[1] :].to(tokens.device)
             amid_text = is_text & is_text.roll(1, 1) & is_text.roll(-1, 1)
             steps = torch.where(is_text.all() | (is_lowest & ((steps < 0) | amid_text)), steps, 1)
         jumps, branches = steps > 1, (steps <= 0) & ~is_lowest & ~cuts
         cuts = cuts | ((steps <= 0) & is_lowest)
 
-    is_packed = (follows & (cuts | jumps if cuts_at_jumps else cuts)).any()
+    is_packed = (
+        follows & (cuts if has_cache or has(given, "attention_mask") else cuts | jumps)
+    ).any()
     continues = follows & ~(cuts | jumps)
     gaps = continues & (previous != columns - 1)
     if real is not None:

@@ -16,18 +16,17 @@ from torch import Tensor, nn
 
 KEYWORD = "causal_conv1d_packing"
 MASKS = ("conv_mask", "attention_mask")
-# The marks that attention and the scans take.
-MARKS = ("seq_idx", "cu_seqlens", "cu_seqlens_cpu", "cu_seq_lens_q", "cu_seq_lens_k")
-MARKS += ("max_length_q", "max_length_k")  # type: ignore[assignment]
+FLASH_MARKS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+MARKS = ("seq_idx", "cu_seqlens", "cu_seqlens_cpu", *FLASH_MARKS)
 
 # Only so that a block can raise if the samples fail to reach it.
 IN_PACKED_CALL = contextvars.ContextVar("in_packed_call", default=False)
 
 
 class Packing:
-    """The offsets count through all the rows. A traced call may lack them, and lacks `bounds`."""
+    """`offsets` count through all the rows. `bounds` are those on the CPU. Either may be None."""
 
-    def __init__(self, starts: Tensor, offsets: Tensor | None, bounds: list[int] | None) -> None:
+    def __init__(self, starts: Tensor, offsets: Any, bounds: Any) -> None:
         self.seq_idx = starts.cumsum(1, dtype=torch.int32) - 1
         self.offsets, self.bounds = offsets, bounds
         self.layouts: dict[bool, tuple[Tensor, list[tuple[int, int]]]] = {}
@@ -57,8 +56,7 @@ class Packing:
 
     def _lay_out(self, at_once: bool) -> tuple[Tensor, list[tuple[int, int]]]:
         """Each token's place, and each group's shape. A group is less than half padding."""
-        bounds = torch.tensor(self.bounds, device="cpu")
-        lengths = bounds.diff().tolist()
+        bounds, lengths = self.bounds, self.bounds.diff().tolist()
         shifts, shapes, filled = [0] * len(lengths), [], 0
         for sample in sorted(range(len(lengths)), key=lambda each: -lengths[each]):
             if not shapes or (not at_once and 2 * lengths[sample] <= shapes[-1][1]):
@@ -67,7 +65,8 @@ class Packing:
             shapes[-1], shifts[sample] = (rows + 1, longest), filled
             filled += longest
         slots = (bounds.new_tensor(shifts) - bounds[:-1]).repeat_interleave(bounds.diff())
-        return (slots + torch.arange(len(slots), device="cpu")).to(self.seq_idx.device), shapes
+        slots += torch.arange(len(slots), device="cpu")
+        return slots.to(self.seq_idx.device, non_blocking=True), shapes
 
 
 def _into_mask(name: str, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
