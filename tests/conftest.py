@@ -35,7 +35,6 @@ MARKERS = [
     "pytorch: runs on the PyTorch backend",
     "large: too slow for the emulator, the interpreters and the memory checkers",
     "no_launch: reaches no kernel, so the emulator and the AMD interpreter leave it out",
-    "sampled: takes half a minute, so each run of CI takes only some of these",
     "own_plans: runs with the plans that its inputs' sizes would get",
 ]
 NO_GPU = "needs a GPU, as does the cuda run of every test that takes a device"
