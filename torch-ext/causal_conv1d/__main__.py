@@ -14,13 +14,9 @@ from . import __version__, _backends, causal_conv1d_fn, causal_conv1d_update
 
 
 def _triton_version() -> str:
-    # Vendors ship the module under several distribution names.
-    for distribution in ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton"):
-        try:
-            return importlib.metadata.version(distribution)
-        except importlib.metadata.PackageNotFoundError:
-            continue
-    return "not installed"
+    """Vendors ship the module under several distribution names."""
+    names = importlib.metadata.packages_distributions().get("triton")
+    return importlib.metadata.version(names[0]) if names else "not installed"
 
 
 def _devices() -> list[torch.device]:

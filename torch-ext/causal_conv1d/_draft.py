@@ -74,13 +74,11 @@ def _same_for_all(
             "num_rejected must be given where a slot has more columns than the history, got None. "
             "The history has moved to the end of the slot: see CHANGELOG.md."
         )
-    if count is None or is_known(count == 0) or is_known(spare < 0):
+    rows = x if cu_seqlens is None else cu_seqlens
+    if count is None or is_known(count == 0) or is_known(spare < 0) or not getattr(rows, "ndim", 0):
         return None
     if is_known(count < 0) or is_known(count > spare):
         raise ArgumentError(f"num_rejected must be 0 to {spare}, got {count}")
-    rows = x if cu_seqlens is None else cu_seqlens
-    if getattr(rows, "ndim", 0) == 0:
-        return None
     sequences = rows.shape[0] if cu_seqlens is None else torch.sym_max(rows.shape[0] - 1, 0)
     return torch.full((sequences,), count, device=conv_state.device)
 
@@ -91,20 +89,11 @@ def engine_draft(
     weight: Tensor,
     bias: Tensor | None = None,
     activation: str | None = None,
-    *,
-    cu_seqlens: Tensor | None = None,
-    conv_state_indices: Tensor | None = None,
     num_accepted: Tensor | None = None,
-    parents: Tensor | None = None,
-    first_child: Tensor | None = None,
-    next_sibling: Tensor | None = None,
-    parents_out: Tensor | None = None,
-    windows: Tensor | None = None,
-    window_indices: Tensor | None = None,
-    dilation: int = 1,
     fuse: Fusion | None = None,
     pad_slot_id: SupportsIndex | None = None,
     out: Tensor | tuple[Tensor, ...] | None = None,
+    **fields: Any,
 ) -> Any:
     """`causal_conv1d_draft` on the pools of vLLM and SGLang, whose history is at the front.
 
@@ -114,7 +103,8 @@ def engine_draft(
     SGLang gives a tree as links, (B, L), and wants `parents_out` from the same launch. The root
     and any unreached token get the parent 0. A link that names no later token ends its list.
     """
-    tree = parents, first_child, next_sibling, parents_out, windows, window_indices
-    tensors = x, conv_state, weight, bias, cu_seqlens, conv_state_indices, num_accepted, *tree
-    options = pool_options(pad_slot_id, out, fuse)
-    return pool.run(Draft(*tensors, activation_code(activation), dilation, True, *options))
+    pad_slot_id, outs, fuse = pool_options(pad_slot_id, out, fuse)
+    fields |= {"counts": num_accepted, "activation": activation_code(activation), "fuse": fuse}
+    return pool.run(
+        Draft(x, conv_state, weight, bias, **fields, pad_slot_id=pad_slot_id, outs=outs)
+    )

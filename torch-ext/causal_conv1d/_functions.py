@@ -11,7 +11,7 @@ from typing import Any, Literal, SupportsIndex, overload
 from torch import Tensor, is_grad_enabled
 
 from ._backends import BACKENDS, formulas
-from ._backends.timeline import ids_of_rows
+from ._backends.boundaries import ids_of_rows
 from ._core import checks
 from ._core.activations import activation_code
 from ._core.calls import Conv, Prefill, Update, VarlenStates

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from ._core import checks
 from ._core.activations import activation_code
-from ._core.checks import ArgumentError
+from ._core.checks import ArgumentError, check_range
 from ._core.fusion import Fusion
 from ._core.modes import is_known, is_tracing_onnx
 from ._functions import causal_conv1d_fn, causal_conv1d_update
@@ -38,9 +37,10 @@ class CausalConv1d(nn.Conv1d):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        channels = _in_range("channels", channels, math.inf)
-        kernel_size = _in_range("kernel_size", kernel_size, checks.MAX_WIDTH)
-        dilation = _in_range("dilation", dilation, checks.MAX_HISTORY // max(kernel_size - 1, 1))
+        channels = check_range("channels", channels, 1)
+        kernel_size = check_range("kernel_size", kernel_size, 1, checks.MAX_WIDTH)
+        widest = checks.MAX_HISTORY // max(kernel_size - 1, 1)
+        dilation = check_range("dilation", dilation, 1, widest)
         activation_code(activation)
         fuse = None if fuse is None else as_fusion(fuse)
         if isinstance(fuse, Split) and sum(fuse.sizes) != channels:
@@ -62,7 +62,7 @@ class CausalConv1d(nn.Conv1d):
 
     def new_state(self, batch: int) -> Tensor:
         """The zero state of `batch` sequences, with the device and dtype of the weight."""
-        _in_range("batch", batch, math.inf, least=0)  # Its result would freeze a traced size.
+        check_range("batch", batch, 0)  # Its result would freeze a traced size.
         shape = (batch, self.channels, self._history())
         like_weight: dict[str, Any] = {"device": self.weight.device, "dtype": self.weight.dtype}
         return torch.empty_permuted(shape, (0, 2, 1), **like_weight).zero_()
@@ -160,11 +160,3 @@ def _check_one_state(state: Tensor | None) -> None:
             f"a 2-D x is one sequence, but state has {state.shape[0]}: "
             "for one token of each, pass x[:, None]"
         )
-
-
-def _in_range(name: str, value: int, most: float, least: int = 1) -> int:
-    value = checks.as_integer(name, value)
-    if not least <= value <= most:
-        wanted = f"at least {least}" if most == math.inf else f"{least} to {most}"
-        raise ArgumentError(f"{name} must be {wanted}, got {value}")
-    return value

@@ -112,7 +112,7 @@ class _Halo(NamedTuple):
     x: Tensor
     seq_idx: Tensor | None
 
-    def window(self, conv: Conv, begin: int, end: int) -> Conv:
+    def excerpt(self, conv: Conv, begin: int, end: int) -> Conv:
         """A short convolution whose outputs, past the first H, are `begin:end` of the piece's."""
         ids = conv.seq_idx
         if ids is not None and self.seq_idx is not None:
@@ -120,17 +120,17 @@ class _Halo(NamedTuple):
         return replace(conv, x=_with_history(self.x, conv.x, begin, end), seq_idx=ids)
 
     def gradients(self, conv: Conv, dout: Tensor, begin: int, end: int) -> Gradients:
-        """What the outputs `begin:end` add to the gradients of their window, not yet rounded."""
-        window = self.window(conv, begin, end)
+        """What the outputs `begin:end` add to the gradients of their excerpt, not yet rounded."""
+        excerpt = self.excerpt(conv, begin, end)
         dout = F.pad(_widened(dout[..., begin:end]), (conv.history(), 0))
-        return _gradients(replace(window, x=_widened(window.x)), dout)
+        return _gradients(replace(excerpt, x=_widened(excerpt.x)), dout)
 
 
 class _ConvAcrossRanks(torch.autograd.Function):
     """The halo is the initial state. As a state carries no ids, with `seq_idx` the first H outputs
-    come instead from a short convolution across the seam.
+    come instead from a short convolution across the ranks' boundary.
 
-    A gradient with terms from both sides of a seam is added up in float32, and rounded once.
+    A gradient with terms from both sides of a boundary is added up in float32, and rounded once.
     """
 
     @staticmethod
@@ -146,7 +146,7 @@ class _ConvAcrossRanks(torch.autograd.Function):
         if ids is None:
             return serve(replace(conv, initial_states=halo.x))[0]
         (out,) = serve(conv)
-        out[..., :history] = serve(halo.window(conv, 0, history))[0][..., history:]
+        out[..., :history] = serve(halo.excerpt(conv, 0, history))[0][..., history:]
         return out
 
     @staticmethod

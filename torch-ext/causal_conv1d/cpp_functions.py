@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -20,14 +18,11 @@ def causal_conv1d_fwd_function(
     silu_activation: bool,
 ) -> Tensor:
     """Returns the output, and fills `final_states_out` if it is given."""
-    activation = "silu" if silu_activation else None
-    if final_states_out is None:
-        return _functions.causal_conv1d_fn(
-            x, weight, bias, seq_idx, initial_states, False, None, activation
-        )
-    return _functions.causal_conv1d_fn(
-        x, weight, bias, seq_idx, initial_states, True, final_states_out, activation
-    )[0]
+    activation, fills = "silu" if silu_activation else None, final_states_out is not None
+    result = _functions.causal_conv1d_fn(
+        x, weight, bias, seq_idx, initial_states, fills, final_states_out, activation
+    )
+    return result[0] if fills else result
 
 
 @torch.no_grad()
@@ -95,7 +90,9 @@ def _causal_conv1d_bwd_cpp(
     call = _core.calls.Backward(*inputs, [dout], dfinal_states, False, dx, _core.fusion.UNFUSED)
     states_shape = _core.checks.states_shape(call)
     targets = {"dweight": dweight, "dbias": dbias, "dinitial_states": dinitial_states}
-    _check_targets(call, targets, [weight.shape, weight.shape[:1], states_shape])
+    for (name, to), shape in zip(targets.items(), (weight.shape, weight.shape[:1], states_shape)):
+        _core.checks.check_tensor(name, to, shape, x, optional=name != "dweight", written=True)
+    _core.checks.check_overlap([*zip(type(call)._fields, call), *targets.items()], list(targets))
     # A gradient has its parameter's dtype, and these must not be rounded to 16 bits on the way.
     bias = weight.new_zeros(weight.shape[0]) if bias is None else bias
     weight, bias = (t.to(torch.promote_types(t.dtype, torch.float32)) for t in (weight, bias))
@@ -119,10 +116,3 @@ def _causal_conv1d_update_cpp(
     # By a copy, as `out=` would leave the padding as it is, and not 0.
     out.copy_(causal_conv1d_update_function(*tensors, silu_activation, *indices))
 # fmt: on
-
-
-def _check_targets(call: Any, targets: dict[str, Any], shapes: list[Any]) -> None:
-    for (name, target), shape in zip(targets.items(), shapes):
-        optional = name != "dweight"
-        _core.checks.check_tensor(name, target, shape, call.x, optional=optional, written=True)
-    _core.checks.check_overlap([*zip(type(call)._fields, call), *targets.items()], list(targets))

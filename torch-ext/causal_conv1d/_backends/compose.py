@@ -12,7 +12,7 @@ from .._core.calls import Backward, Call, Conv, PoolCall, replace
 from .._core.checks import live_slots
 from .._core.fusion import UNFUSED
 from .._core.results import Gradients
-from .timeline import safe_offsets, sequence_of_tokens
+from .boundaries import safe_offsets, sequence_of_tokens
 
 
 def compose(call: Call, run: Callable[[Call], list[Tensor]], fuses: bool = False) -> list[Tensor]:

@@ -5,45 +5,15 @@ Arguments are already checked. Results are float32, or float64 where an input is
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-from .._core.activations import IDENTITY, RELU, SILU
+from .._core.activations import GRADIENTS, IDENTITY, VALUES
 from .._core.calls import Conv, PoolCall, VarlenStates
 from .._core.modes import is_known
 from .._core.results import Gradients
-from .timeline import (
-    Batched,
-    concatenate,
-    nan_where,
-    offsets_are_wrong,
-    safe_offsets,
-    select,
-    timeline_for,
-    unpadded_lengths,
-    zero_columns,
-)
-
-
-class _Activation(NamedTuple):
-    value: Callable[[Tensor, bool], Tensor]  # of the sums, perhaps in place. It keeps padding's 0.
-    gradient: Callable[[Tensor, Tensor], Tensor]  # of the sums, given them and `dout`
-
-
-def _silu_gradient(sums: Tensor, dout: Tensor) -> Tensor:
-    sigmoid = sums.sigmoid()
-    return dout * sigmoid * (1 + sums * (1 - sigmoid))
-
-
-_ACTIVATIONS = {
-    SILU: _Activation(torch.nn.functional.silu, _silu_gradient),
-    RELU: _Activation(
-        torch.nn.functional.relu, lambda sums, dout: torch.where(sums <= 0, 0.0, dout)
-    ),
-}
+from .boundaries import offsets_are_wrong, safe_offsets, unpadded_lengths
+from .timeline import Batched, concatenate, nan_where, select, timeline_for, zero_columns
 
 
 def precision(*tensors: Tensor | None) -> torch.dtype:
@@ -70,7 +40,7 @@ def tap_sums(call: Conv | PoolCall, timeline: Batched, inputs: Tensor) -> Tensor
 
 
 def activate(sums: Tensor, activation: int, in_place: bool = False) -> Tensor:
-    return sums if activation == IDENTITY else _ACTIVATIONS[activation].value(sums, in_place)
+    return sums if activation == IDENTITY else VALUES[activation](sums, in_place)
 
 
 def final_states(call: Conv) -> Tensor:
@@ -116,7 +86,7 @@ def gradients(call: Conv, dout: Tensor, dfinal: Tensor | None, with_dinitial: bo
 
     dsums = select(timeline.mask(0), timeline.outputs(dout.to(dtype)))
     if call.activation != IDENTITY:
-        dsums = _ACTIVATIONS[call.activation].gradient(tap_sums(call, timeline, inputs), dsums)
+        dsums = GRADIENTS[call.activation](tap_sums(call, timeline, inputs), dsums)
 
     # Each input gathers from the outputs that read it, which lie `lag` positions later.
     margin = zero_columns(dsums, call.history())

@@ -9,18 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core import results
 from .._core.calls import Backward, Conv, Update, VarlenStates, replace
 from .._core.fusion import UNFUSED
 from .._core.kinds import KINDS, check, written_by
 from .._core.modes import is_known, mark_changed
-from .._core.results import (
-    Gradients,
-    as_fused_output,
-    as_gradients,
-    as_output,
-    new_conv_states,
-    new_gradients,
-)
+from .._core.results import Gradients, as_fused_output, as_gradients, as_output
 from .compose import compose, compose_gradients
 
 
@@ -43,9 +37,9 @@ class Backend(abc.ABC):
 
     def run(self, call: Any) -> list[Tensor]:
         """Serves or else composes the call, and advances the versions of what it writes."""
-        results = self.serve(call) or self.composed(call)
+        outs = self.serve(call) or self.composed(call)
         mark_changed(written_by(call))
-        return results
+        return outs
 
     def composed(self, call: Any) -> list[Tensor]:
         if call.outs and any(map(Tensor.is_inference, call.outs)):
@@ -61,9 +55,8 @@ class Backend(abc.ABC):
                 d if is_known(d.stride(1) == 1) else as_fused_output(d, call.x) for d in call.douts
             ]
             call = replace(call, douts=douts)
-        results = self.serve(call)
-        if results:
-            return as_gradients(call, results)
+        if served := self.serve(call):
+            return as_gradients(call, served)
         composed = compose_gradients(call, self.serve, self.gradients)
         return composed._replace(dx=as_output(composed.dx, call.x).detach())
 
@@ -86,10 +79,10 @@ class PythonBackend(Backend):
         function = self._functions[type(call)]
         with torch.no_grad():
             if isinstance(call, Backward):
-                results = new_gradients(call)
-                function(call.forward(), call.douts[0], call.dfinal_states, *results)
-                return [result for result in results if result is not None]
+                gradients = results.new_gradients(call)
+                function(call.forward(), call.douts[0], call.dfinal_states, *gradients)
+                return [each for each in gradients if each is not None]
             if isinstance(call, Conv) and call.final_dtype is not None:
-                states = new_conv_states(call, call.final_dtype)
+                states = results.new_conv_states(call, call.final_dtype)
                 return [function(replace(call, final_states_out=states)), states]
             return [function(call)]

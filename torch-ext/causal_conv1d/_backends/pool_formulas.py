@@ -11,16 +11,9 @@ from torch.nn.functional import pad
 
 from .._core.calls import Draft, PoolCall, Prefill, Update
 from .._core.modes import is_exporting_onnx, is_known
+from .boundaries import offsets_are_wrong, safe_offsets, sequence_of_tokens
 from .formulas import activate, precision, tap_sums, taps
-from .timeline import (
-    Batched,
-    Varlen,
-    nan_where,
-    offsets_are_wrong,
-    safe_offsets,
-    select,
-    sequence_of_tokens,
-)
+from .timeline import Batched, Varlen, nan_where, select
 
 
 def _given_or_own(indices: Tensor | None, count: int, device: torch.device) -> Tensor:

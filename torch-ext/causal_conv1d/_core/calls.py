@@ -1,8 +1,7 @@
 """A call's arguments as a named tuple, in the order of its native op's schema.
 
-The fields with defaults are options. A backend may decline a call that has `pad_slot_id`, `outs` or
-a fusion, and `compose` then runs it as a plain one. A call's results are a list: its outputs, then
-any new final states.
+A backend may decline a call that has `pad_slot_id`, `outs` or a fusion, and `compose` then runs it
+as a plain one. A call's results are a list: its outputs, then any new final states.
 """
 
 from __future__ import annotations
@@ -94,17 +93,17 @@ class Draft(NamedTuple):
     conv_state: Tensor
     weight: Tensor
     bias: Tensor | None
-    cu_seqlens: Tensor | None
-    conv_state_indices: Tensor | None
-    counts: Tensor | None  # of rejected tokens, or with `history_at_front` of accepted ones
-    parents: Tensor | None
-    first_child: Tensor | None  # With the next, a tree as links. It becomes `parents_out`.
-    next_sibling: Tensor | None
-    parents_out: Tensor | None
-    windows: Tensor | None
-    window_indices: Tensor | None
-    activation: int
-    dilation: int
+    cu_seqlens: Tensor | None = None
+    conv_state_indices: Tensor | None = None
+    counts: Tensor | None = None  # of rejected tokens, or with `history_at_front` of accepted ones
+    parents: Tensor | None = None
+    first_child: Tensor | None = None  # With the next, a tree as links. It becomes `parents_out`.
+    next_sibling: Tensor | None = None
+    parents_out: Tensor | None = None
+    windows: Tensor | None = None
+    window_indices: Tensor | None = None
+    activation: int = 0
+    dilation: int = 1
     history_at_front: bool = True  # the layout of the engines, and of programs stored without it
     pad_slot_id: int = -1
     outs: Sequence[Tensor] | None = None

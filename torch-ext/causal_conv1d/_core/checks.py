@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INDICES = (torch.int32, torch.int64)
 _FLAGS = (torch.bool, *INDICES)
 _INTEGERS = (int, torch.SymInt)
+_ORDER = "must start at 0, never decrease and end at"
 _AXES = ("batch", "channels", "length")
 
 
@@ -52,13 +53,30 @@ def _fits(sizes: Sequence[int], shape: Sequence[int | str]) -> bool:
     return len(sizes) == len(shape)
 
 
+def check_range(name: str, value: Any, least: int, most: int = MAX_INT64) -> int:
+    """Returns it as an integer."""
+    value = as_integer(name, value)
+    if type(value) is int and not -MAX_INT64 - 1 <= value <= MAX_INT64:
+        raise ArgumentError(f"{name} must fit in 64 bits, got {value}")
+    if is_known(value < least) or (most != MAX_INT64 and is_known(value > most)):
+        wanted = f"at least {least}" if most == MAX_INT64 else f"{least} to {most}"
+        raise ArgumentError(f"{name} must be {wanted}, got {value}")
+    return value
+
+
+def _check_count(name: str, unit: str, count: int, least: int = 0, most: int = MAX_INT64) -> None:
+    if is_known(count < least):
+        raise ArgumentError(f"{name} must have at least {least} {unit}, got {count}")
+    if most != MAX_INT64 and is_known(count > most):
+        raise ArgumentError(f"{name} must have at most {most} {unit}, got {count}")
+
+
 def check_tensor(
     name: str,
     tensor: Tensor | None,
     shape: Sequence[int | str],
     x: Tensor,
     dtypes: Sequence[torch.dtype] = _FLOATS,
-    *,
     optional: bool = False,
     written: bool = False,
 ) -> None:
@@ -85,9 +103,7 @@ def check_tensor(
             "loses a write to one. Pass a clone, or export with dynamo=True."
         )
     if written and overlaps_itself(tensor):
-        raise ArgumentError(
-            f"{name} is written, so its elements must not overlap, got strides {tensor.stride()}"
-        )
+        raise ArgumentError(f"{name} must not overlap itself, got strides {tensor.stride()}")
 
 
 def _check_weight(x: Tensor, weight: Tensor, channels: int) -> None:
@@ -112,8 +128,6 @@ def _check_filter(call: Conv | Backward | PoolCall, axes: Sequence[str] = _AXES)
     call.fuse._check(x, call.weight)
     _check_weight(x, call.weight, x.shape[1] // call.fuse._slices)
     check_tensor("bias", call.bias, call.weight.shape[:1], x, optional=True)
-    if is_known(dilation < 1):
-        raise ArgumentError(f"dilation must be at least 1, got {dilation}")
     width = call.weight.shape[1]
     if is_known(width < 1) or is_known(width > MAX_WIDTH):
         raise ArgumentError(f"weight must have a width of 1 to {MAX_WIDTH}, got {width}")
@@ -123,8 +137,7 @@ def _check_filter(call: Conv | Backward | PoolCall, axes: Sequence[str] = _AXES)
             f"dilation must keep (width - 1) * dilation at most {MAX_HISTORY}, "
             f"got {dilation} with a weight of width {width}"
         )
-    if is_known(dilation > MAX_INT64):
-        raise ArgumentError(f"dilation must fit in 64 bits, got {dilation}")
+    check_range("dilation", dilation, 1)
     return history
 
 
@@ -133,34 +146,34 @@ def _has_readable_values(indices: Tensor) -> bool:
     return is_eager(indices) and indices.is_cpu
 
 
-def check_offsets(offsets: Tensor, x: Tensor, name: str = "cu_seqlens") -> int:
-    """`x` is (1, channels, tokens) or (tokens, channels). Returns the number of sequences."""
+def _count_sequences(name: str, offsets: Tensor, x: Tensor) -> int:
     check_tensor(name, offsets, ("sequences + 1",), x, INDICES)
     if is_known(offsets.shape[0] == 0):
         raise ArgumentError(f"{name} must hold at least one offset, got none")
+    return offsets.shape[0] - 1
+
+
+def _are_ordered(offsets: Tensor) -> Tensor:
+    return (offsets[0] == 0) & (offsets[1:] >= offsets[:-1]).all()
+
+
+def check_offsets(offsets: Tensor, x: Tensor, name: str = "cu_seqlens") -> int:
+    """`x` is (1, channels, tokens) or (tokens, channels). Returns the number of sequences."""
+    sequences = _count_sequences(name, offsets, x)
     batch_size, tokens = (x.shape[0], x.shape[2]) if x.dim() == 3 else (1, x.shape[0])
     if is_known(batch_size != 1):
         raise ArgumentError(f"x must have a batch size of 1 with {name}, got {batch_size}")
-    if _has_readable_values(offsets):
-        decreases = (offsets[1:] < offsets[:-1]).any()
-        if offsets[0] != 0 or decreases or int(offsets[-1]) > tokens:
-            raise ArgumentError(
-                f"{name} must start at 0, never decrease and end at {tokens} or before, "
-                f"got {offsets}"
-            )
-    return offsets.shape[0] - 1
+    if _has_readable_values(offsets) and not (_are_ordered(offsets) and int(offsets[-1]) <= tokens):
+        raise ArgumentError(f"{name} {_ORDER} {tokens} or before, got {offsets}")
+    return sequences
 
 
 def check_flat_offsets(name: str, offsets: Tensor, x: Tensor, may_pad: bool = False) -> None:
     """transformers' offsets count through all the rows of `x`. A GPU asserts on their values."""
     check_tensor("x", x, _AXES, x)
-    check_tensor(name, offsets, ("sequences + 1",), x, INDICES)
-    if is_known(offsets.shape[0] == 0):
-        raise ArgumentError(f"{name} must hold at least one offset, got none")
-    padding = x.shape[0] * x.shape[2] - offsets[-1]
-    is_ordered = (offsets[0] == 0) & (offsets[1:] >= offsets[:-1]).all()
-    is_right = is_ordered & (padding >= 0 if may_pad else padding == 0)
-    rule = f"{name} must start at 0, never decrease and end at the number of tokens"
+    _count_sequences(name, offsets, x)
+    padding, rule = x.shape[0] * x.shape[2] - offsets[-1], f"{name} {_ORDER} the number of tokens"
+    is_right = _are_ordered(offsets) & (padding >= 0 if may_pad else padding == 0)
     if _has_readable_values(offsets) and not is_right:
         raise ArgumentError(f"{rule}, {x.shape[0] * x.shape[2]}, got {offsets}")
     torch._assert_async(is_right, rule)
@@ -194,24 +207,15 @@ def _check_pool(call: PoolCall, sequences: int, history: int) -> None:
     check_tensor("conv_state", call.conv_state, shape, x, written=True)
     slots = call.conv_state_indices
     check_tensor("conv_state_indices", slots, (sequences,), x, INDICES, optional=True)
-    if not -MAX_INT64 - 1 <= call.pad_slot_id <= MAX_INT64:
-        raise ArgumentError(f"pad_slot_id must fit in 64 bits, got {call.pad_slot_id}")
+    check_range("pad_slot_id", call.pad_slot_id, -MAX_INT64 - 1)
     pool_size, _, columns = call.conv_state.shape
-    if is_known(columns < history):
-        raise ArgumentError(
-            f"conv_state must have at least (width - 1) * dilation = {history} columns, "
-            f"got {columns}"
-        )
-    if slots is None and is_known(pool_size < sequences):
-        raise ArgumentError(
-            f"conv_state must have a slot for each of the {sequences} sequences, got {pool_size}"
-        )
+    _check_count("conv_state", "columns, for (width - 1) * dilation", columns, history)
+    if slots is None:
+        _check_count("conv_state", "slots, one for each sequence", pool_size, sequences)
     if slots is not None and _has_readable_values(slots) and sequences:
         last = int(live_slots(call).max())  # type: ignore[union-attr]
         if last >= pool_size:
-            raise ArgumentError(
-                f"conv_state_indices must be below the {pool_size} slots of conv_state, got {last}"
-            )
+            raise ArgumentError(f"conv_state_indices must be below {pool_size}, got {last}")
 
 
 def check_outs(call: Any) -> None:
@@ -221,15 +225,13 @@ def check_outs(call: Any) -> None:
     x, sizes = call.x, call.fuse._sizes(call.x)
     if len(call.outs) != len(sizes):
         raise ArgumentError(
-            f"out must have a tensor for each of {len(sizes)} parts, got {len(call.outs)}"
+            f"out must have {len(sizes)} parts, a tensor each, got {len(call.outs)}"
         )
     for out, size in zip(call.outs, sizes):
         check_tensor("out", out, (x.shape[0], size, *x.shape[2:]), x, (x.dtype,), written=True)
     tensors = [field for field in (*call, *call.outs) if isinstance(field, Tensor)]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        raise ArgumentError(
-            "out can't be given where an argument requires grad: call it under torch.no_grad()"
-        )
+        raise ArgumentError("out can't be given where an argument requires grad: use no_grad()")
 
 
 def check_overlap(
@@ -284,14 +286,13 @@ def prefill(call: Prefill) -> None:
 def draft(call: Draft) -> None:
     x, history = call.x, _check_filter(call)
     sequences = x.shape[0] if call.cu_seqlens is None else check_offsets(call.cu_seqlens, x)
-    for unit, count in (("tokens", x.shape[2]), ("sequences", sequences)):
-        if is_known(count > MAX_DRAFT_SIZE):
-            raise ArgumentError(f"x must have at most {MAX_DRAFT_SIZE} {unit}, got {count}")
+    _check_count("x", "tokens", x.shape[2], most=MAX_DRAFT_SIZE)
+    _check_count("x", "sequences", sequences, most=MAX_DRAFT_SIZE)
     _check_pool(call, sequences, history)
-    columns = call.conv_state.shape[2]
-    if not call.history_at_front and is_known(columns > MAX_DRAFT_SIZE):
-        raise ArgumentError(f"conv_state must have at most {MAX_DRAFT_SIZE} columns, got {columns}")
-    check_tensor(_count_name(call), call.counts, (sequences,), x, INDICES, optional=True)
+    if not call.history_at_front:
+        _check_count("conv_state", "columns", call.conv_state.shape[2], most=MAX_DRAFT_SIZE)
+    count_name = "num_accepted" if call.history_at_front else "num_rejected"
+    check_tensor(count_name, call.counts, (sequences,), x, INDICES, optional=True)
     check_tensor("window_indices", call.window_indices, (sequences,), x, INDICES, optional=True)
     tokens = x.shape[0], x.shape[2]
     check_tensor("parents", call.parents, tokens, x, INDICES, optional=True)
@@ -301,87 +302,56 @@ def draft(call: Draft) -> None:
         check_tensor("parents_out", call.parents_out, tokens, x, INDICES, written=True)
         if call.parents is not None or call.cu_seqlens is not None:
             raise ArgumentError("first_child must come without parents and cu_seqlens")
-    _check_windows(call, sequences, history)
+    if call.windows is not None:
+        _check_windows(call, call.windows, sequences, history)
+    elif call.window_indices is not None:
+        raise ArgumentError("windows must be given with window_indices, got None")
     if call.cu_seqlens is None:
         _check_room(call, x.shape[2], history)
     if _has_readable_values(x) and x.shape[2] > 0:
-        _check_draft_values(call, sequences, history)
+        _check_draft_values(call, count_name, sequences, history)
 
 
-def _count_name(call: Draft) -> str:
-    return "num_accepted" if call.history_at_front else "num_rejected"
-
-
-def _check_windows(call: Draft, sequences: int, history: int) -> None:
-    x, windows = call.x, call.windows
-    if windows is None:
-        if call.window_indices is not None:
-            raise ArgumentError("windows must be given with window_indices, got None")
-        return
-    check_tensor(
-        "windows", windows, ("rows", "steps", call.weight.shape[0], history), x, written=True
-    )
-    rows, steps = windows.shape[:2]
-    if call.window_indices is None and is_known(rows < sequences):
-        raise ArgumentError(
-            f"windows must have a row for each of the {sequences} sequences, got {rows}"
-        )
+def _check_windows(call: Draft, windows: Tensor, sequences: int, history: int) -> None:
+    shape = "rows", "steps", call.weight.shape[0], history
+    check_tensor("windows", windows, shape, call.x, written=True)
+    if call.window_indices is None:
+        _check_count("windows", "rows, one for each sequence", windows.shape[0], sequences)
     is_tree = call.parents is not None or call.first_child is not None
     slides = is_known(windows.stride(1) == windows.stride(3)) and is_known(windows.numel() > 0)
-    if is_tree and slides and is_known(steps > 1) and is_known(history > 1):
-        raise ArgumentError(
-            f"windows must not overlap each other for a tree, got strides {windows.stride()}"
-        )
+    if is_tree and slides and is_known(windows.shape[1] > 1) and is_known(history > 1):
+        raise ArgumentError(f"windows must not overlap for a tree, got strides {windows.stride()}")
 
 
 def _check_room(call: Draft, tokens: int, history: int) -> None:
     """`tokens` are those of the longest sequence."""
-    columns = call.conv_state.shape[2]
-    keeps_every_token = call.history_at_front and call.counts is not None
-    if keeps_every_token and is_known(columns < history + tokens - 1):
-        raise ArgumentError(
-            f"conv_state must have at least {history + tokens - 1} columns for {tokens} tokens "
-            f"with num_accepted, got {columns}"
-        )
-    if call.windows is not None and is_known(call.windows.shape[1] < tokens):
-        raise ArgumentError(
-            f"windows must have a step for each of {tokens} tokens, got {call.windows.shape[1]}"
-        )
+    if call.history_at_front and call.counts is not None:
+        columns = call.conv_state.shape[2]
+        _check_count("conv_state", "columns with num_accepted", columns, history + tokens - 1)
+    if call.windows is not None:
+        _check_count("windows", "steps, one for each token", call.windows.shape[1], tokens)
 
 
-def _check_draft_values(call: Draft, sequences: int, history: int) -> None:
+def _check_draft_values(call: Draft, count_name: str, sequences: int, history: int) -> None:
     """Skips padding and empty sequences, whose entries engines leave unset."""
-    length, slots = call.x.shape[2], live_slots(call)
+    length, slots, least = call.x.shape[2], live_slots(call), int(call.history_at_front)
     offsets = torch.arange(sequences + 1) * length if call.cu_seqlens is None else call.cu_seqlens
     for index, (begin, end) in enumerate(itertools.pairwise(offsets.tolist())):
         if begin == end or (slots is not None and slots[index] < 0):
             continue
         _check_room(call, end - begin, history)
-        least = 1 if call.history_at_front else 0
-        most = least + call.conv_state.shape[2] - history
-        if call.counts is not None and not least <= int(call.counts[index]) <= most:
-            _refuse(f"{_count_name(call)} must be {least} to {most}", call.counts, index)
+        if call.counts is not None:
+            most = least + call.conv_state.shape[2] - history
+            check_range(f"{count_name}[{index}]", call.counts[index], least, most)
         if call.windows is not None and call.window_indices is not None:
-            rows = call.windows.shape[0]
-            if int(call.window_indices[index]) >= rows:
-                need = f"window_indices must be below the {rows} rows of windows"
-                _refuse(need, call.window_indices, index)
-        if call.parents is not None:
-            parents = call.parents.flatten()
-            for step, parent in enumerate(parents[begin + 1 : end].tolist(), 1):
-                if not 0 <= parent < step:
-                    need = f"parents must name an earlier token of the sequence, 0 to {step - 1}"
-                    _refuse(need, parents, begin + step)
-
-
-def _refuse(need: str, values: Tensor, index: int) -> NoReturn:
-    raise ArgumentError(f"{need}, got {int(values[index])} at index {index}")
+            row = call.window_indices[index].clamp(min=-1)
+            check_range(f"window_indices[{index}]", row, -1, call.windows.shape[0] - 1)
+        parents = [] if call.parents is None else call.parents.flatten()[begin + 1 : end].tolist()
+        for step, parent in enumerate(parents, 1):
+            check_range(f"parents, at token {step} of sequence {index},", parent, 0, step - 1)
 
 
 def varlen_states(call: VarlenStates) -> None:
     check_tensor("x", call.x, ("tokens", "channels"), call.x)
     check_offsets(call.cu_seqlens, call.x)
-    if is_known(call.state_len < 0):
-        raise ArgumentError(f"state_len must be at least 0, got {call.state_len}")
-    if is_known(call.state_len > MAX_INT64):
-        raise ArgumentError(f"state_len must fit in 64 bits, got {call.state_len}")
+    check_range("state_len", call.state_len, 0)

@@ -13,13 +13,7 @@ from .._core.activations import IDENTITY
 from .._core.calls import Backward, Conv, replace
 from .._core.fusion import UNFUSED
 from .._core.kinds import check
-from .._core.modes import (
-    EAGER_TYPES,
-    is_batched,
-    is_eager,
-    is_transformed,
-    require_same_shape,
-)
+from .._core.modes import EAGER_TYPES, is_batched, is_eager, is_transformed, require_same_shape
 from .._core.results import Gradients, as_gradients
 from . import ops
 

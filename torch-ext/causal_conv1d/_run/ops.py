@@ -18,7 +18,9 @@ from torch import Tensor
 from .._backends import BACKENDS, FAKE
 from .._core.calls import Backward, Conv, Draft, PoolCall, Prefill, Update
 from .._core.fusion import UNFUSED
+from .._core.kinds import KINDS
 from .._core.modes import is_known
+from .._core.results import Gradients
 from .._fusions import MAX_PARTS, from_arguments
 from .._ops import add_op_namespace_prefix, ops
 from . import flops, state_buffer
@@ -32,13 +34,18 @@ _CONV = (
     "Tensor? initial_states"
 )
 _POOL = "Tensor x, Tensor(a!) conv_state, Tensor weight, Tensor? bias"
-_DRAFT = (
-    "Tensor? cu_seqlens, Tensor? conv_state_indices, Tensor? num_accepted, Tensor? parents, "
-    "Tensor? first_child, Tensor? next_sibling, Tensor(b!)? parents_out, Tensor(c!)? windows, "
-    "Tensor? window_indices"
-)
+_OWN_PARAMETERS: dict[type, str] = {
+    Conv: f"{_CONV}, ScalarType? final_dtype",
+    Backward: f"{_CONV}, Tensor[] douts, Tensor? dfinal_states, bool with_dinitial",
+    Update: f"{_POOL}, Tensor? cache_seqlens, Tensor? conv_state_indices",
+    Prefill: f"{_POOL}, Tensor cu_seqlens, Tensor? conv_state_indices, Tensor? has_initial_state",
+    Draft: f"{_POOL}, Tensor? cu_seqlens, Tensor? conv_state_indices, Tensor? num_accepted, "
+    "Tensor? parents, Tensor? first_child, Tensor? next_sibling, Tensor(b!)? parents_out, "
+    "Tensor(c!)? windows, Tensor? window_indices",
+}
 _FUSION = ", int fusion, int[] sizes, int[] head_sizes, float eps"
 _FUSION_NAMES = "fusion", "sizes", "head_sizes", "eps"
+_ADDED_PARAMETERS: dict[type, str] = {Draft: ", bool history_at_front=True"}
 
 
 class _Op(NamedTuple):
@@ -49,34 +56,20 @@ class _Op(NamedTuple):
     results: int  # A compiler takes no list from an op that writes, so unused ones are empty.
 
 
-def _op(kind: type, suffix: str, own: str, is_fused: bool, added: str = "") -> _Op:
+def _op(kind: type, is_fused: bool) -> _Op:
+    """Such as `conv` and `conv_fused`, or `conv_update` and `conv_fused_update`."""
+    name = f"conv{'_fused' * is_fused}_{KINDS[kind].name}".removesuffix("_forward")
+    own, added = _OWN_PARAMETERS[kind], _ADDED_PARAMETERS.get(kind, "")
+    own = own if is_fused else own.replace("Tensor[] douts", "Tensor dout")
     parameters = f"{own}, int activation, int dilation{_FUSION * is_fused}{added}"
-    if kind is Backward and not is_fused:
-        parameters = parameters.replace("Tensor[] douts", "Tensor dout")
     fields = re.findall(r"(\w+)(?:=\w+)?(?:,|$)", parameters.replace("num_accepted", "counts"))
     outputs = MAX_PARTS if is_fused else 1
-    results = {Conv: outputs + 1, Backward: 4}.get(kind, outputs)
-    return _Op(f"conv{'_fused' * is_fused}{suffix}", kind, parameters, tuple(fields), results)
+    results = {Conv: outputs + 1, Backward: len(Gradients._fields)}.get(kind, outputs)
+    return _Op(name, kind, parameters, tuple(fields), results)
 
 
-def _pair(kind: type, suffix: str, own: str, added: str = "") -> tuple[_Op, _Op]:
-    return _op(kind, suffix, own, False, added), _op(kind, suffix, own, True, added)
-
-
-# For each kind of call, its op without a fusion and with one.
-_OPS = {
-    Conv: _pair(Conv, "", f"{_CONV}, ScalarType? final_dtype"),
-    Backward: _pair(
-        Backward, "_backward", f"{_CONV}, Tensor[] douts, Tensor? dfinal_states, bool with_dinitial"
-    ),
-    Update: _pair(Update, "_update", f"{_POOL}, Tensor? cache_seqlens, Tensor? conv_state_indices"),
-    Prefill: _pair(
-        Prefill,
-        "_prefill",
-        f"{_POOL}, Tensor cu_seqlens, Tensor? conv_state_indices, Tensor? has_initial_state",
-    ),
-    Draft: _pair(Draft, "_draft", f"{_POOL}, {_DRAFT}", added=", bool history_at_front=True"),
-}
+_OPS = {kind: (_op(kind, False), _op(kind, True)) for kind in _OWN_PARAMETERS}
+_ALL_OPS = [op for pair in _OPS.values() for op in pair]
 
 
 def may_fuse(call: Conv | PoolCall) -> bool:
@@ -133,19 +126,7 @@ def _count_flops(op: _Op, *arguments: Any, out_val: object) -> int:
     return flops.count(_call_of(op, arguments))
 
 
-_FLOP_FORMULAS = {
-    op.name: functools.partial(_count_flops, op) for pair in _OPS.values() for op in pair
-}
-
-
-def snapshot(states: Tensor, is_carried: bool = False) -> Tensor:
-    """A copy that a compiler keeps. It would drop a clone, and a backward read later values."""
-    return ops.snapshot.default(states, is_carried)
-
-
-def without_gradient(out: Tensor, source: Tensor) -> Tensor:
-    """A copy of `out` whose gradient to `source` raises."""
-    return ops.without_gradient.default(out, source)
+_FLOP_FORMULAS = {op.name: functools.partial(_count_flops, op) for op in _ALL_OPS}
 
 
 def refuse_gradient(*_: object) -> NoReturn:
@@ -155,25 +136,20 @@ def refuse_gradient(*_: object) -> NoReturn:
     )
 
 
-def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def _define(schema: str, kernel: Any, fake: Any, backward: Any = None, set_up: Any = None) -> None:
     name, signature = schema.split("(", 1)
     # A result's strides follow those of `x`, so a compiler must pass the ones that the fake saw.
     tags = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
     torch.library.define(add_op_namespace_prefix(name), f"({signature}", tags=tags)
     torch.library.impl(add_op_namespace_prefix(name), "default", kernel)
     torch.library.register_fake(add_op_namespace_prefix(name), fake)
+    if backward is not None:
+        torch.library.register_autograd(
+            add_op_namespace_prefix(name), backward, setup_context=set_up
+        )
 
 
-def register(save: Callable[..., None], backward: Callable[..., Any]) -> None:
-    """Takes the two halves of the convolution's gradient, from autograd.py."""
-    if not hasattr(ops, "conv"):  # Registrations outlive `sys.modules`, and a second import.
-        _define_all()
-        for op in _OPS[Conv]:
-            _add_gradient(op, save, backward)
-    flops.register(_FLOP_FORMULAS)
-
-
-def _add_gradient(op: _Op, save: Callable[..., None], backward: Callable[..., Any]) -> None:
+def _define_call(op: _Op, save: Callable[..., None], backward: Callable[..., Gradients]) -> None:
     def set_up(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
         conv = _call_of(op, inputs)
         save(ctx, conv, len(conv.fuse._sizes(conv.x)))
@@ -182,37 +158,39 @@ def _add_gradient(op: _Op, save: Callable[..., None], backward: Callable[..., An
         by_field = dict(zip(("x", "weight", "bias", "initial_states"), backward(ctx, upstream)))
         return tuple(map(by_field.get, op.fields))
 
-    torch.library.register_autograd(
-        add_op_namespace_prefix(op.name), gradients, setup_context=set_up
-    )
+    results = "Tensor" if op.results == 1 else f"({', '.join(['Tensor'] * op.results)})"
+    kernel, fake = functools.partial(_kernel, op, False), functools.partial(_kernel, op, True)
+    schema = f"{op.name}({op.parameters}) -> {results}"
+    _define(schema, kernel, fake, gradients if op.kind is Conv else None, set_up)
 
 
-def _define_all() -> None:
-    for op in [op for pair in _OPS.values() for op in pair]:
-        results = "Tensor" if op.results == 1 else f"({', '.join(['Tensor'] * op.results)})"
-        kernel, fake = functools.partial(_kernel, op, False), functools.partial(_kernel, op, True)
-        _define(f"{op.name}({op.parameters}) -> {results}", kernel, fake)
+def register(save: Callable[..., None], backward: Callable[..., Gradients]) -> None:
+    """Takes the two halves of the convolution's gradient, from autograd.py."""
+    if hasattr(ops, "conv"):  # Registrations outlive `sys.modules`, and so a second import.
+        return
+    for op in _ALL_OPS:
+        _define_call(op, save, backward)
+    flops.register(_FLOP_FORMULAS)
     _define(
         "conv_varlen_states(Tensor x, Tensor cu_seqlens, SymInt state_len) -> Tensor",
         kernel=lambda x, *others: BACKENDS[x.device].varlen_states(x, *others),
         fake=FAKE.varlen_states,
     )
+    # A copy of the initial states. A compiler would drop a clone, and its backward would then read
+    # what the final states have overwritten.
     _define(
         "snapshot(Tensor states, bool is_carried=False) -> Tensor",
         kernel=state_buffer.snapshot,
         fake=lambda states, is_carried=False: torch.empty_like(states),
+        backward=lambda ctx, dout: (dout, None),
     )
-    torch.library.register_autograd(add_op_namespace_prefix("snapshot"), lambda _, d: (d, None))
-
-    # A compiler traces the backward along with the forward, so the error waits inside a second op.
+    # A copy of `out` whose gradient to `source` raises. A compiler traces the backward along with
+    # the forward, so the error waits inside a second op.
     _define("refuse_gradient(Tensor dout) -> Tensor", refuse_gradient, lambda d: d.new_empty(()))
     _define(
         "without_gradient(Tensor out, Tensor source) -> Tensor",
         kernel=lambda out, source: out.clone(),
         fake=lambda out, source: torch.empty_like(out),
-    )
-    torch.library.register_autograd(
-        add_op_namespace_prefix("without_gradient"),
-        lambda ctx, dout: (None, ops.refuse_gradient.default(dout).expand(ctx.source_shape)),
-        setup_context=lambda ctx, inputs, output: setattr(ctx, "source_shape", inputs[1].shape),
+        backward=lambda ctx, dout: (None, ops.refuse_gradient.default(dout).expand(ctx.shape)),
+        set_up=lambda ctx, inputs, output: setattr(ctx, "shape", inputs[1].shape),
     )

@@ -14,6 +14,7 @@ from .._core.kinds import check
 from .._core.modes import AUTOGRAD, DIRECT, ONNX, OP, TRANSFORM, mode_of
 from .._core.results import as_output
 from .._core.slow import warn_transformed
+from .._ops import ops as registered
 from . import ops
 
 
@@ -44,7 +45,7 @@ def _as_op(call: PoolCall) -> list[Tensor]:
         outs = ops.run(call)
     for source in (call.x, call.conv_state, call.weight, call.bias):
         if source is not None and source.requires_grad and torch.is_grad_enabled():
-            outs = [ops.without_gradient(out, source) for out in outs]
+            outs = [registered.without_gradient.default(out, source) for out in outs]
     return outs
 
 

@@ -14,10 +14,12 @@ from torch import Tensor
 from .._backends import BACKENDS, formulas
 from .._backends.compose import compose
 from .._core.calls import Conv, replace
+from .._core.fusion import UNFUSED
 from .._core.kinds import check
 from .._core.modes import AUTOGRAD, DIRECT, ONNX, OP, TRANSFORM, mode_of
 from .._core.results import as_output
 from .._core.slow import warn_transformed
+from .._ops import ops as registered
 from . import autograd, ops, state_buffer
 from .dtensor import is_dtensor, on_shards
 
@@ -47,14 +49,11 @@ def run_along(path: Callable[[Conv], list[Tensor]], conv: Conv) -> Any:
     state_buffer.refuse_second_run(buffer, initial_states)
     # The backward needs the initial states, which the final ones may overwrite.
     if initial_states is not None and path is _as_op and not is_dtensor(conv.x):
-        initial_states = ops.snapshot(initial_states, is_carried)
+        initial_states = registered.snapshot.default(initial_states, is_carried)
     elif initial_states is not None:
         initial_states = initial_states.clone()
-    *outs, final_states = path(
-        replace(
-            conv, initial_states=initial_states, final_dtype=buffer.dtype, final_states_out=None
-        )
-    )
+    changes = {"initial_states": initial_states, "final_dtype": buffer.dtype}
+    *outs, final_states = path(replace(conv, **changes, final_states_out=None))
     return _as_returned(conv, [*outs, state_buffer.fill(buffer, final_states, is_carried)])
 
 
@@ -73,39 +72,29 @@ def _as_op(conv: Conv) -> list[Tensor]:
 
 def _on_shard(conv: Conv) -> list[Tensor]:
     if conv.initial_states is not None:  # As in `run_along`, whose snapshot takes no DTensor.
-        conv = replace(conv, initial_states=ops.snapshot(conv.initial_states))
+        conv = replace(conv, initial_states=registered.snapshot.default(conv.initial_states))
     return ops.run(conv)
 
 
 def by_formula(conv: Conv) -> list[Tensor]:
-    def convolve(plain: Conv) -> list[Tensor]:
-        out, states = formulas.conv(plain, plain.final_dtype is not None)
-        if states is None:
-            return [as_output(out, plain.x)]
-        return [as_output(out, plain.x), states.mT.to(plain.final_dtype).contiguous().mT]
-
-    return compose(conv, convolve)
+    if conv.fuse is not UNFUSED or conv.outs:
+        return compose(conv, by_formula)
+    out, states = formulas.conv(conv, conv.final_dtype is not None)
+    finals = [] if states is None else [states.mT.to(conv.final_dtype).contiguous().mT]
+    return [as_output(out, conv.x), *finals]
 
 
 def _for_onnx(conv: Conv) -> list[Tensor]:
     """ONNX has no strides to keep, and onnxruntime no convolution in float64."""
-
-    def convolve(plain: Conv) -> list[Tensor]:
-        is_packed = plain.seq_idx is not None or plain.cu_seqlens is not None
-        is_double = formulas.precision(*plain.inputs()) == torch.float64
-        formula = formulas.conv if is_packed or is_double else formulas.grouped_conv
-        out, states = formula(plain, plain.final_dtype is not None)
-        if states is None:
-            return [out.to(plain.x.dtype)]
-        # The states are copied, as a later call may refuse to write to a view.
-        return [out.to(plain.x.dtype), states.to(plain.final_dtype, copy=True)]
-
-    return compose(conv, convolve)
+    if conv.fuse is not UNFUSED or conv.outs:
+        return compose(conv, _for_onnx)
+    is_packed = conv.seq_idx is not None or conv.cu_seqlens is not None
+    is_double = formulas.precision(*conv.inputs()) == torch.float64
+    formula = formulas.conv if is_packed or is_double else formulas.grouped_conv
+    out, states = formula(conv, conv.final_dtype is not None)
+    # The states are copied, as a later call may refuse to write to a view.
+    finals = [] if states is None else [states.to(conv.final_dtype, copy=True)]
+    return [out.to(conv.x.dtype), *finals]
 
 
-_PATHS = {
-    AUTOGRAD: autograd.convolve,
-    OP: _as_op,
-    TRANSFORM: by_formula,
-    ONNX: _for_onnx,
-}
+_PATHS = {AUTOGRAD: autograd.convolve, OP: _as_op, TRANSFORM: by_formula, ONNX: _for_onnx}

@@ -8,15 +8,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
+from .._core import modes
 from .._core.checks import ArgumentError
-from .._core.modes import (
-    address_of,
-    backward_id,
-    is_eager,
-    is_sealed_view,
-    may_be_checkpointed,
-    require_same_shape,
-)
+from .._core.modes import address_of, is_eager, is_sealed_view
 
 # The states that a checkpointed function may have advanced, each with its `backward_id` then.
 _advanced: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
@@ -36,8 +30,8 @@ def refuse_second_run(buffer: Tensor, initial_states: Tensor | None) -> None:
     """
     if is_dynamo_compiling():  # The op `snapshot`, or the op on a pool, asks at run time.
         return
-    now = backward_id()
-    is_watched = now != -1 or may_be_checkpointed()
+    now = modes.backward_id()
+    is_watched = now != -1 or modes.may_be_checkpointed()
     if is_watched and is_carried(buffer, initial_states) and address_of(buffer):
         storage = buffer.untyped_storage()
         if now != -1 and _advanced.get(storage, now) != now:
@@ -57,8 +51,8 @@ def snapshot(states: Tensor, is_carried: bool = False) -> Tensor:
 
 
 def fill(buffer: Tensor, final_states: Tensor, is_carried: bool) -> Tensor:
-    """Returns `buffer`, or a stand-in where it is not to carry the gradient of `final_states`."""
-    require_same_shape(buffer, final_states)
+    """Returns `buffer`, or another tensor if it is not to carry the gradient of `final_states`."""
+    modes.require_same_shape(buffer, final_states)
     if not (torch.is_grad_enabled() and (buffer.requires_grad or final_states.requires_grad)):
         return buffer.copy_(final_states)
     if _stays_out(buffer, is_carried):

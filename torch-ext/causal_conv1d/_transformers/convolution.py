@@ -11,15 +11,13 @@ from torch import Tensor, nn
 
 from .. import _functions
 from .._backends import formulas
-from .._backends.timeline import ids_of_rows
+from .._backends.boundaries import ids_of_rows
 from .._core import checks
-from .._core.activations import IDENTITY
+from .._core.activations import CODES, IDENTITY
 from .._core.calls import Conv
 from .._core.modes import is_exporting, is_known
 from .._fusions import Gated
-from .._run import ops
-
-_FUSED_ACTIVATIONS = (None, "identity", "silu", "swish", "relu")
+from .._ops import ops
 
 
 def causal_conv1d_fn(
@@ -131,7 +129,7 @@ def suits_kernel(x: Tensor, weight: Tensor) -> bool:
 
 def _split(activation: str | None) -> tuple[str | None, str | None]:
     """The activation for the kernel, and the one for after it."""
-    return (activation, None) if activation in _FUSED_ACTIVATIONS else (None, activation)
+    return (activation, None) if activation in CODES else (None, activation)
 
 
 def _activate(out: Tensor, name: str | None) -> Tensor:
@@ -167,7 +165,7 @@ def _initial_states(state: Tensor, history: int, cu_seqlens: Tensor | None) -> T
     if not torch.is_grad_enabled():
         return state
     # The backward needs these columns, which `_advance` overwrites. A compiler would drop a clone.
-    return ops.snapshot(state) if torch.compiler.is_dynamo_compiling() else state.clone()
+    return ops.snapshot.default(state) if torch.compiler.is_dynamo_compiling() else state.clone()
 
 
 def _advance(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._backends.timeline import ids_of_rows
+from .._backends.boundaries import ids_of_rows
 from .._core import checks
 
 EXPLICIT = ("seq_idx", "cu_seq_lens_q", "cu_seqlens")

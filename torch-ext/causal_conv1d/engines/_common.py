@@ -17,25 +17,18 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _is_known = _core.modes.is_known
 
 # The numbers of axes that each tensor may have, by the engines' names.
-_RANKS = {
-    "x": (2, 3),
-    "out": (2, 3),
-    "weight": (2,),
-    "bias": (1,),
-    "conv_state": (3,),
-    "conv_states": (3,),
-    "query_start_loc": (1,),
-    "cache_indices": (1,),
-    "cache_seqlens": (1,),
-    "conv_state_indices": (1,),
-    "has_initial_state": (1,),
-    "num_accept_tokens": (1,),
-    "num_accepted_tokens": (1,),
-    "intermediate_conv_window": (4,),
-    "intermediate_state_indices": (1,),
-    "retrieve_next_token": (2,),
-    "retrieve_next_sibling": (2,),
-    "retrieve_parent_token": (2,),
+_RANKS: dict[str, tuple[int, ...]] = {
+    name: ranks
+    for ranks, names in (
+        ((1,), "bias query_start_loc cache_indices cache_seqlens conv_state_indices"),
+        ((1,), "num_accept_tokens num_accepted_tokens intermediate_state_indices"),
+        ((1,), "has_initial_state"),
+        ((2,), "weight retrieve_next_token retrieve_next_sibling retrieve_parent_token"),
+        ((2, 3), "x out"),
+        ((3,), "conv_state conv_states"),
+        ((4,), "intermediate_conv_window"),
+    )
+    for name in names.split()
 }
 
 
@@ -110,14 +103,7 @@ def prefill(
     sequences = offsets.shape[0] - 1
     if has_initial_state is None:  # The first offset is 0, so these flags need no launch to fill.
         has_initial_state = offsets[:1].expand(sequences)
-    return _functions.causal_conv1d_prefill(
-        x,
-        front(pool, weight.shape[1] - 1),
-        weight,
-        bias,
-        activation,
-        cu_seqlens=offsets,
-        conv_state_indices=first(sequences, slots),
-        has_initial_state=first(sequences, has_initial_state),
-        **options,
-    )
+    options |= {"cu_seqlens": offsets, "conv_state_indices": first(sequences, slots)}
+    options["has_initial_state"] = first(sequences, has_initial_state)
+    pool = front(pool, weight.shape[1] - 1)
+    return _functions.causal_conv1d_prefill(x, pool, weight, bias, activation, **options)

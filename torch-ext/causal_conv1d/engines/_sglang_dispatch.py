@@ -29,18 +29,9 @@ def causal_conv1d_fn(
 ) -> Tensor:
     """Takes (D, T) with offsets, or (B, D, L). It overwrites an `x` whose time stride is 1."""
     if x.stride(-1) != 1 and "seq_lens_cpu" in kwargs:
-        return sglang.causal_conv1d_fn(
-            x,
-            weight,
-            bias,
-            conv_states,  # type: ignore[arg-type]
-            query_start_loc,  # type: ignore[arg-type]
-            cache_indices=cache_indices,
-            has_initial_state=has_initial_state,
-            activation=activation,
-            pad_slot_id=pad_slot_id,
-            **kwargs,
-        )
+        tensors: Any = x, weight, bias, conv_states, query_start_loc, kwargs.pop("seq_lens_cpu")
+        others = cache_indices, has_initial_state, activation, pad_slot_id
+        return sglang.causal_conv1d_fn(*tensors + others, **kwargs)
     activation = _common.activation_name(activation)
     if x.stride(-1) != 1:
         x = x.contiguous()
@@ -77,10 +68,7 @@ def causal_conv1d_update(
 ) -> Tensor:
     """The package's own update, rings included, in place."""
     activation = _common.activation_name(activation)
-    indices = (
-        _common.first(x.shape[0], cache_seqlens),
-        _common.first(x.shape[0], conv_state_indices),
-    )
+    indices = [_common.first(x.shape[0], each) for each in (cache_seqlens, conv_state_indices)]
     return _functions.causal_conv1d_update(
         x, conv_state, weight, bias, activation, *indices, pad_slot_id=pad_slot_id, out=x
     )

@@ -107,19 +107,14 @@ def causal_conv1d_update(
             x, pool, weight, bias, activation, None, slots, pad_slot_id=pad_slot_id
         )
 
-    arguments = x.unsqueeze(2) if x.dim() == 2 else x, conv_state, weight, bias, activation
-    options: dict[str, Any] = {
-        "conv_state_indices": slots,
-        "num_accepted": _common.first(batch, num_accept_tokens),
-        "windows": windows,
-        "window_indices": (
-            None if windows is None else _common.first(batch, intermediate_state_indices)
-        ),
-        "pad_slot_id": pad_slot_id,
-    }
+    indices = {"num_accepted": num_accept_tokens}
+    if windows is not None:
+        indices["window_indices"] = intermediate_state_indices
     if retrieve_next_token is not None:
-        options["first_child"] = _common.first(batch, retrieve_next_token)
-        options["next_sibling"] = _common.first(batch, retrieve_next_sibling)
-        options["parents_out"] = _common.first(batch, retrieve_parent_token)
-    out = _draft.engine_draft(*arguments, **options)
+        indices |= {"first_child": retrieve_next_token, "next_sibling": retrieve_next_sibling}
+        indices["parents_out"] = retrieve_parent_token
+    options = {name: _common.first(batch, each) for name, each in indices.items()}
+    options |= {"conv_state_indices": slots, "windows": windows, "pad_slot_id": pad_slot_id}
+    tokens = x.unsqueeze(2) if x.dim() == 2 else x
+    out = _draft.engine_draft(tokens, conv_state, weight, bias, activation, **options)
     return out.squeeze(2) if x.dim() == 2 else out

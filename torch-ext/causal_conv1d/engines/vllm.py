@@ -12,6 +12,7 @@ from . import _common
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
 
+_ArgumentError = _core.checks.ArgumentError
 _16_BIT = torch.float16, torch.bfloat16
 
 
@@ -36,24 +37,15 @@ def causal_conv1d_fn(
     """
     _checked_history(weight)
     if cache_indices is None or has_initial_state is None:
-        raise _core.checks.ArgumentError(
-            "cache_indices and has_initial_state must be given, got None"
-        )
+        raise _ArgumentError("cache_indices and has_initial_state must be given, got None")
     if pad_slot_id is not None and pad_slot_id >= 0:  # vLLM would skip the sequence of that number.
-        raise _core.checks.ArgumentError(
+        raise _ArgumentError(
             f"pad_slot_id must be negative, got {pad_slot_id}: name that slot as null_block_id"
         )
-    out = _common.prefill(
-        _rounded(x, conv_states.dtype)[None],
-        conv_states,
-        weight,
-        bias,
-        _common.activation_name(activation),
-        query_start_loc,
-        cache_indices,
-        has_initial_state,
-        pad_slot_id=null_block_id,
-    )[0]
+    tensors = _rounded(x, conv_states.dtype)[None], conv_states, weight, bias
+    indices = query_start_loc, cache_indices, has_initial_state
+    activation = _common.activation_name(activation)
+    out = _common.prefill(*tensors, activation, *indices, pad_slot_id=null_block_id)[0]
     return out if out.dtype == x.dtype else out.to(x.dtype)
 
 
@@ -81,7 +73,7 @@ def causal_conv1d_update(
     activation = _common.activation_name(activation)
     slots = conv_state_indices
     if slots is None:
-        raise _core.checks.ArgumentError("conv_state_indices must be given, got None")
+        raise _ArgumentError("conv_state_indices must be given, got None")
     if slots.dim() == 2:  # a block table
         slots = slots.select(1, 0)
     is_plain = num_accepted_tokens is None and query_start_loc is None
@@ -127,7 +119,7 @@ def _checked_history(weight: Tensor) -> int:
     """The kernels take any width, but vLLM's tests look for this error."""
     width = weight.shape[-1]
     if not 2 <= width <= 7:
-        raise _core.checks.ArgumentError(f"vLLM's functions take widths 2 to 7, got {width}")
+        raise _ArgumentError(f"vLLM's functions take widths 2 to 7, got {width}")
     return width - 1
 
 

@@ -12,20 +12,14 @@ import torch
 import triton
 from torch import Tensor
 
-from ..._core.calls import Conv, Draft, Prefill, Update
+from ..._core.calls import Conv, PoolCall, Update
 from ..._core.modes import EAGER_TYPES, is_zero_tensor
 from ..._core.results import Gradients
 from ..._core.slow import warn_float64, warn_slow
 from .. import formulas, pytorch
+from ..boundaries import ids_of_tokens, offsets_are_wrong, unpadded_lengths
 from ..interface import Unavailable
-from ..timeline import (
-    Batched,
-    ids_of_tokens,
-    nan_where,
-    offsets_are_wrong,
-    select,
-    unpadded_lengths,
-)
+from ..timeline import Batched, nan_where, select
 from .conv import backward_kernel, forward_kernel
 from .decode import update_kernel
 from .plan import MAX_HISTORY, MAX_WIDTH, UPDATE_TILE, Plan, plan_for
@@ -110,12 +104,12 @@ def _plan(kernel: str, conv: Conv) -> Plan:
 
 
 def _in_layout(tensor: Tensor, plan: Plan, *, is_read: bool) -> Tensor:
-    """`tensor`, or a stand-in if its inner axis is not the plan's."""
+    """`tensor`, or a temporary if its inner axis is not the plan's."""
     inner = 1 if plan.channel_last else 2
     if tensor.stride(inner) == 1 or tensor.shape[inner] == 1:
         return tensor
-    stand_in = tensor.new_empty(tensor.transpose(inner, 2).shape).transpose(inner, 2)
-    return stand_in.copy_(tensor) if is_read else stand_in
+    temporary = tensor.new_empty(tensor.transpose(inner, 2).shape).transpose(inner, 2)
+    return temporary.copy_(tensor) if is_read else temporary
 
 
 @functools.cache
@@ -169,17 +163,11 @@ def backward(conv: Conv, dout: Tensor, dfinal: Tensor | None, *results: Tensor) 
     dx, dweight, dbias, dinitial = Gradients(*results)
     if _is_unsupported(conv, dout, dfinal, *results) or _has_varlen_states(conv, dfinal, dinitial):
         return pytorch.backward(conv, dout, dfinal, *results)
-    x = conv.x
-    plan = _plan("backward", conv)
-    lengths = None
+    x, plan, lengths = conv.x, _plan("backward", conv), None
     if dfinal is not None and conv.seq_idx is not None:
         _, is_kept = Batched(conv.history(), conv.seq_idx).last_columns()
         dfinal, lengths = select(is_kept, dfinal), unpadded_lengths(conv.seq_idx).int()
-    large = (
-        _in_layout(x, plan, is_read=True),
-        _in_layout(dout, plan, is_read=True),
-        _in_layout(dx, plan, is_read=False),
-    )
+    large = tuple(_in_layout(each, plan, is_read=each is not dx) for each in (x, dout, dx))
     # New states are contiguous, so `dinitial` is written in place.
     states = _contiguous_states(dfinal), _contiguous_states(dinitial)
     partials = x.new_empty((_chunks(x, plan), plan.width + 1, x.shape[1]), dtype=torch.float32)
@@ -218,11 +206,9 @@ def update(call: Update) -> Tensor:
     return out
 
 
-def prefill(call: Prefill) -> Tensor:
-    _declines(call.x, "causal_conv1d_prefill")
+def prefill(call: PoolCall) -> Tensor:
+    _declines(call.x, f"causal_conv1d_{type(call).__name__.lower()}")
     return pytorch.prefill(call)
 
 
-def draft(call: Draft) -> Tensor:
-    _declines(call.x, "causal_conv1d_draft")
-    return pytorch.draft(call)
+draft = prefill

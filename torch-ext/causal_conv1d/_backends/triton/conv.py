@@ -94,10 +94,8 @@ def _forward(
 ) -> None:
     THREAD_TILE: tl.constexpr = PLAN.thread_tile
     block = own_block(channels, length, PLAN, ALIGNED)
-    x_pointers, out_pointers = (
-        channel_pointers(x, block, PLAN, ALIGNED),
-        channel_pointers(out, block, PLAN, ALIGNED),
-    )
+    x_pointers = channel_pointers(x, block, PLAN, ALIGNED)
+    out_pointers = channel_pointers(out, block, PLAN, ALIGNED)
     taps, offset = load_filter(weight, bias, block.channel, block.is_channel, PLAN.width)
     tile = block.first_tile
     while tile < block.end_tile:
@@ -156,10 +154,8 @@ def _backward(
     # A thread tile's inputs reach this many outputs.
     REACH: tl.constexpr = THREAD_TILE + HISTORY
     block = own_block(channels, length, PLAN, ALIGNED)
-    x_pointers, dx_pointers = (
-        channel_pointers(x, block, PLAN, ALIGNED),
-        channel_pointers(dx, block, PLAN, ALIGNED),
-    )
+    x_pointers = channel_pointers(x, block, PLAN, ALIGNED)
+    dx_pointers = channel_pointers(dx, block, PLAN, ALIGNED)
     dout_pointers = channel_pointers(dout, block, PLAN, ALIGNED)
     taps, offset = load_filter(weight, bias, block.channel, block.is_channel, WIDTH)
     shares = (tl.full((block.offsets + block.channel).shape, 0.0, tl.float32),) * (WIDTH + 1)
@@ -231,18 +227,8 @@ def forward_kernel(
 ) -> None:
     for aligned in tl.static_range(2):
         if (is_aligned if ALIGNED is None else ALIGNED) == aligned:
-            _forward(
-                (x, x_batch, x_pitch),
-                (out, out_batch, out_pitch),
-                weight,
-                bias,
-                seq_idx,
-                initial,
-                channels,
-                length,
-                PLAN,
-                aligned,
-            )
+            xs, outs = (x, x_batch, x_pitch), (out, out_batch, out_pitch)
+            _forward(xs, outs, weight, bias, seq_idx, initial, channels, length, PLAN, aligned)
 
 
 @triton.jit(do_not_specialize=[*_VARYING, "dout_batch", "dout_pitch", "dx_batch", "dx_pitch"])
@@ -272,20 +258,6 @@ def backward_kernel(
 ) -> None:
     for aligned in tl.static_range(2):
         if (is_aligned if ALIGNED is None else ALIGNED) == aligned:
-            _backward(
-                (x, x_batch, x_pitch),
-                (dout, dout_batch, dout_pitch),
-                (dx, dx_batch, dx_pitch),
-                weight,
-                bias,
-                seq_idx,
-                initial,
-                unpadded_lengths,
-                dfinal,
-                dinitial,
-                partials,
-                channels,
-                length,
-                PLAN,
-                aligned,
-            )
+            large = (x, x_batch, x_pitch), (dout, dout_batch, dout_pitch), (dx, dx_batch, dx_pitch)
+            small = weight, bias, seq_idx, initial, unpadded_lengths, dfinal, dinitial
+            _backward(*large, *small, partials, channels, length, PLAN, aligned)
