@@ -97,7 +97,7 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 def _gradients(conv: Conv, dout: Tensor) -> Gradients:
-    fields = *conv.inputs(), conv.activation, conv.dilation, [dout]
+    fields: Any = *conv.inputs(), conv.activation, conv.dilation, [dout]
     return autograd.gradients(Backward(*fields))
 
 

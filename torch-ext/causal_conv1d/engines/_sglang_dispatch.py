@@ -29,9 +29,9 @@ def causal_conv1d_fn(
 ) -> Tensor:
     """Takes (D, T) with offsets, or (B, D, L). It overwrites an `x` whose time stride is 1."""
     if x.stride(-1) != 1 and "seq_lens_cpu" in kwargs:
-        tensors: Any = x, weight, bias, conv_states, query_start_loc, kwargs.pop("seq_lens_cpu")
+        arguments: Any = x, weight, bias, conv_states, query_start_loc, kwargs.pop("seq_lens_cpu")
         others = cache_indices, has_initial_state, activation, pad_slot_id
-        return sglang.causal_conv1d_fn(*tensors + others, **kwargs)
+        return sglang.causal_conv1d_fn(*arguments + others, **kwargs)
     activation = _common.activation_name(activation)
     if x.stride(-1) != 1:
         x = x.contiguous()
