@@ -24,6 +24,7 @@ first_forward, first_backward = launch("channel_first_forward"), launch("channel
 decode, fast_draft = launch("fast_decode"), launch("fast_draft")
 SUM, COPY = Step("filter_gradient", {}), Step("copy_dout", {})
 MASKS, SAVE = Step("tap_masks", {}), Step("save_states", {})
+CHECK, REPAIR = Step("check_offsets", {}), Step("repair_offsets", {})
 SEQ_IDX, CU_SEQLENS = 1, 2  # the key `varlen`
 FAST, UNMASKED = range(2)  # `path`
 FIRST, LAST = range(2)  # `pool`
@@ -423,6 +424,7 @@ REAL_CALLS = {
     ),
     "vLLM: prefills beside hundreds of decodes": (
         prefill(512, 8192, 8192, vllm_pool(3)),
+        REPAIR,
         forward(taps=4, channels=4),
     ),
     "vLLM: LFM3 prefills": (
@@ -536,8 +538,8 @@ def fused_calls(fusion, channels, width):
     ):
         steps = fast_forward(varlen=varlen, fusion=key), fast_backward(varlen=varlen, fusion=key)
         if is_wide:
-            masks = [MASKS] * (varlen == SEQ_IDX)
-            steps = *masks, forward(fusion=key), *masks, backward(fusion=key)
+            masks, checks = ([MASKS], []) if varlen == SEQ_IDX else ([], [CHECK])
+            steps = *masks, forward(fusion=key), *checks, *masks, backward(fusion=key)
         yield f"trains with {name}", (train(1, **{name: make}), *steps, SUM)
 
     for library, pool, saves_apart in (
@@ -545,7 +547,8 @@ def fused_calls(fusion, channels, width):
         ("vLLM", vllm_pool(width - 1), False),
         ("SGLang", contiguous_pool(width - 1), False),
     ):
-        steps = (forward if is_wide else fast_forward)(fusion=key), *[SAVE] * saves_apart
+        main = (forward if is_wide else fast_forward)(fusion=key)
+        steps = *[REPAIR] * (is_wide or saves_apart), main, *[SAVE] * saves_apart
         yield f"prefills in {library}", (prefill(4, 8192, channels, pool, **options), *steps)
         step = forward if is_wide and library == "SGLang" else decode
         call = update(64, channels, pool, slots=library != "transformers", **options)
