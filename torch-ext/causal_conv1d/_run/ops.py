@@ -87,7 +87,7 @@ def may_fuse(call: Conv | PoolCall) -> bool:
 def run(call: Any) -> list[Tensor]:
     """Runs a checked call as its op. Of the options, that takes only a fusion."""
     flops.register(_FLOP_FORMULAS)
-    op = _OPS[type(call)][call.fuse is not UNFUSED]
+    op = _OPS[type(call)][int(call.fuse is not UNFUSED)]  # Dynamo 2.11 takes no bool as an index.
     values = dict(zip(type(call)._fields + _FUSION_NAMES, (*call, *call.fuse._arguments())))
     if isinstance(call, Backward):
         values["dout"] = call.douts[0]
