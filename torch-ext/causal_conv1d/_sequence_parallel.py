@@ -13,6 +13,7 @@ from ._backends import BACKENDS
 from ._core import checks
 from ._core.activations import activation_code
 from ._core.calls import Backward, Conv, replace
+from ._core.fusion import UNFUSED
 from ._core.results import Gradients
 from ._functions import causal_conv1d_fn
 from ._run import autograd
@@ -44,7 +45,7 @@ def causal_conv1d_sequence_parallel(
         sum them over the ranks.
     """
     code, dilation = activation_code(activation), checks.as_integer("dilation", dilation)
-    conv = Conv(x, weight, bias, seq_idx, None, None, code, dilation)
+    conv = Conv(x, weight, bias, seq_idx, None, None, code, dilation, fuse=UNFUSED)
     checks.forward(conv)
     if is_dtensor(x):
         raise TypeError("x must be this rank's piece, such as x.to_local(), got a DTensor")

@@ -48,6 +48,7 @@ def causal_conv1d_update_ref(
 ) -> Tensor:
     """`causal_conv1d_update` in plain PyTorch."""
     code = _core.activations.activation_code(activation)
-    call = _core.calls.Update(x, conv_state, weight, bias, cache_seqlens, None, code, dilation=1)
+    tensors = x, conv_state, weight, bias, cache_seqlens, None
+    call = _core.calls.Update(*tensors, code, 1, fuse=_core.fusion.UNFUSED)
     _core.kinds.check(call)
     return _backends.pool_formulas.update(call).to(x.dtype)

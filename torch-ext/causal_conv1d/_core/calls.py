@@ -2,6 +2,7 @@
 
 A backend may decline a call that has `pad_slot_id`, `outs` or a fusion, and `compose` then runs it
 as a plain one. A call's results are a list: its outputs, then any new final states.
+Code that Dynamo traces must pass `fuse`, as torch 2.10 can't trace that default.
 """
 
 from __future__ import annotations

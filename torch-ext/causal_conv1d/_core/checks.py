@@ -244,7 +244,7 @@ def check_overlap(
         for tensor in (value if isinstance(value, (list, tuple)) else (value,))
         if isinstance(tensor, Tensor)
     ]
-    may_be_same = [("final_states_out", "initial_states"), *[("outs", "x")] * may_be_x]
+    may_be_same = ("final_states_out", "initial_states"), ("outs", "x" if may_be_x else None)
     for place, (field, tensor) in enumerate(tensors):
         for other_place, (other_field, other) in enumerate(tensors if field in written else ()):
             is_new_pair = other_place < place or other_field not in written

@@ -76,7 +76,8 @@ def may_fuse(call: Conv | PoolCall) -> bool:
     """Whether a fused kernel may serve the call. If not, a compiler should see each step."""
     x = call.x
     return (
-        bool(call.fuse._arguments())
+        call.fuse is not UNFUSED
+        and call.fuse._arguments() is not None
         and x.device.type in FUSING_DEVICE_TYPES
         and x.dtype in (torch.bfloat16, torch.float16)
         and not is_dtensor(x)
@@ -87,7 +88,7 @@ def may_fuse(call: Conv | PoolCall) -> bool:
 def run(call: Any) -> list[Tensor]:
     """Runs a checked call as its op. Of the options, that takes only a fusion."""
     flops.register(_FLOP_FORMULAS)
-    op = _OPS[type(call)][int(call.fuse is not UNFUSED)]  # Dynamo 2.11 takes no bool as an index.
+    op = _OPS[type(call)][0 if call.fuse is UNFUSED else 1]
     values = dict(zip(type(call)._fields + _FUSION_NAMES, (*call, *call.fuse._arguments())))
     if isinstance(call, Backward):
         values["dout"] = call.douts[0]

@@ -15,6 +15,7 @@ from .._backends.boundaries import ids_of_rows
 from .._core import checks
 from .._core.activations import CODES, IDENTITY
 from .._core.calls import Conv
+from .._core.fusion import UNFUSED
 from .._core.modes import is_exporting, is_known
 from .._fusions import Gated
 from .._ops import ops
@@ -48,9 +49,8 @@ def causal_conv1d_fn(
         padded = nn.functional.pad(x.to(weight.dtype), ((weight.shape[1] - 1) * dilation, 0))
         out = torch.conv1d(padded, weight[:, None], bias, dilation=dilation, groups=len(weight))
     else:
-        out, _ = formulas.conv(
-            Conv(x, weight, bias, seq_idx, None, None, IDENTITY, dilation), False
-        )
+        conv = Conv(x, weight, bias, seq_idx, None, None, IDENTITY, dilation, fuse=UNFUSED)
+        out, _ = formulas.conv(conv, with_final=False)
     return _activate(out, activation).to(x.dtype)
 
 
