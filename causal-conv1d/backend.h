@@ -39,18 +39,19 @@ class Context {
   ~Context() = default;
 };
 
-// The parts of `fused` are the outputs, or in a backward their gradients. A call that is fused, or
-// whose output is `x` itself, may have no kernel. These four then write nothing and return false.
+// In a backward, the parts of `outputs` hold their gradients. A call that is fused, or whose output
+// is `x` itself, may have no kernel. These four then write nothing and return false.
 
 // `final_states` (sequence, channel, history) is optional, and may be `conv.states.values`.
-bool forward(const Conv& conv, const Fused& fused, const View& final_states, Context& context);
+bool forward(const Conv& conv, const Outputs& outputs, const View& final_states, Context& context);
 
-bool backward(const Conv& conv, const Fused& fused, const Gradients& gradients, Context& context);
+bool backward(const Conv& conv, const Outputs& outputs, const Gradients& gradients,
+              Context& context);
 
 // An update or a prefill. It moves each sequence's inputs into its slot of `conv.states`.
-bool update(const Conv& conv, const Fused& fused, Context& context);
+bool update(const Conv& conv, const Outputs& outputs, Context& context);
 
-bool draft(const Conv& conv, const Drafts& drafts, const Fused& fused, Context& context);
+bool draft(const Conv& conv, const Drafts& drafts, const Outputs& outputs, Context& context);
 
 // Fills `final_states` with each sequence's last `conv.states.columns` inputs. Ignores the filter.
 void last_inputs(const Conv& conv, const View& final_states, Context& context);

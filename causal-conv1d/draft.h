@@ -1,6 +1,5 @@
 // Where a sequence of draft tokens lies, and which inputs each token follows. No index value leads
-// outside a tensor. The host builds these classes, so that a GPU thread has little left to work
-// out.
+// outside a tensor. The host builds these classes, which saves each GPU thread the setup.
 //
 // A position is a token of the sequence, or from -1 back a value of its history.
 #pragma once
@@ -13,7 +12,7 @@ inline int64_t spare_columns(const Conv& conv) {
   return conv.states.columns - conv.filter.history();
 }
 
-// The engines' slot holds every token of a call with counts, so it limits the call's length.
+// With accepted counts, the engines' slot keeps all of a call's tokens, so they must fit in it.
 inline bool keeps_every_token(const Drafts& drafts) {
   return drafts.history_at_front && drafts.counts;
 }
@@ -30,7 +29,7 @@ CONV_INLINE View windows_at(const Windows& windows, int token) {
   return view;
 }
 
-// A wrong count or window counts as a bad slot. The two layouts differ only in these columns.
+// A wrong count or window row gives kBadSlot. `history_at_front` changes only the two columns.
 struct DraftSequence : SequenceFinder::Found {
   uint32_t read_column;  // where the history begins
   int write_column;      // where it goes, with the tokens after it. Negative columns are dropped
@@ -66,8 +65,7 @@ class DraftFinder {
 
   CONV_INLINE const SequenceFinder& sequences() const { return sequences_; }
   CONV_INLINE int entry_length() const { return sequences_.entry_length(); }
-  // Of a live sequence.
-  int max_length() const { return max_length_; }
+  int max_length() const { return max_length_; }  // a longer sequence gets kBadSlot
 
   template <bool kWindows = true>
   CONV_INLINE Indices locate(uint32_t sequence) const {
@@ -118,8 +116,8 @@ struct Links {
   int first_child, next_sibling;
 };
 
-// Looks back along the token's earlier siblings, for the parent of the first. That of the root, and
-// of a token that no link reaches, is 0.
+// Finds a token's parent by following the sibling links back to the first child. Returns 0 for the
+// root, and for a token that no link reaches.
 template <typename LinksOf>
 CONV_INLINE int linked_parent(int token, LinksOf links_of) {
   for (int earlier = token - 1; earlier > 0; --earlier) {
@@ -157,7 +155,7 @@ class DraftTree {
     return parent >= 0 && parent < position ? parent : kWrongParent;
   }
 
-  // Whether a given parent is not an earlier token. Links always give earlier ones.
+  // Whether an entry of `parents` is not an earlier token. linked_parent can't give such a one.
   CONV_INLINE bool has_wrong_parent(const DraftSequence& sequence) const {
     for (int token = 1; !is_chain() && !has_links() && token < sequence.length; ++token) {
       if (before(sequence, token) == kWrongParent) return true;

@@ -5,9 +5,9 @@
 
 namespace causal_conv1d {
 
-// One index. `load` waits for nothing, and reading the value waits for it.
+// One index. `load` issues the loads, and the first use of the value stalls on them.
 struct Index {
-  // The same word for an int32, and null where nothing is to be loaded.
+  // Both are the same word for an int32, and null where nothing is to be loaded.
   const int32_t *low_address = nullptr, *high_address = nullptr;
   int32_t low = 0, high = 0;
 

@@ -1,8 +1,7 @@
 // One call's arguments, with shapes and types already checked. Index values are not checked.
 #pragma once
 
-#include "activation.h"
-#include "views.h"
+#include "fusion.h"
 
 namespace causal_conv1d {
 
@@ -59,8 +58,8 @@ struct Windows {
 
 // What a call on draft tokens adds to a Conv.
 struct Drafts {
-  // The engines' layout. With `counts` a slot starts with the second value of the last call's
-  // history, and without them with the history.
+  // The engines' layout, where a slot starts with the history. With `counts` it starts with the
+  // last call's history less its oldest value, followed by that call's tokens.
   bool history_at_front = false;
   IndexView counts;   // (sequence), optional: of rejected tokens, or at the front of accepted ones
   IndexView parents;  // (batch, time); absent: every sequence is a chain
@@ -68,13 +67,6 @@ struct Drafts {
   IndexView first_child, next_sibling;
   Windows windows;
 };
-
-// The elementwise steps around a fused call's convolution. docs/api.md defines them.
-enum class Fusion : int32_t { kNone, kGated, kResidual, kSplit, kCount };
-
-// The tensor `x` is so many slices side by side, each with the convolution's channels. `Conv::x` is
-// the first, and the same goes for `dx`.
-CONV_INLINE constexpr int slices_of(Fusion fusion) { return fusion == Fusion::kGated ? 3 : 1; }
 
 // Some of the output's channels, or in a backward their gradient.
 struct Part {
@@ -85,14 +77,15 @@ struct Part {
 
 constexpr int kMaxParts = 4;
 
-struct Fused {
+// A call's outputs, and the fusion that makes them. An unfused call has one part.
+struct Outputs {
   Fusion fusion = Fusion::kNone;
-  Part parts[kMaxParts];  // only Split has several
+  Part parts[kMaxParts];
   int part_count = 0;
   float eps = 0.0f;
 };
 
-inline Fused unfused(const Conv& conv, const View& out) {
+inline Outputs one_output(const Conv& conv, const View& out) {
   return {Fusion::kNone, {{out, conv.channels}}, 1};
 }
 

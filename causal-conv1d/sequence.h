@@ -57,7 +57,7 @@ CONV_INLINE Status sequence_status(const States& states, int64_t index) {
   return states.slot_of ? slot_status(states.slot_of(index), states) : Status::kLive;
 }
 
-// Whether a sequence's output is left as it is.
+// Whether a sequence's part of `out` keeps what the caller had in it.
 CONV_INLINE bool skips_output(Status status, bool keeps_padding) {
   return keeps_padding && status == Status::kPadding;
 }

@@ -1,5 +1,5 @@
-// Finds a sequence in steps, for a GPU thread whose waits set its speed: `locate` its indices, load
-// them all, issue other loads, and then `find`. sequence_at waits for each index in turn.
+// Finds a sequence for a latency-bound GPU thread: `locate` its indices, load them all at once,
+// issue other loads, and then `find`. sequence_at would stall on each index in turn.
 #pragma once
 
 #include "index_words.h"
@@ -53,14 +53,14 @@ class SequenceFinder {
             slot};
   }
 
-  // Whether a sequence of `cu_seqlens` begins and ends where it may.
+  // Whether a sequence's two offsets are in order and within `x`, and the first sequence's is 0.
   CONV_INLINE bool has_right_offsets(const Indices& indices) const {
     const uint32_t begin = indices.begin.small_value(), end = indices.end.small_value();
     return begin <= (indices.sequence == 0 ? 0 : end) && end <= static_cast<uint32_t>(length_);
   }
 
-  // The next three serve a thread that has no time to look at all the offsets. Those in the padding
-  // after the last live sequence may be stale, and must not spoil it.
+  // The next three check only a sequence's own and its neighbours' offsets, as reading all would
+  // slow a short kernel. Stale ones, in the padding after the last live sequence, are not wrong.
   CONV_INLINE Index locate_next_end(uint32_t sequence) const {
     return offsets_.locate(length_, is_real(sequence + 1), sequence + 2);
   }
@@ -73,7 +73,7 @@ class SequenceFinder {
     return !is_right || is_real(nearest_live(indices.sequence, 1));
   }
 
-  // Keeps padding off the live tokens before it. In a call with no sequence, it checks the offset.
+  // Stale offsets could lay padding over earlier live tokens, so this starts it after them.
   CONV_INLINE void trim_padding(Found& found, const Indices& indices) const {
     if (!offsets_ || found.status != Status::kPadding) return;
     if (sequences_ == 0 && !has_right_offsets(indices)) found.status = Status::kBadSlot;
@@ -85,7 +85,7 @@ class SequenceFinder {
   }
 
  private:
-  // The next sequence in a direction that is not padding. If there is none, it is not real.
+  // The nearest sequence in `direction` that is not padding, or else an index that fails is_real.
   CONV_INLINE uint32_t nearest_live(uint32_t sequence, int direction) const {
     do {
       sequence += direction;

@@ -39,7 +39,7 @@ CHOICES = [
     Choice("narrow_backward_steps", (24, 32, 48, 96), "backward", ("qwen3-next", "packed-16k")),
     Choice("backward_thread_steps", (48, 96, 192), "backward", ("qwen3-next", "packed-16k")),
     Choice("issue_bound_elements", (0, 1000), "backward", ("float32",)),  # always, or never
-    Choice("max_split_rounds", (8, 16, 32), "backward", ("mamba-2.8b", "long-128k")),
+    Choice("max_band_rounds", (8, 16, 32), "backward", ("mamba-2.8b", "long-128k")),
 ]
 
 

@@ -50,8 +50,7 @@ inline void convolve_range(Taps taps, Vector bias, const float* inputs, float* s
   for (; at < end; at += kLanes) convolve_vectors<kMasked, 1>(taps, bias, inputs, sums, at);
 }
 
-// Adds the bias first and then the taps in order. `sums` may overlap inputs that no later output
-// reads.
+// Adds the bias and then the taps in order. `sums` may overlap inputs that no later output reads.
 inline void convolve(const Taps& taps, Vector bias, const float* inputs, float* sums, int begin,
                      int end) {
   if (taps.ids) return convolve_range<true>(taps, bias, inputs, sums, begin, end);
@@ -106,9 +105,8 @@ inline void with_activation(Activation activation, Body&& body) {
 
 inline int whole_vectors(int count) { return (count + kLanes - 1) & -kLanes; }
 
-// Each caller of activation.h is flattened. Once GCC has spent its budget for inlining, it would
-// call an `activate` that was compiled without this ISA, for one element at a time: ten times
-// slower.
+// Each caller of activation.h is flattened. Past its inlining budget, GCC would call an `activate`
+// that was compiled without this ISA, for one element at a time: ten times slower.
 [[gnu::flatten]] inline void activate_all(Activation activation, float* sums, int count) {
   with_activation(activation, [=](auto constant) {
     for (int at = 0; at < whole_vectors(count); ++at) sums[at] = activate<Math>(constant, sums[at]);

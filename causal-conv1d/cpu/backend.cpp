@@ -103,9 +103,9 @@ void run_forward(const Conv& conv, const View& out, const cpu::StateOutput& stat
 
 }  // namespace
 
-bool forward(const Conv& conv, const Fused& fused, const View& final_states, Context& context) {
-  if (fused.fusion != Fusion::kNone) return false;
-  run_forward(conv, fused.parts[0].view, {final_states, false}, context);
+bool forward(const Conv& conv, const Outputs& outputs, const View& final_states, Context& context) {
+  if (outputs.fusion != Fusion::kNone) return false;
+  run_forward(conv, outputs.parts[0].view, {final_states, false}, context);
   return true;
 }
 
@@ -113,37 +113,37 @@ void last_inputs(const Conv& conv, const View& final_states, Context& context) {
   run_forward(conv, {}, {final_states, false}, context);
 }
 
-bool backward(const Conv& conv, const Fused& fused, const Gradients& gradients, Context& context) {
-  if (fused.fusion != Fusion::kNone) return false;
+bool backward(const Conv& conv, const Outputs& outputs, const Gradients& gradients,
+              Context& context) {
+  if (outputs.fusion != Fusion::kNone) return false;
   check_indices(conv);
   if (conv.channels > 0)
     kernels().backward(for_kernels(conv, gradients.dfinal, context), gradients, context);
   return true;
 }
 
-bool update(const Conv& conv, const Fused& fused, Context& context) {
-  const View& out = fused.parts[0].view;
-  if (fused.fusion != Fusion::kNone) return false;
+bool update(const Conv& conv, const Outputs& outputs, Context& context) {
+  const View& out = outputs.parts[0].view;
+  if (outputs.fusion != Fusion::kNone) return false;
   if (!out || out.data != conv.x.data) {
     run_forward(conv, out, {conv.states.values, true}, context);
     return true;
   }
-  // A forward reads `x` again after it has written outputs. A chain of drafts doesn't, and it does
-  // the same to a slot that holds just the history.
-  constexpr int kMostStagedTokens =
-      64;  // a longer call is no decode, and gets a forward and a copy
+  // In place, a forward would read tokens that it has overwritten. The draft kernel stages them all
+  // first, and a chain of drafts equals an update where the slot holds just the history.
+  constexpr int kMostStagedTokens = 64;  // a longer call gets a forward and a copy
   const bool is_chain = conv.states.columns == conv.filter.history() &&
                         !conv.states.ring_position && conv.length <= kMostStagedTokens &&
                         conv.sequences <= kMaxDraftSize;
-  return is_chain && draft(conv, {}, fused, context);
+  return is_chain && draft(conv, {}, outputs, context);
 }
 
-bool draft(const Conv& conv, const Drafts& drafts, const Fused& fused, Context& context) {
-  if (fused.fusion != Fusion::kNone) return false;
+bool draft(const Conv& conv, const Drafts& drafts, const Outputs& outputs, Context& context) {
+  if (outputs.fusion != Fusion::kNone) return false;
   check_indices(conv);
   check_drafts(conv, drafts);
   fill_parents(conv, DraftTree(drafts));
-  if (conv.x) kernels().draft(conv, drafts, fused.parts[0].view, context);
+  if (conv.x) kernels().draft(conv, drafts, outputs.parts[0].view, context);
   return true;
 }
 

@@ -1,5 +1,5 @@
-// Backward. A task owns `dx` for one group of channels over one split of the tokens (see plan.h),
-// and that split's partial sums of `dweight` and `dbias`. A second pass adds the splits in order,
+// Backward. A task owns `dx` for one group of channels over one span of the tokens (see plan.h),
+// and that span's partial sums of `dweight` and `dbias`. A second pass adds the spans in order,
 // so no atomics are needed and the result is deterministic.
 //
 // A "sum" is an output before its activation, and `dsums` are the gradients of the sums. A token's
@@ -12,7 +12,7 @@ namespace causal_conv1d::cpu::CONV_ISA {
 
 class BackwardWorker : Worker {
  public:
-  // `partials` is (split, channel, tap), with the bias as one more tap.
+  // `partials` is (span, channel, tap), with the bias as one more tap.
   BackwardWorker(const Conv& conv, const Plan& plan, const Gradients& gradients,
                  const View& partials)
       : Worker(conv, plan),
@@ -30,15 +30,15 @@ class BackwardWorker : Worker {
       aim_prefetchers(tile, next);
       write_gradients(tile);
     });
-    store(summed_dfilter(), partials_, block.split, 0, conv_.filter.width + 1);
+    store(summed_dfilter(), partials_, block.span, 0, conv_.filter.width + 1);
   }
 
-  void add_splits(const Block& block) {
+  void add_spans(const Block& block) {
     const int width = conv_.filter.width;
     begin_block(block);
     std::fill(dfilter_.begin(), dfilter_.end(), 0.0);
-    for (int64_t split = 0; split < plan_.splits; ++split) {
-      load(filter_, partials_, split, 0, width + 1);
+    for (int64_t span = 0; span < plan_.spans; ++span) {
+      load(filter_, partials_, span, 0, width + 1);
       for (size_t at = 0; at < dfilter_.size(); ++at) dfilter_[at] += filter_.data[at];
     }
     std::copy(dfilter_.begin(), dfilter_.end(), filter_.data);
@@ -99,8 +99,7 @@ class BackwardWorker : Worker {
       write(dsums + at, Vector{});
   }
 
-  // Accumulates in float32 within a tile and in double across tiles, or a long sequence would lose
-  // digits.
+  // Sums in float32 within a tile and in double across tiles, or long sequences would lose digits.
   void add_dfilter(int group, const int32_t* ids, int count) {
     const Taps taps = taps_of(group, ids);
     const float *dsums = dsums_.group(group), *inputs = inputs_.group(group);
@@ -169,17 +168,17 @@ class BackwardWorker : Worker {
 inline void backward(const Conv& conv, const Gradients& gradients, Context& context) {
   const Plan plan = backward_plan(conv, gradients.dout, kLanes);
   const int columns = conv.filter.width + 1;
-  const int64_t split_floats = conv.channels * columns;
-  const View partials = {context.scratch(plan.splits * split_floats * sizeof(float)), split_floats,
-                         1, conv.channels, DType::kFloat32};
+  const int64_t span_floats = conv.channels * columns;
+  const View partials = {context.scratch(plan.spans * span_floats * sizeof(float)), span_floats, 1,
+                         conv.channels, DType::kFloat32};
   context.parallel_for(plan.tasks(), plan.grain, [&](int64_t begin, int64_t end) {
     BackwardWorker worker(conv, plan, gradients, partials);
     for_each_block(conv, plan, begin, end, [&](const Block& block) { worker.run(block); });
   });
-  const int64_t grain = divide_up(kElementsWorthAThread, plan.splits * columns * kLanes);
+  const int64_t grain = divide_up(kElementsWorthAThread, plan.spans * columns * kLanes);
   context.parallel_for(plan.groups, grain, [&](int64_t begin, int64_t end) {
     BackwardWorker worker(conv, plan, gradients, partials);
-    for_each_block(conv, plan, begin, end, [&](const Block& block) { worker.add_splits(block); });
+    for_each_block(conv, plan, begin, end, [&](const Block& block) { worker.add_spans(block); });
   });
 }
 

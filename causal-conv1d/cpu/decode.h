@@ -14,20 +14,20 @@ void convolve_decode(FloatTile token, FloatTile filter, int width, const T* stat
                      int64_t column_stride, int64_t bytes_ahead) {
   const int unused = kColumns + 1 - width;
   for (int group = 0; group < token.channels / kLanes; ++group) {
-    Vector window[kColumns + 1];
-    if constexpr (kMatrix) widen_columns<kColumns>(state, window);
+    Vector inputs[kColumns + 1];
+    if constexpr (kMatrix) widen_columns<kColumns>(state, inputs);
     for (int column = 0; column < kColumns; ++column) {
       const T* elements = state + column * (kMatrix ? kLanes : column_stride);
       fetch(reinterpret_cast<uintptr_t>(elements) + bytes_ahead);
-      if constexpr (!kMatrix) window[column] = widen(elements);
+      if constexpr (!kMatrix) inputs[column] = widen(elements);
     }
-    window[kColumns] = read(token.group(group));
+    inputs[kColumns] = read(token.group(group));
 
     const float* weights = filter.group(group);
     Vector sum = read(weights + width * kLanes);
     for (int column = 0; column <= kColumns; ++column) {
       if (column < unused) continue;
-      sum = multiply_add(read(weights + (column - unused) * kLanes), window[column], sum);
+      sum = multiply_add(read(weights + (column - unused) * kLanes), inputs[column], sum);
     }
     write(token.group(group), sum);
     state += kMatrix ? kColumns * kLanes : kLanes;

@@ -1,4 +1,4 @@
-// Forward, decode and prefill. A task owns the outputs of one group of channels over one split of
+// Forward, decode and prefill. A task owns the outputs of one group of channels over one span of
 // the tokens (see plan.h), and reads each input about once.
 //
 // Contiguous, unmasked tokens take the fast path, straight from `x` to the output. The rest (the
@@ -127,8 +127,7 @@ class ForwardWorker : Worker {
     store(values, out_, sequence.batch, sequence.begin, 1);
   }
 
-  // Writes the oldest column first, so that a state that shifts in place is read before it is
-  // overwritten.
+  // Oldest column first, so that a state that shifts in place is read before it is overwritten.
   void write_state(const Sequence& sequence) {
     if (sequence.status != Status::kLive || (state_output_.is_pool && sequence.length == 0)) return;
     const int64_t columns = conv_.states.columns;

@@ -1,11 +1,11 @@
 // How a call is shared among threads, and cut into tiles.
 //
-// A task is one group of channels over one split of the tokens. The splits are equally long, so a
-// thread's load is its number of tasks. A thread gets a range of them, merges neighbouring groups
-// into blocks, and computes each block a tile at a time: consecutive tokens of one sequence, few
-// enough to stay in cache as float32.
+// A task is one group of channels over one span, a run of the tokens. The spans are equally long,
+// so a thread's load is its number of tasks. A thread gets a range of them, merges neighbouring
+// groups into blocks, and computes each block a tile at a time: consecutive tokens of one sequence,
+// few enough to stay in cache as float32.
 //
-// Only the blocks depend on the number of threads. Channels never mix, so the results don't.
+// Only the blocks depend on the thread count. No sum crosses channels, so results are the same.
 #pragma once
 
 #include <algorithm>
@@ -34,15 +34,15 @@ struct Plan {
   int tile_tokens = 1;     // the most tokens in a tile, and at least `halo`
   int halo = 0;            // room on each side of a tile for the history, in whole vectors
   int64_t groups = 0;
-  int64_t splits = 0;
-  int64_t tokens = 0;  // in all splits, as `start_of` counts them
+  int64_t spans = 0;
+  int64_t tokens = 0;  // in all spans, as `start_of` counts them
   int64_t grain = 1;   // the fewest tasks that are worth a thread
 
-  int64_t tasks() const { return groups * splits; }
+  int64_t tasks() const { return groups * spans; }
 };
 
 // Where a sequence starts if all are laid end to end. Each counts one token more than it has, so
-// that an empty one also falls in a split, which writes its state.
+// that an empty one also falls in a span, which writes its state.
 inline int64_t start_of(const Conv& conv, int64_t index) {
   return index + (conv.cu_seqlens ? varlen_begin(conv, index) : index * conv.length);
 }
@@ -50,11 +50,11 @@ inline int64_t start_of(const Conv& conv, int64_t index) {
 // `layout`'s strides decide which way vectors run. The sizes were measured on an AMD EPYC (Zen 5)
 // with 48 KiB of L1 cache.
 inline Plan make_plan(const Conv& conv, const View& layout, int lanes, int widest_block,
-                      int shortest_split) {
+                      int shortest_span) {
   constexpr int kFloatsAlongTime = 4096, kFloatsAcrossChannels = 16384;  // in a tile
   constexpr int kTokensAlongTime = 2048;
   constexpr int kTokensAcrossChannels = 32;
-  constexpr int kEnoughBlocks = 256;  // over all splits: four for each of 64 threads
+  constexpr int kEnoughBlocks = 256;  // over all spans: four for each of 64 threads
 
   // Shorter sequences are quicker with vectors across channels, even if that takes a transpose. The
   // figure for AVX2 was measured on Zen 2.
@@ -77,22 +77,22 @@ inline Plan make_plan(const Conv& conv, const View& layout, int lanes, int wides
   plan.block_groups = static_cast<int>(divide_up(block_channels, plan.group_channels));
   plan.groups = divide_up(conv.channels, plan.group_channels);
 
-  // Each split should keep memory accesses long. Along time that takes many tokens. Across channels
+  // Each span should keep memory accesses long. Along time that takes many tokens. Across channels
   // it takes whole blocks, so there the threads share out the tokens before the channels.
   const int64_t blocks = along_time ? plan.groups : divide_up(plan.groups, plan.block_groups);
-  // `cut` may move a boundary by a halo, which must be a small share of a split.
-  const int shortest = std::max({shortest_split, 4 * plan.halo, along_time ? kTokensAlongTime : 0});
+  // `cut` may move a boundary by a halo, which must be a small share of a span.
+  const int shortest = std::max({shortest_span, 4 * plan.halo, along_time ? kTokensAlongTime : 0});
   plan.tokens = start_of(conv, sequences_with_padding(conv));
-  plan.splits = std::clamp<int64_t>(plan.tokens / shortest, 1, divide_up(kEnoughBlocks, blocks));
-  const int64_t task_elements = plan.group_channels * (plan.tokens / plan.splits);
+  plan.spans = std::clamp<int64_t>(plan.tokens / shortest, 1, divide_up(kEnoughBlocks, blocks));
+  const int64_t task_elements = plan.group_channels * (plan.tokens / plan.spans);
   plan.grain = std::max<int64_t>(kElementsWorthAThread / std::max<int64_t>(task_elements, 1), 1);
   return plan;
 }
 
 inline Plan forward_plan(const Conv& conv, int lanes) {
   constexpr int kWidestBlock = 512;
-  constexpr int kShortestSplit = 64;  // tokens, enough to repay loading the filter
-  return make_plan(conv, conv.x, lanes, kWidestBlock, kShortestSplit);
+  constexpr int kShortestSpan = 64;  // tokens, enough to repay loading the filter
+  return make_plan(conv, conv.x, lanes, kWidestBlock, kShortestSpan);
 }
 
 inline Plan backward_plan(const Conv& conv, const View& dout, int lanes) {
@@ -115,15 +115,15 @@ inline Plan draft_plan(const Conv& conv, int longest, int lanes) {
   plan.groups = divide_up(conv.channels, lanes);
   const int fitting = kTileFloats / ((plan.tile_tokens + plan.halo) * lanes);
   plan.block_groups = static_cast<int>(std::clamp<int64_t>(fitting, 1, plan.groups));
-  plan.splits = 1;
+  plan.spans = 1;
   plan.tokens = start_of(conv, sequences_with_padding(conv));
   plan.grain = divide_up(kElementsWorthAThread, lanes * std::max<int64_t>(plan.tokens, 1));
   return plan;
 }
 
-// Neighbouring channels that one thread computes together, over one split.
+// Neighbouring channels that one thread computes together, over one span.
 struct Block {
-  int64_t split = 0;
+  int64_t span = 0;
   int64_t first_channel = 0;
   int channels = 0;
 };
@@ -152,7 +152,7 @@ struct Tile {
   int64_t begin_in_x() const { return sequence.begin + begin; }
 };
 
-// Where to cut a sequence for a split that starts at its `token`: on a whole vector, and past the
+// Where to cut a sequence for a span that starts at its `token`: on a whole vector, and past the
 // history, so that only the sequence's first tile reads its state.
 inline int64_t cut(const Plan& plan, int64_t token) {
   if (token <= 0) return 0;
@@ -163,8 +163,8 @@ inline int64_t cut(const Plan& plan, int64_t token) {
 // empty sequence has one tile, of no tokens.
 template <typename Visit>
 void for_each_tile(const Conv& conv, const Plan& plan, const Block& block, Visit&& visit) {
-  const int64_t from = plan.tokens * block.split / plan.splits;
-  const int64_t to = plan.tokens * (block.split + 1) / plan.splits;
+  const int64_t from = plan.tokens * block.span / plan.spans;
+  const int64_t to = plan.tokens * (block.span + 1) / plan.spans;
   const int64_t count = sequences_with_padding(conv);
   int64_t index = 0;  // the sequence that holds `from`, by binary search
   for (int64_t past = count; past - index > 1;) {

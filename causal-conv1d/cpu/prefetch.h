@@ -8,8 +8,7 @@ namespace causal_conv1d::cpu {
 
 constexpr int kCacheLineBytes = 64;
 
-// The address may lie outside any tensor. Unless inlined early, GCC drops the call as having no
-// effect.
+// Any address will do. Unless inlined early, GCC drops the call as having no effect.
 [[gnu::always_inline]] inline void fetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address));
 }

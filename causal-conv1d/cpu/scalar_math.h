@@ -6,10 +6,10 @@
 
 namespace causal_conv1d::cpu {
 
-template <bool kFused>
+template <bool kHasFma>
 struct ScalarMath {
   [[gnu::always_inline]] static float multiply_add(float a, float b, float c) {
-    return kFused ? __builtin_fmaf(a, b, c) : a * b + c;
+    return kHasFma ? __builtin_fmaf(a, b, c) : a * b + c;
   }
 
   // 1 / (1 + 2^(whole + fraction)). Latency limits it, so the chain of steps is kept short.

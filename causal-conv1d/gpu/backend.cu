@@ -39,8 +39,10 @@ Device describe_device(int index) {
           cycles > 0 ? static_cast<int>(bytes / cycles) : 0};
 }
 
-// An unfused call's one part is its `out` or `dout`, and the plan need not look at it again.
-Fused if_fused(const Fused& fused) { return fused.fusion == Fusion::kNone ? Fused{} : fused; }
+// An unfused call's one part is already Call's `out` or `dout`, so the plan gets no parts to check.
+Outputs if_fused(const Outputs& outputs) {
+  return outputs.fusion == Fusion::kNone ? Outputs{} : outputs;
+}
 
 // False where the call has tokens, and no kernel serves it.
 bool run(Call&& call, Context& context) {
@@ -86,31 +88,25 @@ bool can_launch_with_pdl(const void* kernel, int device) {
 
 }  // namespace gpu
 
-bool forward(const Conv& conv, const Fused& fused, const View& final_states, Context& context) {
-  return gpu::run(
-      {gpu::Op::kForward, conv, fused.parts[0].view, final_states, {}, gpu::if_fused(fused)},
-      context);
-}
-
-bool backward(const Conv& conv, const Fused& fused, const Gradients& gradients, Context& context) {
-  return gpu::run({gpu::Op::kBackward, conv, {}, {}, gradients, gpu::if_fused(fused)}, context);
-}
-
-bool update(const Conv& conv, const Fused& fused, Context& context) {
-  return gpu::run(
-      {gpu::Op::kUpdate, conv, fused.parts[0].view, conv.states.values, {}, gpu::if_fused(fused)},
-      context);
-}
-
-bool draft(const Conv& conv, const Drafts& drafts, const Fused& fused, Context& context) {
-  return gpu::run({gpu::Op::kDraft,
-                   conv,
-                   fused.parts[0].view,
-                   conv.states.values,
-                   {},
-                   gpu::if_fused(fused),
-                   drafts},
+bool forward(const Conv& conv, const Outputs& outputs, const View& final_states, Context& context) {
+  const View& out = outputs.parts[0].view;
+  return gpu::run({gpu::Op::kForward, conv, out, final_states, {}, gpu::if_fused(outputs)},
                   context);
+}
+
+bool backward(const Conv& conv, const Outputs& outputs, const Gradients& gradients,
+              Context& context) {
+  return gpu::run({gpu::Op::kBackward, conv, {}, {}, gradients, gpu::if_fused(outputs)}, context);
+}
+
+bool update(const Conv& conv, const Outputs& outputs, Context& context) {
+  const View &out = outputs.parts[0].view, &pool = conv.states.values;
+  return gpu::run({gpu::Op::kUpdate, conv, out, pool, {}, gpu::if_fused(outputs)}, context);
+}
+
+bool draft(const Conv& conv, const Drafts& drafts, const Outputs& outputs, Context& context) {
+  const View &out = outputs.parts[0].view, &pool = conv.states.values;
+  return gpu::run({gpu::Op::kDraft, conv, out, pool, {}, gpu::if_fused(outputs), drafts}, context);
 }
 
 void last_inputs(const Conv& conv, const View& final_states, Context& context) {

@@ -13,10 +13,11 @@ struct Call {
   View out;
   View final_states;  // in an update, the pool itself
   Gradients gradients;
-  Fused fused;  // with a fusion, `out` or `dout` is its first part
+  Outputs outputs;  // no parts unless it is fused. `out` or `dout` is then the first
   Drafts drafts;
 
-  bool is_fused() const { return fused.fusion != Fusion::kNone; }
+  Fusion fusion() const { return outputs.fusion; }
+  bool is_fused() const { return fusion() != Fusion::kNone; }
 
   // What the main kernel writes, with the shape of `x`. It is absent where `x` is empty.
   const View& result() const { return op == Op::kBackward ? gradients.dx : out; }
@@ -44,7 +45,7 @@ constexpr Options kSequenceOptions =
 
 inline Options options_of(const Call& call) {
   // These name every field, so a new one doesn't compile until someone has looked at it here.
-  const auto& [op, conv, out, final_states, gradients, fused, drafts] = call;
+  const auto& [op, conv, out, final_states, gradients, outputs, drafts] = call;
   const auto& [x, batch_size, channels, length, sequences, filter, seq_idx, cu_seqlens, states,
                keeps_padding, unpadded_lengths] = conv;
   const auto& [weight, bias, width, dilation, activation] = filter;

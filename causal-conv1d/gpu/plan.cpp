@@ -16,7 +16,7 @@ class Planner {
   // False for a call that is fused or in place, and that no kernel serves.
   bool fill_plan() {
     const Activation activation = call_.conv.filter.activation;
-    if (compiled_activation(call_.fused.fusion, activation) != activation) return false;
+    if (compiled_activation(call_.fusion(), activation) != activation) return false;
     if (call_.result() && !choose_main_kernel()) {
       if (options_of(call_) & (kFused | kInPlace)) return false;
       throw std::runtime_error(forced_.empty() ? "causal_conv1d: no kernel supports this call"
@@ -60,7 +60,7 @@ class Planner {
     const bool fills_tiles = token_count(conv) >= tuning_.min_staged_tokens * conv.sequences;
     // The channel-first kernels step over every lag up to the oldest, and the staged ones only
     // over the taps.
-    const bool is_sparse = call_.op != Op::kBackward && conv.filter.history() >= kWideWindow &&
+    const bool is_sparse = call_.op != Op::kBackward && conv.filter.history() >= kWideStencil &&
                            conv.length >= tuning_.sparse_staged_tokens;
     return consider<Staged>(along_time && is_sparse && fills_tiles) ||
            consider<ChannelFirst>(along_time) || consider<Fast>(!along_time) ||
@@ -88,9 +88,8 @@ class Planner {
     return call_.result().time_stride == 1 && call_.conv.length >= tuning_.min_channel_first_tokens;
   }
 
-  // A `dout` in another layout than `x` and `dx` would take a kernel off its vector loads, which
-  // costs more than a copy. The exception is channel-last float32, whose single elements are wide
-  // enough to prefetch.
+  // A `dout` in another layout than `x` and `dx` forces element-wise loads, which cost more than a
+  // copy. Not so in channel-last float32, where one element is wide enough for cp.async.
   bool needs_dout_copy() const {
     const Conv& conv = call_.conv;
     if (call_.is_fused() || (!runs_along_time() && conv.x.dtype == DType::kFloat32)) return false;
@@ -104,7 +103,8 @@ class Planner {
 
   int max_decode_tokens() const {
     const Conv& conv = call_.conv;
-    if (options_of(call_) & kInPlace) return tuning_.max_busy_decode_tokens;  // else it is copied
+    if (options_of(call_) & kInPlace)
+      return tuning_.max_busy_decode_tokens;  // a forward needs a copy
     const bool has_long_state = conv.states.columns >= conv.length;
     if (call_.out.channel_stride != 1)
       return has_long_state ? tuning_.max_long_state_tokens : tuning_.max_decode_tokens;
@@ -116,7 +116,7 @@ class Planner {
   void add_auxiliary_launches() {
     const Conv& conv = call_.conv;
     MainLaunch main;
-    main.splits = 0;  // with no tokens, the filter's gradient is a sum of nothing
+    main.bands = 0;  // with no tokens, the filter's gradient is a sum of nothing
     if (plan_.main) std::visit([&](const MainLaunch& launch) { main = launch; }, *plan_.main);
 
     if (conv.cu_seqlens && !main.checks_offsets) add_offset_check();
@@ -124,15 +124,15 @@ class Planner {
       plan_.unpadded_lengths = FindUnpaddedLengths::plan(conv);
     if (main.mask_spacing > 0) plan_.tap_masks = MakeTapMasks::plan(conv, main.mask_spacing, false);
     if (main.reads_reach_masks) plan_.reach_masks = MakeTapMasks::plan(conv, 1, true);
-    if (call_.op == Op::kBackward && main.splits != 1)
-      plan_.filter_gradient = ReduceFilterGradient::plan(conv, main.splits, device_, tuning_);
+    if (call_.op == Op::kBackward && main.bands != 1)
+      plan_.filter_gradient = ReduceFilterGradient::plan(conv, main.bands, device_, tuning_);
     if (main.handles_states) return;
     if (call_.gradients.dinitial || call_.gradients.dfinal)
       plan_.state_gradients = StateGradients::plan(conv);
     if (call_.final_states) plan_.save_states = SaveStates::plan(call_);
   }
 
-  // A backward needs none, as its forward has given NaN. A draft's kernels check for themselves.
+  // A backward needs no check, as its forward gave NaN. A draft's kernels do their own.
   void add_offset_check() {
     const Conv& conv = call_.conv;
     if (call_.op == Op::kBackward || call_.op == Op::kDraft) return;

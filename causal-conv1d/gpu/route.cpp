@@ -30,7 +30,7 @@ constexpr Forcible kForcible[] = {
     {"transposed_dout_steps", &Tuning::transposed_dout_steps, 16, kChunkTokens},
     {"backward_thread_steps", &Tuning::backward_thread_steps, 1},
     {"backward_block_width", &Tuning::backward_block_width, 1},
-    {"max_split_rounds", &Tuning::max_split_rounds, 1},
+    {"max_band_rounds", &Tuning::max_band_rounds, 1},
 };
 
 // Removes a setting, so that those which are left at the end are the unknown ones.

@@ -1,5 +1,4 @@
-// Every constant that was chosen by measuring, on an H100 and an H200, and what differs on other
-// cards.
+// Every constant that was measured, on an H100 and an H200, and what differs on other cards.
 #pragma once
 
 #include "../problem.h"
@@ -13,8 +12,8 @@ namespace causal_conv1d::gpu {
 constexpr int kThreadBits = 7;
 constexpr int kThreads = 1 << kThreadBits;
 
-// Channel-last. Short thread tiles keep the card's accesses close together and its last wave
-// brief, and long ones save instructions.
+// Channel-last. Short tiles keep concurrent accesses close in memory, and shorten the tail where
+// the last blocks run alone. Long tiles save instructions.
 constexpr int kChunkTokens = 8;     // tokens that a thread prefetches, and unrolls, at a time
 constexpr int kPipelineStages = 2;  // chunks in flight with cp.async
 // Tokens in a tile of the fast forward: as a rule, in float32 at 4 taps, and of a small input.
@@ -32,7 +31,7 @@ constexpr int kLaneBatch = 4;  // results that a thread computes before it store
 // Generic.
 constexpr int kGenericForwardFloats = 5120, kGenericBackwardFloats = 10240;  // of shared memory
 constexpr int kMaxGenericChannels = 16;                                      // of a block
-// Sums that a thread slides along together. It is odd, to put its neighbours in other banks.
+// Outputs that a thread computes together. It is odd, to avoid bank conflicts between threads.
 constexpr int kSlide = 7;
 constexpr int kMaxSlidDilation = 16;
 constexpr int kGenericLoadsInFlight = 8;
@@ -49,22 +48,22 @@ constexpr int kPartialSumsInFlight = 16, kStateColumnsInFlight = 4, kIndicesInFl
 constexpr int kCopyTileSize = 64;  // channels, and tokens
 constexpr int kFoldBits = 3;       // a thread first adds up 2^kFoldBits terms of a long sum
 
-// NVIDIA's launch bounds, in blocks for each SM. They hold a kernel's registers to what its main
-// loop needs, which its rare branches would exceed.
+// NVIDIA's launch bounds, in blocks for each SM. They cap a kernel's registers at what its main
+// loop needs. Otherwise its rare branches would set the count, and lower the occupancy.
 template <int kWeights, bool kIsVarlen, bool kHasOffsets, Fusion kFusion>
-constexpr int kFastForwardMinBlocks = kWeights > 16            ? 3
-                                      : kWeights > 8           ? 4
-                                      : slices_of(kFusion) > 1 ? (kHasOffsets ? 5 : 4)
+constexpr int kFastForwardMinBlocks = kWeights > 16                   ? 3
+                                      : kWeights > 8                  ? 4
+                                      : traits_of(kFusion).slices > 1 ? (kHasOffsets ? 5 : 4)
                                       : kIsVarlen || kFusion != Fusion::kNone ? 6
                                                                               : 8;
 template <Fusion kFusion>
 constexpr int kChannelLastForwardMinBlocks = kFusion == Fusion::kNone ? 5 : 4;
 constexpr int kChannelLastBackwardMinBlocks = 3;
 constexpr int kChannelFirstBackwardMinBlocks = 8;  // on the fast path
-// 0 leaves it to ptxas, which would spill a word to fit one more block of the others.
+// 0 sets no bound. The fused multi-token kernels need one, or ptxas spills to fit more.
 template <bool kOneToken, Fusion kFusion>
 constexpr int kFastDecodeMinBlocks = kOneToken || kFusion == Fusion::kNone ? 0 : 3;
-// Hopper then holds all the blocks of 64 chains of 8192 channels at once, as vLLM sends them.
+// With 8, Hopper runs vLLM's batch of 64 chains of 8192 channels in one wave.
 template <bool kIsNarrowUnfusedChain, bool kIsUnrolledTree>
 constexpr int kFastDraftMinBlocks = kIsNarrowUnfusedChain ? 8
                                     : kIsUnrolledTree     ? 5
@@ -91,7 +90,7 @@ struct Tuning {
   int cache_line_bytes = 128;
   // From this many elements of bandwidth for each SM cycle, instructions limit the backward.
   int issue_bound_elements = 8;
-  // An input that gives each SM fewer threads than this is cut finer. 0 plans any as a large one.
+  // An input with fewer threads than this for each SM gets smaller tiles. 0 turns that off.
   int fill_threads = kThreads;
   ResidentBlocks resident = {5, {4, 3}, {8, 6, 4}, 7, 4, 5, 12};
 
@@ -102,8 +101,8 @@ struct Tuning {
   int min_staged_tokens = 128;      // on average: below it, beginning a tile is most of the work
   int sparse_staged_tokens = 2048;  // from here, staging wins a forward with a history of 8 to 11
   int min_copied_dout_extent = 32;  // tokens and channels, for a copy into the layout of `dx`
-  // A decode thread takes its tokens in turn, and a forward side by side. The forward may need a
-  // second launch, so it wins later where the channels alone fill the card or the state is long.
+  // A decode thread takes its tokens serially, and a forward in parallel but perhaps in two
+  // launches. So decode keeps longer calls where channels alone fill the card or the state is long.
   int max_decode_tokens = kMaxStagedOutputs;
   int max_busy_decode_tokens = 64, max_long_state_tokens = 32;
   int busy_decode_channels = 1024;  // for each SM
@@ -124,14 +123,14 @@ struct Tuning {
   int narrow_backward_steps = 48;  // under 8 bytes a token, beginning a tile costs more
   int transposed_dout_steps = 32;
   int max_whole_sequence = 128;      // tokens that stay in one tile
-  int backward_thread_steps = 96;    // over all of a thread's tiles, to pay for its partial sums
+  int backward_thread_steps = 96;    // over all of a thread's tiles, to amortise its partial sums
   int max_small_thread_steps = 144;  // where a small input is spread over one wave
   int backward_block_width = 32;     // threads across channels; the rest stack tiles
   int min_backward_block_width = 8;
   int min_tapered_waves = 3, tapered_waves = 2;
   int min_tapered_rounds = 2, max_tapered_rounds = 4;  // unless instructions are the limit
-  int narrow_block_percent = 25;  // what it adds if a block is narrower than a cache line
-  int channel_step_bytes = 4;     // a step's time for each channel, in bytes that take as long
+  int narrow_block_percent = 25;  // extra time, if a block is narrower than a cache line
+  int channel_step_bytes = 4;     // a channel's arithmetic in a step, as bytes that take as long
   int block_start_steps = 12;     // what beginning a block costs
   int second_launch_cost = 1536;  // of adding up partial sums, in the units of Tiler::cost
 
@@ -144,8 +143,8 @@ struct Tuning {
   // Channel-first.
   int channel_first_fill_blocks = 8;  // for each SM, before a forward thread takes more vectors
   int short_sequence_lanes = 4;       // that a forward keeps, so that their loads still coalesce
-  // A long split spreads the cost of beginning it, and a short one keeps the last wave brief.
-  int max_split_rounds = 16, max_wide_split_rounds = 32;
+  // A long band amortises its setup, and a short one shortens the tail of the last wave.
+  int max_band_rounds = 16, max_wide_band_rounds = 32;
   int second_launch_rounds = 3, float_second_launch_rounds = 7;  // what it costs, in rounds
   int short_sequence_vecs = 8;  // below it, a channel has no more lanes than a sequence has vectors
 
@@ -155,8 +154,8 @@ struct Tuning {
   int generic_backward_waves = 4;  // few, to keep the partial sums small
 
   int paired_decode_fills = 4;  // of `fill_threads`, before a general decode thread takes a pair
-  // The general decode goes through the block from these sizes on, or where a barrier pays, as an
-  // SM has so many elements for each of `fill_threads`.
+  // Where GeneralDecode's `stages_output` and `block_writes_state` repay their barrier: from so
+  // many tokens or columns, or from so many elements on an SM for each of `fill_threads`.
   int staged_output_tokens = 9, staged_output_fills = 8;
   int block_write_columns = 17, block_write_fills = 16;
   int block_write_bytes = 10;  // of a channel's shifting state, at least
@@ -165,8 +164,8 @@ struct Tuning {
 
 struct Hopper : Tuning {};
 
-// The rest is not measured, and follows from the cards' documented sizes. benchmarks/tune.py times
-// the choices that only a card can settle.
+// The rest is not measured, and follows from the cards' documented sizes. The benchmarks' suite
+// `tuning` times the choices that only a card can settle.
 struct WithoutPdl : Tuning {
   constexpr WithoutPdl() {
     second_launch_cost *= 2;

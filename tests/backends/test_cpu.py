@@ -39,7 +39,7 @@ def many_tasks(layout):
     drafts = {"tree": "deep", "windows": layout, "spare_columns": 5, "rejected": (0, 5, 2) * 6}
     yield Draft((18, 530, 6), layout, state_layout=layout, out="x", **drafts)
     yield VarlenStates((TOKENS, 32), layout, lengths=LENGTHS)
-    # Splits that begin just before a sequence, inside its history, and just after that.
+    # Spans that begin just before a sequence, inside its history, and just after that.
     for first in (4070, 4100, 4112, 4114, 4120):
         lengths = (first, 0, 8226 - first)
         yield Conv((1, 9, 8226), layout, dilation=9, lengths=lengths, final="aliased")

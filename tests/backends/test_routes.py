@@ -73,7 +73,7 @@ def compiled_instantiations(kernel):
     dtypes = {"float": "float32", "__half": "float16", "__nv_bfloat16": "bfloat16"}
     (library,) = Path(kernel.__path__[0]).glob("*.so")
     symbols = subprocess.run(["nm", "-C", library], capture_output=True, text=True, check=True)
-    name_and_keys = r"namespace\)::(\w+)_kernel(?:<(?:[^<]*FormOf<)?(.*?)(?:> )?>)?\("
+    name_and_keys = r"namespace\)::(\w+)_kernel(?:<(?:[^<]*TraitsOf<)?(.*?)(?:> )?>)?\("
     for name, keys in re.findall(name_and_keys, symbols.stdout):
         words = re.sub(r"\(.*?\)", "", keys).replace("true", "1").replace("false", "0").split(", ")
         yield name, dtypes.get(words[0]), tuple(int(word) for word in words if word.isdigit())

@@ -235,37 +235,37 @@ def yes():
 REAL_CALLS = {
     "transformers: Qwen3-Next trains": (
         conv(lambda: projection(2, 8192, 4096), dout=same),
-        fast_forward(channels=2, tokens=16, simple=1),
+        fast_forward(channels=2, tokens=16, stateless=1),
         fast_backward(width=4, channels=4, transposed_dout=0),
         SUM,
     ),
     "transformers: Qwen3-Next trains with use_cache": (
         conv(lambda: projection(2, 8192, 4096), dout=channel_first),
-        fast_forward(simple=1),
+        fast_forward(stateless=1),
         fast_backward(channels=2, transposed_dout=1),
         SUM,
     ),
     "transformers: the same, padded to the longest sample": (
         conv(lambda: projection(4, 8192, 1237), dout=channel_first),
-        fast_forward(simple=1),
+        fast_forward(stateless=1),
         fast_backward(transposed_dout=1),
         SUM,
     ),
     "transformers: Qwen3-Next trains on packed samples": (
         conv(lambda: projection(1, 8192, 8192), dout=same, seq_idx=lambda: ids(8192)),
-        fast_forward(channels=4, varlen=SEQ_IDX, simple=1),
+        fast_forward(channels=4, varlen=SEQ_IDX, stateless=1),
         fast_backward(channels=4, varlen=SEQ_IDX),
         SUM,
     ),
     "transformers: Qwen3.5 trains under autocast": (
         conv(lambda: projection(4, 6144, 2048), weight_dtype=FLOAT, dout=same),
-        fast_forward(tokens=16, simple=0),
+        fast_forward(tokens=16, stateless=0),
         fast_backward(channels=4),
         SUM,
     ),
     "transformers: Mamba trains in float32": (
         conv(lambda: projection(4, 1536, 1024, of=3072, dtype=FLOAT), dout=same),
-        fast_forward(channels=2, tokens=8, simple=1),
+        fast_forward(channels=2, tokens=8, stateless=1),
         fast_backward(channels=2),
         SUM,
     ),
@@ -303,7 +303,7 @@ REAL_CALLS = {
     ),
     "transformers: a prompt, with a new cache": (
         conv(lambda: projection(1, 8192, 517)),
-        fast_forward(tokens=16, simple=1),
+        fast_forward(tokens=16, stateless=1),
     ),
     "transformers: a short prompt, in float16": (
         conv(lambda: projection(1, 6144, 23, dtype=HALF)),
@@ -359,13 +359,13 @@ REAL_CALLS = {
     ),
     "mamba_ssm: Mamba2 trains": (
         conv(lambda: projection(8, 5376, 2048, of=10576), dout=same),
-        fast_forward(channels=2, simple=1),
+        fast_forward(channels=2, stateless=1),
         fast_backward(channels=4),
         SUM,
     ),
     "mamba_ssm: Mamba2 trains with a pitch that 4 doesn't divide": (
         conv(lambda: projection(8, 5376, 2048, of=10578), dout=same),
-        fast_forward(channels=2, simple=1),
+        fast_forward(channels=2, stateless=1),
         fast_backward(channels=2),
         SUM,
     ),
@@ -385,13 +385,13 @@ REAL_CALLS = {
     ),
     "fla: a ShortConvolution trains with cu_seqlens": (
         conv(lambda: projection(1, 4096, 8192), dout=same, cu_seqlens=lambda: offsets(16, 8192)),
-        fast_forward(channels=4, varlen=CU_SEQLENS, simple=1),
+        fast_forward(channels=4, varlen=CU_SEQLENS, stateless=1),
         fast_backward(varlen=CU_SEQLENS),
         SUM,
     ),
     "fla: a prompt, keeping its state": (
         conv(lambda: projection(1, 4096, 2048), return_final_states=yes),
-        fast_forward(tokens=16, simple=0),
+        fast_forward(tokens=16, stateless=0),
     ),
     "fla: context parallelism, from the last rank's state": (
         conv(
@@ -399,7 +399,7 @@ REAL_CALLS = {
             dout=same,
             initial_states=lambda: projection(1, 4096, 3).requires_grad_(),
         ),
-        fast_forward(simple=0),
+        fast_forward(stateless=0),
         backward(taps=4, channels=4),
         SUM,
     ),
@@ -416,11 +416,11 @@ REAL_CALLS = {
     ),
     "vLLM: prefills": (
         prefill(4, 8192, 8192, vllm_pool(3)),
-        fast_forward(channels=4, varlen=CU_SEQLENS, simple=0),
+        fast_forward(channels=4, varlen=CU_SEQLENS, stateless=0),
     ),
     "vLLM: prefills a mixed batch, with room for drafts": (
         prefill(101, 4096, 8192, vllm_pool(3, drafts=3)),
-        fast_forward(channels=4, varlen=CU_SEQLENS, simple=0),
+        fast_forward(channels=4, varlen=CU_SEQLENS, stateless=0),
     ),
     "vLLM: prefills beside hundreds of decodes": (
         prefill(512, 8192, 8192, vllm_pool(3)),
@@ -501,7 +501,7 @@ REAL_CALLS = {
     ),
     "SGLang: prefills": (
         prefill(4, 8192, 8192, contiguous_pool(3)),
-        fast_forward(channels=4, varlen=CU_SEQLENS, simple=0),
+        fast_forward(channels=4, varlen=CU_SEQLENS, stateless=0),
     ),
     "SGLang: decodes": (
         update(256, 8192, contiguous_pool(3), slots=True),

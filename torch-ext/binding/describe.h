@@ -17,9 +17,9 @@ inline Conv describe_conv(Arguments& arguments, const Tensor& weight, const Opti
   Conv conv;
   conv.x = x.view();
   conv.sequences = conv.batch_size = x.sizes[0];
-  conv.channels = x.sizes[1] / slices_of(fusion);
+  conv.channels = x.sizes[1] / traits_of(fusion).slices;
   conv.length = x.rank() == 3 ? x.sizes[2] : 1;
-  require(conv.channels * slices_of(fusion) == x.sizes[1]);
+  require(conv.channels * traits_of(fusion).slices == x.sizes[1]);
 
   const Argument& taps = arguments.read(weight, {conv.channels, kAny});
   const int64_t width = taps.sizes[1];
@@ -85,20 +85,21 @@ inline Fusion fusion_of(int64_t code) {
 }
 
 // Without `sizes` it has one part. The parts have no views yet.
-inline Fused describe_fusion(const Conv& conv, Fusion fusion, const std::optional<Sizes>& sizes,
-                             const std::optional<Sizes>& head_sizes, double eps) {
-  Fused fused = {fusion, {{{}, conv.channels}}, 1, static_cast<float>(eps)};
-  if (!sizes || sizes->empty()) return fused;
-  require(sizes->size() <= kMaxParts && head_sizes && head_sizes->size() == sizes->size());
-  fused.part_count = static_cast<int>(sizes->size());
+inline Outputs describe_outputs(const Conv& conv, Fusion fusion, const std::optional<Sizes>& sizes,
+                                const std::optional<Sizes>& head_sizes, double eps) {
+  Outputs outputs = {fusion, {{{}, conv.channels}}, 1, static_cast<float>(eps)};
+  if (!sizes || sizes->empty()) return outputs;
+  require(traits_of(fusion).has_parts && sizes->size() <= kMaxParts);
+  require(head_sizes && head_sizes->size() == sizes->size());
+  outputs.part_count = static_cast<int>(sizes->size());
   int64_t channels_left = conv.channels;
-  for (int i = 0; i < fused.part_count; ++i) {
-    fused.parts[i] = {{}, (*sizes)[i], (*head_sizes)[i]};
-    require(fused.parts[i].channels > 0 && fused.parts[i].channels <= channels_left);
-    channels_left -= fused.parts[i].channels;
+  for (int i = 0; i < outputs.part_count; ++i) {
+    outputs.parts[i] = {{}, (*sizes)[i], (*head_sizes)[i]};
+    require(outputs.parts[i].channels > 0 && outputs.parts[i].channels <= channels_left);
+    channels_left -= outputs.parts[i].channels;
   }
   require(channels_left == 0);
-  return fused;
+  return outputs;
 }
 
 }  // namespace causal_conv1d::ops

@@ -38,7 +38,7 @@ Tensor plain_forward(const Tensor& x, const Tensor& weight, const OptionalTensor
 
   TorchContext context(arguments.x);
   Tensor out = context.empty_like(arguments.x);
-  causal_conv1d::forward(conv, unfused(conv, Argument(out).view()), final_states, context);
+  causal_conv1d::forward(conv, one_output(conv, Argument(out).view()), final_states, context);
   return out;
 }
 
@@ -53,7 +53,7 @@ Tensor plain_update(const Tensor& x, const Tensor& conv_state, const Tensor& wei
 
   TorchContext context(arguments.x);
   Tensor out = context.empty_like(arguments.x);
-  causal_conv1d::update(conv, unfused(conv, Argument(out).view()), context);
+  causal_conv1d::update(conv, one_output(conv, Argument(out).view()), context);
   return out;
 }
 
@@ -78,14 +78,14 @@ Tensors forward(const Tensor& x, const Tensor& weight, const OptionalTensor& bia
   const Argument& initial =
       describe_sequences(conv, arguments, seq_idx, cu_seqlens, initial_states);
   View final_states = arguments.written(final_states_out, states_shape(conv), {&initial}).view();
-  Fused fused = describe_fusion(conv, fusion_of(fusion), sizes, head_sizes, eps);
+  Outputs outputs = describe_outputs(conv, fusion_of(fusion), sizes, head_sizes, eps);
 
   OptionalTensor made_states;
   Tensors results =
-      run_into(std::move(outs), /*may_be_x=*/false, arguments, conv, fused, [&](auto& context) {
+      run_into(std::move(outs), /*may_be_x=*/false, arguments, conv, outputs, [&](auto& context) {
         if (final_dtype) made_states = new_states(conv, torch_dtype(*final_dtype), context);
         if (final_dtype) final_states = Argument(*made_states).view();
-        return causal_conv1d::forward(conv, fused, final_states, context);
+        return causal_conv1d::forward(conv, outputs, final_states, context);
       });
   if (made_states && !results.empty()) results.push_back(std::move(*made_states));
   return results;
@@ -105,16 +105,16 @@ Tensors backward(const Tensor& x, const Tensor& weight, const OptionalTensor& bi
   Conv conv = describe_conv(arguments, weight, bias, activation, dilation, fusion_of(fusion));
   const Argument& initial =
       describe_sequences(conv, arguments, seq_idx, cu_seqlens, initial_states);
-  Fused fused = describe_fusion(conv, fusion_of(fusion), sizes, head_sizes, eps);
-  describe_parts(conv, fused, arguments.x, douts,
+  Outputs outputs = describe_outputs(conv, fusion_of(fusion), sizes, head_sizes, eps);
+  describe_parts(conv, outputs, arguments.x, douts,
                  [&](const Tensor& dout, Sizes shape) -> const Argument& {
                    return arguments.read(dout, shape);
                  });
   Gradients gradients;
-  gradients.dout = fused.parts[0].view;
+  gradients.dout = outputs.parts[0].view;
   gradients.dfinal = arguments.read(dfinal_states, states_shape(conv)).view();
   require(!dx || arguments.written(*dx, arguments.x.sizes).dtype == arguments.x.dtype);
-  if (!may_have_kernel(conv, fused)) return {};
+  if (!may_have_kernel(conv, outputs)) return {};
 
   TorchContext context(arguments.x);
   Tensors results;
@@ -125,7 +125,7 @@ Tensors backward(const Tensor& x, const Tensor& weight, const OptionalTensor& bi
   if (with_dinitial)
     gradients.dinitial =
         add(new_states(conv, (initial ? initial : arguments.x).dtype, context)).view();
-  if (!causal_conv1d::backward(conv, fused, gradients, context)) results.clear();
+  if (!causal_conv1d::backward(conv, outputs, gradients, context)) results.clear();
   return results;
 }
 
@@ -139,9 +139,10 @@ Tensors update(const Tensor& x, const Tensor& conv_state, const Tensor& weight,
   Conv conv = describe_conv(arguments, weight, bias, activation, dilation, fusion_of(fusion));
   conv.states.ring_position = arguments.read(cache_seqlens, {conv.sequences}).indices();
   describe_pool(conv, arguments, conv_state, slots);
-  Fused fused = describe_fusion(conv, fusion_of(fusion), sizes, head_sizes, eps);
-  return run_on_pool(pad_slot_id, std::move(outs), /*may_be_x=*/true, arguments, conv, fused,
-                     [&](Context& context) { return causal_conv1d::update(conv, fused, context); });
+  Outputs outputs = describe_outputs(conv, fusion_of(fusion), sizes, head_sizes, eps);
+  return run_on_pool(
+      pad_slot_id, std::move(outs), /*may_be_x=*/true, arguments, conv, outputs,
+      [&](Context& context) { return causal_conv1d::update(conv, outputs, context); });
 }
 
 constexpr char kPrefill[] =
@@ -159,9 +160,10 @@ Tensors prefill(const Tensor& x, const Tensor& conv_state, const Tensor& weight,
   cut_into_sequences(conv, arguments, cu_seqlens);
   conv.states.has_values = arguments.read(has_initial_state, {conv.sequences}).flags();
   describe_pool(conv, arguments, conv_state, slots);
-  Fused fused = describe_fusion(conv, fusion_of(fusion), sizes, head_sizes, eps);
-  return run_on_pool(pad_slot_id, std::move(outs), /*may_be_x=*/false, arguments, conv, fused,
-                     [&](Context& context) { return causal_conv1d::update(conv, fused, context); });
+  Outputs outputs = describe_outputs(conv, fusion_of(fusion), sizes, head_sizes, eps);
+  return run_on_pool(
+      pad_slot_id, std::move(outs), /*may_be_x=*/false, arguments, conv, outputs,
+      [&](Context& context) { return causal_conv1d::update(conv, outputs, context); });
 }
 
 constexpr char kDraft[] =
@@ -196,10 +198,10 @@ Tensors draft(const Tensor& x, const Tensor& conv_state, const Tensor& weight,
   require(std::max({conv.length, conv.sequences, history_at_front ? 0 : conv.states.columns}) <=
           kMaxDraftSize);
   require(!keeps_every_token(drafts) || cu_seqlens || conv.length <= spare_columns(conv) + 1);
-  Fused fused = describe_fusion(conv, fusion_of(fusion), sizes, head_sizes, eps);
+  Outputs outputs = describe_outputs(conv, fusion_of(fusion), sizes, head_sizes, eps);
   return run_on_pool(
-      pad_slot_id, std::move(outs), /*may_be_x=*/true, arguments, conv, fused,
-      [&](Context& context) { return causal_conv1d::draft(conv, drafts, fused, context); });
+      pad_slot_id, std::move(outs), /*may_be_x=*/true, arguments, conv, outputs,
+      [&](Context& context) { return causal_conv1d::draft(conv, drafts, outputs, context); });
 }
 
 constexpr char kVarlenStates[] =

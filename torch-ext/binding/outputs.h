@@ -9,35 +9,36 @@ namespace causal_conv1d::ops {
 using Tensors = std::vector<Tensor>;
 
 // False where no kernel could serve the call, which saves allocating its results.
-inline bool may_have_kernel(const Conv& conv, const Fused& fused) {
-  return fused.fusion == Fusion::kNone ||
+inline bool may_have_kernel(const Conv& conv, const Outputs& outputs) {
+  return outputs.fusion == Fusion::kNone ||
          (conv.x && conv.x.channel_stride == 1 && conv.x.dtype != DType::kFloat32);
 }
 
 // Gives each part the view of its tensor. `take(tensor, shape)` reads or writes that.
 template <typename Take>
-void describe_parts(const Conv& conv, Fused& fused, const Argument& x, const Tensors& tensors,
+void describe_parts(const Conv& conv, Outputs& outputs, const Argument& x, const Tensors& tensors,
                     Take take) {
-  require(static_cast<int>(tensors.size()) == fused.part_count);
-  for (int i = 0; i < fused.part_count; ++i) {
-    const int64_t shape[] = {conv.batch_size, fused.parts[i].channels, conv.length};
+  require(static_cast<int>(tensors.size()) == outputs.part_count);
+  for (int i = 0; i < outputs.part_count; ++i) {
+    const int64_t shape[] = {conv.batch_size, outputs.parts[i].channels, conv.length};
     const Argument& argument = take(tensors[i], Sizes(shape, x.rank()));
     require(argument.dtype == x.dtype);
-    fused.parts[i].view = argument.view();
+    outputs.parts[i].view = argument.view();
   }
 }
 
 // A fused call's are dense and channel-last.
-inline Tensors new_parts(const Conv& conv, Fused& fused, const Argument& x, TorchContext& context) {
+inline Tensors new_parts(const Conv& conv, Outputs& outputs, const Argument& x,
+                         TorchContext& context) {
   Tensors parts;
-  for (int i = 0; i < fused.part_count; ++i) {
-    const int64_t channels = fused.parts[i].channels;
+  for (int i = 0; i < outputs.part_count; ++i) {
+    const int64_t channels = outputs.parts[i].channels;
     const int64_t shape[] = {conv.batch_size, channels, conv.length};
     const int64_t strides[] = {conv.length * channels, 1, channels};
-    parts.push_back(fused.fusion == Fusion::kNone
+    parts.push_back(outputs.fusion == Fusion::kNone
                         ? context.empty_like(x)
                         : context.empty(Sizes(shape, x.rank()), Sizes(strides, x.rank()), x.dtype));
-    fused.parts[i].view = Argument(parts.back()).view();
+    outputs.parts[i].view = Argument(parts.back()).view();
   }
   return parts;
 }
@@ -52,29 +53,29 @@ inline Tensor new_states(const Conv& conv, int32_t dtype, TorchContext& context)
 // Returns the outputs, given or new, or nothing if `launch(context)` declines the call.
 template <typename Launch>
 Tensors run_into(std::optional<Tensors> outs, bool may_be_x, Arguments& arguments, const Conv& conv,
-                 Fused& fused, Launch launch) {
+                 Outputs& outputs, Launch launch) {
   const Argument& x = arguments.x;
-  may_be_x &= fused.fusion != Fusion::kSplit && slices_of(fused.fusion) == 1;
+  may_be_x &= traits_of(outputs.fusion).out_may_be_x();
   if (outs) {
-    describe_parts(conv, fused, x, *outs, [&](const Tensor& out, Sizes shape) -> const Argument& {
+    describe_parts(conv, outputs, x, *outs, [&](const Tensor& out, Sizes shape) -> const Argument& {
       return arguments.written(out, shape, {may_be_x ? &x : nullptr});
     });
   }
-  if (!may_have_kernel(conv, fused)) return {};
+  if (!may_have_kernel(conv, outputs)) return {};
   TorchContext context(x);
-  if (!outs) outs = new_parts(conv, fused, x, context);
+  if (!outs) outs = new_parts(conv, outputs, x, context);
   return launch(context) ? std::move(*outs) : Tensors{};
 }
 
 // The same for a call on a pool.
 template <typename Launch>
 Tensors run_on_pool(int64_t pad_slot_id, std::optional<Tensors> outs, bool may_be_x,
-                    Arguments& arguments, Conv& conv, Fused& fused, Launch launch) {
+                    Arguments& arguments, Conv& conv, Outputs& outputs, Launch launch) {
   conv.states.pad_slot = pad_slot_id;
   conv.keeps_padding = outs.has_value();
   // The kernels look for padding only among given slots.
   const bool has_kernel = pad_slot_id < 0 || conv.states.slot_of;
-  return run_into(std::move(outs), may_be_x, arguments, conv, fused,
+  return run_into(std::move(outs), may_be_x, arguments, conv, outputs,
                   [&](Context& context) { return has_kernel && launch(context); });
 }
 

@@ -19,11 +19,11 @@ struct Args {
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads) copy_dout_kernel(const Args args) {
-  // The extra word puts each row in other banks.
+  // The extra word in each row avoids bank conflicts.
   __shared__ T tile[kTileSize][kTileSize + 4 / sizeof(T)];
-  const uint32_t band = args.inner_tiles.quotient(blockIdx.x);
-  const int64_t batch = args.outer_tiles.quotient(band);
-  const int64_t outer = int64_t{args.outer_tiles.remainder(band)} * kTileSize;
+  const uint32_t tile_row = args.inner_tiles.quotient(blockIdx.x);
+  const int64_t batch = args.outer_tiles.quotient(tile_row);
+  const int64_t outer = int64_t{args.outer_tiles.remainder(tile_row)} * kTileSize;
   const int64_t inner = int64_t{args.inner_tiles.remainder(blockIdx.x)} * kTileSize;
   const int outer_count = static_cast<int>(min(args.outer_size - outer, int64_t{kTileSize}));
   const int inner_count = static_cast<int>(min(args.inner_size - inner, int64_t{kTileSize}));

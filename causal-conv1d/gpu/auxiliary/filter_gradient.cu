@@ -1,5 +1,5 @@
-// Adds up the splits' partial sums. A block owns a few neighbouring (term, channel) columns, and
-// its threads share the splits. It reads little and from L2, so latency is all that it costs.
+// Adds up the bands' partial sums. A block owns a few neighbouring (term, channel) columns, and
+// its threads share the bands. It reads little and from L2, so latency is all that it costs.
 #include "../common/filter_gradient.h"
 
 namespace causal_conv1d::gpu {
@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kThreads) filter_gradient_kernel(const Args ar
       int64_t{blockIdx.x} << args.column_bits | (threadIdx.x & ((1 << args.column_bits) - 1));
   const int rank = threadIdx.x >> args.column_bits, ranks = kThreads >> args.column_bits;
   const float* source = gradient.partial_sums + rank * columns + column;
-  int left = column < columns ? static_cast<int>(gradient.splits) - rank : 0;
+  int left = column < columns ? static_cast<int>(gradient.bands) - rank : 0;
   const int term = static_cast<int>(column / gradient.channels);
   const int64_t channel = column - term * gradient.channels;
   pdl_wait();
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kThreads) filter_gradient_kernel(const Args ar
 
 template <>
 void launch(const ReduceFilterGradient& plan, const Call& call, const Workspace& workspace) {
-  const Args args = {{call, plan.splits, workspace}, plan.column_bits};
+  const Args args = {{call, plan.bands, workspace}, plan.column_bits};
   launch_instance(plan, args, workspace, [](auto) { return filter_gradient_kernel; });
 }
 

@@ -1,8 +1,7 @@
-// Turns wrong offsets into NaN, for the main kernels that search `cu_seqlens` and never see it
-// whole.
+// Turns wrong offsets into NaN, for main kernels that only binary-search `cu_seqlens`.
 //
-// A prefill's offsets are repaired beforehand, by one block, since it must leave its pool alone and
-// bear stale offsets. Other calls may have very many, which a few blocks check afterwards.
+// One block repairs a prefill's offsets beforehand, as wrong ones must not change its pool and
+// stale ones are allowed. Other calls may have very many, which a few blocks check afterwards.
 #include "../common/element.h"
 #include "../common/launch.h"
 #include "../common/padding.h"
@@ -43,7 +42,7 @@ __global__ void __launch_bounds__(kThreads) repair_offsets_kernel(const RepairAr
 
 struct CheckArgs {
   Conv conv;
-  Fused outputs;
+  Outputs outputs;
   View final_states;
 };
 
@@ -84,7 +83,7 @@ void launch(const RepairOffsets& plan, const Call& call, const Workspace& worksp
 
 template <>
 void launch(const CheckOffsets& plan, const Call& call, const Workspace& workspace) {
-  CheckArgs args = {call.conv, call.fused, call.final_states};
+  CheckArgs args = {call.conv, call.outputs, call.final_states};
   if (!call.is_fused()) args.outputs.parts[0] = {call.out, call.conv.channels};
   launch_instance(plan, args, workspace, [](auto) { return check_offsets_kernel; });
 }

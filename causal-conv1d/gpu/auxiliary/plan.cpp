@@ -1,6 +1,6 @@
 #include "plan.h"
 
-#include "../fusion/plan.h"
+#include "../common/layout.h"
 
 namespace causal_conv1d::gpu {
 
@@ -74,32 +74,32 @@ FindUnpaddedLengths FindUnpaddedLengths::plan(const Conv& conv) {
   return launch;
 }
 
-ReduceFilterGradient ReduceFilterGradient::plan(const Conv& conv, int64_t splits,
+ReduceFilterGradient ReduceFilterGradient::plan(const Conv& conv, int64_t bands,
                                                 const Device& device, const Tuning& tuning) {
   const int64_t sums = (conv.filter.width + 1) * conv.channels;
   const int64_t resident_threads =
       int64_t{device.sm_count} * tuning.resident.filter_gradient * kThreads;
   // Threads share a sum until they half fill the card, or each can load its part at once.
   const int64_t sharing =
-      std::min(ceil_div(splits, kPartialSumsInFlight), resident_threads / (2 * sums));
+      std::min(ceil_div(bands, kPartialSumsInFlight), resident_threads / (2 * sums));
   ReduceFilterGradient launch;
   launch.keys = {conv.x.dtype};
-  launch.splits = splits;
+  launch.bands = bands;
   launch.column_bits = kThreadBits - ceil_log2(sharing, kThreads / 2);
   launch.blocks = ceil_div(sums, 1 << launch.column_bits);
-  launch.scratch_bytes = splits * sums * sizeof(float);
+  launch.scratch_bytes = bands * sums * sizeof(float);
   return launch;
 }
 
 StateGradients StateGradients::plan(const Conv& conv) {
   StateGradients launch;
   Filter& filter = launch.filter = conv.filter;
-  // With no tokens only the history matters, and two taps stand in for a filter of any width.
+  // With no tokens only the history matters, and two dilated taps can replace a wider filter.
   if (token_count(conv) == 0 && filter.width > 2) {
     filter.dilation = filter.history();
     filter.width = 2;
   }
-  launch.keys = {conv.x.dtype, filter.width <= kNarrowWindow ? kNarrowWindow : kWidestWindow};
+  launch.keys = {conv.x.dtype, filter.width <= kNarrowStencil ? kNarrowStencil : kWidestStencil};
   launch.grid = ItemGrid(conv.channels, kThreads);
   launch.blocks = launch.grid.blocks(2 * conv.sequences * filter.dilation);
   return launch;
@@ -107,9 +107,9 @@ StateGradients StateGradients::plan(const Conv& conv) {
 
 SaveStates SaveStates::plan(const Call& call) {
   const Conv& conv = call.conv;
-  const Fusion fusion = call.fused.fusion;
+  const Fusion fusion = call.fusion();
   SaveStates launch;
-  launch.keys = {conv.x.dtype, has_prologue(fusion) ? fusion : Fusion::kNone};
+  launch.keys = {conv.x.dtype, traits_of(fusion).has_prologue ? fusion : Fusion::kNone};
   launch.grid = ItemGrid(conv.channels, kThreads);
   launch.blocks = launch.grid.blocks(conv.sequences);
   return launch;

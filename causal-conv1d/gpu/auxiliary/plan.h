@@ -14,7 +14,7 @@ struct CopyDout : Launch {
   static constexpr int kTileSize = kCopyTileSize;
 
   View source;
-  View copy;  // until the scratch exists, its data is an address that is aligned as that will be
+  View copy;  // its data is a dummy with the scratch's alignment, until the scratch exists
   bool to_channel_last = false;
   FastDivmod channel_tiles, token_tiles;
   int64_t scratch_bytes = 0;
@@ -39,8 +39,8 @@ struct TapMasks {
   }
 };
 
-// From `seq_idx` or `cu_seqlens`, for up to 8 taps. A reach mask looks the other way: bit `lag`
-// tells whether a token counts in the output that has it at that tap.
+// From `seq_idx` or `cu_seqlens`, for up to 8 taps. A reach mask is for the backward: bit `lag`
+// tells whether the output `lag` taps later reads this token.
 struct MakeTapMasks : Launch {
   static constexpr const char* kName = "tap_masks";
   static constexpr const char* kKeyNames = "reach";
@@ -94,17 +94,17 @@ struct FindUnpaddedLengths : Launch {
   static FindUnpaddedLengths plan(const Conv& conv);
 };
 
-// Adds up the partial sums that a backward's splits leave in scratch.
+// Adds up the partial sums that a backward's bands leave in scratch.
 struct ReduceFilterGradient : Launch {
   static constexpr const char* kName = "filter_gradient";
   static constexpr const char* kKeyNames = "";
   using Compiled = InstanceList<Instance<kAnyType>>;
 
-  int64_t splits = 0;
-  int column_bits = 0;  // a block has 2^column_bits sums, and its other threads share the splits
+  int64_t bands = 0;
+  int column_bits = 0;  // a block has 2^column_bits sums, and its other threads share the bands
   int64_t scratch_bytes = 0;
 
-  static ReduceFilterGradient plan(const Conv& conv, int64_t splits, const Device& device,
+  static ReduceFilterGradient plan(const Conv& conv, int64_t bands, const Device& device,
                                    const Tuning& tuning);
 };
 
@@ -113,7 +113,7 @@ struct StateGradients : Launch {
   static constexpr const char* kName = "state_gradients";
   static constexpr const char* kKeyNames = "taps";
   using Compiled =
-      InstanceList<Instance<kAnyType, kNarrowWindow>, Instance<kAnyType, kWidestWindow>>;
+      InstanceList<Instance<kAnyType, kNarrowStencil>, Instance<kAnyType, kWidestStencil>>;
 
   Filter filter;
   ItemGrid grid;

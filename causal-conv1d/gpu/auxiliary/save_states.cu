@@ -2,7 +2,7 @@
 // one channel of one sequence, and moves an element at a time.
 #include "../common/indexing.h"
 #include "../common/launch.h"
-#include "../fusion/seam.h"
+#include "../fusion/hooks.h"
 
 namespace causal_conv1d::gpu {
 namespace {

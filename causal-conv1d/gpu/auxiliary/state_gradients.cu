@@ -1,10 +1,10 @@
 // The gradients that involve states. A thread owns one channel and one phase of the dilation at one
-// end of a sequence, and slides a window over the few outputs there. At the start that gives
+// end of a sequence, and slides a stencil over the few outputs there. At the start that gives
 // `dinitial`. At the end it works `dx` out again, so that adding `dfinal` costs no second rounding.
 #include "../common/element.h"
 #include "../common/indexing.h"
 #include "../common/launch.h"
-#include "../common/window.h"
+#include "../common/stencil.h"
 
 namespace causal_conv1d::gpu {
 namespace {
@@ -42,13 +42,13 @@ __global__ void __launch_bounds__(kThreads) state_gradients_kernel(const Args ar
       douts[i] = load(gradients.dout, sequence.batch, channel, sequence.begin + position,
                       position >= 0 && position < sequence.length);
   }
-  GradientWindow<kTaps, 1> window = {};
-  window.filter.load_strided(conv.filter, args.layout.taps, channel);
+  GradientStencil<kTaps, 1> stencil = {};
+  stencil.filter.load_strided(conv.filter, args.layout.taps, channel);
 
   float results[kOutputs];
 #pragma unroll
   for (int i = -kOutputs; i < kOutputs; ++i) {
-    window.push(&inputs[kOutputs + i]);
+    stencil.push(&inputs[kOutputs + i]);
     if (i < 0) continue;
     const int64_t position = first + i * dilation;
     TapMask taps = position >= 0 && position < sequence.length ? args.layout.taps : 0;
@@ -56,15 +56,15 @@ __global__ void __launch_bounds__(kThreads) state_gradients_kernel(const Args ar
     for (int lag = 0; conv.seq_idx && taps >> lag != 0; ++lag) {
       if (!same_id(conv, sequence.batch, position - lag * dilation, position)) taps &= ~(1 << lag);
     }
-    window.step(conv.filter.activation, taps, &douts[i], false, [](auto&...) {});
-    results[i] = window.dinputs[kTaps - 1][0];
+    stencil.step(conv.filter.activation, taps, &douts[i], false, [](auto&...) {});
+    results[i] = stencil.dinputs[kTaps - 1][0];
   }
 #pragma unroll
   for (int i = 0; i < kOutputs; ++i) {
     const int64_t position = first + (at_end ? i : i - kOutputs) * dilation;
     if (at_end ? position >= 0 && position >= sequence.length - history : position >= -history) {
       store_input_gradient(conv, gradients, sequence, channel, position,
-                           at_end ? window.dinputs[kOutputs - 1 - i][0] : results[i]);
+                           at_end ? stencil.dinputs[kOutputs - 1 - i][0] : results[i]);
     }
   }
 }

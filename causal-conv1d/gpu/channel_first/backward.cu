@@ -1,10 +1,10 @@
-// A block owns one split of a few channels, and goes through it from its last tokens to its first.
+// A block owns one band of a few channels, and goes through it from its last tokens to its first.
 // In each round a thread takes one vector, which pipeline.h has prefetched. Reads `x` and `dout`
 // once and writes `dx` once.
 //
 // A round has two phases. First a thread works out its vector's dsums, the gradients before the
 // activation, and shares the first few. After a barrier it turns its own and those of the later
-// tokens into `dx`. Those belong to this round or to the one before, so they are there by then.
+// tokens into `dx`. Rounds run backward, so the later tokens' dsums are already shared.
 #include "../common/filter_gradient.h"
 #include "pipeline.h"
 
@@ -37,11 +37,11 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads,
   pdl_wait();
   pdl_launch_dependents();
 
-  const ChannelSplit<T, kTaps, kAligned> split(conv, args.tiling);
-  Pipeline pipeline(split, x, dout);
-  SharedDsums* own_dsums = split.template own_part_of<kDepth>(all_dsums);
+  const ChannelBand<T, kTaps, kAligned> band(conv, args.tiling);
+  Pipeline pipeline(band, x, dout);
+  SharedDsums* own_dsums = band.template own_part_of<kDepth>(all_dsums);
   const auto shared_dsums = [&](int index) {
-    return own_dsums + split.template slot<kDepth>(index);
+    return own_dsums + band.template slot<kDepth>(index);
   };
   VecGradients<T, kTaps> gradients;
   load_filter<kPath>(gradients, conv, args.layout, channel);
@@ -52,14 +52,14 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads,
     const auto [batch, first] = place;
     masks = {args.masks, batch, first};
     const auto inputs = inputs_of<kPath>(x_vec, conv, batch, channel, first, first < kTaps - 1);
-    gradients.find_dsums(inputs, dout_vec, masks, split.bounds(place), split.owns(index), dsums);
+    gradients.find_dsums(inputs, dout_vec, masks, band.bounds(place), band.owns(index), dsums);
     SharedDsums shared;
     copy_bytes<sizeof(shared)>(&shared, dsums);
     shared.store(shared_dsums(index));
   };
   const auto store_dx = [&](int index, VecPlace place) {
-    if (!split.owns(index)) return;
-    const VecBounds bounds = split.bounds(place);
+    if (!band.owns(index)) return;
+    const VecBounds bounds = band.bounds(place);
     SharedDsums later[kHalo] = {};
 #pragma unroll
     for (int n = 0; n < kHalo; ++n) {
@@ -88,8 +88,8 @@ template <>
 void launch(const ChannelFirstBackward& plan, const Call& call, const Workspace& workspace) {
   const Filter& filter = call.conv.filter;
   const Args args = {
-      call.conv,           {filter, filter.dilation}, workspace.tap_masks,           plan.tiling,
-      call.gradients.dout, call.gradients.dx,         {call, plan.splits, workspace}};
+      call.conv,           {filter, filter.dilation}, workspace.tap_masks,          plan.tiling,
+      call.gradients.dout, call.gradients.dx,         {call, plan.bands, workspace}};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
     return channel_first_backward_kernel<TypeOf<decltype(type)>, keys...>;
   });

@@ -30,9 +30,8 @@ struct VecWithHistory {
     }
   }
 
-  // A scheduling hint, for where the inputs are first needed. The filter reaches only half of the
-  // oldest word. Left alone, a compiler extracts that half right after its load, so each load waits
-  // for the one before.
+  // Call it where the inputs are first needed. The filter reaches only half of the oldest word. A
+  // compiler would extract that half right after its load, and so stall before the next load.
   CONV_DEVICE void delay_unpacking() {
     if constexpr (sizeof(T) == 2) {
       static_assert(kTaps % 2 == 0);

@@ -16,7 +16,7 @@ int64_t vecs_per_sequence(const Conv& conv) {
 bool fits_vectors(const Conv& conv, std::initializer_list<View> views) {
   constexpr int64_t kMaxIndex = 1 << 30;  // the kernels count in 32 bits
   const int size = vec_size(conv);
-  if (conv.filter.history() >= kWidestWindow) return false;
+  if (conv.filter.history() >= kWidestStencil) return false;
   if (is_varlen(conv) && conv.filter.dilation > 1) return false;
   if (conv.batch_size * (conv.length + 2 * size) > kMaxIndex) return false;
   if (conv.batch_size * conv.channels * vecs_per_sequence(conv) > INT32_MAX) return false;
@@ -37,28 +37,28 @@ Path path_of(const Conv& conv) {
 
 ChannelFirstBackward::Tiling backward_tiling(const Conv& conv, int taps, const Device& device,
                                              const Tuning& tuning) {
-  const int blocks_per_sm = tuning.resident.channel_first_backward[taps / kNarrowWindow - 1];
+  const int blocks_per_sm = tuning.resident.channel_first_backward[taps / kNarrowStencil - 1];
   const int64_t wave = int64_t{device.sm_count} * blocks_per_sm;
   const int max_rounds =
-      taps <= kWideWindow ? tuning.max_split_rounds : tuning.max_wide_split_rounds;
+      taps <= kWideStencil ? tuning.max_band_rounds : tuning.max_wide_band_rounds;
   const int64_t sequence_vecs = vecs_per_sequence(conv), vecs = conv.batch_size * sequence_vecs;
 
   // A small input gives each thread fewer vectors, so that it still fills the card.
   const int64_t thread_vecs =
       std::clamp<int64_t>(vecs * conv.channels / kThreads / wave, 1, max_rounds);
-  // A short sequence lies next to those of other channels, and so should its threads.
+  // Short sequences of neighbouring channels adjoin in memory, so few lanes each stay coalesced.
   const int64_t max_lanes = sequence_vecs < tuning.short_sequence_vecs ? sequence_vecs : kThreads;
   // A vector's history must lie in its own round or in the coming one.
   const int64_t min_lanes = ceil_div(taps - 1, vec_size(conv));
   const int64_t lanes = std::max(std::min(ceil_div(vecs, thread_vecs), max_lanes), min_lanes);
   const ChannelGrid grid(conv, ceil_log2(lanes, kThreads));
 
-  // The splits fill whole waves of blocks, as nearly as they can.
+  // The bands fill whole waves of blocks, as nearly as they can.
   const int64_t all_rounds = ceil_div(vecs, 1 << grid.lane_bits), across = grid.blocks(1);
   const int64_t waves = ceil_div(all_rounds * across, max_rounds * wave);
-  const int64_t splits = std::max<int64_t>((waves * wave + across / 2) / across, 1);
-  int64_t rounds = ceil_div(all_rounds, splits);
-  // One split needs no second launch to add up its sums, and that is worth a few rounds.
+  const int64_t bands = std::max<int64_t>((waves * wave + across / 2) / across, 1);
+  int64_t rounds = ceil_div(all_rounds, bands);
+  // One band needs no second launch to add up its sums, and that is worth a few rounds.
   const int launch_rounds = conv.x.dtype == DType::kFloat32 ? tuning.float_second_launch_rounds
                                                             : tuning.second_launch_rounds;
   if (all_rounds <= rounds + launch_rounds) rounds = all_rounds;
@@ -69,7 +69,7 @@ ChannelFirstBackward::Tiling backward_tiling(const Conv& conv, int taps, const D
 bool fits_staging(const Conv& conv, std::initializer_list<View> views) {
   // The masks take a thread for each token, and unmasked_taps needs two taps.
   if (conv.seq_idx ? token_count(conv) > INT32_MAX : conv.filter.width == 1) return false;
-  return conv.filter.width <= kWideWindow &&
+  return conv.filter.width <= kWideStencil &&
          std::all_of(views.begin(), views.end(),
                      [](const View& of) { return of.time_stride == 1; });
 }
@@ -82,7 +82,7 @@ Staged plan_staged(const Conv& conv, int halo, int max_tiles, int64_t min_blocks
   Staged launch;
   StagedTiling& tiling = launch.tiling;
   TileScheduler& scheduler = tiling.scheduler;
-  for (int lag = 0; lag < kWideWindow; ++lag)
+  for (int lag = 0; lag < kWideStencil; ++lag)
     tiling.distances[lag] = std::min(lag * conv.filter.dilation, conv.filter.history());
 
   const int extra = halo + kQuad - 1;  // a tile begins anywhere in its first quad
@@ -105,9 +105,9 @@ Staged plan_staged(const Conv& conv, int halo, int max_tiles, int64_t min_blocks
       std::clamp<int64_t>(tiles / min_blocks, 1, max_tiles * max_tokens / tiling.tile_tokens);
   scheduler.range_size = tiling.tile_tokens * static_cast<int>(block_tiles);
 
-  launch.keys = {conv.x.dtype, window_for(conv.filter.width), static_cast<bool>(conv.seq_idx)};
-  launch.splits = scheduler.ranges(conv);
-  launch.blocks = tiling.grid.blocks(launch.splits);
+  launch.keys = {conv.x.dtype, stencil_for(conv.filter.width), static_cast<bool>(conv.seq_idx)};
+  launch.bands = scheduler.ranges(conv);
+  launch.blocks = tiling.grid.blocks(launch.bands);
   launch.mask_spacing = conv.seq_idx ? 1 : 0;
   return launch;
 }
@@ -118,7 +118,7 @@ std::optional<ChannelFirstForward> ChannelFirstForward::plan(const Call& call, c
                                                              const Tuning& tuning) {
   const Conv& conv = call.conv;
   if (!fits_vectors(conv, {conv.x, call.out})) return {};
-  const int taps = window_for(conv.filter.history() + 1);
+  const int taps = stencil_for(conv.filter.history() + 1);
   const int64_t pairs = conv.batch_size * conv.channels, vecs = vecs_per_sequence(conv);
   // A small input gives each thread fewer vectors, so that it still fills the card.
   const int64_t filling =
@@ -144,14 +144,14 @@ std::optional<ChannelFirstBackward> ChannelFirstBackward::plan(const Call& call,
                                                                const Tuning& tuning) {
   const Conv& conv = call.conv;
   if (!fits_vectors(conv, {conv.x, call.gradients.dout, call.gradients.dx})) return {};
-  const int taps = window_for(conv.filter.history() + 1);
+  const int taps = stencil_for(conv.filter.history() + 1);
   const bool is_aligned = path_of(conv) == Path::kFast && conv.length % vec_size(conv) == 0 &&
                           vectorizes_time(conv.x, vec_size(conv));
   ChannelFirstBackward launch;
   launch.keys = {conv.x.dtype, taps, path_of(conv), is_aligned};
   const Tiling& tiling = launch.tiling = backward_tiling(conv, taps, device, tuning);
-  launch.splits = ceil_div(tiling.channel_vecs, tiling.split_rounds << tiling.grid.lane_bits);
-  launch.blocks = tiling.grid.blocks(launch.splits);
+  launch.bands = ceil_div(tiling.channel_vecs, tiling.band_rounds << tiling.grid.lane_bits);
+  launch.blocks = tiling.grid.blocks(launch.bands);
   launch.mask_spacing = is_varlen(conv) ? 1 : 0;
   return launch;
 }

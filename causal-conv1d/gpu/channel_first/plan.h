@@ -17,7 +17,7 @@ enum class Path {
   kMasked,    // packed sequences too, with no dilation
 };
 
-// The vectors that a forward thread takes. The wider the filter, the more pay for loading it.
+// The vectors that a forward thread takes. A wider filter takes more to amortise its load.
 CONV_INLINE constexpr int max_thread_vecs(int taps, Path path) {
   return path == Path::kFast ? kFastThreadVecs : taps;
 }
@@ -26,7 +26,7 @@ CONV_INLINE constexpr int max_thread_vecs(int taps, Path path) {
 struct ChannelFirstForward : MainLaunch {
   static constexpr const char* kName = "channel_first_forward";
   static constexpr Options kSupports = kDilation | kSeqIdx | kCuSeqlens | kStates | kRing;
-  // Here a window has a tap for every lag, and dilation leaves holes in it.
+  // Here a stencil has a tap for every lag, and dilation leaves holes in it.
   static constexpr const char* kKeyNames = "taps path";
   using Compiled =
       InstanceList<Instance<kAnyType, 4, Path::kFast>, Instance<kAnyType, 4, Path::kUnmasked>,
@@ -48,7 +48,7 @@ struct ChannelFirstForward : MainLaunch {
 struct ChannelFirstBackward : MainLaunch {
   static constexpr const char* kName = "channel_first_backward";
   static constexpr Options kSupports = kDilation | kSeqIdx | kCuSeqlens | kStates;
-  // Aligned sequences are whole vectors.
+  // With `aligned`, every sequence starts and ends on a vector's boundary.
   static constexpr const char* kKeyNames = "taps path aligned";
   using Compiled = InstanceList<
       Instance<kAnyType, 4, Path::kFast, true>, Instance<kAnyType, 4, Path::kFast, false>,
@@ -56,22 +56,22 @@ struct ChannelFirstBackward : MainLaunch {
       Instance<kAnyType, 12, Path::kUnmasked, false>, Instance<kAnyType, 4, Path::kMasked, false>,
       Instance<kAnyType, 8, Path::kMasked, false>>;
 
-  // A channel's vectors are numbered through the whole batch, and cut into splits. In a round, each
+  // A channel's vectors are numbered through the whole batch, and cut into bands. In a round, each
   // of the channel's lanes takes one.
   struct Tiling {
     ChannelGrid grid;
     int length;
     FastDivmod sequence_vecs;
     int channel_vecs;
-    int split_rounds;
+    int band_rounds;
   } tiling;
 
   static std::optional<ChannelFirstBackward> plan(const Call&, const Device&, const Tuning&);
 };
 
-// The staged kernels take what those leave: up to 8 taps at any dilation, tensors that are aligned
-// unlike each other, and varlen batches with states. A block owns a few channels over a range of
-// the scheduler, and goes through it tile by tile.
+// The staged kernels take the other channel-first calls: up to 8 taps at any dilation, tensors that
+// are aligned unlike each other, and varlen batches with states. A block owns a few channels over a
+// range of the scheduler, and goes through it tile by tile.
 //
 // A channel has whole groups of lanes. A thread's accesses are a group apart, so their offsets are
 // constants. A group need not be a warp.
@@ -80,8 +80,7 @@ constexpr int kQuad = 4;  // elements in one load
 constexpr int kLaneElements = kLaneQuads * kQuad;
 
 struct StagedTiling {
-  int distances[kWideWindow];  // of each lag's input. A tap that the filter lacks repeats its
-                               // oldest.
+  int distances[kWideStencil];  // in tokens, by lag. Lags past the filter repeat the oldest
   ChannelGrid grid;
   TileScheduler scheduler;
   int tile_tokens;

@@ -15,33 +15,33 @@ struct Args {
   FilterGradient filter_gradient;
 };
 
-// The gradient of the sum at the window's newest input.
+// The gradient of the sum at the stencil's newest input.
 template <int kTaps>
-CONV_DEVICE float dsum_of(const Window<kTaps, 1>& window, Activation activation, TapMask taps,
+CONV_DEVICE float dsum_of(const Stencil<kTaps, 1>& stencil, Activation activation, TapMask taps,
                           float dout) {
   float sums[1];
-  window.sum(taps, sums);
+  stencil.sum(taps, sums);
   return activation_gradient<Math>(activation, sums[0], dout);
 }
 
 // The rows of `dfilter` are the weights by lag, and then the bias.
 template <int kTaps>
-CONV_DEVICE void add_to_filter(float (&dfilter)[kTaps + 1][1], const Window<kTaps, 1>& window,
+CONV_DEVICE void add_to_filter(float (&dfilter)[kTaps + 1][1], const Stencil<kTaps, 1>& stencil,
                                TapMask taps, float dsum) {
-  if (counts(taps, 0)) dfilter[kTaps][0] += dsum;
+  if (has_tap(taps, 0)) dfilter[kTaps][0] += dsum;
 #pragma unroll
   for (int lag = 0; lag < kTaps; ++lag) {
-    if (counts(taps, lag)) dfilter[lag][0] = fmaf(window.inputs[lag][0], dsum, dfilter[lag][0]);
+    if (has_tap(taps, lag)) dfilter[lag][0] = fmaf(stencil.inputs[lag][0], dsum, dfilter[lag][0]);
   }
 }
 
-// An input's gradient, from a window over the gradients of the sums that it may reach.
+// An input's gradient, from a stencil over the gradients of the sums that it may reach.
 template <int kTaps>
-CONV_DEVICE float dinput_of(const Window<kTaps, 1>& dsums, TapMask reach) {
+CONV_DEVICE float dinput_of(const Stencil<kTaps, 1>& dsums, TapMask reach) {
   float sum = 0.0f;
 #pragma unroll
   for (int lag = 0; lag < kTaps; ++lag) {
-    if (counts(reach, lag)) sum = fmaf(dsums.filter.weights[lag][0], dsums.inputs[lag][0], sum);
+    if (has_tap(reach, lag)) sum = fmaf(dsums.filter.weights[lag][0], dsums.inputs[lag][0], sum);
   }
   return sum;
 }
@@ -66,25 +66,25 @@ __global__ void __launch_bounds__(kThreads) staged_backward_kernel(const Args ar
     __syncthreads();
 
     const auto masks = thread.masks_from(args.staged.masks, sequence, first);
-    const auto window_at = [&](int i) { return thread.window_at(inputs + history + i, -1); };
+    const auto stencil_at = [&](int i) { return thread.stencil_at(inputs + history + i, -1); };
     with_activation(conv.filter.activation, [&](Activation activation) {
       thread.generate(dsums, count, [&](int i) {
-        const auto window = window_at(i);
+        const auto stencil = stencil_at(i);
         const TapMask taps = masks(i);
-        const float dsum = dsum_of(window, activation, taps, dsums[i]);
-        add_to_filter(dfilter, window, taps, dsum);
+        const float dsum = dsum_of(stencil, activation, taps, dsums[i]);
+        add_to_filter(dfilter, stencil, taps, dsum);
         return dsum;
       });
     });
     thread.generate_singly(dsums, count, count + history, [&](int i) {
       if (first + i >= sequence.length) return 0.0f;
-      return dsum_of(window_at(i), conv.filter.activation, masks(i), dsums[i]);
+      return dsum_of(stencil_at(i), conv.filter.activation, masks(i), dsums[i]);
     });
     __syncthreads();
 
     const auto reach = thread.masks_from(args.reach, sequence, first);
     thread.generate(dx, count,
-                    [&](int i) { return dinput_of(thread.window_at(dsums + i, 1), reach(i)); });
+                    [&](int i) { return dinput_of(thread.stencil_at(dsums + i, 1), reach(i)); });
   });
   args.filter_gradient.reduce_and_store(args.staged.tiling.grid, args.staged.layout.taps, dfilter);
 }
@@ -97,7 +97,7 @@ void launch(const StagedBackward& plan, const Call& call, const Workspace& works
                      workspace.reach_masks,
                      call.gradients.dout,
                      call.gradients.dx,
-                     {call, plan.splits, workspace}};
+                     {call, plan.bands, workspace}};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
     return staged_backward_kernel<TypeOf<decltype(type)>, keys...>;
   });

@@ -1,6 +1,5 @@
 // A block owns a few channels over a range of tokens, which it stages tile by tile. A thread takes
-// every 32nd token of one channel. Reads `x` once, and each tile's history again, and writes `out`
-// once.
+// every 32nd token of one channel. Each tensor moves once, plus each tile's history.
 #include "staged_thread.h"
 
 namespace causal_conv1d::gpu {
@@ -34,7 +33,7 @@ __global__ void __launch_bounds__(kThreads) staged_forward_kernel(const Args arg
     with_activation(conv.filter.activation, [&](Activation activation) {
       thread.generate(out, count, [&](int i) {
         float output[1];
-        thread.window_at(inputs + history + i, -1).output(activation, masks(i), output);
+        thread.stencil_at(inputs + history + i, -1).output(activation, masks(i), output);
         return output[0];
       });
     });

@@ -1,7 +1,7 @@
 // Moves one channel of a channel-first tensor into a float32 tile, in aligned accesses.
 //
-// It loads quads of four elements. Those of neighbouring threads store_to in shared memory with no
-// bank conflict, which wider pieces would not.
+// It loads quads of four elements. Widened to floats, a quad is one 16-byte store to shared memory,
+// so neighbouring threads have no bank conflict. With wider pieces they would.
 #pragma once
 
 #include "../common/element.h"
@@ -64,8 +64,7 @@ class StagedLoad {
   }
 
  private:
-  // Calls `visit(held, slot)` for this thread's whole quads, and its element on either side of
-  // them.
+  // Calls `visit(held, slot)` for this thread's whole quads, and its odd element at either end.
   template <typename Slot, typename Visit>
   CONV_DEVICE void for_each_access(Slot* slots, Visit visit) {
     const int low = min((begin_ + kQuad - 1) & -kQuad, end_), high = max(end_ & -kQuad, low);

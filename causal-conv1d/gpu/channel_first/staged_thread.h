@@ -5,7 +5,7 @@
 #pragma once
 
 #include "../common/launch.h"
-#include "../common/window.h"
+#include "../common/stencil.h"
 #include "staged_load.h"
 
 namespace causal_conv1d::gpu {
@@ -35,7 +35,7 @@ class StagedThread : public StagedLane {
   template <typename Visit>
   CONV_DEVICE void for_each_own_tile(Visit visit) const {
     const StagedTiling& tiling = args_.tiling;
-    for_each_tile(tiling.scheduler, args_.conv, split_in(tiling.grid), tiling.tile_tokens, visit);
+    for_each_tile(tiling.scheduler, args_.conv, band_in(tiling.grid), tiling.tile_tokens, visit);
   }
 
   // Copies the inputs from `first` that lie before the sequence: its state, or zeros.
@@ -55,15 +55,14 @@ class StagedThread : public StagedLane {
     };
   }
 
-  // The filter with a value for each tap: before `newest` where `direction` is -1, and after it
-  // where 1.
-  CONV_DEVICE Window<kTaps, 1> window_at(const float* newest, int direction) const {
-    Window<kTaps, 1> window;
-    window.filter = filter;
+  // A stencil over the values before `newest` where `direction` is -1, and after it where 1.
+  CONV_DEVICE Stencil<kTaps, 1> stencil_at(const float* newest, int direction) const {
+    Stencil<kTaps, 1> stencil;
+    stencil.filter = filter;
 #pragma unroll
     for (int lag = 0; lag < kTaps; ++lag)
-      window.inputs[lag][0] = newest[lag == 0 ? 0 : direction * args_.tiling.distances[lag]];
-    return window;
+      stencil.inputs[lag][0] = newest[lag == 0 ? 0 : direction * args_.tiling.distances[lag]];
+    return stencil;
   }
 
   // Sets this thread's share of the first `count` elements to `compute(index)`. It computes a few

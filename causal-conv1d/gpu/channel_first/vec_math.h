@@ -45,7 +45,7 @@ struct VecMasks {
 
   // One shift for each lag serves eight tokens.
   CONV_DEVICE bool operator()(int i, int lag) const {
-    return !kMasked || counts(EightMasks{masks[i / 8].bytes >> lag}[i % 8], 0);
+    return !kMasked || has_tap(EightMasks{masks[i / 8].bytes >> lag}[i % 8], 0);
   }
 };
 
@@ -70,8 +70,8 @@ struct VecInputs {
     for (int i = 0; i < kEarly; ++i) values[i] = i - kHistory < begin ? 0.0f : values[i];
   }
 
-  // Puts the initial state before index `begin`. It tries each place, as an index known only at run
-  // time would move the values out of registers.
+  // Puts the initial state before index `begin`. It selects at every index, as indexing at run time
+  // would move the values to local memory.
   CONV_DEVICE void insert_state(const Conv& conv, const Sequence& sequence, int64_t channel,
                                 int begin) {
     if (begin <= -kHistory) return;
@@ -106,7 +106,7 @@ struct VecFilter : FilterRegisters<kTaps, 1> {
     activation = filter.activation;
   }
 
-  // In the order of Window::sum.
+  // In the order of Stencil::sum.
   template <typename Masks>
   CONV_DEVICE void sum(const VecInputs<T, kTaps>& inputs, const Masks& masks,
                        float (&sums)[kSize]) const {
@@ -114,7 +114,7 @@ struct VecFilter : FilterRegisters<kTaps, 1> {
     for (int i = 0; i < kSize; ++i) sums[i] = this->biases[0];
 #pragma unroll
     for (int lag = kTaps - 1; lag >= 0; --lag) {
-      if (lag > 0 && !counts(taps, lag)) continue;
+      if (lag > 0 && !has_tap(taps, lag)) continue;
 #pragma unroll
       for (int i = 0; i < kSize; ++i) {
         if (masks(i, lag)) sums[i] = fmaf(this->weights[lag][0], inputs[i - lag], sums[i]);
@@ -184,7 +184,7 @@ struct VecGradients : VecFilter<T, kTaps> {
                                  float (&dinputs)[kSize]) const {
 #pragma unroll
     for (int lag = 0; lag < kTaps; ++lag) {
-      if (lag > 0 && !counts(this->taps, lag)) continue;
+      if (lag > 0 && !has_tap(this->taps, lag)) continue;
 #pragma unroll
       for (int i = 0; i < kSize; ++i) {
         if (masks(i + lag, lag))

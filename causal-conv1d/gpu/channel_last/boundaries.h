@@ -167,8 +167,7 @@ class Boundaries<Varlen::kCuSeqlens, kTaps, kTokens, kSlots> {
       const Status status = status_of(i);
 #pragma unroll
       for (int lag = 0; lag < kTaps; ++lag) {
-        // Each token of a wrong slot gets one tap, like a first token, and so is left to
-        // begin_sequence.
+        // A bad slot's tokens get a partial mask, so the tiles leave them to the state blocks.
         if (status == Status::kLive || (status == Status::kBadSlot && lag == 0))
           masks.tokens_by_lag[lag] |=
               bits_before(start_of(i + 1)) & ~bits_before(start_of(i) + lag);

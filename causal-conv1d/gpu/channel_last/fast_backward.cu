@@ -2,10 +2,10 @@
 // registers. Reads `x` and `dout` once and writes `dx` once. Tiles are so short that the halo which
 // two of them share is still in L2. plan.h says how they are cut and dealt.
 //
-// The window lags: the step at token t completes `dx` at t - kDelay. The pipeline runs on from one
-// tile into the next, and every chunk is whole.
+// An input's gradient needs later outputs: the step at token t completes `dx` at t - kDelay. The
+// pipeline prefetches across the end of a tile, and no chunk is partial.
 #include "../common/filter_gradient.h"
-#include "../fusion/seam.h"
+#include "../fusion/hooks.h"
 #include "boundaries.h"
 #include "pipeline.h"
 
@@ -52,17 +52,17 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
     channel_last_fast_backward_kernel(const Args args) {
   constexpr int kDelay = kWidth - 1;
   constexpr TapMask kAllTaps = (1 << kWidth) - 1;
-  using ThreadSeam = Seam<kFusion, T, kChannels>;
-  using Slices = typename ThreadSeam::Slices;
+  using Hooks = FusionHooks<kFusion, T, kChannels>;
+  using Slices = typename Hooks::Slices;
   const Tiling& tiling = args.tiling;
   const ItemCell cell = cell_in(tiling.grid, blockIdx.x);
   const uint32_t channel = static_cast<uint32_t>(cell.group) * kChannels;
-  const ThreadSeam seam(args.fusion, channel);
+  const Hooks hooks(args.fusion, channel);
   const auto cursor = [&](const View& view, const ThreadTile& tile) {
     return TokenCursor::at<T>(view, tile.batch, channel, tile.first, 1);
   };
   const auto dout_cursor = [&](const ThreadTile& tile) {
-    TokenCursor dout = cursor(seam.own_part(args.dout), tile);
+    TokenCursor dout = cursor(hooks.own_part(args.dout), tile);
     if (kTransposedDout) dout.step = static_cast<int>(args.dout.channel_stride * sizeof(T));
     return dout;
   };
@@ -77,43 +77,44 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
 #pragma unroll
     for (int age = 0; age < kDelay; ++age) {
       const char* source = x.take();
-      next_history[age] = next.steps > 0 && age < next.first ? seam.load(source) : Slices{};
+      next_history[age] = next.steps > 0 && age < next.first ? hooks.load(source) : Slices{};
     }
   };
   pdl_wait();
   pdl_launch_dependents();
 
-  Boundaries<kVarlen, kNarrowWindow, kChunkTokens> boundaries(args.varlen);
+  Boundaries<kVarlen, kNarrowStencil, kChunkTokens> boundaries(args.varlen);
   // Without cp.async, waiting for a chunk's ids would wait for the pipeline's loads too. So they
   // are loaded a chunk ahead, with its tokens.
   constexpr bool kIdsAhead = !AsyncCopy::kAvailable;
   if (kIdsAhead && next.steps > 0) boundaries.load(next.batch, next.first);
-  // A later load would queue behind the pipeline's, so a filter that vectorizes is asked for now.
+  // A later load would queue behind the pipeline's, so a vectorizable filter is loaded first.
   const bool loads_raw_filter = args.layout.vectorizes && args.filter.weight.dtype == kDTypeOf<T>;
   RawFilter<T, kWidth, kChannels> raw = {};
   if (loads_raw_filter) raw = raw.load(args.filter.weight.data, args.filter.bias.data, channel);
   load_next_history();
-  TokenPipeline<T, kChannels, 2, ThreadSeam::kSlices, kTransposedDout> pipeline(
-      {cursor(args.x, next), dout_cursor(next)}, seam.slice_bytes, next.steps);
-  FusedGradientWindow<ThreadSeam, kWidth, kChannels> window = {};
-  if (loads_raw_filter) window.filter.unpack(raw);
-  if (!loads_raw_filter) window.filter.template load<T>(args.filter, args.layout, channel);
+  TokenPipeline<T, kChannels, 2, Hooks::kSlices, kTransposedDout> pipeline(
+      {cursor(args.x, next), dout_cursor(next)}, hooks.slice_bytes, next.steps);
+  FusedGradientStencil<Hooks, kWidth, kChannels> stencil = {};
+  if (loads_raw_filter) stencil.filter.unpack(raw);
+  if (!loads_raw_filter) stencil.filter.template load<T>(args.filter, args.layout, channel);
   boundaries.share();
 
   loop_with_activation(args.filter.activation, [&](Activation activation) {
-    if (seam.compiled(activation) != activation) return;  // drops this copy of the loop
+    if (hooks.compiled(activation) != activation) return;  // drops this copy of the loop
 #pragma unroll 1
     while (next.steps > 0) {
       const ThreadTile tile = next;
-      // The window still holds the previous tile's gradients. They leave it in the first kDelay
+      // The stencil still holds the previous tile's gradients. They leave it in the first kDelay
       // steps, which store nothing.
 #pragma unroll
-      for (int age = kDelay - 1; age >= 0; --age) window.push(seam.prologue(next_history[age].of));
+      for (int age = kDelay - 1; age >= 0; --age)
+        stencil.push(hooks.prologue(next_history[age].of));
       TokenCursor dx = cursor(args.dx, tile).moved(-kDelay);
       const auto store_dx = [&](int age, bool is_own) {
-        const Slices finished = window.dx(seam, age);
+        const Slices finished = stencil.dx(hooks, age);
         char* target = dx.take();
-        if (is_own) seam.store(finished, target);
+        if (is_own) hooks.store(finished, target);
       };
 #pragma unroll 1
       for (int done = 0; done < tile.steps; done += kChunkTokens) {
@@ -126,7 +127,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
           pipeline.continue_with({cursor(args.x, next), dout_cursor(next)}, next.steps);
         }
         bool is_unmasked = true;
-        TokenMasks<kNarrowWindow> masks;
+        TokenMasks<kNarrowStencil> masks;
         if constexpr (kIdsAhead) {
           is_unmasked = boundaries.none_in_reach();
           if (!is_unmasked) masks = boundaries.masks();
@@ -138,7 +139,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
         auto chunk = pipeline.next();
         const int own_left = tile.tokens - done;
         const auto step = [&](const auto& x_and_dout, TapMask taps, int i) {
-          window.step(seam, x_and_dout, activation, taps, i < own_left);
+          stencil.step(hooks, x_and_dout, activation, taps, i < own_left);
           store_dx(kDelay, (i >= kDelay || done > 0) && i - kDelay < own_left);
         };
         if (kIdsAhead ? is_unmasked : boundaries.none_in_reach()) {
@@ -146,8 +147,8 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
           for (int i = 0; i < kChunkTokens; ++i) step(chunk.tokens[i], kAllTaps, i);
         } else {
           if (!kIdsAhead) masks = boundaries.masks();
-          // Rolled: this code runs so rarely that fetching it costs more than running it. But AMD's
-          // compiler would then copy the whole window after every unmasked chunk.
+          // This runs so rarely that its instruction cache misses dominate, so it stays rolled. Not
+          // on AMD, whose compiler would then copy the whole stencil after every unmasked chunk.
           constexpr int kUnrolled = kBuiltForAmd ? kChunkTokens : 1;
 #pragma unroll kUnrolled
           for (int i = 0; i < kChunkTokens; ++i, chunk.drop_first())
@@ -161,8 +162,8 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
     }
   });
   // Threads whose indices have the same low `width_bits` share their channels.
-  args.filter_gradient.reduce_and_store<T>({tiling.grid.width_bits, kThreadBits}, cell.split,
-                                           channel, kAllTaps, window.dfilter);
+  args.filter_gradient.reduce_and_store<T>({tiling.grid.width_bits, kThreadBits}, cell.band,
+                                           channel, kAllTaps, stencil.dfilter);
 }
 
 }  // namespace
@@ -172,7 +173,7 @@ void launch(const ChannelLastFastBackward& plan, const Call& call, const Workspa
   const Conv& conv = call.conv;
   const Args args = {
       plan.tiling,     conv.x,           call.gradients.dout, call.gradients.dx,
-      conv.filter,     {conv.filter, 1}, VarlenIndex(conv),   {call, plan.splits, workspace},
+      conv.filter,     {conv.filter, 1}, VarlenIndex(conv),   {call, plan.bands, workspace},
       FusionArgs(call)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
     return channel_last_fast_backward_kernel<TypeOf<decltype(type)>, keys...>;

@@ -21,20 +21,20 @@ class Tiler {
         tuning_(tuning),
         channels_(channels),
         token_bytes_(channels * size_of(conv_.x.dtype)),
-        slices_(slices_of(call.fused.fusion)),
+        slices_(traits_of(call.fusion()).slices),
         is_transposed_(has_transposed_dout(call)),
         halo_(conv_.filter.history()),
         block_width_(backward_block_width(call, tuning)),
-        min_block_width_(std::max(tuning.min_backward_block_width, lanes_of(call.fused.fusion))),
+        min_block_width_(std::max(tuning.min_backward_block_width, traits_of(call.fusion()).lanes)),
         blocks_per_sm_(backward_blocks_per_sm(conv_.filter.width * channels, tuning)) {}
 
-  // Beside the usual tiling, it tries spreading a small input evenly over one wave of blocks, and
-  // over so few that each channel has one split and needs no second launch.
+  // Besides the usual tiling, it tries spreading a small input evenly over one wave of blocks, and
+  // over so few that each channel has one band and needs no second launch.
   Tiling cheapest() const {
     Tiling best = usual();
     if (best.taper > 0) return best;
-    const auto consider = [&](int block_width, int64_t splits) {
-      const int64_t threads = std::max<int64_t>(splits, 1) * (kThreads / block_width);
+    const auto consider = [&](int block_width, int64_t bands) {
+      const int64_t threads = std::max<int64_t>(bands, 1) * (kThreads / block_width);
       const int64_t steps = steps_for(std::max<int64_t>(threads / conv_.batch_size, 1));
       const int64_t rounds = ceil_div(conv_.batch_size * tiles_for(steps), threads);
       if (steps * rounds > tuning_.max_small_thread_steps) return;
@@ -52,7 +52,7 @@ class Tiler {
   // The tiles of `steps` that cover a sequence.
   int64_t tiles_for(int64_t steps) const { return ceil_div(conv_.length - halo_, steps - halo_); }
 
-  // The steps with which `tiles` cover a sequence, or one tile more where they would outrun it.
+  // The steps with which `tiles` cover a sequence, or one tile more if they would exceed it.
   int64_t steps_for(int64_t tiles) const {
     const auto in_chunks = [&](int64_t count) {
       return ceil_div(ceil_div(conv_.length - halo_, count) + halo_, kChunkTokens) * kChunkTokens;
@@ -102,7 +102,7 @@ class Tiler {
     return tiling;
   }
 
-  // A taper needs a few waves. With one, an issue-bound card gains by more rounds and fewer sums.
+  // Tapering needs a few waves. An issue-bound card then takes more rounds, for fewer partial sums.
   void taper(Tiling& tiling, int usual_rounds) const {
     const int64_t resident_threads = int64_t{device_.sm_count} * blocks_per_sm_ * kThreads;
     const int64_t group_wave = ceil_div(resident_threads, tiling.grid.groups);
@@ -119,7 +119,7 @@ class Tiler {
         static_cast<uint32_t>(ceil_div(tiling.tiles + taper * (rounds * (rounds - 1) / 2), rounds));
   }
 
-  // In halves of a step.
+  // The estimated time, in halves of a step.
   int64_t cost(const Tiling& tiling) const {
     const int64_t blocks = tiling.grid.blocks(tiling.threads);
     const int64_t turns = blocks <= int64_t{device_.sm_count} * blocks_per_sm_
@@ -131,7 +131,7 @@ class Tiler {
       cost += cost * tuning_.narrow_block_percent / 100;
     // A step takes its time partly by its channels, and partly by its bytes.
     const int step_time = tuning_.channel_step_bytes * channels_ + token_bytes_;
-    const bool needs_second_launch = tiling.grid.splits(tiling.threads) > 1;
+    const bool needs_second_launch = tiling.grid.bands(tiling.threads) > 1;
     return cost + (needs_second_launch ? tuning_.second_launch_cost / step_time : 0);
   }
 
@@ -151,10 +151,10 @@ std::optional<ChannelLastFastBackward> ChannelLastFastBackward::plan(const Call&
   const Conv& conv = call.conv;
   const View &dout = call.gradients.dout, &dx = call.gradients.dx;
   if (!fits_fast_kernels(conv) || !has_32_bit_steps(conv, {conv.x, dout, dx})) return {};
-  if (conv.length < Tiling::kMinSteps || conv.filter.width > kWideWindow) return {};
+  if (conv.length < Tiling::kMinSteps || conv.filter.width > kWideStencil) return {};
   const bool is_transposed = has_transposed_dout(call);
   const int most =
-      std::min(channels_in_8_bytes(conv), tuning.backward_weights / window_for(conv.filter.width));
+      std::min(channels_in_8_bytes(conv), tuning.backward_weights / stencil_for(conv.filter.width));
   // Lanes that each read a line of a transposed `dout` gain more by occupancy than by wider loads.
   const int channels = is_transposed
                            ? aligned_channels(conv, {conv.x, dx}, 2)
@@ -163,11 +163,11 @@ std::optional<ChannelLastFastBackward> ChannelLastFastBackward::plan(const Call&
 
   ChannelLastFastBackward launch;
   launch.keys = {conv.x.dtype,    conv.filter.width, channels,
-                 varlen_of(conv), is_transposed,     call.fused.fusion};
+                 varlen_of(conv), is_transposed,     call.fusion()};
   if (!Compiled::has(launch.keys)) return {};
   launch.tiling = Tiler(call, channels, device, tuning).cheapest();
   launch.blocks = launch.tiling.grid.blocks(launch.tiling.threads);
-  launch.splits = launch.tiling.grid.splits(launch.tiling.threads);
+  launch.bands = launch.tiling.grid.bands(launch.tiling.threads);
   return launch;
 }
 

@@ -4,8 +4,8 @@
 // Every tile is whole, so no token needs a bounds check. A sequence's last tile is moved back to
 // end with it, and where it overlaps the one before, both store the same values.
 //
-// With `cu_seqlens` and states, the first blocks run begin_sequence, and the tiles leave out the
-// outputs that it writes. Every block checks all the offsets, so all agree on whether to give NaN.
+// With `cu_seqlens` and states, the first blocks are state blocks (varlen_states.h), and the tiles
+// skip the outputs that those write. Every block checks all offsets, so all agree on giving NaN.
 #include "../common/launch.h"
 #include "boundaries.h"
 #include "varlen_states.h"
@@ -15,7 +15,7 @@ namespace {
 
 struct Args {
   ChannelLastFastForward::Tiling tiling;
-  WindowLayout layout;
+  StencilLayout layout;
   View out;
   Conv conv;
   StateTarget final_states;
@@ -23,30 +23,31 @@ struct Args {
   // Where two warps each write part of a sector, it is faster if they do so at the same time. A
   // barrier after the loads lines them up.
   bool syncs_stores;
-  bool has_pool;  // as its final states
+  bool has_pool;  // the final states are a pool, which wrong offsets must not change
   ChannelLastFastForward::StateBlocks state_blocks;
   SequenceFinder finder;
   FusionArgs fusion;
 };
 
 // A thread past the `last` can't return, since all must reach the barriers. It repeats the work of
-// its own lane in the last group of kLanes.
+// the last thread, or for a fusion that shuffles, of its own lane among the last kLanes.
 template <uint32_t kLanes>
 CONV_DEVICE uint32_t clamp_thread(uint32_t thread, uint32_t last) {
   const uint32_t later_lanes = kLanes - 1 - thread % kLanes;
   return thread <= last ? thread : last - min(last, later_lanes);
 }
 
-template <typename T, int kTaps, int kChannels, int kTokens, Varlen kVarlen, bool kSimple,
+template <typename T, int kTaps, int kChannels, int kTokens, Varlen kVarlen, bool kStateless,
           Fusion kFusion = Fusion::kNone>
 __global__ void CONV_LAUNCH_BOUNDS(
     kThreads, (kFastForwardMinBlocks<kTaps * kChannels, kVarlen != Varlen::kNone,
                                      kVarlen == Varlen::kCuSeqlens, kFusion>))
     channel_last_fast_forward_kernel(const Args args) {
-  using ThreadSeam = Seam<kFusion, T, kChannels>;
+  using Hooks = FusionHooks<kFusion, T, kChannels>;
   const Conv& conv = args.conv;
   const auto& tiling = args.tiling;
-  constexpr bool kServesStates = kVarlen == Varlen::kCuSeqlens && !kSimple;
+  constexpr bool kServesStates = kVarlen == Varlen::kCuSeqlens && !kStateless;
+  constexpr bool kExactFilter = kStateless;  // plan.h explains
   uint32_t block = blockIdx.x;
   if constexpr (kServesStates) {
     const auto& [count, grid, access] = args.state_blocks;
@@ -55,15 +56,15 @@ __global__ void CONV_LAUNCH_BOUNDS(
       const int64_t channel = cell.group * kChannels;
       pdl_wait();
       pdl_launch_dependents();
-      return begin_sequence<kTaps>(ThreadSeam(args.fusion, channel), conv, args.layout, args.finder,
-                                   cell.item, channel, args.out, args.final_states, access,
-                                   args.has_pool);
+      return run_state_block<kTaps>(Hooks(args.fusion, channel), conv, args.layout, args.finder,
+                                    cell.item, channel, args.out, args.final_states, access,
+                                    args.has_pool);
     }
     block -= count;
   }
 
   const uint32_t index =
-      clamp_thread<lanes_of(kFusion)>(block * kThreads + threadIdx.x, tiling.last_thread);
+      clamp_thread<traits_of(kFusion).lanes>(block * kThreads + threadIdx.x, tiling.last_thread);
   const uint32_t tile = tiling.groups.quotient(index);
   const uint32_t channel = tiling.groups.remainder(index) * kChannels;
   const uint32_t batch = tiling.tiles_per_sequence.quotient(tile);
@@ -72,31 +73,31 @@ __global__ void CONV_LAUNCH_BOUNDS(
   // A varlen batch entry counts as one sequence here, and masks keep its parts apart.
   Sequence sequence;
   sequence.batch = sequence.slot = batch;
-  sequence.has_state = !kSimple && kVarlen != Varlen::kCuSeqlens && conv.states.values;
+  sequence.has_state = !kStateless && kVarlen != Varlen::kCuSeqlens && conv.states.values;
   const TileStart start = {sequence, channel, first, 1};
-  const ThreadSeam seam(args.fusion, channel);
+  const Hooks hooks(args.fusion, channel);
   TokenCursor x = start.cursor<T>(conv.x);
   pdl_wait();
-  if (kServesStates) pdl_launch_dependents();  // An engine's short prefills gain from it.
+  if (kServesStates) pdl_launch_dependents();  // speeds up an engine's short prefills
 
   Boundaries<kVarlen, kTaps, kTokens, kServesStates> boundaries(args.varlen);
   boundaries.load(batch, first);
-  typename ThreadSeam::Slices inputs[kTokens];
+  typename Hooks::Slices inputs[kTokens];
 #pragma unroll
-  for (int i = 0; i < kTokens; ++i) inputs[i] = seam.load(x.take());
-  Window<kTaps, kChannels> window = {};
-  begin_tile<kSimple>(window, seam, conv, args.layout, start);
+  for (int i = 0; i < kTokens; ++i) inputs[i] = hooks.load(x.take());
+  Stencil<kTaps, kChannels> stencil = {};
+  begin_tile<kExactFilter>(stencil, hooks, conv, args.layout, start);
   const bool is_last_tile = first == tiling.last_tile_start;
-  if (kVarlen == Varlen::kNone && !kSimple && is_last_tile && args.final_states.view) {
+  if (kVarlen == Varlen::kNone && !kStateless && is_last_tile && args.final_states.view) {
     store_final_state<T, kTaps, false>(conv, args.final_states, batch, channel, [&](int lag) {
-      return seam.prologue(inputs[kTokens - lag].of);
+      return hooks.prologue(inputs[kTokens - lag].of);
     });
   }
 
   boundaries.share();  // a barrier itself, for `cu_seqlens`
   if (kVarlen != Varlen::kCuSeqlens && args.syncs_stores) __syncthreads();
 
-  TokenCursor out = start.cursor<T>(seam.own_part(args.out));
+  TokenCursor out = start.cursor<T>(hooks.own_part(args.out));
   if constexpr (kVarlen == Varlen::kCuSeqlens) {
     if (boundaries.are_wrong(args.finder.entry_length()))
       return fill_tokens<T, kChannels>(out, kTokens, not_a_number());
@@ -107,20 +108,21 @@ __global__ void CONV_LAUNCH_BOUNDS(
     for (int i = 0; i < kTokens; ++i) {
       const TapMask taps = args.layout.taps & masks[i];
       const auto result =
-          seam.step(window, inputs[i].of, seam.compiled(conv.filter.activation), taps);
+          hooks.step(stencil, inputs[i].of, hooks.compiled(conv.filter.activation), taps);
       char* target = out.take();
-      // An output that has some taps, but not all, is one of begin_sequence's. Padding has none.
+      // A sequence's first W - 1 outputs need its state, so the state blocks write them. A partial
+      // tap mask marks them, and an empty one marks padding.
       const bool is_left_out =
           taps == 0 ? conv.keeps_padding : args.state_blocks.count > 0 && taps != args.layout.taps;
       if (!kServesStates || !is_left_out) result.store(target);
     }
     return;
   }
-  const TapMask taps = kSimple ? ~TapMask{0} : unmasked_taps<kTaps>(args.layout);
-  with_activation(seam.compiled(conv.filter.activation), [&](Activation activation) {
+  const TapMask taps = kExactFilter ? ~TapMask{0} : unmasked_taps<kTaps>(args.layout);
+  with_activation(hooks.compiled(conv.filter.activation), [&](Activation activation) {
 #pragma unroll
     for (int i = 0; i < kTokens; ++i)
-      seam.step(window, inputs[i].of, activation, taps).store(out.take());
+      hooks.step(stencil, inputs[i].of, activation, taps).store(out.take());
   });
 }
 

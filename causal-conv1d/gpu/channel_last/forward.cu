@@ -14,7 +14,7 @@ namespace {
 struct Args {
   Conv conv;
   View out;
-  WindowLayout layout;
+  StencilLayout layout;
   TapMasks masks;
   ThreadTiling tiling;
   StateTarget final_states;
@@ -24,15 +24,15 @@ struct Args {
 
 template <typename T, int kTaps, int kChannels, Fusion kFusion>
 CONV_DEVICE void save_last_tokens(const Args& args, const Sequence& sequence, int64_t channel) {
-  const Seam<kFusion, T, kChannels> seam(args.fusion, channel);
+  const FusionHooks<kFusion, T, kChannels> hooks(args.fusion, channel);
   Vec<T, kChannels> last[kTaps];
-  load_history<true>(last, seam, args.conv, args.layout, {sequence, channel, sequence.length, 1});
+  load_history<true>(last, hooks, args.conv, args.layout, {sequence, channel, sequence.length, 1});
   store_final_state<T, kTaps>(args.conv, args.final_states, sequence.slot, channel,
                               [&](int lag) { return last[lag]; });
 }
 
-// A sequence's first tile overwrites the state in place, so no other tile may read it. This moves
-// the border between them until the first has every output that reads the state.
+// A sequence's first tile overwrites the state in place, so no other tile may read it. This grows
+// the first tile, and shrinks the next, until the first has every output that needs the state.
 CONV_DEVICE void keep_state_in_first_tile(const Conv& conv, const Sequence& sequence,
                                           int64_t& first, int& tokens) {
   const int history = conv.filter.history();
@@ -67,33 +67,33 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastForwardMinBlocks<kFusio
     return save_final_states<T, kTaps, kChannels, kFusion>(args);
   const ItemCell cell = cell_in(args.tiling.grid, blockIdx.x);
   const int64_t channel = cell.group * kChannels;
-  const Seam<kFusion, T, kChannels> seam(args.fusion, channel);
+  const FusionHooks<kFusion, T, kChannels> hooks(args.fusion, channel);
 
   const auto convolve = [&](const Sequence& sequence, int64_t first, int tokens) {
     if (args.state_work.by_tiles) keep_state_in_first_tile(conv, sequence, first, tokens);
     if (tokens == 0 || skips_output(sequence.status, conv.keeps_padding)) return;
     const TileStart start = {sequence, channel, first, conv.filter.dilation};
-    TokenCursor out = start.cursor<T>(seam.own_part(args.out));
+    TokenCursor out = start.cursor<T>(hooks.own_part(args.out));
     const bool is_live = sequence.status == Status::kLive;
     if (!is_live && kFusion == Fusion::kNone)
       return fill_tokens<T, kChannels>(out, tokens, skipped_output(sequence.status));
 
-    TokenPipeline<T, kChannels, 1, slices_of(kFusion)> pipeline({start.cursor<T>(conv.x)},
-                                                                seam.slice_bytes, tokens);
-    // An epilogue may read `x` even in a skipped sequence. So there, padding is masked, and a bad
-    // slot gets a bias of NaN.
+    TokenPipeline<T, kChannels, 1, traits_of(kFusion).slices> pipeline({start.cursor<T>(conv.x)},
+                                                                       hooks.slice_bytes, tokens);
+    // An epilogue may need `x` even in a skipped sequence, so a fused call runs it: padding with no
+    // taps, which gives 0, and a bad slot with a bias of NaN.
     const bool is_padding = sequence.status == Status::kPadding;
     TapMaskReader reader(args.masks, is_padding ? 0 : args.layout.taps, sequence.batch, first);
-    Window<kTaps, kChannels> window = {};
-    begin_tile<false, true>(window, seam, conv, args.layout, start);
+    Stencil<kTaps, kChannels> stencil = {};
+    begin_tile<false, true>(stencil, hooks, conv, args.layout, start);
     if (!is_live) {
 #pragma unroll
-      for (float& bias : window.filter.biases) bias = skipped_output(sequence.status);
+      for (float& bias : stencil.filter.biases) bias = skipped_output(sequence.status);
     }
     if (is_live && args.state_work.by_tiles && first == 0)
       save_last_tokens<T, kTaps, kChannels, kFusion>(args, sequence, channel);
     const auto step = [&](const Token* x, Activation activation, TapMask taps) {
-      seam.step(window, x, activation, taps).store(out.take());
+      hooks.step(stencil, x, activation, taps).store(out.take());
     };
 
     const TapMask taps = unmasked_taps<kTaps>(args.layout);
@@ -101,14 +101,14 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastForwardMinBlocks<kFusio
       const EightMasks masks = reader.next();
       auto chunk = pipeline.next();
       if (left >= kChunkTokens && masks.bytes == EightMasks::all(taps).bytes) {
-        with_activation(seam.compiled(conv.filter.activation), [&](Activation activation) {
+        with_activation(hooks.compiled(conv.filter.activation), [&](Activation activation) {
 #pragma unroll
           for (int i = 0; i < kChunkTokens; ++i) step(chunk.tokens[i], activation, taps);
         });
       } else {
 #pragma unroll 1
         for (int i = 0; i < min(left, kChunkTokens); ++i, chunk.drop_first())
-          step(chunk.tokens[0], seam.compiled(conv.filter.activation), masks[i]);
+          step(chunk.tokens[0], hooks.compiled(conv.filter.activation), masks[i]);
       }
     }
   };

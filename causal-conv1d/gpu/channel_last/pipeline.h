@@ -66,10 +66,10 @@ class TokenPipeline {
     for (int stage = 0; stage < kStages; ++stage) fetch(stage);
   }
 
-  // Whether every token has been asked for. Up to kPipelineStages chunks are then still to come.
+  // Whether all the loads have been issued. Up to kPipelineStages chunks are then still to come.
   CONV_DEVICE bool has_fetched_all() const { return unfetched_ <= 0; }
 
-  // After that, it can go on with another tile's tokens and never drain.
+  // Then this starts fetching another tile, so the pipeline doesn't drain between tiles.
   CONV_DEVICE void continue_with(const TokenCursor (&cursors)[kTensors], int tokens) {
 #pragma unroll
     for (int i = 0; i < kTensors; ++i) cursors_[i] = cursors[i];

@@ -28,9 +28,9 @@ ColumnAccess slot_access(const Call& call, int channels) {
 }
 
 bool fits_thread_tiling(const Conv& conv) {
-  // The tiles of a large input have at least four of these positions each.
+  // A large input's tiles have at least four positions each, which bounds their number.
   const int64_t positions = token_count(conv) + conv.sequences * kChunkTokens;
-  return conv.filter.width <= kWideWindow && positions / 4 <= ThreadTiling::kMaxTiles;
+  return conv.filter.width <= kWideStencil && positions / 4 <= ThreadTiling::kMaxTiles;
 }
 
 // Tiles of at most `tokens`. Where it can, it makes each range part of one sequence or a few whole
@@ -62,8 +62,8 @@ int forward_tile_tokens(const Conv& conv, int channels, const Device& device,
   return tokens_for(tuning.resident.channel_last_forward) == most ? most : usual;
 }
 
-// A tile pays for its start and its halo, and a block for its partial sums. But the longer they
-// are, the longer the card idles behind the last. This tries every length of whole chunks.
+// Long tiles amortise their setup, their halo and their block's partial sums, but lengthen the tail
+// where the last blocks run alone. This tries every length of whole chunks.
 ThreadTiling cheapest_backward_tiles(const Call& call, int taps, int channels, const Device& device,
                                      const Tuning& tuning) {
   const Conv& conv = call.conv;
@@ -97,11 +97,11 @@ std::optional<ChannelLastFastForward> ChannelLastFastForward::plan(const Call& c
     return element_count(conv) < threads_to_fill(device, tuning) * elements;
   };
 
-  const int taps = window_for(filter.width);
-  const Fusion fusion = call.fused.fusion;
+  const int taps = stencil_for(filter.width);
+  const Fusion fusion = call.fusion();
   const bool is_small =
-      !call.is_fused() && taps == kNarrowWindow && has_fewer(tuning.long_tile_elements);
-  const bool is_float = taps == kNarrowWindow && conv.x.dtype == DType::kFloat32;
+      !call.is_fused() && taps == kNarrowStencil && has_fewer(tuning.long_tile_elements);
+  const bool is_float = taps == kNarrowStencil && conv.x.dtype == DType::kFloat32;
   const int tokens = is_small ? kShortTileTokens : is_float ? kFloatTileTokens : kTileTokens;
   // Every tile is whole, so a sequence's last overlaps the one before. That work is wasted.
   const int64_t overlap = floor_modulo(-conv.length, tokens);
@@ -109,7 +109,7 @@ std::optional<ChannelLastFastForward> ChannelLastFastForward::plan(const Call& c
   if (conv.length < tokens || wastes) return {};
 
   // More channels share the work on a long history or on boundaries. With both, registers run out.
-  const bool is_wide = taps > kNarrowWindow
+  const bool is_wide = taps > kNarrowStencil
                            ? !is_varlen(conv)
                            : is_varlen(conv) && !has_fewer(tuning.wide_thread_elements);
   const int most = std::min(is_wide ? tuning.wide_forward_channels : tuning.fast_forward_channels,
@@ -119,22 +119,23 @@ std::optional<ChannelLastFastForward> ChannelLastFastForward::plan(const Call& c
 
   ChannelLastFastForward launch;
   launch.channels = channels;
-  launch.syncs_stores = splits_sectors(call.out, tuning);
-  // A simple kernel would reach the barrier before its loads arrive, so it wouldn't line up stores.
-  const bool is_simple = !(options_of(call) & (kStates | kSlots | kKeepsPadding)) &&
-                         !launch.syncs_stores && filter.width == taps &&
-                         filter.weight.dtype == conv.x.dtype && FilterLayout(filter, 1).vectorizes;
-  const auto keys = [&](bool simple) {
-    return Keys(conv.x.dtype, taps, channels, tokens, varlen_of(conv), simple, fusion);
+  launch.syncs_stores = straddles_sectors(call.out, tuning);
+  // A stateless instance reaches the barrier before its loads arrive, so it can't line up stores.
+  const bool is_stateless = !(options_of(call) & (kStates | kSlots | kKeepsPadding)) &&
+                            !launch.syncs_stores && filter.width == taps &&
+                            filter.weight.dtype == conv.x.dtype &&
+                            FilterLayout(filter, 1).vectorizes;
+  const auto keys = [&](bool stateless) {
+    return Keys(conv.x.dtype, taps, channels, tokens, varlen_of(conv), stateless, fusion);
   };
-  launch.keys = keys(is_simple && Compiled::has(keys(true)));
+  launch.keys = keys(is_stateless && Compiled::has(keys(true)));
 
   const int64_t groups = conv.channels / channels, tiles = ceil_div(conv.length, tokens);
   const int64_t threads = conv.batch_size * tiles * groups;
   launch.tiling = {FastDivmod(groups), FastDivmod(tiles), static_cast<uint32_t>(threads - 1),
                    static_cast<uint32_t>(conv.length - tokens)};
   launch.blocks = ceil_div(threads, kThreads);
-  // A sequence's last tile saves its state, which its first may not have read yet.
+  // The last tile saves the state. In place, that would race with the first tile, which reads it.
   const bool overlaps = overlaps_initial_states(conv, call.final_states);
   launch.handles_states = final_state_is_tokens(call, channels) && !overlaps;
   if (options_of(call) & (kVarlenStates | kSlots)) {
@@ -153,13 +154,13 @@ std::optional<ChannelLastForward> ChannelLastForward::plan(const Call& call, con
                                                            const Tuning& tuning) {
   const Conv& conv = call.conv;
   if (!fits_thread_tiling(conv) || !has_32_bit_steps(conv, {conv.x, call.out})) return {};
-  const int taps = window_for(conv.filter.width);
+  const int taps = stencil_for(conv.filter.width);
   const int most = std::min(channels_in_8_bytes(conv), tuning.forward_weights / taps);
   const int channels =
       thread_channels(call, {conv.x, call.out}, channels_that_fill(conv, most, 1, device, tuning));
 
   ChannelLastForward launch;
-  launch.keys = {conv.x.dtype, taps, channels, call.fused.fusion};
+  launch.keys = {conv.x.dtype, taps, channels, call.fusion()};
   launch.channels = channels;
   launch.tiling =
       cut_tiles(conv, channels, kThreads, forward_tile_tokens(conv, channels, device, tuning));
@@ -184,18 +185,18 @@ std::optional<ChannelLastBackward> ChannelLastBackward::plan(const Call& call, c
   const Gradients& gradients = call.gradients;
   const auto views = {conv.x, gradients.dout, gradients.dx};
   if (!fits_thread_tiling(conv) || !has_32_bit_steps(conv, views)) return {};
-  const int taps = window_for(conv.filter.width);
+  const int taps = stencil_for(conv.filter.width);
   const int most = std::min(channels_in_8_bytes(conv), tuning.backward_weights / taps);
   int channels = thread_channels(call, views, channels_that_fill(conv, most, 1, device, tuning));
-  if (call.is_fused() && channels != fused_channels(call.fused.fusion)) return {};
-  if (call.is_fused() && taps == kWideWindow) channels = kWideFusedChannels;
+  if (call.is_fused() && channels != traits_of(call.fusion()).channels) return {};
+  if (call.is_fused() && taps == kWideStencil) channels = kWideFusedChannels;
 
   ChannelLastBackward launch;
-  launch.keys = {conv.x.dtype, taps, channels, call.fused.fusion};
+  launch.keys = {conv.x.dtype, taps, channels, call.fusion()};
   launch.channels = channels;
   launch.tiling = cheapest_backward_tiles(call, taps, channels, device, tuning);
   launch.blocks = launch.tiling.grid.blocks(launch.tiling.tiles(conv));
-  launch.splits = launch.tiling.grid.splits(launch.tiling.tiles(conv));
+  launch.bands = launch.tiling.grid.bands(launch.tiling.tiles(conv));
   launch.mask_spacing = conv.seq_idx ? conv.filter.dilation : 0;
   const auto can_move = [&](const View& view) {
     return !view || moves_like_x(conv, view, channels);

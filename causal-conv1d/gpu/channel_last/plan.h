@@ -1,6 +1,6 @@
 // The channel-last kernels. common/kernel.h explains the members.
 //
-// A thread owns a few neighbouring channels over a run of tokens, its tile, and slides a window
+// A thread owns a few neighbouring channels over a run of tokens, its tile, and slides a stencil
 // along it. Neighbouring threads own neighbouring channels, so every access is coalesced.
 #pragma once
 
@@ -21,11 +21,11 @@ struct ChannelLastFastForward : MainLaunch {
   static constexpr const char* kName = "channel_last_fast_forward";
   static constexpr Options kSupports = kSeqIdx | kCuSeqlens | kStates | kVarlenStates | kSlots |
                                        kHasInitialState | kFused | kKeepsPadding;
-  // A simple call has no states, and a vectorizable filter of the window's width and `x`'s type.
-  static constexpr const char* kKeyNames = "taps channels tokens varlen simple fusion";
+  // A stateless instance also needs an exact filter: vectorizable, of `taps` and of `x`'s type.
+  static constexpr const char* kKeyNames = "taps channels tokens varlen stateless fusion";
   template <CompiledFor kTypes, int kChannels, int kTokens, Varlen kVarlen>
-  using SimpleOrNot = InstanceList<Instance<kTypes, 4, kChannels, kTokens, kVarlen, true>,
-                                   Instance<kTypes, 4, kChannels, kTokens, kVarlen, false>>;
+  using StatelessOrNot = InstanceList<Instance<kTypes, 4, kChannels, kTokens, kVarlen, true>,
+                                      Instance<kTypes, 4, kChannels, kTokens, kVarlen, false>>;
   template <int kChannels, int kTokens, Fusion kFusion>
   using Fusing =
       InstanceList<Instance<k16Bit, 4, kChannels, kTokens, Varlen::kNone, false, kFusion>,
@@ -33,12 +33,12 @@ struct ChannelLastFastForward : MainLaunch {
                    Instance<k16Bit, 4, kChannels, kTokens, Varlen::kCuSeqlens, false, kFusion>>;
   using Compiled = InstanceList<
       // Large inputs.
-      SimpleOrNot<k16Bit, 2, kTileTokens, Varlen::kNone>,         //
-      SimpleOrNot<k16Bit, 4, kTileTokens, Varlen::kSeqIdx>,       //
-      SimpleOrNot<k16Bit, 4, kTileTokens, Varlen::kCuSeqlens>,    //
-      SimpleOrNot<kFloat, 2, kFloatTileTokens, Varlen::kNone>,    //
-      SimpleOrNot<kFloat, 2, kFloatTileTokens, Varlen::kSeqIdx>,  //
-      SimpleOrNot<kFloat, 2, kFloatTileTokens, Varlen::kCuSeqlens>,
+      StatelessOrNot<k16Bit, 2, kTileTokens, Varlen::kNone>,         //
+      StatelessOrNot<k16Bit, 4, kTileTokens, Varlen::kSeqIdx>,       //
+      StatelessOrNot<k16Bit, 4, kTileTokens, Varlen::kCuSeqlens>,    //
+      StatelessOrNot<kFloat, 2, kFloatTileTokens, Varlen::kNone>,    //
+      StatelessOrNot<kFloat, 2, kFloatTileTokens, Varlen::kSeqIdx>,  //
+      StatelessOrNot<kFloat, 2, kFloatTileTokens, Varlen::kCuSeqlens>,
       // Packed prompts of a few hundred tokens.
       Instance<k16Bit, 4, 2, kTileTokens, Varlen::kSeqIdx, false>,
       Instance<k16Bit, 4, 2, kTileTokens, Varlen::kCuSeqlens, false>,
@@ -60,7 +60,7 @@ struct ChannelLastFastForward : MainLaunch {
     uint32_t last_thread;
     uint32_t last_tile_start;
   } tiling;
-  // Those that serve the states of a varlen batch. They come first, as they take longest.
+  // The blocks for the states of a varlen batch. They come first, as they take longest.
   struct StateBlocks {
     uint32_t count = 0;
     ItemGrid grid;
@@ -102,10 +102,10 @@ struct ChannelLastFastBackward : MainLaunch {
   // that only its first is short. A tile's `steps` are its own tokens and a halo of later ones,
   // whose outputs read its last inputs.
   //
-  // Each group of channels has `threads`, which take the tiles in rounds. Every round leaves
-  // out `taper` more of the last threads. Their blocks start last, so all blocks end together.
+  // A group of channels has `threads`, which take tiles in rounds. Against the tail effect, each
+  // round has `taper` fewer threads: blocks that start late get fewer tiles, so all end together.
   struct Tiling {
-    // The pipeline is then never more than one tile ahead.
+    // A shorter tile would let the pipeline run two tiles ahead, and a thread tracks only one.
     static constexpr int kMinSteps = kPipelineStages * kChunkTokens;
 
     ItemGrid grid;
@@ -163,8 +163,7 @@ struct ChannelLastForward : MainLaunch {
   static std::optional<ChannelLastForward> plan(const Call&, const Device&, const Tuning&);
 };
 
-// Its backward: training with states or dilation, and whatever the fast backward isn't compiled
-// for.
+// Its backward: training with states or dilation, and what the fast backward isn't compiled for.
 struct ChannelLastBackward : MainLaunch {
   static constexpr const char* kName = "channel_last_backward";
   static constexpr Options kSupports =

@@ -7,7 +7,7 @@
 
 namespace causal_conv1d::gpu {
 
-// More than this of a token costs more in registers than it saves in instructions.
+// A thread's limit. More of a token costs more in registers than it saves in instructions.
 inline int channels_in_8_bytes(const Conv& conv) { return 8 / size_of(conv.x.dtype); }
 
 // The most channels for each thread, up to `channels`, that the alignment of all `views` allows.
@@ -30,11 +30,10 @@ inline int channels_that_fill(const Conv& conv, int channels, int fewest, const 
   return channels;
 }
 
-// How many channels a thread takes: at most `wanted`, or for a fused call the one count that its
-// kernel is compiled for. A fused call that doesn't allow that gets fewer, and so finds no
-// instance.
+// How many channels a thread takes: at most `wanted`, or the count that a fusion is compiled for. A
+// fused call whose layout forbids that gets fewer, finds no instance, and is declined.
 inline int thread_channels(const Call& call, std::initializer_list<View> views, int wanted) {
-  if (call.is_fused()) wanted = fused_channels(call.fused.fusion);
+  if (call.is_fused()) wanted = traits_of(call.fusion()).channels;
   return fits_parts(call, wanted) ? aligned_channels(call.conv, views, wanted) : 1;
 }
 
@@ -58,16 +57,16 @@ inline bool fits_fast_kernels(const Conv& conv) {
 }
 
 // Whether a sector of `result` can hold the end of one token and the start of the next.
-inline bool splits_sectors(const View& result, const Tuning& tuning) {
+inline bool straddles_sectors(const View& result, const Tuning& tuning) {
   return result.time_stride * size_of(result.dtype) % tuning.sector_bytes != 0;
 }
 
-// A backward block is a few tiles deep, and adds up their sums for the filter. Where its edges
-// split sectors it is wider, and so has fewer edges.
+// A backward block is a few tiles deep, and adds up their sums for the filter. Where two blocks
+// would each write part of a sector, which is slow, it is wider and so has fewer edges.
 inline int backward_block_width(const Call& call, const Tuning& tuning) {
   const View& dx = call.gradients.dx;
-  if (!splits_sectors(dx, tuning))
-    return std::max(tuning.backward_block_width, lanes_of(call.fused.fusion));
+  if (!straddles_sectors(dx, tuning))
+    return std::max(tuning.backward_block_width, traits_of(call.fusion()).lanes);
   return dx.time_stride * size_of(dx.dtype) % 8 == 0 ? kThreads / 2 : kThreads;
 }
 

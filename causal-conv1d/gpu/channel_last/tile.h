@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../common/indexing.h"
-#include "../fusion/seam.h"
+#include "../fusion/hooks.h"
 #include "pipeline.h"
 #include "plan.h"
 
@@ -47,12 +47,12 @@ CONV_DEVICE void fill_tokens(TokenCursor target, int tokens, float value) {
 }
 
 // How a kernel loads its filter and its initial state.
-struct WindowLayout : FilterLayout {
+struct StencilLayout : FilterLayout {
   bool state_moves_like_x;
   // It has the type of `x`, but its channels lie apart, as in SGLang's pool.
   bool state_is_scattered;
 
-  WindowLayout(const Conv& conv, int channels)
+  StencilLayout(const Conv& conv, int channels)
       : FilterLayout(conv.filter, 1),
         state_moves_like_x(moves_like_x(conv, conv.states.values, channels)),
         state_is_scattered(!state_moves_like_x && moves_like_x(conv, conv.states.values, 1)) {}
@@ -91,21 +91,21 @@ CONV_DEVICE void store_final_state(const Conv& conv, const StateTarget& states, 
 // Loads the inputs before the start, by lag: from `x`, and from a state that loads as tokens.
 template <bool kGathers, typename T, int kChannels, int kTaps, Fusion kFusion>
 CONV_DEVICE void load_history(Vec<T, kChannels> (&tokens)[kTaps],
-                              const Seam<kFusion, T, kChannels>& seam, const Conv& conv,
-                              const WindowLayout& layout, const TileStart& start) {
+                              const FusionHooks<kFusion, T, kChannels>& hooks, const Conv& conv,
+                              const StencilLayout& layout, const TileStart& start) {
   using Token = Vec<T, kChannels>;
   const Sequence& sequence = start.sequence;
   const int history = (conv.filter.width - 1) * start.dilation;
   const int in_x = static_cast<int>(start.first < history ? start.first : history);
   TokenCursor x = start.cursor<T>(conv.x).before();
-  typename Seam<kFusion, T, kChannels>::Slices slices[kTaps] = {};
+  typename FusionHooks<kFusion, T, kChannels>::Slices slices[kTaps] = {};
 #pragma unroll
   for (int lag = 1; lag < kTaps; ++lag) {
     const char* source = x.take();
-    if (in_x >= lag * start.dilation) slices[lag] = seam.load(source);
+    if (in_x >= lag * start.dilation) slices[lag] = hooks.load(source);
   }
 #pragma unroll
-  for (int lag = 1; lag < kTaps; ++lag) tokens[lag] = seam.prologue(slices[lag].of);
+  for (int lag = 1; lag < kTaps; ++lag) tokens[lag] = hooks.prologue(slices[lag].of);
   if (!sequence.has_state || in_x == history || !layout.loads_state_as_tokens<kGathers>()) return;
   const States& states = conv.states;
   const T* state = states.values.at<T>(sequence.slot, start.channel, 0);
@@ -122,20 +122,20 @@ CONV_DEVICE void load_history(Vec<T, kChannels> (&tokens)[kTaps],
   }
 }
 
-// Fills the window with the `tokens` of load_history, and any state that it skipped.
+// Fills the stencil with the `tokens` of load_history, and any state that it skipped.
 template <bool kGathers, typename T, int kChannels, int kTaps>
-CONV_DEVICE void fill_window(Window<kTaps, kChannels>& window,
-                             const Vec<T, kChannels> (&tokens)[kTaps], const Conv& conv,
-                             const WindowLayout& layout, const TileStart& start) {
+CONV_DEVICE void fill_stencil(Stencil<kTaps, kChannels>& stencil,
+                              const Vec<T, kChannels> (&tokens)[kTaps], const Conv& conv,
+                              const StencilLayout& layout, const TileStart& start) {
 #pragma unroll
-  for (int lag = kTaps - 1; lag > 0; --lag) window.push(tokens[lag]);
+  for (int lag = kTaps - 1; lag > 0; --lag) stencil.push(tokens[lag]);
 
   const int history = conv.filter.history();
   if (!start.sequence.has_state || start.first >= history ||
       layout.loads_state_as_tokens<kGathers>())
     return;
-  // Any other state comes an element at a time, in a rolled loop to save registers. Each turn
-  // pushes the window's oldest input back in, or in its place the state's.
+  // Any other state is loaded by elements, in a rolled loop to save registers. That can't index
+  // registers, so it rotates the stencil once around, replacing the inputs before the sequence.
 #pragma unroll 1
   for (int lag = kTaps - 1; lag > 0; --lag) {
     const int position = static_cast<int>(start.first) - lag * start.dilation;
@@ -145,27 +145,26 @@ CONV_DEVICE void fill_window(Window<kTaps, kChannels>& window,
       const float stored = StateReader(conv, start.sequence, opaque(start.channel) + c)
                                .load(min(max(position, -history), -1))
                                .value(conv.states.values.dtype);
-      values[c] = position < 0 ? stored : window.inputs[kTaps - 2][c];
+      values[c] = position < 0 ? stored : stencil.inputs[kTaps - 2][c];
     }
-    window.push(values);
+    stencil.push(values);
   }
 }
 
-// The inputs before the start are loaded first and unpacked last, so that they are in flight with
-// the filter.
+// The history is loaded first and unpacked last, so that its loads overlap the filter's.
 template <bool kVectorizedFilter = false, bool kGathers = false, typename T, int kChannels,
           int kTaps, Fusion kFusion>
-CONV_DEVICE void begin_tile(Window<kTaps, kChannels>& window,
-                            const Seam<kFusion, T, kChannels>& seam, const Conv& conv,
-                            const WindowLayout& layout, const TileStart& start) {
+CONV_DEVICE void begin_tile(Stencil<kTaps, kChannels>& stencil,
+                            const FusionHooks<kFusion, T, kChannels>& hooks, const Conv& conv,
+                            const StencilLayout& layout, const TileStart& start) {
   Vec<T, kChannels> tokens[kTaps];
-  load_history<kGathers>(tokens, seam, conv, layout, start);
+  load_history<kGathers>(tokens, hooks, conv, layout, start);
   if constexpr (kVectorizedFilter) {
-    window.filter.template load_vectorized<T>(conv.filter, start.channel);
+    stencil.filter.template load_vectorized<T>(conv.filter, start.channel);
   } else {
-    window.filter.template load<T>(conv.filter, layout, start.channel);
+    stencil.filter.template load<T>(conv.filter, layout, start.channel);
   }
-  fill_window<kGathers>(window, tokens, conv, layout, start);
+  fill_stencil<kGathers>(stencil, tokens, conv, layout, start);
 }
 
 }  // namespace causal_conv1d::gpu

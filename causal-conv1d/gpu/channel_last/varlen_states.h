@@ -1,4 +1,4 @@
-// The states of a varlen batch, for a forward whose tiles know nothing of them.
+// The fast forward's state blocks. They handle the states of a varlen batch, so its tiles need not.
 #pragma once
 
 #include "../../sequence_finder.h"
@@ -15,7 +15,7 @@ CONV_DEVICE void with_vector_slot(ColumnAccess access, const States& states, int
                                   int64_t channel, Visit visit) {
   constexpr ColumnAccess kByColumn = ColumnAccess::kByColumn, kAsMatrix = ColumnAccess::kAsMatrix;
   const int history = static_cast<int>(states.columns);
-  if (kTaps > kNarrowWindow || access == kByColumn)
+  if (kTaps > kNarrowStencil || access == kByColumn)
     return visit(
         Columns<T, kTaps - 1, kChannels, kByColumn>(states.values, history, slot, channel));
   if (history == 3)
@@ -40,24 +40,23 @@ CONV_DEVICE bool offsets_are_wrong(const Conv& conv, const SequenceFinder& finde
 // A thread owns a few channels of one sequence's state. It writes the first outputs, which read the
 // state, and the final state where that is given. No other thread touches either, so the state can
 // change in place. For a slot past the pool it writes every output, as NaN. Wrong offsets leave a
-// pool as it is, and make other final states NaN. The whole block calls it, past the last sequence
-// too.
+// pool as it is, and make other final states NaN. The whole block calls it, for its barriers.
 template <int kTaps, Fusion kFusion, typename T, int kChannels>
-CONV_DEVICE void begin_sequence(const Seam<kFusion, T, kChannels>& seam, const Conv& conv,
-                                const WindowLayout& layout, const SequenceFinder& finder,
-                                uint32_t item, int64_t channel, const View& whole_out,
-                                const StateTarget& final_states, ColumnAccess access,
-                                bool has_pool) {
+CONV_DEVICE void run_state_block(const FusionHooks<kFusion, T, kChannels>& hooks, const Conv& conv,
+                                 const StencilLayout& layout, const SequenceFinder& finder,
+                                 uint32_t item, int64_t channel, const View& whole_out,
+                                 const StateTarget& final_states, ColumnAccess access,
+                                 bool has_pool) {
   using Token = Vec<T, kChannels>;
   const uint32_t last_sequence = static_cast<uint32_t>(conv.sequences) - 1;
   const uint32_t index = min(item, last_sequence);
-  // A thread waits twice: for the indices with the filter, and then for its tokens with the state.
+  // A thread stalls twice: on the indices with the filter, and then on its tokens with the state.
   auto indices = finder.locate(index), checked = finder.locate(min(threadIdx.x, last_sequence));
   indices.load();
   checked.load();
   const int64_t has_values = conv.states.has_values ? conv.states.has_values(index) : 1;
-  Window<kTaps, kChannels> window = {};
-  window.filter.template load<T>(conv.filter, layout, channel);
+  Stencil<kTaps, kChannels> stencil = {};
+  stencil.filter.template load<T>(conv.filter, layout, channel);
   const bool is_wrong = offsets_are_wrong(conv, finder, checked);
   if (item > last_sequence) return;
   if (is_wrong) {
@@ -73,7 +72,7 @@ CONV_DEVICE void begin_sequence(const Seam<kFusion, T, kChannels>& seam, const C
   sequence.has_state = conv.states.values && opaque(has_values) != 0;
 
   const TileStart start = {sequence, channel, 0, 1};
-  TokenCursor x = start.cursor<T>(conv.x), out = start.cursor<T>(seam.own_part(whole_out));
+  TokenCursor x = start.cursor<T>(conv.x), out = start.cursor<T>(hooks.own_part(whole_out));
   if (sequence.status == Status::kPadding) return;  // its outputs are left to the tiles
   if (sequence.status == Status::kBadSlot)
     return fill_tokens<T, kChannels>(out, static_cast<int>(sequence.length),
@@ -85,14 +84,14 @@ CONV_DEVICE void begin_sequence(const Seam<kFusion, T, kChannels>& seam, const C
   const int history = conv.filter.width - 1;
   const int outputs = min(static_cast<int>(sequence.length), history);
 
-  // All loads come before the first store.
-  typename Seam<kFusion, T, kChannels>::Slices first[kTaps - 1] = {}, last[kTaps - 1] = {};
+  // All loads come first, as the compiler can't move one above a store that may alias it.
+  typename FusionHooks<kFusion, T, kChannels>::Slices first[kTaps - 1] = {}, last[kTaps - 1] = {};
   TokenCursor tail = TileStart{sequence, channel, sequence.length - outputs, 1}.cursor<T>(conv.x);
 #pragma unroll
   for (int i = 0; i < kTaps - 1; ++i) {
     const char *from_start = x.take(), *from_tail = tail.take();
-    if (i < outputs) first[i] = seam.load(from_start);
-    if (i < outputs && saves) last[i] = seam.load(from_tail);
+    if (i < outputs) first[i] = hooks.load(from_start);
+    if (i < outputs && saves) last[i] = hooks.load(from_tail);
   }
   Token state[kTaps] = {};  // by lag
   const auto push = [&](const Token& token) {
@@ -101,7 +100,7 @@ CONV_DEVICE void begin_sequence(const Seam<kFusion, T, kChannels>& seam, const C
     for (int lag = kTaps - 1; lag > 0; --lag) state[lag] = state[lag - 1];
   };
   if (access == ColumnAccess::kByElement) {
-    load_history<true>(state, seam, conv, layout, start);
+    load_history<true>(state, hooks, conv, layout, start);
   } else if (sequence.has_state) {
     with_vector_slot<T, kTaps, kChannels>(access, conv.states, sequence.slot, channel,
                                           [&](auto slot) {
@@ -110,14 +109,14 @@ CONV_DEVICE void begin_sequence(const Seam<kFusion, T, kChannels>& seam, const C
                                             for (const Token& column : stored.columns) push(column);
                                           });
   }
-  fill_window<true>(window, state, conv, layout, start);
+  fill_stencil<true>(stencil, state, conv, layout, start);
 
 #pragma unroll
   for (int i = 0; i < kTaps - 1; ++i) {
     if (i >= outputs) break;
-    seam.step(window, first[i].of, seam.compiled(conv.filter.activation), layout.taps)
+    hooks.step(stencil, first[i].of, hooks.compiled(conv.filter.activation), layout.taps)
         .store(out.take());
-    push(seam.prologue(last[i].of));  // The state gains one of the last inputs each turn.
+    push(hooks.prologue(last[i].of));  // The state gains one of the last inputs each turn.
   }
   if (!saves) return;
   const auto token_at = [&](int lag) { return state[lag]; };

@@ -20,18 +20,18 @@ struct ThreadGroup {
 // Adds up `values` over each group. Its threads share the rows of the result, and call
 // `take(row, sums)` for theirs. The whole block calls it, once.
 //
-// Each `Owner` has a shared array of its own. Unoptimised, nvcc gives an array one offset in all
-// kernels that use it, and the gap before it can overflow shared memory.
+// Each `Owner` has a shared array of its own. In an unoptimised build nvcc puts an array at one
+// offset in all kernels that use it, and the gap before it can overflow shared memory.
 template <typename Owner = void, int kRows, int kColumns, typename Take>
 CONV_DEVICE void block_reduce(ThreadGroup group, const float (&values)[kRows][kColumns],
                               Take take) {
-  // The extra float puts each row in other banks.
+  // The extra float in each row avoids bank conflicts.
   __shared__ float exchange[kColumns][kRows][kThreads + 1];
 #pragma unroll
   for (int i = 0; i < kRows * kColumns; ++i)
     exchange[i % kColumns][i / kColumns][threadIdx.x] = values[i / kColumns][i % kColumns];
   __syncthreads();
-  // In a large group a few threads would each add a long row, so all of them shorten it first.
+  // In a large group, a few threads would add long rows while the rest idle. So all pre-add first.
   constexpr int kFold = 1 << kFoldBits;
   int terms = group.size();
   if (kColumns == 1 && terms > 2 * kFold) {

@@ -20,8 +20,8 @@ class Columns {
                       bool scatters = false)
       : view_(view), history_(history), scatters_(scatters), first_(view.at<T>(row, channel, 0)) {}
 
-  // It waits for nothing, and `unpack` waits for it. With kAsMatrix a slot has no columns but the
-  // history, so `first_column` is 0.
+  // Issues the loads. Their first use, in `unpack`, stalls on them. With kAsMatrix a slot holds
+  // only the history, so `first_column` is 0.
   CONV_DEVICE Loaded load(uint32_t first_column) const {
     Loaded loaded = {};
     if constexpr (kAccess == ColumnAccess::kAsMatrix) {
@@ -41,7 +41,7 @@ class Columns {
     return state;
   }
 
-  // Writes the first columns.
+  // Writes the state to the first `history` columns.
   CONV_DEVICE void store(const State& state) const {
     if constexpr (kAccess == ColumnAccess::kAsMatrix) {
       if (!scatters_) return state.store(first_, 0);

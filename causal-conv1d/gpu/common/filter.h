@@ -10,7 +10,7 @@
 
 namespace causal_conv1d::gpu {
 
-CONV_DEVICE bool counts(TapMask taps, int lag) { return taps >> lag & 1; }
+CONV_DEVICE bool has_tap(TapMask taps, int lag) { return taps >> lag & 1; }
 
 // Branches once on the activation, and hands it to `body` as a constant.
 template <int kCode = 1, typename Body>
@@ -24,9 +24,9 @@ CONV_FLATTEN CONV_DEVICE void with_activation(Activation activation, Body body) 
   }
 }
 
-// The same around a long loop. AMD's compiler lays the branches out one after another, and would
-// hold a copy of the loop's first state in registers until the last of them. Tests that it can't
-// relate to each other let every branch work on the one state.
+// The same around a long loop. With an if-else chain, AMD's compiler would keep a copy of the
+// loop's initial registers alive until the last branch. Separate tests of an opaque value let every
+// branch use the same registers.
 template <int kCode = 0, typename Body>
 CONV_FLATTEN CONV_DEVICE void loop_with_activation(Activation activation, Body body) {
   if constexpr (!kBuiltForAmd) {
@@ -37,7 +37,7 @@ CONV_FLATTEN CONV_DEVICE void loop_with_activation(Activation activation, Body b
   }
 }
 
-// A filter as it lies in memory. Loading it waits for nothing, and unpacking it waits for the load.
+// A filter as it lies in memory. `load` issues the loads, and unpacking it stalls on them.
 template <typename T, int kWidth, int kChannels>
 struct RawFilter {
   Vec<T, kWidth * kChannels> weight;
@@ -98,7 +98,7 @@ struct FilterRegisters {
     }
   }
 
-  // Unpacks the filter here, and once. nvcc would otherwise hold a bfloat16 one in both forms.
+  // Forces the conversion to float here. nvcc would otherwise keep bfloat16 and float copies live.
   CONV_DEVICE void hold_unpacked() {
     const auto hold = [](float (&values)[kChannels]) {
 #pragma unroll
@@ -109,9 +109,9 @@ struct FilterRegisters {
     for (auto& tap : weights) hold(tap);
   }
 
-  // Any strides and dtypes. Over two channels the loop stays rolled, or this rare path would decide
-  // the kernel's count of registers. A rolled loop can't index registers, so each channel enters at
-  // the end of the arrays and moves the others down.
+  // Any strides and dtypes. Above two channels the loop stays rolled, or this rare path would set
+  // the kernel's register count. A rolled loop can't index registers, so `append` shifts each
+  // channel in from the end.
   CONV_DEVICE void load_strided(const Filter& filter, TapMask taps, int64_t channel) {
     constexpr int kTogether = kChannels > 2 ? 1 : kChannels;
 #pragma unroll kTogether
@@ -122,7 +122,7 @@ struct FilterRegisters {
 #pragma unroll
       for (int lag = 0; lag < kTaps; ++lag) {
         // A missing tap loads its neighbour again, so that no branch comes between the loads.
-        offset -= counts(taps, lag) ? filter.weight.time_stride : 0;
+        offset -= has_tap(taps, lag) ? filter.weight.time_stride : 0;
         weight[lag] = DynamicElement::load(filter.weight, offset);
       }
       append(biases, bias.value(filter.bias.dtype));

@@ -1,7 +1,7 @@
 // Where a backward puts the gradients of the weights and the bias.
 //
-// A channel's tokens are cut into splits, and each split's sums go to scratch for
-// auxiliary/filter_gradient.cu to add up. With no atomics, the result is the same in every run.
+// A band is the tokens of a channel that one block sums over. Each band's partial sums go to
+// scratch, for auxiliary/filter_gradient.cu to add up. With no atomics, every run is the same.
 #pragma once
 
 #include "block_reduce.h"
@@ -17,15 +17,15 @@ struct FilterGradient {
   View dbias;
   int64_t channels;
   int width;
-  int64_t splits;
-  float* partial_sums;  // (split, term, channel). A single split writes the totals instead.
+  int64_t bands;
+  float* partial_sums;  // (band, term, channel). A single band writes the totals instead.
 
-  FilterGradient(const Call& call, int64_t splits, const Workspace& workspace)
+  FilterGradient(const Call& call, int64_t bands, const Workspace& workspace)
       : dweight(call.gradients.dweight),
         dbias(call.gradients.dbias),
         channels(call.conv.channels),
         width(call.conv.filter.width),
-        splits(splits),
+        bands(bands),
         partial_sums(workspace.partial_sums) {}
 
   CONV_DEVICE void store_total(int64_t channel, int term, float sum) const {
@@ -34,31 +34,31 @@ struct FilterGradient {
   }
 
   template <int kChannels>
-  CONV_DEVICE void store_split(int64_t split, int64_t channel, int term,
-                               const float (&sums)[kChannels]) const {
-    if (splits > 1)
+  CONV_DEVICE void store_band(int64_t band, int64_t channel, int term,
+                              const float (&sums)[kChannels]) const {
+    if (bands > 1)
       return Vec<float, kChannels>::round(sums).store(
-          partial_sums + (split * (width + 1) + term) * channels + channel);
+          partial_sums + (band * (width + 1) + term) * channels + channel);
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) store_total(channel + c, term, sums[c]);
   }
 
-  // Adds up the sums of the threads that share a split of these channels, and stores them. The rows
-  // of `sums` are a window's weights by lag, and then the bias. The whole block calls it.
+  // Adds up the sums of the threads that share a band of these channels, and stores them. The rows
+  // of `sums` are a stencil's weights by lag, and then the bias. The whole block calls it.
   template <typename Owner = void, int kRows, int kChannels>
-  CONV_DEVICE void reduce_and_store(ThreadGroup group, int64_t split, int64_t channel, TapMask taps,
+  CONV_DEVICE void reduce_and_store(ThreadGroup group, int64_t band, int64_t channel, TapMask taps,
                                     const float (&sums)[kRows][kChannels]) const {
     block_reduce<Owner>(group, sums, [&](int lag, const float (&totals)[kChannels]) {
       const bool is_bias = lag == kRows - 1;
-      if (split < splits && channel < channels && (is_bias || counts(taps, lag)))
-        store_split(split, channel, is_bias ? width : __popc(taps >> lag) - 1, totals);
+      if (band < bands && channel < channels && (is_bias || has_tap(taps, lag)))
+        store_band(band, channel, is_bias ? width : __popc(taps >> lag) - 1, totals);
     });
   }
 
   template <int kRows>
   CONV_DEVICE void reduce_and_store(const ChannelGrid& grid, TapMask taps,
                                     const float (&sums)[kRows][1]) const {
-    reduce_and_store({0, grid.lane_bits}, split_in(grid), channel_in(grid), taps, sums);
+    reduce_and_store({0, grid.lane_bits}, band_in(grid), channel_in(grid), taps, sums);
   }
 };
 

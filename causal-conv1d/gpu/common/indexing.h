@@ -7,29 +7,29 @@
 namespace causal_conv1d::gpu {
 
 struct ItemCell {
-  int64_t group, item, split;
+  int64_t group, item, band;
 };
 
 // In the last block, the item may be past the last.
 CONV_DEVICE ItemCell cell_in(const ItemGrid& grid, uint32_t block) {
   const int bits = grid.width_bits;
   const int64_t index = int64_t{block} << bits | (threadIdx.x & ((1 << bits) - 1));
-  const int64_t split = index < INT32_MAX ? grid.by_groups.quotient(static_cast<uint32_t>(index))
-                                          : index / grid.groups;
-  return {index - split * grid.groups, split << (kThreadBits - bits) | threadIdx.x >> bits, split};
+  const int64_t band = index < INT32_MAX ? grid.by_groups.quotient(static_cast<uint32_t>(index))
+                                         : index / grid.groups;
+  return {index - band * grid.groups, band << (kThreadBits - bits) | threadIdx.x >> bits, band};
 }
 
-CONV_DEVICE uint32_t split_in(const ChannelGrid& grid) {
-  return grid.blocks_per_split.quotient(blockIdx.x);
+CONV_DEVICE uint32_t band_in(const ChannelGrid& grid) {
+  return grid.blocks_per_band.quotient(blockIdx.x);
 }
 
 CONV_DEVICE int lane_in(const ChannelGrid& grid) {
   return threadIdx.x & ((1 << grid.lane_bits) - 1);
 }
 
-// In a split's last block, it may be past the last.
+// In a band's last block, it may be past the last.
 CONV_DEVICE int64_t channel_in(const ChannelGrid& grid) {
-  return int64_t{grid.blocks_per_split.remainder(blockIdx.x)} << (kThreadBits - grid.lane_bits) |
+  return int64_t{grid.blocks_per_band.remainder(blockIdx.x)} << (kThreadBits - grid.lane_bits) |
          threadIdx.x >> grid.lane_bits;
 }
 
@@ -66,7 +66,7 @@ CONV_DEVICE void for_each_segment(const TileScheduler& scheduler, const Conv& co
   for (int left = scheduler.range_size; index < sequences; ++index, first = -lead) {
     const Sequence sequence = sequence_at(conv, index);
     const int64_t rest = sequence.length - first;
-    // A range that starts in the gap has a negative count, and so spends less on that gap.
+    // Where the range starts inside a gap, `count` is minus the part of it before the range.
     const int count = rest < left ? static_cast<int>(rest > -gap ? rest : -gap) : left;
     if (count > 0 || (kEmptyToo && first == 0)) visit(sequence, first, count);
     left -= count + gap - lead;
@@ -74,7 +74,7 @@ CONV_DEVICE void for_each_segment(const TileScheduler& scheduler, const Conv& co
   }
 }
 
-// The same, with at most `tile_tokens` positions at a time. A copy of that would cost a register.
+// The same, with at most `tile_tokens` positions at a time. The reference saves a register.
 template <typename Visit>
 CONV_DEVICE void for_each_tile(const TileScheduler& scheduler, const Conv& conv, uint32_t range,
                                const int& tile_tokens, Visit visit) {

@@ -15,8 +15,8 @@
 
 namespace causal_conv1d::gpu {
 
-// A kernel's template arguments, as run-time values. Each takes a byte, so that finding an
-// instantiation costs one comparison for each.
+// A kernel's template arguments, as run-time values. They are packed a byte each, so that testing
+// an instantiation is one comparison.
 struct Keys {
   DType dtype = DType::kFloat32;
   uint64_t bytes = 0;
@@ -67,17 +67,19 @@ struct Launch {
 struct MainLaunch : Launch {
   int mask_spacing = 0;  // it reads tap masks with this spacing, or with 0 none
   bool reads_reach_masks = false;
-  int64_t splits = 1;           // a backward's partial sums of the filter's gradient
+  int64_t bands = 1;            // in a backward: partial sums for each weight's gradient
   bool handles_states = false;  // it writes the final states, or the gradients of the states
   bool checks_offsets = false;  // it does the work of RepairOffsets and CheckOffsets
 };
 
-// The sizes of the register windows. A window serves any filter of up to that many taps.
-constexpr int kNarrowWindow = 4, kWideWindow = 8;
-constexpr int kWidestWindow = 12;  // only channel-first
+// The sizes of a Stencil. Each serves any filter of up to that many taps.
+constexpr int kNarrowStencil = 4, kWideStencil = 8;
+constexpr int kWidestStencil = 12;  // only channel-first
 
-constexpr int window_for(int taps) {
-  return taps <= kNarrowWindow ? kNarrowWindow : taps <= kWideWindow ? kWideWindow : kWidestWindow;
+constexpr int stencil_for(int taps) {
+  return taps <= kNarrowStencil ? kNarrowStencil
+         : taps <= kWideStencil ? kWideStencil
+                                : kWidestStencil;
 }
 
 }  // namespace causal_conv1d::gpu

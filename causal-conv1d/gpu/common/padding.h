@@ -32,9 +32,9 @@ CONV_DEVICE Integer count_before_padding(Integer count, IsReal is_real) {
   return counts[0];
 }
 
-// Whether an offset that counts is wrong, where each thread of the block gives the first wrong one
-// among its own. Engines leave stale offsets in the padding after their last live sequence. Those
-// don't count, and `sequences` then drops that padding, which leaves the offsets in order.
+// Whether `cu_seqlens` is wrong. Each thread of the block gives the index of the first wrong offset
+// that it saw. Engines leave stale offsets in the padding after their last live sequence. Those are
+// allowed: `sequences` then shrinks to exclude that padding.
 template <typename Integer, typename IsReal>
 CONV_DEVICE bool offsets_are_wrong(Integer first_wrong, Integer& sequences, IsReal is_real) {
   if (!__syncthreads_or(first_wrong <= sequences)) return false;

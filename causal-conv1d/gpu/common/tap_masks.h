@@ -15,7 +15,7 @@ struct EightMasks {
   CONV_DEVICE TapMask operator[](int i) const { return static_cast<uint8_t>(bytes >> 8 * i); }
 };
 
-// Reads masks eight at a time from any token, with aligned loads that run a turn ahead.
+// Reads masks eight at a time from any token, with aligned loads issued one call early.
 class TapMaskReader {
  public:
   // Without `masks.bytes`, every mask is `taps`.

@@ -44,8 +44,8 @@ struct FastDivmod {
 
 // For kernels whose neighbouring threads own neighbouring channels. The work is a table of items,
 // such as tiles or sequences, by groups of channels, with a thread for each cell. A block is
-// 2^width_bits groups wide and as many items deep as fill it. A split is one such band of items.
-// A block that reaches the last group goes on with the next split's first, so no thread is idle.
+// 2^width_bits groups wide and as many items deep as fill it. A band is the items of one such
+// depth. A block that passes the last group wraps around to the next band, so no thread is idle.
 struct ItemGrid {
   int64_t groups = 1;
   int width_bits = 0;
@@ -57,29 +57,29 @@ struct ItemGrid {
         width_bits(ceil_log2(groups, max_width)),
         by_groups(std::min<int64_t>(groups, INT32_MAX)) {}
 
-  int64_t splits(int64_t items) const { return ceil_div(items, kThreads >> width_bits); }
-  int64_t blocks(int64_t items) const { return ceil_div(splits(items) * groups, 1 << width_bits); }
+  int64_t bands(int64_t items) const { return ceil_div(items, kThreads >> width_bits); }
+  int64_t blocks(int64_t items) const { return ceil_div(bands(items) * groups, 1 << width_bits); }
 };
 
 // For kernels whose neighbouring threads own neighbouring tokens. A block has a few channels with
-// 2^lane_bits threads for each, and one split of their tokens.
+// 2^lane_bits threads for each, and one band of their tokens.
 struct ChannelGrid {
   int lane_bits = 0;
-  FastDivmod blocks_per_split;
+  FastDivmod blocks_per_band;
 
   ChannelGrid() = default;
   ChannelGrid(const Conv& conv, int lane_bits)
-      : lane_bits(lane_bits), blocks_per_split(ceil_div(conv.channels, kThreads >> lane_bits)) {}
+      : lane_bits(lane_bits), blocks_per_band(ceil_div(conv.channels, kThreads >> lane_bits)) {}
 
-  int64_t blocks(int64_t splits) const { return splits * blocks_per_split.value; }
+  int64_t blocks(int64_t bands) const { return bands * blocks_per_band.value; }
 };
 
 // Lays all sequences end to end on one axis, and cuts that into equal ranges. So the work is even
 // whatever the sequences' lengths, and the host never reads `cu_seqlens`.
 struct TileScheduler {
   int lead = 0;  // positions before each sequence that are work too: those of its initial state
-  // Positions added to each sequence: its lead, and idle ones that either stand for the cost of
-  // beginning it or align the next to a range.
+  // Positions added to each sequence: its lead, and dummy ones. Those charge a range for the cost
+  // of beginning a sequence, or make the next sequence start a new range.
   int gap = 0;
   int range_size = 0;
 

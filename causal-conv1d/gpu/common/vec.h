@@ -1,5 +1,4 @@
-// Vectors: neighbouring elements that move together. Every reinterpreting cast of tensor data is
-// here.
+// Vectors: neighbouring elements that move together. All reinterpreting of tensor data is here.
 #pragma once
 
 #include "layout.h"
@@ -16,7 +15,7 @@ constexpr DType kDTypeOf = std::is_same_v<T, float>  ? DType::kFloat32
 template <typename T>
 constexpr int kVecSize = kMaxVecBytes / sizeof(T);
 
-// Elements stay in raw 32-bit words until they are used, as converting one waits for its load.
+// Elements stay in raw 32-bit words until they are used, as converting one stalls on its load.
 template <typename T, int kCount>
 struct Vec {
   static constexpr int kBytes = kCount * sizeof(T);
@@ -48,9 +47,9 @@ struct Vec {
     }
   }
 
-  // One 16-byte store to global memory, which the compiler may not split.
+  // One 16-byte store to global memory, which the compiler may not break up.
   CONV_DEVICE void store_whole(void* target) const {
-    store_unsplit(static_cast<FourWords*>(target), bit_cast<FourWords>(words));
+    store_unbroken(static_cast<FourWords*>(target), bit_cast<FourWords>(words));
   }
 
   static CONV_DEVICE Vec round(const float (&values)[kCount]) {

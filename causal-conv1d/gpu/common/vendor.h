@@ -52,7 +52,7 @@ namespace causal_conv1d::gpu {
 using Half = __half;
 #if defined(__HIPCC__)
 using BFloat16 = __hip_bfloat16;
-// HIP's uint4 is a struct, and the compiler may move its members apart.
+// HIP's uint4 is a struct, whose members the compiler may load and store one by one.
 using TwoWords = uint32_t __attribute__((ext_vector_type(2)));
 using FourWords = uint32_t __attribute__((ext_vector_type(4)));
 #else
@@ -79,8 +79,8 @@ CONV_DEVICE To bit_cast(const From& from) {
   return to;
 }
 
-// On AMD, makes `value` exist in a vector register at this point: its load is waited for here, and
-// the optimiser can't see through it. nvcc needs no such help where this is used.
+// On AMD, makes `value` exist in a vector register at this point: the wait for its load comes here,
+// and the optimiser can't see through it. nvcc needs no such help where this is used.
 template <typename Value>
 CONV_DEVICE Value pinned(Value value) {
 #if defined(__HIP_DEVICE_COMPILE__)
@@ -136,8 +136,8 @@ CONV_DEVICE T* opaque_shared(T* pointer) {
 #endif
 }
 
-// Beside a branch that stores element by element, nvcc splits a plain 16-byte store into four.
-CONV_DEVICE void store_unsplit(FourWords* target, FourWords value) {
+// Where another branch stores element by element, nvcc breaks a plain 16-byte store into four.
+CONV_DEVICE void store_unbroken(FourWords* target, FourWords value) {
 #if defined(__CUDA_ARCH__)
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(value.x), "r"(value.y),
                "r"(value.z), "r"(value.w));
@@ -148,7 +148,7 @@ CONV_DEVICE void store_unsplit(FourWords* target, FourWords value) {
 
 CONV_DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 
-// What one instruction adds or multiplies. From CDNA 2 on that is two floats, but the compiler
+// The floats that one instruction adds or multiplies. From CDNA 2 on that is two, but the compiler
 // seldom pairs them well by itself.
 #if CONV_PACKED_FLOATS
 using PackedFloats = float __attribute__((ext_vector_type(2)));
@@ -187,7 +187,7 @@ struct Math {
 #endif
 };
 
-// Before gfx950 AMD has no instruction for it, and older HIP headers branch on each value.
+// Before gfx950 AMD has no instruction for this, and older HIP headers branch on each value.
 CONV_DEVICE uint32_t round_bfloat16_pair(float low, float high) {
 #if defined(__gfx950__)
   using Pair = __bf16 __attribute__((ext_vector_type(2)));
@@ -312,15 +312,15 @@ CONV_DEVICE void pdl_launch_dependents() {
 #endif
 }
 
-// Brings an address into L2, where a write of the kernel before would land too. So it may come
-// before pdl_wait. Call it in one thread: the same address from many is slower than no prefetch.
+// Brings an address into L2. It may precede pdl_wait, as the previous kernel's writes go through L2
+// too. Call it in one thread: the same address from many is slower than no prefetch.
 CONV_DEVICE void prefetch([[maybe_unused]] const void* address) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   if (address) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 #endif
 }
 
-// Whether the code that the driver picked for `kernel` holds pdl_wait.
+// Whether the loaded code was compiled for sm_90 or later, and so may be launched with PDL.
 inline bool supports_pdl([[maybe_unused]] const void* kernel) {
 #if defined(__NVCC__)
   cudaFuncAttributes attributes;

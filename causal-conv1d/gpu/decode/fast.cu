@@ -7,7 +7,7 @@
 #include "../../index_words.h"
 #include "../common/launch.h"
 #include "../common/register_state.h"
-#include "../fusion/seam.h"
+#include "../fusion/hooks.h"
 #include "plan.h"
 
 namespace causal_conv1d::gpu {
@@ -50,20 +50,20 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, (kFastDecodeMinBlocks<kOneToken, kF
   constexpr int kChannels = fast_decode_channels(kPool, kColumns, sizeof(Stored), kFusion);
   constexpr int kInFlight = kOneToken ? 1 : kTokensInFlight;
   using Token = Vec<T, kChannels>;
-  using ThreadSeam = Seam<kFusion, T, kChannels>;
-  using Slices = typename ThreadSeam::Slices;
+  using Hooks = FusionHooks<kFusion, T, kChannels>;
+  using Slices = typename Hooks::Slices;
   using State = RegisterState<Stored, kColumns, kChannels, kPool>;
   const uint32_t batch = args.blocks_per_entry.quotient(blockIdx.x);
   const uint32_t channel =
       (args.blocks_per_entry.remainder(blockIdx.x) * kThreads + threadIdx.x) * kChannels;
   if (channel >= args.channels) return;
   const int length = kOneToken ? 1 : args.length;
-  const ThreadSeam seam(args.fusion, channel);
+  const Hooks hooks(args.fusion, channel);
   const T* x = args.x.entry<T>(batch) + channel;
-  const Tensor& part = seam.own_part(args.out);
+  const Tensor& part = hooks.own_part(args.out);
   T* out = part.entry<T>(batch) + channel;
   const auto store_output = [&](const Slices& token, const float (&values)[kChannels]) {
-    seam.epilogue(token.of, Token::round(values)).store(out);
+    hooks.epilogue(token.of, Token::round(values)).store(out);
     out += part.time_stride;
   };
   pdl_wait();
@@ -73,7 +73,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, (kFastDecodeMinBlocks<kOneToken, kF
   const auto load_tokens = [&](int count) {
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i, x += args.x.time_stride) {
-      if (i == 0 || i < count) tokens[i] = seam.load(x);
+      if (i == 0 || i < count) tokens[i] = hooks.load(x);
     }
   };
   load_tokens(length);
@@ -87,7 +87,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, (kFastDecodeMinBlocks<kOneToken, kF
       if (skips_output(status, args.keeps_padding)) return;
       x = args.x.entry<T>(batch) + channel;
       return put_skipped_outputs<kChannels>(status, length, [&](const auto& values) {
-        store_output(seam.load(x), values);
+        store_output(hooks.load(x), values);
         x += args.x.time_stride;
       });
     }
@@ -99,12 +99,12 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, (kFastDecodeMinBlocks<kOneToken, kF
   const int oldest = is_ring ? static_cast<int>(floor_modulo(position, kColumns)) : 0;
   state.rotate(oldest);
 
-  with_activation(seam.compiled(args.activation), [&](Activation activation) {
+  with_activation(hooks.compiled(args.activation), [&](Activation activation) {
 #pragma unroll 1
     for (int left = length;; load_tokens(left -= kInFlight)) {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        const Token token = seam.prologue(tokens[i].of);
+        const Token token = hooks.prologue(tokens[i].of);
         float outputs[kChannels];
 #pragma unroll
         for (int c = 0; c < kChannels; ++c) {

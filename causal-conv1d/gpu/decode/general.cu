@@ -3,7 +3,7 @@
 // the columns that the filter needs or that shift, and writes only those that change.
 #include "../common/element.h"
 #include "../common/launch.h"
-#include "../common/window.h"
+#include "../common/stencil.h"
 #include "plan.h"
 
 namespace causal_conv1d::gpu {
@@ -141,18 +141,18 @@ CONV_DEVICE void update_channels(const Args& args, uint32_t batch, uint32_t chan
     if (lag <= history)
       by_lag[lag].load(state[oldest - lag + (lag > oldest ? state.columns : 0)], stride);
   }
-  Window<kTaps, kChannels> window = {};
-  if constexpr (kChannels == 1) window.filter.template load<T>(conv.filter, args.layout, channel);
-  if constexpr (kChannels > 1) load_spaced_filter<T>(window.filter, conv.filter, channel, spacing);
+  Stencil<kTaps, kChannels> stencil = {};
+  if constexpr (kChannels == 1) stencil.filter.template load<T>(conv.filter, args.layout, channel);
+  if constexpr (kChannels > 1) load_spaced_filter<T>(stencil.filter, conv.filter, channel, spacing);
 
-  // Where the next token goes. It is negative for one that shifts out again, and for all of them
-  // where the block writes the state, so that the thread stores nothing.
+  // The column of the next token. A negative one is not stored: later tokens would shift it out of
+  // the state again, or the block writes the state.
   int column = args.block_writes_state ? -length : is_ring ? oldest : state.columns - length;
   // The history is already in registers, so only the columns before it are loaded to be shifted.
   if (!is_ring) state.shift(length, column - history);
 #pragma unroll
   for (int lag = kTaps - 1; lag > 0; --lag) {
-    window.push(by_lag[lag]);
+    stencil.push(by_lag[lag]);
     if (!is_ring && lag <= history && lag <= column) by_lag[lag].store(state[column - lag], stride);
   }
   with_activation(conv.filter.activation, [&](Activation activation) {
@@ -161,9 +161,9 @@ CONV_DEVICE void update_channels(const Args& args, uint32_t batch, uint32_t chan
 #pragma unroll
       for (int i = 0; i < kTokensInFlight; ++i) {
         float outputs[kChannels];
-        window.push(tokens[i]);
+        stencil.push(tokens[i]);
         // Bit 0 is always set, and saying so drops the test for padding.
-        window.output(activation, args.layout.taps | 1, outputs);
+        stencil.output(activation, args.layout.taps | 1, outputs);
         put(outputs);
         if (column >= 0) tokens[i].template store<Stored>(state[column], stride);
         if (left == i + 1) return;

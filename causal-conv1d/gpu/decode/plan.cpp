@@ -3,7 +3,7 @@
 namespace causal_conv1d::gpu {
 namespace {
 
-// Nothing where a tensor has neither the type of `x` nor float32.
+// Returns nothing where a tensor has neither the type of `x` nor float32.
 std::optional<bool> is_wider_than_x(const Conv& conv, const View& view) {
   if (view.dtype == conv.x.dtype) return false;
   return view.dtype == DType::kFloat32 ? std::optional(true) : std::nullopt;
@@ -53,7 +53,7 @@ std::optional<FastDecode> FastDecode::plan(const Call& call, const Device&, cons
     return {};
   const int columns = static_cast<int>(states.columns);
   const Pool pool = states.values.channel_stride == 1 ? Pool::kChannelLast : Pool::kChannelFirst;
-  const Fusion fusion = call.fused.fusion;
+  const Fusion fusion = call.fusion();
   const int channels = fast_decode_channels(pool, columns, size_of(states.values.dtype), fusion);
   if (conv.channels % channels != 0 || std::max(conv.channels, conv.length) > INT32_MAX ||
       !FilterLayout(conv.filter, 1).vectorizes || !vectorizes_pool(states, pool, channels) ||
@@ -79,17 +79,16 @@ std::optional<GeneralDecode> GeneralDecode::plan(const Call& call, const Device&
   const Conv& conv = call.conv;
   const View& pool = conv.states.values;
   const auto float_pool = is_wider_than_x(conv, pool);
-  if (!pool || !float_pool || conv.filter.history() >= kWideWindow ||
+  if (!pool || !float_pool || conv.filter.history() >= kWideStencil ||
       std::max({conv.channels, conv.length, conv.states.columns, pool.time_stride}) >= kMaxIndex)
     return {};
 
-  // A thread spends most of its instructions on addresses, so on a full card two channels share
-  // them.
-  const int taps = window_for(conv.filter.history() + 1);
+  // Most of a thread's instructions compute addresses, so on a full card two channels share them.
+  const int taps = stencil_for(conv.filter.history() + 1);
   const int64_t sm_channels = conv.batch_size * conv.channels / device.sm_count;
   const bool stages_output = should_stage_output(call, sm_channels, tuning);
   const bool can_pair = (!stages_output || can_stage_output(2 * size_of(conv.x.dtype))) &&
-                        taps == kNarrowWindow && !*float_pool && conv.channels % 2 == 0 &&
+                        taps == kNarrowStencil && !*float_pool && conv.channels % 2 == 0 &&
                         conv.filter.weight.dtype == conv.x.dtype &&
                         FilterLayout(conv.filter, conv.filter.dilation).vectorizes;
   const bool takes_pairs =
@@ -102,7 +101,7 @@ std::optional<GeneralDecode> GeneralDecode::plan(const Call& call, const Device&
   launch.blocks = conv.batch_size * launch.blocks_per_entry.value;
   launch.handles_states = true;
   launch.stages_output = stages_output;
-  // The block reads `x` again, after the outputs are written.
+  // The block would read `x` again after the outputs are written, so not in place.
   launch.block_writes_state =
       !(options_of(call) & kInPlace) && should_write_as_block(conv, sm_channels, tuning);
   return launch;

@@ -10,13 +10,13 @@
 
 namespace causal_conv1d::gpu {
 
-// Which tensors are float32 beside a 16-bit `x`. The others have the type of `x`.
+// Which tensors are float32 with a 16-bit `x`. The others have the type of `x`.
 enum Float32 { kNoFloat32 = 0, kFloat32Filter = 1, kFloat32Pool = 2, kFloat32Both = 3 };
 
-// Enough for 16 bytes of a channel-first pool. More would scatter a warp's accesses.
+// A thread's channels: 16 bytes of a channel-first pool. More would scatter a warp's accesses.
 CONV_INLINE constexpr int fast_decode_channels(Pool pool, int columns, int element_bytes,
                                                Fusion fusion) {
-  if (fusion == Fusion::kSplit) return kHeadLaneChannels;
+  if (traits_of(fusion).lanes > 1) return traits_of(fusion).channels;
   return pool == Pool::kChannelLast || 2 * columns * element_bytes < kMaxVecBytes ? 4 : 2;
 }
 
@@ -82,8 +82,7 @@ struct GeneralDecode : MainLaunch {
                                 Instance<k16Bit, 8, 1, true>>;
 
   FastDivmod blocks_per_entry;
-  // A thread's own accesses would be scattered in these two cases, so the block makes them
-  // together.
+  // In these two cases a thread's own stores would be scattered, so the block coalesces them.
   bool stages_output = false;       // a channel-first `out`, through shared memory
   bool block_writes_state = false;  // a channel-first pool, as one run of memory
 

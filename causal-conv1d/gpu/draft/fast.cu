@@ -2,11 +2,11 @@
 // the history and `x` once, and writes `out`, the slot and the windows once. Where a tree branches
 // it reads the token's ancestors again, from cache.
 //
-// As in decode, a thread moves so few bytes that its instructions and its waits set the speed. It
-// waits twice: for all its indices, and then for its filter, its history and its first tokens. In a
-// chain no token is read after its output is written, so `out` may be `x`.
+// A thread moves so few bytes that instructions and memory latency set the speed. So it batches its
+// loads and stalls only twice: on all its indices, and then on its filter, history and first
+// tokens. In a chain no token is read after its output is written, so `out` may be `x`.
 #include "../common/launch.h"
-#include "../fusion/seam.h"
+#include "../fusion/hooks.h"
 #include "links.h"
 #include "slot.h"
 #include "windows.h"
@@ -30,23 +30,23 @@ struct Args {
 // An instance's template keys, which plan.h lists, and what follows from them.
 template <typename Element, int kWidth, ColumnAccess kPool, bool kFloatFilter,
           WindowKind kWindowKind, Fusion kFusion = Fusion::kNone>
-struct FormOf {
+struct TraitsOf {
   using T = Element;
   using Weight = std::conditional_t<kFloatFilter, float, T>;
-  // Otherwise the width and the strides are known only at run time.
+  // With kAnyWidth, the width and the strides are known only at run time.
   static constexpr bool kIsVectorized = kWidth != kAnyWidth;
-  static constexpr int kTaps = kIsVectorized ? kWidth : kWideWindow, kColumns = kTaps - 1;
+  static constexpr int kTaps = kIsVectorized ? kWidth : kWideStencil, kColumns = kTaps - 1;
   static constexpr int kChannels = fast_draft_channels(kWidth);
   static constexpr bool kHasWindows = kWindowKind != WindowKind::kNone;
   static constexpr bool kMayBranch = kWindowKind == WindowKind::kAny;
-  // A tree's step is long, so only the instance for SGLang's usual pool unrolls it.
+  // A tree's step is much code, so only the instance for SGLang's usual pool unrolls its loop.
   static constexpr int kUnrolledSteps =
       kMayBranch && kPool != ColumnAccess::kAsMatrix ? 1 : kTokensInFlight;
   static constexpr int kMinBlocks =
-      kFastDraftMinBlocks<(kWidth <= kNarrowWindow && !kHasWindows && kFusion == Fusion::kNone),
+      kFastDraftMinBlocks<(kWidth <= kNarrowStencil && !kHasWindows && kFusion == Fusion::kNone),
                           (kMayBranch && kUnrolledSteps > 1)>;
 
-  using Hooks = Seam<kFusion, T, kChannels>;
+  using Hooks = FusionHooks<kFusion, T, kChannels>;
   using Slot = Columns<T, kColumns, kChannels, kPool>;
   using State = typename Slot::State;
   using Tree = SharedTree<kMayBranch>;
@@ -54,10 +54,10 @@ struct FormOf {
   using Windows = WindowWriter<kWindowKind, T, kColumns, kChannels, kPool>;
 
   static_assert(kWindowKind != WindowKind::kSliding || kPool == ColumnAccess::kAsMatrix,
-                "SlotWriter would store a spare thread's history");
+                "a thread past the last channel would write the slot in SlotWriter's constructor");
 };
 
-// Computes an index's address now. nvcc would put that off until the load, after pdl_wait.
+// Computes an index's address while the previous kernel drains. nvcc would sink it below pdl_wait.
 CONV_DEVICE void prepare_load(Index& index, bool prefetches) {
   if constexpr (kBuiltForAmd) return;
   index.low_address = opaque(index.low_address);
@@ -70,11 +70,11 @@ struct LoadedIndices {
   Index next_end;
 };
 
-// Waits for the kernel before, and loads all the indices of a sequence at once.
-template <typename Form>
-CONV_DEVICE LoadedIndices load_indices(const DraftFinder& finder, const typename Form::Tree& tree,
+// Calls pdl_wait, and then loads all the indices of a sequence at once.
+template <typename Traits>
+CONV_DEVICE LoadedIndices load_indices(const DraftFinder& finder, const typename Traits::Tree& tree,
                                        uint32_t index, bool prefetches) {
-  auto indices = finder.locate<Form::kHasWindows>(index);
+  auto indices = finder.locate<Traits::kHasWindows>(index);
   Index next_end = finder.sequences().locate_next_end(index);
   auto links = tree.locate_links(index, finder.entry_length());
   prepare_load(indices.begin, prefetches);
@@ -82,9 +82,9 @@ CONV_DEVICE LoadedIndices load_indices(const DraftFinder& finder, const typename
   prepare_load(next_end, false);
   prepare_load(indices.slot, prefetches);
   prepare_load(indices.count, prefetches);
-  if (Form::kHasWindows) prepare_load(indices.window_row, prefetches);
-  if (Form::kMayBranch) prepare_load(links.child, prefetches);
-  if (Form::kMayBranch) prepare_load(links.sibling, prefetches);
+  if (Traits::kHasWindows) prepare_load(indices.window_row, prefetches);
+  if (Traits::kMayBranch) prepare_load(links.child, prefetches);
+  if (Traits::kMayBranch) prepare_load(links.sibling, prefetches);
   pdl_wait();
   pdl_launch_dependents();
 
@@ -96,11 +96,11 @@ CONV_DEVICE LoadedIndices load_indices(const DraftFinder& finder, const typename
 }
 
 // A thread's channels of one sequence, in `x` and in `out`.
-template <typename Form>
+template <typename Traits>
 class Tokens {
  public:
-  using T = typename Form::T;
-  using Hooks = typename Form::Hooks;
+  using T = typename Traits::T;
+  using Hooks = typename Traits::Hooks;
   using Token = typename Hooks::Token;
   using Slices = typename Hooks::Slices;
 
@@ -116,7 +116,7 @@ class Tokens {
   // The convolution's input at a token, from memory.
   CONV_DEVICE Token input(int position) const { return hooks_.prologue(load(position).of); }
 
-  // Issues the loads of the tokens from `first` on, which exists.
+  // Issues the loads of up to kTokensInFlight tokens. `first` must be in the sequence.
   CONV_DEVICE void fill_queue(int first) {
 #pragma unroll
     for (int i = 0; i < kTokensInFlight; ++i) {
@@ -132,15 +132,15 @@ class Tokens {
     for (int i = 1; i < kTokensInFlight; ++i) queue_[i - 1] = queue_[i];
   }
 
-  CONV_DEVICE void put_output(const Token& output, bool exists) {
-    if (exists) output.store(out_);
+  CONV_DEVICE void put_output(const Token& output, bool stores) {
+    if (stores) output.store(out_);
     out_ += out_view_.time_stride;
   }
 
   // Zeros for padding and NaN for a wrong index, through the epilogue.
-  CONV_DEVICE void put_all_outputs(Status status) {
+  CONV_DEVICE void put_skipped(Status status) {
     int position = 0;
-    put_skipped_outputs<Form::kChannels>(status, length_, [&](auto& values) {
+    put_skipped_outputs<Traits::kChannels>(status, length_, [&](auto& values) {
       put_output(hooks_.epilogue(load(position++).of, Token::round(values)), true);
     });
   }
@@ -148,7 +148,7 @@ class Tokens {
  private:
   static CONV_DEVICE T* first_token(const View& view, const DraftSequence& sequence,
                                     uint32_t channel) {
-    if (Form::kIsVectorized) return view.at<T>(sequence.batch, 0, sequence.begin) + channel;
+    if (Traits::kIsVectorized) return view.at<T>(sequence.batch, 0, sequence.begin) + channel;
     return view.at<T>(sequence.batch, channel, sequence.begin);
   }
 
@@ -158,140 +158,142 @@ class Tokens {
 
   const Hooks& hooks_;
   const View& x_view_;
-  const View out_view_;  // a part of Split is a temporary
+  const View out_view_;  // a copy, as Split's own_part returns a temporary
   const int length_;
   const T* const x_;
   T* out_;
   Slices queue_[kTokensInFlight] = {};
 };
 
-// The state just after the token `parent`: the history, then as many of the tokens on the path to
-// `parent` as a state holds.
-template <typename Form>
-CONV_DEVICE typename Form::State state_after(int parent, typename Form::State history,
-                                             const typename Form::Tree& tree,
-                                             const Tokens<Form>& tokens) {
-  int positions[Form::kColumns] = {parent};
-  typename Form::State::Column inputs[Form::kColumns] = {};
+// Rebuilds the state just after the token `parent`, where a tree branches. It pushes the last
+// kColumns tokens on the path from the root to `parent` into `history`.
+template <typename Traits>
+CONV_DEVICE typename Traits::State state_after(int parent, typename Traits::State history,
+                                               const typename Traits::Tree& tree,
+                                               const Tokens<Traits>& tokens) {
+  int positions[Traits::kColumns] = {parent};
+  typename Traits::State::Column inputs[Traits::kColumns] = {};
 #pragma unroll
-  for (int lag = 0; lag < Form::kColumns; ++lag) {
+  for (int lag = 0; lag < Traits::kColumns; ++lag) {
     if (lag > 0) positions[lag] = tree.before(positions[lag - 1]);
     if (positions[lag] >= 0) inputs[lag] = tokens.input(positions[lag]);
   }
 #pragma unroll
-  for (int lag = Form::kColumns - 1; lag >= 0; --lag) {
+  for (int lag = Traits::kColumns - 1; lag >= 0; --lag) {
     if (positions[lag] >= 0) history.push(inputs[lag]);
   }
   return history;
 }
 
-// The filter, and the latest inputs on the way to a token. It holds those twice: as floats for the
-// sums, and in the pool's type for the windows.
-template <typename Form>
-class Path {
+// The filter, and the latest inputs on the path from the root to a token. It holds those twice: as
+// floats for the sums, and in the pool's type for the windows.
+template <typename Traits>
+class PathStencil {
  public:
-  using Hooks = typename Form::Hooks;
-  using State = typename Form::State;
+  using Hooks = typename Traits::Hooks;
+  using State = typename Traits::State;
 
   // Issues the loads of the filter.
-  CONV_DEVICE Path(const Args& args, uint32_t channel) : layout_(args.layout) {
-    if constexpr (Form::kIsVectorized) {
-      window_.filter.template load_vectorized<typename Form::Weight>(args.filter, channel);
+  CONV_DEVICE PathStencil(const Args& args, uint32_t channel) : layout_(args.layout) {
+    if constexpr (Traits::kIsVectorized) {
+      stencil_.filter.template load_vectorized<typename Traits::Weight>(args.filter, channel);
     } else {
-      window_.filter.template load<typename Form::T>(args.filter, layout_, channel);
+      stencil_.filter.template load<typename Traits::T>(args.filter, layout_, channel);
     }
   }
 
-  CONV_DEVICE void unpack_filter() { window_.filter.hold_unpacked(); }
+  CONV_DEVICE void unpack_filter() { stencil_.filter.hold_unpacked(); }
 
   CONV_DEVICE void resume_from(const State& state) {
     state_ = state;
 #pragma unroll
-    for (const auto& column : state.columns) window_.push(column);
+    for (const auto& column : state.columns) stencil_.push(column);
   }
 
   // Slides the filter on to the token `x`, and returns its output.
   CONV_DEVICE typename Hooks::Token step(const Hooks& hooks, const typename Hooks::Slices& x,
                                          Activation activation) {
     // Bit 0 is always set, and saying so drops the test for padding.
-    const TapMask taps = Form::kIsVectorized ? ~TapMask{0} : layout_.taps | 1;
-    return hooks.step(window_, x.of, activation, taps);
+    const TapMask taps = Traits::kIsVectorized ? ~TapMask{0} : layout_.taps | 1;
+    return hooks.step(stencil_, x.of, activation, taps);
   }
 
-  // Apart from `step`, as nvcc compiles sliding windows to more instructions otherwise.
+  // Adds the token to the state. Inside `step`, nvcc would emit more code for sliding windows.
   CONV_DEVICE void push(const typename Hooks::Token& input) { state_.push(input); }
   CONV_DEVICE const State& state() const { return state_; }
 
  private:
   const FilterLayout& layout_;
-  Window<Form::kTaps, Form::kChannels> window_ = {};
+  Stencil<Traits::kTaps, Traits::kChannels> stencil_ = {};
   State state_;
 };
 
-template <typename Form>
-__global__ void CONV_LAUNCH_BOUNDS(kThreads, Form::kMinBlocks) fast_draft_kernel(const Args args) {
-  constexpr int kChannels = Form::kChannels;
+template <typename Traits>
+__global__ void CONV_LAUNCH_BOUNDS(kThreads, Traits::kMinBlocks)
+    fast_draft_kernel(const Args args) {
+  constexpr int kChannels = Traits::kChannels;
   const uint32_t first_thread = args.blocks_per_sequence.remainder(blockIdx.x) * kThreads;
   // A thread past the last channel stays only for the barriers of a tree or of sliding windows. It
   // repeats the work of the block's first thread, but writes no tensor.
   const bool has_channel = (first_thread + threadIdx.x) * kChannels < args.channels;
-  if (!has_channel && !Form::kHasWindows) return;
+  if (!has_channel && !Traits::kHasWindows) return;
   const uint32_t channel = (first_thread + (has_channel ? threadIdx.x : 0)) * kChannels;
-  const typename Form::Hooks hooks(args.fusion, channel);
-  const typename Form::Tree tree(args.tree);
+  const typename Traits::Hooks hooks(args.fusion, channel);
+  const typename Traits::Tree tree(args.tree);
 
-  // The first wait: the indices.
+  // The first stall: the indices.
   const auto [indices, next_end] =
-      load_indices<Form>(args.finder, tree, args.blocks_per_sequence.quotient(blockIdx.x),
-                         /*prefetches=*/first_thread + threadIdx.x == 0);
-  DraftSequence sequence = args.finder.find<Form::kHasWindows>(indices);
+      load_indices<Traits>(args.finder, tree, args.blocks_per_sequence.quotient(blockIdx.x),
+                           /*prefetches=*/first_thread + threadIdx.x == 0);
+  DraftSequence sequence = args.finder.find<Traits::kHasWindows>(indices);
   if (sequence.length == 0 || skips_output(sequence.status, args.keeps_padding)) return;
   if (sequence.status != Status::kLive) {
     args.finder.sequences().trim_padding(sequence, indices);
-    if (has_channel) Tokens<Form>(args, hooks, sequence, channel).put_all_outputs(sequence.status);
+    if (has_channel) Tokens<Traits>(args, hooks, sequence, channel).put_skipped(sequence.status);
     return;
   }
 
-  // The second wait: the first tokens, the history, the filter and the parents.
-  Tokens<Form> tokens(args, hooks, sequence, channel);
+  // The second stall: the first tokens, the history, the filter and the parents.
+  Tokens<Traits> tokens(args, hooks, sequence, channel);
   tokens.fill_queue(0);
-  const int history = Form::kIsVectorized ? Form::kColumns : args.filter.history();
-  const typename Form::Slot slot(args.pool, history, sequence.slot, channel);
+  const int history = Traits::kIsVectorized ? Traits::kColumns : args.filter.history();
+  const typename Traits::Slot slot(args.pool, history, sequence.slot, channel);
   const auto stored = slot.load(sequence.read_column);
-  Path<Form> path(args, channel);
+  PathStencil<Traits> path(args, channel);
   end_loads();
   // Here the check costs no time, as it runs while those loads are in flight.
   const bool has_wrong_offsets = args.finder.sequences().sees_wrong_offsets(indices, next_end);
   tree.fill_parents(sequence);
-  if (!has_channel && Form::kMayBranch) return;
-  const typename Form::State initial = slot.unpack(stored);
+  if (!has_channel && Traits::kMayBranch) return;
+  const typename Traits::State initial = slot.unpack(stored);
   path.unpack_filter();
   if (has_wrong_offsets || tree.has_wrong_parent(sequence)) {
-    if (has_channel) tokens.put_all_outputs(Status::kBadSlot);
+    if (has_channel) tokens.put_skipped(Status::kBadSlot);
     return;
   }
 
-  typename Form::NewSlot new_slot(slot, initial, sequence.write_column);
-  typename Form::Windows windows(args.windows, history, sequence.window_row, channel);
+  typename Traits::NewSlot new_slot(slot, initial, sequence.write_column);
+  typename Traits::Windows windows(args.windows, history, sequence.window_row, channel);
   windows.begin(initial);
   path.resume_from(initial);
   loop_with_activation(hooks.compiled(args.filter.activation), [&](Activation activation) {
 #pragma unroll 1
     for (int token = 0;; tokens.fill_queue(token)) {
-#pragma unroll Form::kUnrolledSteps
+#pragma unroll Traits::kUnrolledSteps
       for (int turn = 0; turn < kTokensInFlight; ++turn, tokens.pop()) {
-        const int parent = Form::kMayBranch ? tree.before(token) : token - 1;
-        if (parent != token - 1) path.resume_from(state_after<Form>(parent, initial, tree, tokens));
+        const int parent = Traits::kMayBranch ? tree.before(token) : token - 1;
+        if (parent != token - 1)
+          path.resume_from(state_after<Traits>(parent, initial, tree, tokens));
 
-        // A chain steps on past its last token, to the end of the queue. With no branch between
-        // them the steps overlap, which matters where an SM has only a few warps.
-        const bool exists = Form::kMayBranch || (token < sequence.length && has_channel);
-        tokens.put_output(path.step(hooks, tokens.front(), activation), exists);
+        // A chain runs the whole queue, even past its last token, and only masks the stores. With
+        // no branch between them the steps overlap, which hides latency where an SM has few warps.
+        const bool stores = Traits::kMayBranch || (token < sequence.length && has_channel);
+        tokens.put_output(path.step(hooks, tokens.front(), activation), stores);
         const auto input = hooks.prologue(tokens.front().of);
-        new_slot.put(input, exists);
+        new_slot.put(input, stores);
         path.push(input);
-        if (exists) windows.put(token, path.state());
-        const bool may_stop = Form::kMayBranch || turn == kTokensInFlight - 1;
+        if (stores) windows.put(token, path.state());
+        const bool may_stop = Traits::kMayBranch || turn == kTokensInFlight - 1;
         if (++token >= sequence.length && may_stop) return;
       }
     }
@@ -322,7 +324,7 @@ void launch(const FastDraft& plan, const Call& call, const Workspace& workspace)
                       windows_overlap(windows, conv.filter.history()), plan.sliding_columns},
                      FusionArgs(call)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return fast_draft_kernel<FormOf<TypeOf<decltype(type)>, keys...>>;
+    return fast_draft_kernel<TraitsOf<TypeOf<decltype(type)>, keys...>>;
   });
 }
 

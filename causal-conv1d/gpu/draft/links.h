@@ -29,13 +29,13 @@ class SharedTree {
     }
   }
 
-  // Those of the thread's token. Links come only with whole batch entries, of `length` tokens.
+  // Thread i's are those of token i. With links, every sequence has `length` tokens.
   CONV_DEVICE DraftTree::LinkIndices locate_links(uint32_t batch, uint32_t length) const {
     return tree_.locate_links(kMayBranch && threadIdx.x < length, batch, threadIdx.x);
   }
 
-  // Call it before loading any tokens. On NVIDIA, a later wait for the links may be one for
-  // the tokens too, as loads share a few scoreboards.
+  // Call it before loading any tokens. NVIDIA's loads share a few scoreboards, so a later stall on
+  // the links could also wait for the tokens.
   CONV_DEVICE void share(const DraftTree::LinkIndices& own) const {
     if constexpr (kMayBranch) table_->links[threadIdx.x] = own.links();
   }

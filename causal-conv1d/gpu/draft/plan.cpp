@@ -9,7 +9,7 @@ ColumnAccess window_access(const Windows& windows, int columns, int channels) {
   return column_access(every_step, columns, channels);
 }
 
-// The simplest that serves the call.
+// The cheapest kind that serves the call.
 WindowKind window_kind(const Call& call, int channels) {
   const Windows& windows = call.drafts.windows;
   const int history = call.conv.filter.history();
@@ -36,7 +36,7 @@ std::optional<Keys> vectorized_keys(const Call& call) {
   const ColumnAccess pool = column_access(conv.states.values, filter.history(), channels);
   if (pool == ColumnAccess::kAsMatrix && conv.states.columns != filter.history()) return {};
   for (const WindowKind windows : {window_kind(call, channels), WindowKind::kAny}) {
-    const Keys keys(conv.x.dtype, filter.width, pool, is_float_filter, windows, call.fused.fusion);
+    const Keys keys(conv.x.dtype, filter.width, pool, is_float_filter, windows, call.fusion());
     if (FastDraft::Compiled::has(keys)) return keys;
   }
   return {};
@@ -58,7 +58,7 @@ std::optional<FastDraft> FastDraft::plan(const Call& call, const Device&, const 
   const View& pool = conv.states.values;
   const Windows& windows = call.drafts.windows;
   const int history = conv.filter.history();
-  if (history >= kWideWindow || conv.channels > INT32_MAX || pool.dtype != conv.x.dtype ||
+  if (history >= kWideStencil || conv.channels > INT32_MAX || pool.dtype != conv.x.dtype ||
       (windows.values && windows.values.dtype != conv.x.dtype))
     return {};
   // A tree reads its tokens again where it branches.
@@ -66,9 +66,8 @@ std::optional<FastDraft> FastDraft::plan(const Call& call, const Device&, const 
   // SharedTree's table has an entry for each thread.
   if (call.drafts.parents && DraftFinder(conv, call.drafts).max_length() > kThreads) return {};
 
-  const Keys keys =
-      vectorized_keys(call).value_or(Keys(conv.x.dtype, kAnyWidth, ColumnAccess::kByElement, false,
-                                          WindowKind::kAny, call.fused.fusion));
+  const Keys keys = vectorized_keys(call).value_or(Keys(
+      conv.x.dtype, kAnyWidth, ColumnAccess::kByElement, false, WindowKind::kAny, call.fusion()));
   const int channels = fast_draft_channels(keys[0]);
   FastDraft launch = with_grid<FastDraft>(conv, channels);
   launch.keys = keys;

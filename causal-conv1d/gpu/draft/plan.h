@@ -25,7 +25,7 @@ enum class WindowKind {
 constexpr int kAnyWidth = 0;
 
 CONV_INLINE constexpr int fast_draft_channels(int width) {
-  return width == kAnyWidth ? 1 : width <= kNarrowWindow ? 4 : 2;
+  return width == kAnyWidth ? 1 : width <= kNarrowStencil ? 4 : 2;
 }
 
 // The pool and the windows have the type of `x`.
@@ -53,7 +53,7 @@ struct FastDraft : MainLaunch {
 
   FastDivmod blocks_per_sequence;
   FastDivmod sliding_columns;  // those that a channel's sliding windows share
-  bool scatters_windows;       // they can't be moved as the pool is
+  bool scatters_windows;       // their layout is not the pool's, so they are stored by elements
 
   static std::optional<FastDraft> plan(const Call&, const Device&, const Tuning&);
 };

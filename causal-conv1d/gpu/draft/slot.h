@@ -5,8 +5,8 @@
 
 namespace causal_conv1d::gpu {
 
-// The slot gets the history and then the tokens, from `first_column` on. A column is written as it
-// comes, and a matrix whole, in `finish`.
+// The slot gets the history and then the tokens, from `first_column` on. Columns are written as
+// they come, except with kAsMatrix, where `finish` writes them all at once.
 template <typename T, int kColumns, int kChannels, ColumnAccess kAccess>
 class SlotWriter {
  public:
@@ -22,11 +22,11 @@ class SlotWriter {
     }
   }
 
-  CONV_DEVICE void put(const typename Slot::Column& input, bool exists) {
+  CONV_DEVICE void put(const typename Slot::Column& input, bool stores) {
     if constexpr (kIsMatrix) {
-      if (exists) latest_.push(input);
+      if (stores) latest_.push(input);
     } else {
-      if (next_column_++ >= 0 && exists) slot_.store_column(input, 0);
+      if (next_column_++ >= 0 && stores) slot_.store_column(input, 0);
       slot_.advance_columns(1);
     }
   }

@@ -21,8 +21,8 @@ struct WindowWriter {
   CONV_DEVICE WindowWriter(const WindowArgs&, int /*history*/, int64_t /*row*/,
                            uint32_t /*channel*/) {}
   CONV_DEVICE void begin(const State& /*initial*/) {}
-  // `path` is the state just after `token`.
-  CONV_DEVICE void put(int /*token*/, const State& /*path*/) {}
+  // `state` is the state just after `token`.
+  CONV_DEVICE void put(int /*token*/, const State& /*state*/) {}
   // The block has `channels` from `first_channel` on.
   CONV_DEVICE void finish(int /*tokens*/, uint32_t /*first_channel*/, uint32_t /*channels*/) const {
   }
@@ -41,13 +41,13 @@ class WindowWriter<WindowKind::kAny, T, kColumns, kChannels, kAccess> {
 
   CONV_DEVICE void begin(const State&) {}
 
-  CONV_DEVICE void put(int token, const State& path) {
+  CONV_DEVICE void put(int token, const State& state) {
     if (!has_row_) return;
     if (args_.overlaps && token > 0) {
       // The other columns are those of the window before.
-      window_.store_column(path.columns[kColumns - 1], history_ - 1);
+      window_.store_column(state.columns[kColumns - 1], history_ - 1);
     } else {
-      window_.store(path);
+      window_.store(state);
     }
     window_.advance(args_.step_stride);
   }
@@ -82,8 +82,8 @@ class WindowWriter<WindowKind::kSliding, T, kColumns, kChannels, kAccess> {
       put_column(column - 1, initial.columns[column]);
   }
 
-  CONV_DEVICE void put(int token, const State& path) const {
-    put_column(kColumns - 1 + token, path.columns[kColumns - 1]);
+  CONV_DEVICE void put(int token, const State& state) const {
+    put_column(kColumns - 1 + token, state.columns[kColumns - 1]);
   }
 
   CONV_DEVICE void finish(int tokens, uint32_t first_channel, uint32_t channels) const {
@@ -105,7 +105,7 @@ class WindowWriter<WindowKind::kSliding, T, kColumns, kChannels, kAccess> {
     }
   }
 
-  // SGLang's adaptive drafts leave steps to spare. Neighbouring threads still write neighbours.
+  // For fewer tokens than steps, as in SGLang's adaptive drafts. The stores stay coalesced.
   CONV_DEVICE void copy_first_columns(T* target, uint32_t channels, uint32_t count) const {
     const uint32_t column = threadIdx.x % count, channels_at_once = kThreads / count;
     if (threadIdx.x >= channels_at_once * count) return;
@@ -116,7 +116,7 @@ class WindowWriter<WindowKind::kSliding, T, kColumns, kChannels, kAccess> {
     }
   }
 
-  // The vectors from one thread's columns to the next's. It is odd, to put them in other banks.
+  // The vectors from one thread's columns to the next's. It is odd, to avoid bank conflicts.
   static CONV_INLINE constexpr uint32_t pitch(uint32_t columns) { return columns | 1; }
   // The elements that this leaves after each thread's columns.
   CONV_DEVICE uint32_t padding() const { return args_.sliding_columns.value % 2 ? 0 : kChannels; }

@@ -10,7 +10,7 @@ namespace causal_conv1d::gpu {
 // What a kernel is given for its hooks. It is small, as every byte adds to the time of a launch.
 struct FusionArgs {
   struct Part {
-    void* data;  // moved back, so that a channel of the convolution indexes it
+    void* data;  // less `first_channel` elements, so the convolution's channel indexes it
     int64_t batch_stride;
     int32_t time_stride;
     uint32_t first_channel = UINT32_MAX;
@@ -20,10 +20,10 @@ struct FusionArgs {
   float eps;
 
   explicit FusionArgs(const Call& call)
-      : slice_bytes(call.conv.channels * size_of(call.conv.x.dtype)), eps(call.fused.eps) {
+      : slice_bytes(call.conv.channels * size_of(call.conv.x.dtype)), eps(call.outputs.eps) {
     int64_t channel = 0;
-    for (int i = 0; i < call.fused.part_count; ++i) {
-      const auto& [view, channels, head_size] = call.fused.parts[i];
+    for (int i = 0; i < call.outputs.part_count; ++i) {
+      const auto& [view, channels, head_size] = call.outputs.parts[i];
       parts[i] = {static_cast<char*>(view.data) - channel * size_of(view.dtype), view.batch_stride,
                   static_cast<int32_t>(view.time_stride), static_cast<uint32_t>(channel)};
       normalised |= (head_size > 0) << i;
@@ -51,7 +51,7 @@ struct Identity {
   // The result, given the convolution's rounded output.
   CONV_DEVICE Token epilogue(const Token* /*x*/, Token conv) const { return conv; }
 
-  // What the two gradients pass on, as an input's gradient is complete only some tokens later.
+  // What epilogue_gradient keeps for prologue_gradient, which runs kTaps - 1 tokens later.
   struct Saved {};
 
   // `dconv` comes as `dout`, and leaves as the gradient of the convolution's output.

@@ -1,7 +1,6 @@
 // A block owns a few channels over a range of tiles, and a thread a share of one channel. It first
 // turns a tile of `dout` into the dsums, the gradients before the activation, and takes `dx` and
-// the filter's gradient from those. Each tensor moves once, and a history on either side of a tile
-// again.
+// the filter's gradient from those. Each tensor moves once, plus a history around each tile.
 #include "../common/filter_gradient.h"
 #include "tile.h"
 
@@ -16,7 +15,7 @@ struct Args {
 };
 
 // A channel's threads share the gradient of its weights as jobs of kSlide taps. Where there are
-// more threads than that takes, they share the tokens too, in slices.
+// more threads than that takes, each takes a share of the tokens too.
 template <typename T>
 class WeightGradient {
  public:
@@ -24,8 +23,8 @@ class WeightGradient {
       : thread_(thread),
         sums_(sums),
         groups_(ceil_div(thread.conv.filter.width, kSlide)),
-        slices_(max(thread.lanes / groups_, 1)) {
-    for (int job = thread.start(); job < groups_ * slices_; job += thread.lanes) {
+        shares_(max(thread.lanes / groups_, 1)) {
+    for (int job = thread.start(); job < groups_ * shares_; job += thread.lanes) {
       for (int j = 0; j < kSlide; ++j) sums_[job * kSlide + j] = 0.0f;
     }
   }
@@ -35,10 +34,10 @@ class WeightGradient {
   CONV_DEVICE void add(const float* dsums, const float* inputs, int begin, int end, bool masked,
                        Counts counts) {
     const Filter& filter = thread_.conv.filter;
-    const int dilation = filter.dilation, slice_tokens = ceil_div(end - begin, slices_) | 1;
-    for (int job = thread_.start(); job < groups_ * slices_; job += thread_.lanes) {
+    const int dilation = filter.dilation, share_tokens = ceil_div(end - begin, shares_) | 1;
+    for (int job = thread_.start(); job < groups_ * shares_; job += thread_.lanes) {
       const int first_tap = job % groups_ * kSlide;
-      const int low = begin + job / groups_ * slice_tokens, high = min(low + slice_tokens, end);
+      const int low = begin + job / groups_ * share_tokens, high = min(low + share_tokens, end);
       const float* values = inputs + first_tap * dilation;
       float sums[kSlide] = {};
       if (masked || slide_slack(filter) == 0) {
@@ -61,14 +60,14 @@ class WeightGradient {
   // After a barrier.
   CONV_DEVICE float total(int tap) const {
     float sum = 0.0f;
-    for (int slice = 0; slice < slices_; ++slice) sum += sums_[slice * groups_ * kSlide + tap];
+    for (int share = 0; share < shares_; ++share) sum += sums_[share * groups_ * kSlide + tap];
     return sum;
   }
 
  private:
   const TileThread<T>& thread_;
   float* sums_;
-  int groups_, slices_;
+  int groups_, shares_;
 };
 
 template <typename T>
@@ -147,18 +146,18 @@ __global__ void __launch_bounds__(kThreads) generic_backward_kernel(const Args a
   block_reduce({low_bit, low_bit + kThreadBits - tiling.channel_bits}, dbias,
                [&](int, const float (&total)[1]) {
                  if (thread.has_channel)
-                   args.filter_gradient.store_split(range_in(tiling), thread.channel, filter.width,
-                                                    total);
+                   args.filter_gradient.store_band(range_in(tiling), thread.channel, filter.width,
+                                                   total);
                });
   for (int tap = thread.start(); tap < filter.width; tap += thread.lanes)
-    args.filter_gradient.store_split(range_in(tiling), thread.channel, tap, {dweight.total(tap)});
+    args.filter_gradient.store_band(range_in(tiling), thread.channel, tap, {dweight.total(tap)});
 }
 
 }  // namespace
 
 template <>
 void launch(const GenericBackward& plan, const Call& call, const Workspace& workspace) {
-  const Args args = {call.conv, call.gradients, plan.tiling, {call, plan.splits, workspace}};
+  const Args args = {call.conv, call.gradients, plan.tiling, {call, plan.bands, workspace}};
   launch_instance(plan, args, workspace,
                   [](auto type) { return generic_backward_kernel<TypeOf<decltype(type)>>; });
 }

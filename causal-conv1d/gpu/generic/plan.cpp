@@ -25,7 +25,7 @@ GenericTiling fit_tile(const Conv& conv, int floats, ChannelFloats needs) {
   const int step = kSlide * tiling.lanes();
   tiling.tile_tokens = room() / step * step;
   tiling.pitch = fixed() + needs.per_token * tiling.tile_tokens;
-  // A channel starts in the bank where the threads of the one before it would go on.
+  // Against bank conflicts, a channel starts in the bank after those of the last one's threads.
   const int bank = kSlide * (tiling.channel_last ? kBanks >> bits : tiling.lanes());
   tiling.pitch += (bank - tiling.pitch) & (kBanks - 1);
   tiling.blocks_per_range = FastDivmod(ceil_div(conv.channels, 1 << bits));
@@ -71,8 +71,8 @@ std::optional<GenericBackward> GenericBackward::plan(const Call& call, const Dev
   const int64_t tiles = ceil_div(scheduler.positions(conv), ranges * tiling.tile_tokens);
   scheduler.range_size =
       static_cast<int>(std::clamp<int64_t>(tiles, 1, kMaxTiles)) * tiling.tile_tokens;
-  launch.splits = scheduler.ranges(conv);
-  launch.blocks = tiling.blocks_per_range.value * launch.splits;
+  launch.bands = scheduler.ranges(conv);
+  launch.blocks = tiling.blocks_per_range.value * launch.bands;
   launch.handles_states = true;
   return launch;
 }

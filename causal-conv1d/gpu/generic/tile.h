@@ -11,13 +11,13 @@ namespace causal_conv1d::gpu {
 // The values slide through registers, so that two loads feed kSlide products.
 CONV_DEVICE void slide(const float* factors, int factor_step, const float* values, int step,
                        int count, float (&sums)[kSlide]) {
-  float window[kSlide];
+  float held[kSlide];
 #pragma unroll
-  for (int j = 0; j < kSlide - 1; ++j, values += step) window[j] = *values;
+  for (int j = 0; j < kSlide - 1; ++j, values += step) held[j] = *values;
   const auto add = [&](int turn) {
-    window[(turn + kSlide - 1) % kSlide] = *values;
+    held[(turn + kSlide - 1) % kSlide] = *values;
 #pragma unroll
-    for (int j = 0; j < kSlide; ++j) sums[j] = fmaf(*factors, window[(turn + j) % kSlide], sums[j]);
+    for (int j = 0; j < kSlide; ++j) sums[j] = fmaf(*factors, held[(turn + j) % kSlide], sums[j]);
     values += step;
     factors += factor_step;
   };

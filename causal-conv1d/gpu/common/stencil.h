@@ -1,4 +1,4 @@
-// A sliding window: a thread's filter and its latest inputs, in registers and indexed by lag.
+// A stencil is a thread's filter and its latest inputs, in registers and indexed by lag.
 #pragma once
 
 #include "filter.h"
@@ -7,7 +7,7 @@
 namespace causal_conv1d::gpu {
 
 template <int kTaps, int kChannels>
-struct Window {
+struct Stencil {
   using Channels = Simd<kChannels>;
 
   FilterRegisters<kTaps, kChannels> filter;
@@ -32,14 +32,14 @@ struct Window {
     for (int lag = kTaps - 1; lag >= 0; --lag) {
 #pragma unroll
       for (int c = 0; c < kChannels; c += Channels::kFloats) {
-        if (lag == 0 || counts(taps, lag))
+        if (lag == 0 || has_tap(taps, lag))
           Channels::add_product(sums, filter.weights[lag], inputs[lag], c);
       }
     }
   }
 
   // The outputs at the newest input. Padding is where no tap counts. Don't test bit 0 for it: with
-  // several windows unrolled, ptxas 13.0 gives them all the last one's bit.
+  // several stencils unrolled, ptxas 13.0 gives them all the last one's bit.
   CONV_DEVICE void output(Activation activation, TapMask taps, float (&outputs)[kChannels]) const {
     sum(taps, outputs);
     with_activation(activation, [&](Activation constant) {
@@ -52,9 +52,9 @@ struct Window {
   }
 };
 
-// Adds up gradients as the window slides. An input's gradient is complete kTaps - 1 steps later.
+// Adds up gradients as the stencil slides. An input's gradient is complete kTaps - 1 steps later.
 template <int kTaps, int kChannels>
-struct GradientWindow : Window<kTaps, kChannels> {
+struct GradientStencil : Stencil<kTaps, kChannels> {
   using Channels = Simd<kChannels>;
 
   float dinputs[kTaps][kChannels];
@@ -75,7 +75,7 @@ struct GradientWindow : Window<kTaps, kChannels> {
     with_activation(activation, [&](Activation constant) {
       float sums[kChannels], outputs[kChannels], douts[kChannels];
       this->sum(taps, sums);
-      this->output(constant, taps, outputs);  // shares all its work with the rest
+      this->output(constant, taps, outputs);  // free: the compiler reuses its sum and sigmoid
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) douts[c] = dout[c];
       adjust(outputs, douts);
@@ -86,10 +86,10 @@ struct GradientWindow : Window<kTaps, kChannels> {
       }
     });
     const auto add_to_weight = [&](int lag, int c) {
-      if (counts(taps, lag)) Channels::add_product(dfilter[lag], this->inputs[lag], dsums, c);
+      if (has_tap(taps, lag)) Channels::add_product(dfilter[lag], this->inputs[lag], dsums, c);
     };
     const auto add_to_bias = [&](int c) {
-      if (counts(taps, 0)) Channels::add(dfilter[kTaps], dsums, c);
+      if (has_tap(taps, 0)) Channels::add(dfilter[kTaps], dsums, c);
     };
     // NVIDIA predicates each instruction on `owns`. AMD has no predicates, and takes one branch.
 #pragma unroll
@@ -97,7 +97,7 @@ struct GradientWindow : Window<kTaps, kChannels> {
 #pragma unroll
       for (int lag = kTaps - 1; lag >= 0; --lag) {
         Channels::set(dinputs[lag], c, lag > 0 ? Channels::get(dinputs[lag - 1], c) : 0.0f);
-        if (counts(taps, lag))
+        if (has_tap(taps, lag))
           Channels::add_product(dinputs[lag], this->filter.weights[lag], dsums, c);
         if (!kBuiltForAmd && owns) add_to_weight(lag, c);
       }
@@ -114,8 +114,8 @@ struct GradientWindow : Window<kTaps, kChannels> {
   }
 };
 
-// The filter's taps, away from any boundary. A filter fills at least half its window, so those bits
-// are constants, and the compiler drops their tests. A width of 1 breaks that, and can't use this.
+// The tap mask away from any boundary. A filter has at least half its stencil's taps, so setting
+// those bits as constants lets the compiler drop their tests. It is wrong for a width of 1.
 template <int kTaps>
 CONV_DEVICE TapMask unmasked_taps(const FilterLayout& layout) {
   return layout.taps | ((1 << kTaps / 2) - 1);

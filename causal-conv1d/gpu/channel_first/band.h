@@ -1,4 +1,4 @@
-// Where the vectors of a backward block lie. The block has one split of a few channels.
+// Where the vectors of a backward block lie. The block has one band of a few channels.
 #pragma once
 
 #include "../common/indexing.h"
@@ -25,18 +25,18 @@ struct ChannelPointer {
   }
 };
 
-// The split of this thread's channel. An index counts vectors from its start. The block also reads
+// The band of this thread's channel. An index counts vectors from its start. The block also reads
 // a halo on both sides: earlier vectors for their inputs, and later ones to work out their dsums.
 template <typename T, int kTaps, bool kAligned>
-class ChannelSplit {
+class ChannelBand {
  public:
   using Tiling = ChannelFirstBackward::Tiling;
 
-  CONV_DEVICE ChannelSplit(const Conv& conv, const Tiling& tiling)
+  CONV_DEVICE ChannelBand(const Conv& conv, const Tiling& tiling)
       : tiling_(tiling),
         lanes_(1 << tiling.grid.lane_bits),
-        size_(tiling.split_rounds * lanes_),
-        start_(split_in(tiling.grid) * size_),
+        size_(tiling.band_rounds * lanes_),
+        start_(band_in(tiling.grid) * size_),
         channel_offset_(
             opaque(static_cast<uint32_t>(channel_in(tiling.grid) * conv.x.channel_stride))),
         batch_stride_(static_cast<uint32_t>(conv.x.batch_stride)) {
@@ -74,8 +74,7 @@ class ChannelSplit {
     return kAligned ? VecBounds{0, max(rest, kVecSize<T>)} : VecBounds{-place.first_token, rest};
   }
 
-  // A circular buffer in shared memory has kDepth slots for each thread. This is the channel's
-  // part.
+  // The channel's part of a circular buffer in shared memory, with kDepth slots for each thread.
   template <int kDepth, typename Slot>
   CONV_DEVICE Slot* own_part_of(Slot* slots) const {
     return opaque_shared(slots + (threadIdx.x - lane_in(tiling_.grid)) * kDepth);
