@@ -45,9 +45,11 @@ class Rocm:
 
     def tool(self, name: str) -> Path:
         """One of LLVM's programs, of the compiler's own version."""
-        for folder in (self.root / "llvm/bin", self.compiler.resolve().parent):
-            if (folder / name).exists():
-                return folder / name
+        if (path := self.root / "llvm/bin" / name).exists():
+            return path
+        # The compiler is asked, as its own path may be a wrapper's, such as ccache's.
+        if (path := Path(output_of(self.compiler, f"-print-prog-name={name}").strip())).exists():
+            return path
         raise MissingToolchain(f"no {name} beside {self.compiler}: install LLVM's tools")
 
     def runtime(self) -> Path:
