@@ -22,9 +22,12 @@ each_filter = pytest.mark.parametrize(
 )
 
 
-def ways_to_run(kernel, memory, fusion, channels, width, dilation, dtype, layout, pool_layout):
+def ways_to_run(kernel, target, fusion, channels, width, dilation, dtype, layout, pool_layout):
     """Functions that each give the outputs of the same two sequences, joined along the channels."""
-    x = memory.randn((2, fusion.streams * channels, LENGTH), dtype, layout)
+    # Triton's interpreter is slow for each token of an update.
+    chunks = CUTS[:-2] if target.is_interpreted_triton else CUTS
+    memory, length = Memory(target.device), chunks[-1]
+    x = memory.randn((2, fusion.streams * channels, length), dtype, layout)
     options = {
         "weight": memory.randn((channels, width), dtype),
         "bias": memory.randn((channels,), dtype),
@@ -61,14 +64,14 @@ def ways_to_run(kernel, memory, fusion, channels, width, dilation, dtype, layout
         state = memory.place(zeros, dtype, pool_layout)
         return torch.cat([step(x[..., a:b], state, a) for a, b in pairwise(cuts)], dim=2)
 
-    tokens = [*range(24), LENGTH]
-    ids = indices(torch.arange(2 * LENGTH)[None] // LENGTH)
+    tokens = [*range(24), length]
+    ids = indices(torch.arange(2 * length)[None] // length)
     return {
         "whole": partial(call, "fn", x),
-        "states": partial(stream, by_states, CUTS, 0),
-        "prefill": partial(stream, by_prefill, CUTS, 1),
-        "shifting": partial(stream, by_shifting, CUTS, 0),
-        "ring": partial(stream, by_ring, CUTS, 2),
+        "states": partial(stream, by_states, chunks, 0),
+        "prefill": partial(stream, by_prefill, chunks, 1),
+        "shifting": partial(stream, by_shifting, chunks, 0),
+        "ring": partial(stream, by_ring, chunks, 2),
         "shifting tokens": partial(stream, by_shifting, tokens, 1),
         "ring tokens": partial(stream, by_ring, tokens, 0),
         "seq_idx": partial(packed, "fn", x, seq_idx=ids),
@@ -82,8 +85,7 @@ def ways_to_run(kernel, memory, fusion, channels, width, dilation, dtype, layout
 @each_layout
 @each_filter
 def test_outputs(kernel, target, layout, width, dilation, dtype):
-    memory = Memory(target.device)
-    ways = ways_to_run(kernel, memory, UNFUSED, CHANNELS, width, dilation, dtype, layout, layout)
+    ways = ways_to_run(kernel, target, UNFUSED, CHANNELS, width, dilation, dtype, layout, layout)
     compare = assert_same if target.backend == "native" else assert_close
     whole = ways.pop("whole")()
     for way, run in ways.items():
@@ -93,8 +95,7 @@ def test_outputs(kernel, target, layout, width, dilation, dtype):
 @pytest.mark.parametrize(("fusion", "channels", "width"), MODELS, ids=str)
 @each_layout
 def test_outputs_of_fused_kernels(kernel, native, fusion, channels, width, layout):
-    memory = Memory(native.device)
-    ways = ways_to_run(kernel, memory, fusion, channels, width, 1, torch.bfloat16, "cl", layout)
+    ways = ways_to_run(kernel, native, fusion, channels, width, 1, torch.bfloat16, "cl", layout)
     parts = {}
     for way in ("whole", "states", "prefill", "shifting", "shifting tokens"):
         with on_fused_kernels(kernel, native):
