@@ -30,6 +30,7 @@ CHART = ROOT / "docs/performance.png"
 # The first card has the times and the chart. The others add a column of shares.
 CARDS = {"H100": "nvidia-h100-80gb-hbm3.json", "H200": "nvidia-h200.json"}
 MAIN_CARD, *OTHER_CARDS = CARDS
+NOT_RUN = f"The {MAIN_CARD}'s file has no run of this yet."
 COLOURS = {
     OURS: "#e8710a",
     "Dao-AILab": "#1f5fa8",
@@ -71,7 +72,8 @@ def peak_text(row: Row) -> str | None:
 
 
 def suites_table(*suites: str) -> str:
-    rows = rows_of(MAIN_CARD, *suites)
+    if not (rows := rows_of(MAIN_CARD, *suites)):
+        return NOT_RUN
     columns = {"Share": share_text, **time_columns(rows), "Peak MiB": peak_text}
     for card in OTHER_CARDS:
         twins = {(row.name, row.which): row for row in rows_of(card, *suites)}
@@ -120,7 +122,7 @@ def headline_figures(card: str) -> Iterator[tuple[str, str, Callable[..., str], 
     for which in ("forward", "backward"):
         shares = [row.share() for row in kernel if row.which == which]
         yield f"The median {which}", "The speed of memory", typical_share, shares
-    yield "The host time of an eager call", dao, span, speeds_over("Dao-AILab", host)
+    yield "An eager call, by its host time", dao, span, speeds_over("Dao-AILab", host)
     what = "A fused block: a training step of gates, a residual, or q, k and v"
     best = [min(map(row.speed_over, row.times.keys() - {OURS}), default=0) for row in steps]
     yield what, "The best peer", span, list(filter(None, best))
@@ -135,13 +137,17 @@ def headline() -> str:
     body = [
         [*line[0][:2], *(text(figures) if figures else "-" for *_, text, figures in line)]
         for line in zip(*map(headline_figures, cards))
+        if any(figures for *_, figures in line)
     ]
     return markdown(["What is timed", "Against", *(f"On an {card}" for card in cards)], body, 2)
 
 
 def sweeps() -> str:
     summaries = {name: summary(rows_of(MAIN_CARD, name)) for name in ("sweep", "decode-sweep")}
-    return "\n".join(re.sub("(?m)^- ", f"- `{name}`: ", text) for name, text in summaries.items())
+    lines = [
+        f"- `{name}`: {line[2:]}" for name in summaries for line in summaries[name].splitlines()
+    ]
+    return "\n".join(lines) or NOT_RUN
 
 
 def current_text(page: str) -> str:

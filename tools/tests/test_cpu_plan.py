@@ -65,7 +65,7 @@ def test_no_thread_gets_much_more_than_its_share(thread_loads, isa, call):
 
 @pytest.mark.parametrize("isa", LANES)
 def test_a_wide_filter_on_few_channels_is_even_channel_first(thread_loads, isa):
-    """Channel-last, such a call has fewer tasks than threads (see docs/performance-cpu.md)."""
+    """Channel-last, such a call has fewer tasks than threads (see docs/performance.md)."""
     assert_even(thread_loads, LANES[isa], 256, 200, 1, [4096], layouts=["cf"])
 
 
