@@ -1,5 +1,7 @@
 """Packed batches after `use_in`: each way of keeping samples apart, and what raises."""
 
+import sys
+
 import pytest
 import torch
 import transformers
@@ -14,7 +16,7 @@ from model_runs import (
     train,
     with_layers,
 )
-from tiny_models import IMAGE_TOKEN, new_model
+from tiny_models import IMAGE_TOKEN, new_model, tiny_model
 from torch.nn.functional import pad
 
 pytestmark = pytest.mark.usefixtures("nothing_else_installed")
@@ -186,7 +188,8 @@ def test_unpacked_calls_keep_their_results_and_their_cache(name, pair, device):
         {"position_ids": steps, "attention_mask": torch.ones(2, 1, 11, 11, device=device).bool()},
     ):
         got, want = (each(ids, **options) for each in (model, stock))
-        assert_match({"logits": got.logits}, {"logits": want.logits})
+        # A GPU's attention gives anything at left padding, which sees no token.
+        assert_match({"logits": got.logits[mask == 1]}, {"logits": want.logits[mask == 1]})
         assert type(got.cache) is type(want.cache)
     one_sample = model(ids, **marks_for([11, 11], device, rows=2))
     assert_match({"logits": one_sample.logits}, {"logits": stock(ids).logits})
@@ -229,8 +232,20 @@ def test_an_unknown_model_runs_only_unpacked(kernel, pair, ids, positions):
     want = model(ids)
     kernel.use_in(model)
     assert_match({"out": model(ids, torch.ones_like(ids).cumsum(1))}, {"out": want})
-    with pytest.raises(ValueError, match="use_in doesn't know how Later mixes tokens"):
+    with pytest.raises(
+        ValueError, match="use_in doesn't know how this version of Later mixes tokens"
+    ):
         model(ids, positions)
+
+
+def test_a_model_that_leaks_in_an_older_transformers(kernel, ids, marks, monkeypatch):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.27.0")
+    model = tiny_model("granitemoehybrid", ids.device)
+    kernel._transformers.models._subclass.cache_clear()
+    kernel.use_in(model)
+    kernel._transformers.models._subclass.cache_clear()
+    with pytest.raises(ValueError, match="this version of GraniteMoeHybridModel"):
+        model(ids, **marks)
 
 
 def test_a_layer_that_hands_down_less(pair, ids, positions, monkeypatch):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import sys
 from typing import Any
 
@@ -18,9 +19,16 @@ from .packing import FLASH_MARKS, IN_PACKED_CALL, KEYWORD, MARKS, Packing
 _KNOWN = """bailing_hybrid bamba falcon_h1 falcon_mamba glm5_next granitemoehybrid inkling inkling2
     inkling2_loop jamba kimi_linear lara_mini lfm2 lfm2_moe lfm3 liquid_codec mamba mamba2
     nemotron_h olmo_hybrid qwen3_5 qwen3_5_moe qwen3_next qwen4 qwen4_exp qwen4_moe zamba zamba2"""
+_LEAK_BEFORE_5_27_1 = ("glm5_next", "granitemoehybrid", "qwen4_exp")  # In parts that we can't cut.
 WITHOUT_KEYWORDS = ("mamba", "falcon_mamba")  # Not even their heads hand any down.
 _CACHES = ("cache", "past_key_values", "cache_params")
 _TREE = "position_ids that go down must start a sample: give each branch of a tree its own prefix"
+
+
+def is_older_than(*version: int) -> bool:
+    """Whether the loaded transformers is."""
+    loaded = getattr(sys.modules.get("transformers"), "__version__", None)
+    return loaded is not None and tuple(map(int, re.findall(r"\d+", loaded))) < version
 
 
 class Backbone:
@@ -30,7 +38,8 @@ class Backbone:
         self.cls = cls
         self.parameters = inspect.getfullargspec(inspect.unwrap(cls.forward)).args[1:]
         file = next(base for base in cls.__mro__ if "forward" in vars(base)).__module__
-        files = {f"transformers.models.{name}.modeling_{name}" for name in _KNOWN.split()}
+        names = set(_KNOWN.split()) - set(_LEAK_BEFORE_5_27_1 if is_older_than(5, 27, 1) else ())
+        files = {f"transformers.models.{name}.modeling_{name}" for name in names}
         self.is_known = file in files and bool(self.parameters)
 
     def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -100,7 +109,7 @@ class _Call:
         if self.has_cache or self.given.get("use_cache"):
             return "a cache would join packed samples: pass neither a cache nor use_cache=True"
         if not self.backbone.is_known:
-            return f"use_in doesn't know how {name} mixes tokens: don't pack, or don't call use_in"
+            return f"use_in doesn't know how this version of {name} mixes tokens: don't pack"
         if any(hasattr(block, "_kernel_repo") for block in self.blocks):
             return f"a hub kernel replaces whole blocks of {name}: to pack, pass use_kernels=False"
         if "indexed_attention" in (getattr(config, "layer_types", None) or ()) and rows > 1:

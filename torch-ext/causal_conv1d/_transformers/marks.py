@@ -85,9 +85,8 @@ def find(given: dict[str, Any], tokens: Tensor, has_cache: bool) -> Found:
         jumps, branches = steps > 1, (steps <= 0) & ~is_lowest & ~cuts
         cuts = cuts | ((steps <= 0) & is_lowest)
 
-    is_packed = (
-        follows & (cuts if has_cache or has(given, "attention_mask") else cuts | jumps)
-    ).any()
+    ignores_jumps = has_cache or has(given, "attention_mask")
+    is_packed = (follows & (cuts if ignores_jumps else cuts | jumps)).any()
     continues = follows & ~(cuts | jumps)
     gaps = continues & (previous != columns - 1)
     if real is not None:

@@ -12,10 +12,8 @@ from torch import nn
 
 from .._core.checks import ArgumentError
 from . import packing
-from .backbones import WITHOUT_KEYWORDS, Backbone
+from .backbones import WITHOUT_KEYWORDS, Backbone, is_older_than
 from .blocks import BUILD, FUNCTIONS, Block, file_of
-
-_OLDEST_TRANSFORMERS = (5, 25)  # The first with causal_conv1d_forward.
 
 
 def use_in(model: nn.Module) -> dict[str, tuple[str, ...]]:
@@ -28,8 +26,8 @@ def use_in(model: nn.Module) -> dict[str, tuple[str, ...]]:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    version = getattr(sys.modules.get("transformers"), "__version__", None)
-    if version and tuple(map(int, version.split(".")[:2])) < _OLDEST_TRANSFORMERS:
+    if is_older_than(5, 25):  # The first with causal_conv1d_forward.
+        version = sys.modules["transformers"].__version__
         raise ArgumentError(f"use_in needs transformers 5.25 or later, got {version}")
     modules: dict[str, Any] = dict(model.named_modules())
     blocks = {name: each for name, module in modules.items() if (each := _function_of(module))}
@@ -101,7 +99,7 @@ def _check_unwrapped(name: str, module: nn.Module) -> None:
 def _change_class(module: nn.Module, *recipe: Any) -> None:
     if hasattr(module, "_causal_conv1d"):
         return
-    cls = type(module)
+    cls: Any = type(module)
     module.__class__ = _subclass(cls, cls.forward, *recipe)
     for name in ("forward", "_old_forward"):  # accelerate binds the forward to the instance.
         if vars(module).get(name) == MethodType(cls.forward, module):

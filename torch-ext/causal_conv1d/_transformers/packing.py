@@ -57,7 +57,8 @@ class Packing:
     def _lay_out(self, at_once: bool) -> tuple[Tensor, list[tuple[int, int]]]:
         """Each token's place, and each group's shape. A group is less than half padding."""
         bounds, lengths = self.bounds, self.bounds.diff().tolist()
-        shifts, shapes, filled = [0] * len(lengths), [], 0
+        shapes: list[tuple[int, int]] = []
+        shifts, filled = [0] * len(lengths), 0
         for sample in sorted(range(len(lengths)), key=lambda each: -lengths[each]):
             if not shapes or (not at_once and 2 * lengths[sample] <= shapes[-1][1]):
                 shapes.append((0, lengths[sample]))
