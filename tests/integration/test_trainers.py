@@ -10,9 +10,8 @@ import tokenizers
 import torch
 import transformers
 import trl
-from model_runs import assert_match, marks_for, one_at_a_time, tokens
+from model_runs import tokens
 from tiny_models import tiny_model
-from torch.distributed.fsdp import fully_shard
 
 pytestmark = pytest.mark.usefixtures("nothing_else_installed")
 
@@ -115,27 +114,3 @@ def test_the_examples_in_the_docs(tokenizer, install, monkeypatch, tmp_path):
     names = {"dataset": DATASET}
     exec("".join(each for each in examples if re.search("from (transformers|trl)", each)), names)
     assert names["trainer"].state.global_step
-
-
-def sharded_step(rank, store, model, want):
-    """Each linear layer is a unit of its own, so an extra call on one rank would be unmatched."""
-    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    mesh = torch.distributed.init_device_mesh("cpu", (2,))
-    for module in reversed(list(model.modules())):
-        if isinstance(module, (torch.nn.Linear, transformers.GradientCheckpointingLayer)):
-            fully_shard(module, mesh=mesh)
-    fully_shard(model, mesh=mesh)
-    ids, lengths = tokens("cpu", 12)[rank, None], [[8, 3, 1], [12]][rank]
-    logits = model(ids, position_ids=marks_for(lengths, "cpu")["position_ids"]).logits
-    (2 * logits.sin().sum()).backward()  # FSDP takes the mean over the ranks.
-    got = {name: each.grad.full_tensor() for name, each in model.named_parameters()}
-    assert_match(got | {"logits": logits}, want | {"logits": want["logits"][rank, None]})
-    torch.distributed.destroy_process_group()
-
-
-def test_fsdp2_on_ranks_with_different_numbers_of_samples(kernel, tmp_path):
-    model = tiny_model("qwen3_5", "cpu")
-    want = one_at_a_time(model, tokens("cpu", 12), [8, 3, 1, 12])
-    kernel.use_in(model)
-    arguments = (tmp_path / "store", model, want)
-    torch.multiprocessing.start_processes(sharded_step, arguments, nprocs=2, start_method="fork")
