@@ -35,8 +35,9 @@ enum Option : Options {
   kHasInitialState = 1 << 6,
   kRing = 1 << 7,  // `cache_seqlens`
   kFused = 1 << 8,
-  kKeepsPadding = 1 << 9,  // `out=`, where there can be padding
-  kInPlace = 1 << 10,      // `out` is `x`
+  kKeepsPadding = 1 << 9,      // `out=`, where there can be padding
+  kInPlace = 1 << 10,          // `out` is `x`
+  kOtherActivation = 1 << 11,  // any but the identity and SiLU, which the models use
 };
 
 // What a kernel supports by finding its sequences with sequence_at(), and asking skips_output().
@@ -69,6 +70,8 @@ inline Options options_of(const Call& call) {
   if (call.is_fused()) options |= kFused;
   if (keeps_padding && (slot_of || cu_seqlens)) options |= kKeepsPadding;
   if (out && out.data == x.data) options |= kInPlace;
+  if (activation != Activation::kIdentity && activation != Activation::kSilu)
+    options |= kOtherActivation;
   return options;
 }
 

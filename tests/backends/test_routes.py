@@ -101,6 +101,13 @@ def test_the_case_table_gives_each_kernel_of_a_pool_an_out_unlike_x(planner, lau
     assert reached >= {"fast_decode", "general_decode", *(f"{name}_forward" for name in forwards)}
 
 
+def test_other_activations_reach_all_the_general_kernels_and_no_other(planner, launches_in):
+    launches = [each for case in GROUPS["other_activations"] for each in launches_in(planner, case)]
+    main = {each.kernel for each in launches if each.kernel.endswith(fused_cases.PASSES)}
+    passes = {f"{name}_{way}" for name in ("staged", "generic") for way in ("forward", "backward")}
+    assert main == {"general_decode", "general_draft", *passes}
+
+
 @pytest.mark.skipif("HOST_EMULATOR" not in os.environ, reason="needs the emulator's symbols")
 def test_the_case_table_reaches_every_instantiation(kernel, gpu, launches_in, monkeypatch):
     monkeypatch.setenv("EMULATOR_SKIPS_KERNELS", "1")

@@ -16,6 +16,8 @@ from support.fusions import Fusion, Split
 from support.memory import twin
 from support.oracle import assert_as_close, assert_close, assert_same, exact
 
+PASSES = "forward", "backward", "decode", "draft"  # how the main kernels' names end
+
 
 def replaced(fusion, function, x, **arguments):
     """The outputs of the written-out code, and the final states if `function` returns them."""
@@ -54,8 +56,7 @@ def assert_replaces(fusion, outs, wanted, x):
 
 def are_fused(launches):
     """Whether fused kernels did all the convolving. A composition launches unfused ones."""
-    passes = "forward", "backward", "decode", "draft"
-    main = [each for each in launches if each.kernel.endswith(passes)]
+    main = [each for each in launches if each.kernel.endswith(PASSES)]
     return bool(main) and all(each.keys.get("fusion") for each in main)
 
 

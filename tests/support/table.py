@@ -16,7 +16,8 @@ from support.memory import LAYOUTS, OVERLAPPING_LAYOUTS, SLIDING_LAYOUTS, Stride
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 INDEX_DTYPES = [torch.int32, torch.int64]
-ACTIVATIONS = [None, "identity", "silu", "swish", "relu"]
+OTHER_ACTIVATIONS = ["relu"]  # On a GPU, only the general kernels have these.
+ACTIVATIONS = [None, "identity", "silu", "swish", *OTHER_ACTIVATIONS]
 IDS = ["packed", "padded", "scattered", "rare"]
 TILES = [2**power for power in range(2, 12)]
 MAIN_LAYOUTS = ["cf", "cl"]
@@ -63,7 +64,7 @@ class Draw(random.Random):
     def common(self):
         return {
             "dtype": self.choice(DTYPES),
-            "activation": self.choice([None, "silu", "silu", "relu"]),
+            "activation": self.choice([None, "silu", "silu", "silu"]),
             "bias": self.random() < 0.75,
             "index_dtype": self.choice(INDEX_DTYPES),
             "state_layout": self.choice(MAIN_LAYOUTS),
@@ -512,8 +513,22 @@ def types(draw):
         yield Update((2, 8), "cf", activation=activation)
 
 
+def other_activations(draw):
+    for activation, layout, dtype in product(OTHER_ACTIVATIONS, MAIN_LAYOUTS, DTYPES):
+        own = {"activation": activation, "dtype": dtype}
+        for width, ids in product((4, 8), (None, "padded", "scattered")):
+            yield draw.conv((1, 8, 272), layout, width=width, ids=ids, **own)
+        yield draw.conv((1, 8, 300), layout, lengths=(130, 0, 150), **own)
+        yield draw.conv((2, 8, 0), layout, initial=True, final="new", **own)
+        yield draw.prefill(8, draw.choice(RAGGED), layout, **own)
+        for out in (None, "x"):
+            for tokens in (1, 5, 70):
+                yield draw.update((3, 8, tokens), layout, out=out, **own)
+            yield draw.draft(8, 4, layout, out=out, **own)
+
+
 def instantiations(draw):
-    """Each kernel is compiled for a dtype, a window, and an alignment or a state's size."""
+    """Each kernel is compiled for a dtype, a stencil, and an alignment or a state's size."""
     alignments = ["cl", "cl_by2", "cl_odd", "cf", "cf_by2", "cf_odd"]
     for dtype, width, layout in product(DTYPES, (4, 8), alignments):
         yield draw.conv((2, 8, 88), layout, dtype=dtype, width=width - draw.choice([0, 1]))
@@ -538,7 +553,7 @@ def masked_instantiations(draw):
     """Masks that differ at every position, in each copy of the code that a compiler makes."""
     forms = [("cl", 4), ("cl_by2", 4), ("cl_odd", 4), ("cl", 8), ("cl_odd", 8)]
     forms += product(("cf", "cf_offset"), (4, 8))
-    for (layout, width), dtype, activation in product(forms, DTYPES, (None, "silu", "relu")):
+    for (layout, width), dtype, activation in product(forms, DTYPES, (None, "silu")):
         # Channel-last has other kernels for 32-bit ids.
         for index_dtype in INDEX_DTYPES if "cl" in layout and width == 4 else INDEX_DTYPES[:1]:
             options = {"width": width, "activation": activation, "index_dtype": index_dtype}
@@ -975,6 +990,7 @@ GROUPS = {
         fast_prefills,
         wide_fast_prefills,
         types,
+        other_activations,
         instantiations,
         masked_instantiations,
         updates,

@@ -43,6 +43,13 @@ def test_an_activation_without_code_does_not_compile(tmp_path):
     assert len(re.findall("error: .*kNew", errors)) == 2
 
 
+def test_a_fusion_without_a_row_does_not_compile():
+    header = (ROOT / "causal-conv1d/fusion.h").read_text().replace("kCount };", "kNew, kCount };")
+    command = (*host_toolchain().cxx, "-fsyntax-only", f"-I{ROOT}/causal-conv1d", "-xc++", "-")
+    errors = subprocess.run(command, input=header, capture_output=True, text=True).stderr
+    assert re.search("error: .*kNew", errors)
+
+
 def test_hipify_translates_each_cu_file_and_leaves_the_rest(tmp_path):
     for name, path in hipify.hipify(manifest.files("rocm"), tmp_path).items():
         if name.endswith(".cu"):

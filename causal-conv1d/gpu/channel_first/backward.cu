@@ -77,7 +77,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads,
     pipeline.run(find_dsums, store_dx);
   };
   // Only the fast path is worth a copy of the loop for each activation.
-  if constexpr (kPath == Path::kFast) with_activation(conv.filter.activation, run);
+  if constexpr (kPath == Path::kFast) with_silu_or_identity(conv.filter.activation, run);
   if constexpr (kPath != Path::kFast) run(conv.filter.activation);
   args.filter_gradient.reduce_and_store(args.tiling.grid, args.layout.taps, gradients.dfilter);
 }

@@ -70,8 +70,8 @@ struct ChannelFirstBackward : MainLaunch {
 };
 
 // The staged kernels take the other channel-first calls: up to 8 taps at any dilation, tensors that
-// are aligned unlike each other, and varlen batches with states. A block owns a few channels over a
-// range of the scheduler, and goes through it tile by tile.
+// are aligned unlike each other, ReLU, and varlen batches with states. A block owns a few channels
+// over a range of the scheduler, and goes through it tile by tile.
 //
 // A channel has whole groups of lanes. A thread's accesses are a group apart, so their offsets are
 // constants. A group need not be a warp.
@@ -97,14 +97,15 @@ struct StagedLaunch : MainLaunch {
 
 struct StagedForward : StagedLaunch {
   static constexpr const char* kName = "staged_forward";
-  static constexpr Options kSupports = kDilation | kSeqIdx | kSequenceOptions;
+  static constexpr Options kSupports = kDilation | kSeqIdx | kSequenceOptions | kOtherActivation;
 
   static std::optional<StagedForward> plan(const Call&, const Device&, const Tuning&);
 };
 
 struct StagedBackward : StagedLaunch {
   static constexpr const char* kName = "staged_backward";
-  static constexpr Options kSupports = kDilation | kSeqIdx | kCuSeqlens | kStates | kVarlenStates;
+  static constexpr Options kSupports =
+      kDilation | kSeqIdx | kCuSeqlens | kStates | kVarlenStates | kOtherActivation;
 
   static std::optional<StagedBackward> plan(const Call&, const Device&, const Tuning&);
 };

@@ -127,7 +127,7 @@ struct VecFilter : FilterRegisters<kTaps, 1> {
                            T* out) const {
     float outputs[kSize];
     sum(inputs, masks, outputs);
-    with_activation(activation, [&](Activation constant) {
+    with_silu_or_identity(activation, [&](Activation constant) {
 #pragma unroll
       for (int i = 0; i < kSize; i += Tokens::kFloats) {
         Tokens::set(outputs, i, activate<Math>(constant, Tokens::get(outputs, i)));
@@ -159,7 +159,7 @@ struct VecGradients : VecFilter<T, kTaps> {
   CONV_DEVICE void find_dsums(const VecInputs<T, kTaps>& inputs, const Dout& dout,
                               const Masks& masks, VecBounds bounds, bool owns,
                               float (&dsums)[kReach]) {
-    with_activation(this->activation, [&](Activation constant) {
+    with_silu_or_identity(this->activation, [&](Activation constant) {
       float sums[kSize];
       this->sum(inputs, masks, sums);
 #pragma unroll

@@ -71,7 +71,7 @@ CONV_DEVICE void tile_backward(
     auto chunk = pipeline.next();
     if (done + kChunkTokens <= outputs && masks.bytes == EightMasks::all(taps).bytes &&
         !(done == 0 && fills_dinitial)) {
-      with_activation(hooks.compiled(conv.filter.activation), [&](Activation activation) {
+      with_silu_or_identity(hooks.compiled(conv.filter.activation), [&](Activation activation) {
 #pragma unroll
         for (int i = 0; i < kChunkTokens; ++i) {
           stencil.step(hooks, chunk.tokens[i], activation, taps,

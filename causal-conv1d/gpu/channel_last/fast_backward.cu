@@ -100,7 +100,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
   if (!loads_raw_filter) stencil.filter.template load<T>(args.filter, args.layout, channel);
   boundaries.share();
 
-  loop_with_activation(args.filter.activation, [&](Activation activation) {
+  loop_with_silu_or_identity(args.filter.activation, [&](Activation activation) {
     if (hooks.compiled(activation) != activation) return;  // drops this copy of the loop
 #pragma unroll 1
     while (next.steps > 0) {

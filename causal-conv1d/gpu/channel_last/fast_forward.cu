@@ -119,7 +119,7 @@ __global__ void CONV_LAUNCH_BOUNDS(
     return;
   }
   const TapMask taps = kExactFilter ? ~TapMask{0} : unmasked_taps<kTaps>(args.layout);
-  with_activation(hooks.compiled(conv.filter.activation), [&](Activation activation) {
+  with_silu_or_identity(hooks.compiled(conv.filter.activation), [&](Activation activation) {
 #pragma unroll
     for (int i = 0; i < kTokens; ++i)
       hooks.step(stencil, inputs[i].of, activation, taps).store(out.take());

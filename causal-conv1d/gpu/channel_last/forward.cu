@@ -101,7 +101,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastForwardMinBlocks<kFusio
       const EightMasks masks = reader.next();
       auto chunk = pipeline.next();
       if (left >= kChunkTokens && masks.bytes == EightMasks::all(taps).bytes) {
-        with_activation(hooks.compiled(conv.filter.activation), [&](Activation activation) {
+        with_silu_or_identity(hooks.compiled(conv.filter.activation), [&](Activation activation) {
 #pragma unroll
           for (int i = 0; i < kChunkTokens; ++i) step(chunk.tokens[i], activation, taps);
         });

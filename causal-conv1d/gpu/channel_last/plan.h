@@ -137,8 +137,8 @@ using EachFusion =
                  Instance<k16Bit, 8, kWideChannels, Fusion::kGated>,
                  Instance<k16Bit, 4, 2, Fusion::kResidual>, Instance<k16Bit, 4, 4, Fusion::kSplit>>;
 
-// Every option, at up to 8 taps: dilation, LFM3's packed sequences, and a prefill of very many. It
-// is right for nearly any strides.
+// Every option but kOtherActivation, at up to 8 taps: dilation, LFM3's packed sequences, and a
+// prefill of very many. It is right for nearly any strides.
 struct ChannelLastForward : MainLaunch {
   static constexpr const char* kName = "channel_last_forward";
   static constexpr Options kSupports = kDilation | kSeqIdx | kSequenceOptions | kFused;

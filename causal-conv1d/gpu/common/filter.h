@@ -24,16 +24,22 @@ CONV_FLATTEN CONV_DEVICE void with_activation(Activation activation, Body body) 
   }
 }
 
-// The same around a long loop. With an if-else chain, AMD's compiler would keep a copy of the
-// loop's initial registers alive until the last branch. Separate tests of an opaque value let every
-// branch use the same registers.
-template <int kCode = 0, typename Body>
-CONV_FLATTEN CONV_DEVICE void loop_with_activation(Activation activation, Body body) {
-  if constexpr (!kBuiltForAmd) {
-    with_activation(activation, body);
-  } else if constexpr (kCode < static_cast<int>(Activation::kCount)) {
-    if (pinned(static_cast<int>(activation)) == kCode) body(static_cast<Activation>(kCode));
-    loop_with_activation<kCode + 1>(activation, body);
+// The same for a kernel that lacks kOtherActivation, and so needs only two copies of `body`.
+template <typename Body>
+CONV_FLATTEN CONV_DEVICE void with_silu_or_identity(Activation activation, Body body) {
+  activation == Activation::kSilu ? body(Activation::kSilu) : body(Activation::kIdentity);
+}
+
+// That around a long loop. With an if-else, AMD's compiler would keep a copy of the loop's initial
+// registers alive for the second branch. Separate tests of an opaque value let both use the same.
+template <typename Body>
+CONV_FLATTEN CONV_DEVICE void loop_with_silu_or_identity(Activation activation, Body body) {
+  if constexpr (kBuiltForAmd) {
+    const int code = static_cast<int>(activation);
+    if (pinned(code) == static_cast<int>(Activation::kIdentity)) body(Activation::kIdentity);
+    if (pinned(code) == static_cast<int>(Activation::kSilu)) body(Activation::kSilu);
+  } else {
+    with_silu_or_identity(activation, body);
   }
 }
 

@@ -75,7 +75,7 @@ CONV_INLINE constexpr bool can_stage_output(int token_bytes) { return token_byte
 struct GeneralDecode : MainLaunch {
   static constexpr const char* kName = "general_decode";
   static constexpr Options kSupports =
-      kDilation | kStates | kSlots | kRing | kKeepsPadding | kInPlace;
+      kDilation | kStates | kSlots | kRing | kKeepsPadding | kInPlace | kOtherActivation;
   static constexpr const char* kKeyNames = "taps channels float32_pool";
   using Compiled = InstanceList<Instance<kAnyType, 4, 2, false>, Instance<kAnyType, 4, 1, false>,
                                 Instance<kAnyType, 8, 1, false>, Instance<k16Bit, 4, 1, true>,

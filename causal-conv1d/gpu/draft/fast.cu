@@ -276,7 +276,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, Traits::kMinBlocks)
   typename Traits::Windows windows(args.windows, history, sequence.window_row, channel);
   windows.begin(initial);
   path.resume_from(initial);
-  loop_with_activation(hooks.compiled(args.filter.activation), [&](Activation activation) {
+  loop_with_silu_or_identity(hooks.compiled(args.filter.activation), [&](Activation activation) {
 #pragma unroll 1
     for (int token = 0;; tokens.fill_queue(token)) {
 #pragma unroll Traits::kUnrolledSteps

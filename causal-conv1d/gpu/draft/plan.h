@@ -61,7 +61,7 @@ struct FastDraft : MainLaunch {
 // Any history and any mix of types.
 struct GeneralDraft : MainLaunch {
   static constexpr const char* kName = "general_draft";
-  static constexpr Options kSupports = kDraftOptions;
+  static constexpr Options kSupports = kDraftOptions | kOtherActivation;
   static constexpr const char* kKeyNames = "";
   using Compiled = InstanceList<Instance<kAnyType>>;
 

@@ -37,14 +37,15 @@ struct GenericLaunch : MainLaunch {
 
 struct GenericForward : GenericLaunch {
   static constexpr const char* kName = "generic_forward";
-  static constexpr Options kSupports = kDilation | kSeqIdx | kSequenceOptions;
+  static constexpr Options kSupports = kDilation | kSeqIdx | kSequenceOptions | kOtherActivation;
 
   static std::optional<GenericForward> plan(const Call&, const Device&, const Tuning&);
 };
 
 struct GenericBackward : GenericLaunch {
   static constexpr const char* kName = "generic_backward";
-  static constexpr Options kSupports = kDilation | kSeqIdx | kCuSeqlens | kStates | kVarlenStates;
+  static constexpr Options kSupports =
+      kDilation | kSeqIdx | kCuSeqlens | kStates | kVarlenStates | kOtherActivation;
 
   static std::optional<GenericBackward> plan(const Call&, const Device&, const Tuning&);
 };
