@@ -20,7 +20,7 @@ from ._core.fusion import Fusion, Recompute
 from ._core.modes import is_known
 from ._core.results import as_fused_output
 
-# The values of an op's `fusion`, and the most outputs that an op has. problem.h has the same.
+# The values of an op's `fusion`, and the most outputs that an op has. fusion.h has the same codes.
 _GATED, _RESIDUAL, _SPLIT = range(1, 4)
 MAX_PARTS = 4
 

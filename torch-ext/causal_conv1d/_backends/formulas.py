@@ -36,7 +36,7 @@ def tap_sums(call: Conv | PoolCall, timeline: Batched, inputs: Tensor) -> Tensor
     sums = inputs.new_zeros(()) if call.bias is None else call.bias.to(inputs.dtype).unsqueeze(1)
     for lag, tap in taps(call, inputs.dtype):
         sums = torch.addcmul(sums, tap, select(timeline.mask(lag), timeline.shifted(inputs, lag)))
-    return select(timeline.mask(0), sums)
+    return sums
 
 
 def activate(sums: Tensor, activation: int, in_place: bool = False) -> Tensor:
@@ -60,7 +60,8 @@ def conv(call: Conv, with_final: bool) -> tuple[Tensor, Tensor | None]:
     dtype = precision(call.x, call.weight, call.bias, call.initial_states)
     timeline = timeline_for(call, has_states=with_final or call.initial_states is not None)
     inputs = timeline.join(_cast(call.initial_states, dtype), call.x.to(dtype))
-    out = activate(timeline.tokens(tap_sums(call, timeline, inputs)), call.activation)
+    out = activate(tap_sums(call, timeline, inputs), call.activation)
+    out = timeline.tokens(select(timeline.mask(0), out))
     states = timeline.last_states(inputs) if with_final else None
     if call.cu_seqlens is None or call.seq_idx is not None:
         return out, states
@@ -86,7 +87,8 @@ def gradients(call: Conv, dout: Tensor, dfinal: Tensor | None, with_dinitial: bo
 
     dsums = select(timeline.mask(0), timeline.outputs(dout.to(dtype)))
     if call.activation != IDENTITY:
-        dsums = GRADIENTS[call.activation](tap_sums(call, timeline, inputs), dsums)
+        sums = select(timeline.mask(0), tap_sums(call, timeline, inputs))
+        dsums = GRADIENTS[call.activation](sums, dsums)
 
     # Each input gathers from the outputs that read it, which lie `lag` positions later.
     margin = zero_columns(dsums, call.history())

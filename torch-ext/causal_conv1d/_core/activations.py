@@ -15,7 +15,7 @@ def _silu_gradient(sums: Tensor, dout: Tensor) -> Tensor:
     return dout * sigmoid * (1 + sums * (1 - sigmoid))
 
 
-# Each takes the sums and whether it may work in place, and must keep the 0 of padding.
+# Each takes the sums and whether to work in place, which keeps their strides.
 VALUES = {SILU: torch.nn.functional.silu, RELU: torch.nn.functional.relu}
 # Each takes the sums and `dout`.
 GRADIENTS = {SILU: _silu_gradient, RELU: lambda sums, dout: torch.where(sums <= 0, 0.0, dout)}
