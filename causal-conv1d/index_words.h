@@ -10,20 +10,19 @@ struct Index {
   // Both are the same word for an int32, and null where nothing is to be loaded.
   const int32_t *low_address = nullptr, *high_address = nullptr;
   int32_t low = 0, high = 0;
+  uint32_t is_wide = false;
 
   CONV_INLINE void load() {
     if (low_address) low = *low_address, high = *high_address;
   }
 
-  CONV_INLINE bool is_wide() const { return low_address != high_address; }
-
   CONV_INLINE int64_t value() const {
-    const uint64_t upper = static_cast<uint32_t>(is_wide() ? high : low >> 31);
+    const uint64_t upper = static_cast<uint32_t>(is_wide ? high : low >> 31);
     return static_cast<int64_t>(upper << 32 | static_cast<uint32_t>(low));
   }
 
   // The value if it is from 0 to INT32_MAX, and otherwise a negative number.
-  CONV_INLINE int small_value() const { return is_wide() && high != 0 ? -1 : low; }
+  CONV_INLINE int small_value() const { return is_wide && high != 0 ? -1 : low; }
 };
 
 class IndexWords {
@@ -38,7 +37,7 @@ class IndexWords {
 
   CONV_INLINE Index load(uint32_t batch, uint32_t time = 0) const {
     const int32_t* address = at(batch, time);
-    return {address, address + is_wide_, address[0], address[is_wide_]};
+    return {address, address + is_wide_, address[0], address[is_wide_], is_wide_};
   }
 
   // An index yet to be loaded. Where the indices are absent or it isn't `wanted`, it keeps the
@@ -46,7 +45,7 @@ class IndexWords {
   CONV_INLINE Index locate(int32_t otherwise, bool wanted, uint32_t batch,
                            uint32_t time = 0) const {
     const int32_t* address = words_ && wanted ? at(batch, time) : nullptr;
-    return {address, address + (wanted ? is_wide_ : 0), otherwise};
+    return {address, address + (wanted ? is_wide_ : 0), otherwise, 0, is_wide_};
   }
 
   // `value` is not negative.

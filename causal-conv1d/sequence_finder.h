@@ -47,30 +47,34 @@ class SequenceFinder {
 
   CONV_INLINE Found find(const Indices& indices) const {
     const int begin = within(indices.begin.low, 0, indices.sequence == 0 ? 0 : length_);
-    const int64_t slot = is_real(indices.sequence) ? indices.slot.value() : -1;
-    return {offsets_ ? 0 : indices.sequence, static_cast<uint32_t>(begin),
-            within(indices.end.low, begin, length_) - begin, slot_status(slot, slots_, pad_slot_),
-            slot};
+    return between(indices, begin, within(indices.end.low, begin, length_));
   }
 
   // Whether a sequence's two offsets are in order and within `x`, and the first sequence's is 0.
   CONV_INLINE bool has_right_offsets(const Indices& indices) const {
-    const uint32_t begin = indices.begin.small_value(), end = indices.end.small_value();
-    return begin <= (indices.sequence == 0 ? 0 : end) && end <= static_cast<uint32_t>(length_);
+    const uint32_t begin = indices.begin.low, end = indices.end.low;
+    const uint32_t high_words = (indices.begin.high | indices.end.high) * indices.end.is_wide;
+    return (begin <= (indices.sequence == 0 ? 0 : end)) & (end <= static_cast<uint32_t>(length_)) &
+           (high_words == 0);
   }
 
-  // The next three check only a sequence's own and its neighbours' offsets, as reading all would
-  // slow a short kernel. Stale ones, in the padding after the last live sequence, are not wrong.
+  // The next three check only a sequence's own offsets and the next, as reading all would slow a
+  // short kernel. Stale ones, in the padding after the last live sequence, are not wrong.
   CONV_INLINE Index locate_next_end(uint32_t sequence) const {
     return offsets_.locate(length_, is_real(sequence + 1), sequence + 2);
   }
 
-  // Whether a live sequence's offsets are wrong, or the next one's decrease into it.
-  CONV_INLINE bool sees_wrong_offsets(const Indices& indices, const Index& next_end) const {
-    if (!offsets_) return false;
+  // A sequence counts as a bad slot if its offsets are wrong, or the next decrease into it.
+  CONV_INLINE Found find_checked(const Indices& indices, const Index& next_end) const {
     const bool is_right = has_right_offsets(indices);
-    if (is_right && next_end.low >= indices.end.low) return false;
-    return !is_right || is_real(nearest_live(indices.sequence, 1));
+    if (CONV_RARELY(!is_right | (next_end.low < indices.end.low))) {
+      Found found = find(indices);
+      if ((found.status == Status::kLive && !is_right) ||
+          is_real(nearest_live(indices.sequence, 1)))
+        found.status = Status::kBadSlot;
+      return found;
+    }
+    return between(indices, indices.begin.low, indices.end.low);
   }
 
   // Stale offsets could lay padding over earlier live tokens, so this starts it after them.
@@ -85,6 +89,12 @@ class SequenceFinder {
   }
 
  private:
+  CONV_INLINE Found between(const Indices& indices, int begin, int end) const {
+    const int64_t slot = is_real(indices.sequence) ? indices.slot.value() : -1;
+    return {offsets_ ? 0 : indices.sequence, static_cast<uint32_t>(begin), end - begin,
+            slot_status(slot, slots_, pad_slot_), slot};
+  }
+
   // The nearest sequence in `direction` that is not padding, or else an index that fails is_real.
   CONV_INLINE uint32_t nearest_live(uint32_t sequence, int direction) const {
     do {

@@ -9,6 +9,9 @@
 #define CONV_INLINE inline
 #endif
 
+// Keeps a rare branch's code out of the way of the usual one.
+#define CONV_RARELY(condition) __builtin_expect(static_cast<bool>(condition), false)
+
 namespace causal_conv1d {
 
 enum class DType : int32_t { kFloat32, kFloat16, kBFloat16 };

@@ -44,7 +44,7 @@ Outputs if_fused(const Outputs& outputs) {
   return outputs.fusion == Fusion::kNone ? Outputs{} : outputs;
 }
 
-// False where the call has tokens, and no kernel serves it.
+// Returns false to decline the call, which has tokens but no kernel. Its plan is then empty.
 bool run(Call&& call, Context& context) {
   const Device device = remember(context.device, [&] { return describe_device(context.device); });
   const Plan plan = context.forced_route.empty()

@@ -110,6 +110,16 @@ def test_a_draft_is_nan_where_its_offsets_are_wrong(kernel, memory, form):
 
 
 @each_form
+def test_padding_before_a_live_draft_must_have_right_offsets(kernel, memory, form):
+    for offsets, slots, columns in [
+        ([3, 5, 9], [-1, 2], slice(0, 5)),
+        ([0, 2, 9, 4, 6], [0, -1, 1, 2], slice(2, 4)),
+    ]:
+        function, arguments = call_on(kernel, memory, "draft", form, offsets, slots)
+        assert is_all_nan([out[..., columns] for out in tree_leaves(function(**arguments))])
+
+
+@each_form
 @pytest.mark.parametrize("name", ["prefill", "draft"])
 def test_stale_offsets_in_the_padding_change_nothing(kernel, memory, name, form):
     live = [0, 2, 9, 30]

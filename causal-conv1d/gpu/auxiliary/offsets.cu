@@ -53,16 +53,11 @@ CONV_DEVICE void fill_with_nan(const View& view, int64_t batches, int64_t channe
 }
 
 __global__ void __launch_bounds__(kThreads) check_offsets_kernel(const CheckArgs args) {
-  pdl_wait();
-  pdl_launch_dependents();
   const Conv& conv = args.conv;
-  bool is_wrong = false;
-#pragma unroll
-  for (int turn = 0; turn < kIndicesInFlight; ++turn) {
-    const int64_t entry = (int64_t{blockIdx.x} * kIndicesInFlight + turn) * kThreads + threadIdx.x;
-    is_wrong |= is_wrong_offset(conv, entry < conv.sequences ? entry : conv.sequences);
-  }
-  if (!__syncthreads_or(is_wrong)) return;
+  const int64_t entry = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  pdl_launch_dependents();  // This kernel is too short to hide the next one's launch any later.
+  pdl_wait();
+  if (!__syncthreads_or(entry <= conv.sequences && is_wrong_offset(conv, entry))) return;
 #pragma unroll
   for (const Part& part : args.outputs.parts)
     fill_with_nan(part.view, 1, part.channels, conv.length);

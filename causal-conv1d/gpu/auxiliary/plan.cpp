@@ -62,7 +62,7 @@ void RepairOffsets::redirect(Conv& conv, void* scratch) {
 CheckOffsets CheckOffsets::plan(const Conv& conv) {
   CheckOffsets launch;
   launch.keys = {conv.x.dtype};
-  launch.blocks = ceil_div(conv.sequences + 1, kIndicesInFlight * kThreads);
+  launch.blocks = ceil_div(conv.sequences + 1, kThreads);
   return launch;
 }
 

@@ -104,15 +104,11 @@ class Boundaries<Varlen::kCuSeqlens, kTaps, kTokens, kSlots> {
       : index_(index), sequences_(index.sequences) {
     // The low word of either type holds a valid offset. A wrong one leads to no wrong access.
     const IndexView& offsets = index.cu_seqlens;
-    const bool is_wide = offsets.type == IndexType::kInt64;
-    const int64_t stride = offsets.batch_stride * (is_wide ? 2 : 1);
+    const int64_t stride = offsets.batch_stride * (offsets.type == IndexType::kInt64 ? 2 : 1);
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const int entry = i * kThreads + threadIdx.x;
-      if (entry > sequences_) continue;
-      const int32_t* words = static_cast<const int32_t*>(offsets.data) + entry * stride;
-      own_[i] = words[0];
-      if (is_wide) own_high_[i] = words[1];
+      if (entry <= sequences_) own_[i] = static_cast<const int32_t*>(offsets.data)[entry * stride];
     }
     const int sequence = threadIdx.x;
     own_slot_ = index.slot_of.locate(0, kSlots && sequence < sequences_, sequence);
@@ -125,7 +121,7 @@ class Boundaries<Varlen::kCuSeqlens, kTaps, kTokens, kSlots> {
     __shared__ int32_t offsets[kMaxSharedOffsets];
     offsets_ = opaque_shared(offsets);
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) offsets_[i * kThreads + threadIdx.x] = max(own_[i], 0);
+    for (int i = 0; i < kEach; ++i) offsets_[i * kThreads + threadIdx.x] = max(own_[i], -1);
     if (kSlots && index_.slot_of) {
       const auto share_status = [&](int sequence, const Index& slot) {
         statuses()[sequence] = slot_status(slot.value(), index_.slots, index_.pad_slot);
@@ -138,16 +134,18 @@ class Boundaries<Varlen::kCuSeqlens, kTaps, kTokens, kSlots> {
     __syncthreads();
   }
 
-  // After `share`, the whole block may ask whether the offsets are wrong for `length` tokens.
+  // After `share`, the whole block may ask whether the offsets are wrong for `length` tokens. Each
+  // instruction here adds to a short prefill, so only the threads that have an offset check one.
   CONV_DEVICE bool are_wrong(int length) {
-    int first_wrong = INT32_MAX;
-#pragma unroll
-    for (int i = kEach - 1; i >= 0; --i) {
-      if (i > 0 && i * kThreads > sequences_) continue;
-      const int entry = i * kThreads + threadIdx.x;
-      const int least = entry == 0 ? 0 : offsets_[entry - 1], most = entry == 0 ? 0 : length;
-      if (own_[i] < least || own_[i] > most || own_high_[i] != 0) first_wrong = entry;
-    }
+    const auto is_right = [&](int entry) {
+      const int offset = offsets_[entry];
+      const bool fits =
+          index_.cu_seqlens.type != IndexType::kInt64 || index_.cu_seqlens(entry) == offset;
+      return fits && (entry == 0 ? offset == 0 : offset >= offsets_[entry - 1] && offset <= length);
+    };
+    int first_wrong = threadIdx.x;
+#pragma unroll 1
+    while (first_wrong <= sequences_ && is_right(first_wrong)) first_wrong += kThreads;
     if constexpr (!kSlots) return __syncthreads_or(first_wrong <= sequences_);
     return offsets_are_wrong(first_wrong, sequences_,
                              [&](int i) { return status_of(i) != Status::kPadding; });
@@ -196,7 +194,7 @@ class Boundaries<Varlen::kCuSeqlens, kTaps, kTokens, kSlots> {
   const VarlenIndex& index_;
   int sequences_, first_, sequence_;
   // This thread's part of the offsets, and the first of its slots, until it shares them.
-  int32_t own_[kEach] = {}, own_high_[kEach] = {};
+  int32_t own_[kEach] = {};
   Index own_slot_;
   int32_t* offsets_;
 };

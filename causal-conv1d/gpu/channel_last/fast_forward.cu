@@ -98,11 +98,13 @@ __global__ void CONV_LAUNCH_BOUNDS(
   if (kVarlen != Varlen::kCuSeqlens && args.syncs_stores) __syncthreads();
 
   TokenCursor out = start.cursor<T>(hooks.own_part(args.out));
+  bool is_wrong = false;
   if constexpr (kVarlen == Varlen::kCuSeqlens) {
-    if (boundaries.are_wrong(args.finder.entry_length()))
-      return fill_tokens<T, kChannels>(out, kTokens, not_a_number());
+    // A NaN bias gives NaN outputs, where an exit of its own would cost registers.
+    is_wrong = boundaries.are_wrong(args.finder.entry_length());
+    for (float& bias : stencil.filter.biases) bias = is_wrong ? not_a_number() : bias;
   }
-  if (!boundaries.none_in_reach()) {
+  if (!boundaries.none_in_reach() && !is_wrong) {
     const auto masks = boundaries.masks();
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {

@@ -37,7 +37,7 @@ CONV_DEVICE Integer count_before_padding(Integer count, IsReal is_real) {
 // allowed: `sequences` then shrinks to exclude that padding.
 template <typename Integer, typename IsReal>
 CONV_DEVICE bool offsets_are_wrong(Integer first_wrong, Integer& sequences, IsReal is_real) {
-  if (!__syncthreads_or(first_wrong <= sequences)) return false;
+  if (!CONV_RARELY(__syncthreads_or(first_wrong <= sequences))) return false;
   sequences = count_before_padding(sequences, is_real);
   return __syncthreads_or(first_wrong <= sequences);
 }

@@ -43,8 +43,7 @@ struct TraitsOf {
   static constexpr int kUnrolledSteps =
       kMayBranch && kPool != ColumnAccess::kAsMatrix ? 1 : kTokensInFlight;
   static constexpr int kMinBlocks =
-      kFastDraftMinBlocks<(kWidth <= kNarrowStencil && !kHasWindows && kFusion == Fusion::kNone),
-                          (kMayBranch && kUnrolledSteps > 1)>;
+      kFastDraftMinBlocks<(kWidth <= kNarrowStencil && !kHasWindows && kFusion == Fusion::kNone)>;
 
   using Hooks = FusionHooks<kFusion, T, kChannels>;
   using Slot = Columns<T, kColumns, kChannels, kPool>;
@@ -65,21 +64,16 @@ CONV_DEVICE void prepare_load(Index& index, bool prefetches) {
   if (prefetches) prefetch(index.low_address);
 }
 
-struct LoadedIndices {
-  DraftFinder::Indices indices;
-  Index next_end;
-};
-
 // Calls pdl_wait, and then loads all the indices of a sequence at once.
 template <typename Traits>
-CONV_DEVICE LoadedIndices load_indices(const DraftFinder& finder, const typename Traits::Tree& tree,
-                                       uint32_t index, bool prefetches) {
+CONV_DEVICE DraftFinder::Indices load_indices(const DraftFinder& finder,
+                                              const typename Traits::Tree& tree, uint32_t index,
+                                              bool prefetches) {
   auto indices = finder.locate<Traits::kHasWindows>(index);
-  Index next_end = finder.sequences().locate_next_end(index);
   auto links = tree.locate_links(index, finder.entry_length());
   prepare_load(indices.begin, prefetches);
   prepare_load(indices.end, prefetches);
-  prepare_load(next_end, false);
+  prepare_load(indices.next_end, false);
   prepare_load(indices.slot, prefetches);
   prepare_load(indices.count, prefetches);
   if (Traits::kHasWindows) prepare_load(indices.window_row, prefetches);
@@ -88,11 +82,10 @@ CONV_DEVICE LoadedIndices load_indices(const DraftFinder& finder, const typename
   pdl_wait();
   pdl_launch_dependents();
 
-  next_end.load();
   indices.load();
   links.load();
   tree.share(links);
-  return {indices, next_end};
+  return indices;
 }
 
 // A thread's channels of one sequence, in `x` and in `out`.
@@ -242,12 +235,12 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, Traits::kMinBlocks)
   const typename Traits::Tree tree(args.tree);
 
   // The first stall: the indices.
-  const auto [indices, next_end] =
+  const auto indices =
       load_indices<Traits>(args.finder, tree, args.blocks_per_sequence.quotient(blockIdx.x),
                            /*prefetches=*/first_thread + threadIdx.x == 0);
   DraftSequence sequence = args.finder.find<Traits::kHasWindows>(indices);
   if (sequence.length == 0 || skips_output(sequence.status, args.keeps_padding)) return;
-  if (sequence.status != Status::kLive) {
+  if (CONV_RARELY(sequence.status != Status::kLive)) {
     args.finder.sequences().trim_padding(sequence, indices);
     if (has_channel) Tokens<Traits>(args, hooks, sequence, channel).put_skipped(sequence.status);
     return;
@@ -261,16 +254,11 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, Traits::kMinBlocks)
   const auto stored = slot.load(sequence.read_column);
   PathStencil<Traits> path(args, channel);
   end_loads();
-  // Here the check costs no time, as it runs while those loads are in flight.
-  const bool has_wrong_offsets = args.finder.sequences().sees_wrong_offsets(indices, next_end);
   tree.fill_parents(sequence);
   if (!has_channel && Traits::kMayBranch) return;
   const typename Traits::State initial = slot.unpack(stored);
   path.unpack_filter();
-  if (has_wrong_offsets || tree.has_wrong_parent(sequence)) {
-    if (has_channel) tokens.put_skipped(Status::kBadSlot);
-    return;
-  }
+  if (CONV_RARELY(tree.has_wrong_parent(sequence))) return tokens.put_skipped(Status::kBadSlot);
 
   typename Traits::NewSlot new_slot(slot, initial, sequence.write_column);
   typename Traits::Windows windows(args.windows, history, sequence.window_row, channel);

@@ -35,16 +35,12 @@ __global__ void __launch_bounds__(kThreads) general_draft_kernel(const Args args
       int64_t{args.blocks_per_sequence.remainder(blockIdx.x)} * kThreads + threadIdx.x;
   pdl_wait();
 
-  const SequenceFinder& sequences = args.finder.sequences();
   auto indices = args.finder.locate(args.blocks_per_sequence.quotient(blockIdx.x));
-  Index next_end = sequences.locate_next_end(indices.sequence);
   indices.load();
-  next_end.load();
   DraftSequence sequence = args.finder.find(indices);
   if (sequence.length == 0 || skips_output(sequence.status, conv.keeps_padding)) return;
-  sequences.trim_padding(sequence, indices);
-  if (sequence.status == Status::kLive &&
-      (sequences.sees_wrong_offsets(indices, next_end) || tree.has_wrong_parent(sequence)))
+  args.finder.sequences().trim_padding(sequence, indices);
+  if (sequence.status == Status::kLive && tree.has_wrong_parent(sequence))
     sequence.status = Status::kBadSlot;
   if (sequence.status == Status::kLive) fill_parents(tree, sequence);
   if (channel >= conv.channels) return;

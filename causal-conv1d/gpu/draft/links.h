@@ -59,7 +59,7 @@ class SharedTree {
 
   // After `fill_parents`.
   CONV_DEVICE bool has_wrong_parent(const DraftSequence& sequence) const {
-    if (!is_tree_ || tree_.has_links()) return false;
+    if (!CONV_RARELY(is_tree_ && !tree_.has_links())) return false;  // Engines give links.
     bool is_wrong = false;
 #pragma unroll 1
     for (int token = 1; token < sequence.length; ++token)
