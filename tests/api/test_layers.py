@@ -88,6 +88,8 @@ def test_the_function_takes_transformers_offsets_by_name(kernel, device):
     offsets = torch.tensor([0, 2, 3, 6, 6], device=device)
     out = kernel.causal_conv1d_fn(x, weight.to(device), cu_seq_lens_q=offsets)
     assert out.flatten().tolist() == [1, 12, 3, 4, 45, 456]
+    with pytest.raises(ValueError, match="cu_seq_lens_q must not be given with states"):
+        kernel.causal_conv1d_fn(x, weight, return_final_states=True, cu_seq_lens_q=offsets)
     if device == "cpu":
         with pytest.raises(ValueError, match=r"cu_seq_lens_q must .* end at the number of tokens"):
             kernel.causal_conv1d_fn(x, weight, cu_seq_lens_q=offsets[:3])

@@ -113,6 +113,22 @@ def test_a_learned_state_is_refused(kernel, fuse, mode, length):
     assert not state.any()
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_forward_mode_treats_the_state_as_reverse_mode_does(kernel, mode):
+    module, x = kernel.CausalConv1d(CHANNELS), torch.randn(1, 5, CHANNELS)
+
+    def in_chunks(x):
+        state = torch.zeros(1, CHANNELS, 3)
+        return torch.cat([module(chunk, state) for chunk in x.split([3, 1, 1], 1)], 1)
+
+    want = torch.autograd.functional.jacobian(in_chunks, x)
+    with mode():
+        assert_close(torch.func.jacfwd(in_chunks)(x), want)
+        state = module.new_state(1)
+        with pytest.raises(kernel.ArgumentError, match=r"state must not .* have a tangent"):
+            torch.func.jvp(lambda state: module(x, state.clone()), (state,), (state + 1,))
+
+
 def backward_through_checkpoint(step, x, use_reentrant):
     x = x.clone().requires_grad_()
     checkpoint(lambda x: joined(step(x)).sin(), x, use_reentrant=use_reentrant).sum().backward()
@@ -140,8 +156,7 @@ def test_a_checkpoint_may_advance_only_its_own_state(kernel, device, fuse, use_r
 def test_a_checkpoint_of_a_compiled_module_raises_too(kernel, use_reentrant, length):
     module = kernel.CausalConv1d(CHANNELS)
     torch.compiler.reset()
-    # Inductor gives the update's op the state itself, as "eager" does. "aot_eager" gives it a copy.
-    compiled = torch.compile(module, fullgraph=True, backend="aot_eager" if length > 1 else "eager")
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
     x, state = tokens_for(module, 2, length), module.new_state(2)
     with pytest.raises(kernel.ArgumentError, match="that a checkpoint now needs"):
         backward_through_checkpoint(lambda x: compiled(x, state), x, use_reentrant)

@@ -6,6 +6,7 @@ The case table has their results.
 import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from support.calls import ERRORS, POOL_NAMES, valid_call
@@ -107,12 +108,38 @@ def test_out_is_refused_where_a_gradient_is_wanted(call, learned):
         assert function(**arguments) is arguments["out"]
 
 
-def test_an_inference_tensor_is_written_in_any_mode(call):
+@pytest.mark.parametrize("written", ["out", "conv_state"])
+def test_an_inference_tensor_is_written_in_any_mode(call, written):
     function, arguments, _ = call()
-    want = function(**arguments | {"conv_state": arguments["conv_state"].clone()})
     with torch.inference_mode():
-        out = torch.zeros_like(want)
-    assert_same(function(**arguments | {"out": out}), want)
+        others = {key: arguments[key].clone() for key in ("out", "conv_state")}
+    others = {key: each if key == written else each.clone() for key, each in others.items()}
+    assert_same(function(**arguments | others), function(**arguments))
+    assert_same(others["conv_state"], arguments["conv_state"])
+
+
+@pytest.mark.no_launch
+@pytest.mark.parametrize("how", ["plain", "fused", "compiled"])
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpoint_may_advance_only_its_own_pool(kernel, call, use_reentrant, how):
+    """A frozen convolution before a trained layer. Its second run would see the advanced pool."""
+    function, arguments, _ = call(Residual() if how == "fused" else UNFUSED)
+    pool, _ = arguments.pop("conv_state"), arguments.pop("out")
+
+    def gradient(pool_to_advance):
+        def step(scale):
+            return function(**arguments, conv_state=pool_to_advance()) * scale
+
+        if how == "compiled":
+            torch.compiler.reset()
+            step = torch.compile(step, fullgraph=True, backend="aot_eager")
+        scale = torch.ones_like(arguments["x"], requires_grad=True)
+        checkpoint(step, scale, use_reentrant=use_reentrant).sum().backward()
+        return scale.grad
+
+    assert_same(gradient(lambda: pool.clone()), function(**arguments, conv_state=pool.clone()))
+    with pytest.raises(kernel.ArgumentError, match="that a checkpoint now needs"):
+        gradient(lambda: pool)
 
 
 @pytest.mark.no_launch

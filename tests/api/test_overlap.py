@@ -44,7 +44,7 @@ def test_each_written_tensor_against_each_other_argument(kernel, target, name, f
 def test_the_parts_of_a_split_are_apart(kernel, target):
     update, arguments = valid_call(kernel, Memory(target.device), "update", fusion=Split((4, 4)))
     part = torch.zeros_like(arguments["x"][:, :4])
-    with pytest.raises(kernel.ArgumentError, match=r"^out .*overlap out"):
+    with pytest.raises(kernel.ArgumentError, match=r"^out .*overlap another of its parts"):
         update(**arguments, out=(part, part))
 
 

@@ -57,7 +57,8 @@ def causal_conv1d_draft(
         counts = _same_for_all(counts, x, conv_state, weight, cu_seqlens, dilation)
     indices = cu_seqlens, conv_state_indices, counts, parents, None, None, None
     tensors = x, conv_state, weight, bias, *indices, windows, window_indices
-    return pool.run(Draft(*tensors, code, dilation, False, *pool_options(pad_slot_id, out, fuse)))
+    pad_slot_id, outs, fuse = pool_options(pad_slot_id, out, fuse)
+    return pool.run(Draft(*tensors, code, dilation, False, pad_slot_id, outs, fuse))
 
 
 def _same_for_all(
@@ -66,7 +67,7 @@ def _same_for_all(
     """The counts for an integer or absent `num_rejected`. None stands for zeros."""
     if count is not None:
         count = as_integer("num_rejected", count)
-    if getattr(conv_state, "ndim", 0) != 3 or getattr(weight, "ndim", 0) != 2:
+    if getattr(conv_state, "ndim", 0) != 3 or getattr(weight, "ndim", 0) != 2 or dilation < 1:
         return None  # The call reports it.
     spare = conv_state.shape[2] - (weight.shape[1] - 1) * dilation
     if count is None and is_known(spare > 0):

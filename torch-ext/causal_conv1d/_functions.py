@@ -12,19 +12,12 @@ from torch import Tensor, is_grad_enabled
 
 from ._backends import BACKENDS, formulas
 from ._backends.boundaries import ids_of_rows
-from ._core import checks
+from ._core import checks, modes
 from ._core.activations import activation_code
 from ._core.calls import Conv, Prefill, Update, VarlenStates
 from ._core.checks import ArgumentError, as_integer
 from ._core.fusion import UNFUSED, Fusion
-from ._core.modes import (
-    DIRECT,
-    OP,
-    any_requires_grad,
-    is_eager,
-    mark_changed,
-    mode_of,
-)
+from ._core.modes import any_requires_grad, is_eager, mark_changed, may_be_checkpointed
 from ._fusions import Gated, Residual, as_fusion
 from ._ops import ops
 from ._run import pool, sequences, state_buffer
@@ -91,7 +84,7 @@ def causal_conv1d_fn(
         dilation: the distance between taps.
         fuse: elementwise steps around the convolution, to run in the same kernel.
         cu_seq_lens_q: transformers' offsets, from 0 to B * L. They stand for a `seq_idx`, unless
-            that or `cu_seqlens` is given. transformers drops a keyword that isn't named here.
+            that or `cu_seqlens` is given, and take no states. transformers drops other keywords.
 
     Returns:
         The output, with the shape and dtype of `x`, or `(out, final_states)`. With `Gated` the
@@ -108,6 +101,8 @@ def causal_conv1d_fn(
             )
         cu_seqlens = None
     elif cu_seq_lens_q is not None and seq_idx is None and cu_seqlens is None:
+        if return_final_states or initial_states is not None:
+            raise ArgumentError("cu_seq_lens_q must not be given with states: pass cu_seqlens")
         checks.check_flat_offsets("cu_seq_lens_q", cu_seq_lens_q, x)
         seq_idx = ids_of_rows(cu_seq_lens_q, x)
 
@@ -170,14 +165,18 @@ def causal_conv1d_update(
         (fuse is None and pad_slot_id is None and out is None)
         and is_eager(x)
         and not (is_grad_enabled() and any_requires_grad(x, conv_state, weight, bias))
+        and not may_be_checkpointed()
     ):
         result = BACKENDS[x.device].plain_update(
             x, conv_state, weight, bias, cache_seqlens, conv_state_indices, code, dilation
         )
         mark_changed((conv_state,))
         return result
-    tensors = x, conv_state, weight, bias, cache_seqlens, conv_state_indices
-    return pool.run(Update(*tensors, code, dilation, *pool_options(pad_slot_id, out, fuse)))
+    pad_slot_id, outs, fuse = pool_options(pad_slot_id, out, fuse)
+    ring, slots = cache_seqlens, conv_state_indices
+    return pool.run(
+        Update(x, conv_state, weight, bias, ring, slots, code, dilation, pad_slot_id, outs, fuse)
+    )
 
 
 def causal_conv1d_prefill(
@@ -210,11 +209,12 @@ def causal_conv1d_prefill(
     """
     code, dilation = activation_code(activation), as_integer("dilation", dilation)
     tensors = x, conv_state, weight, bias, cu_seqlens, conv_state_indices, has_initial_state
-    return pool.run(Prefill(*tensors, code, dilation, *pool_options(pad_slot_id, out, fuse)))
+    pad_slot_id, outs, fuse = pool_options(pad_slot_id, out, fuse)
+    return pool.run(Prefill(*tensors, code, dilation, pad_slot_id, outs, fuse))
 
 
 def pool_options(pad_slot_id: Any, out: Any, fuse: Any) -> tuple[int, Any, Fusion]:
-    """The last three fields of a call on a pool."""
+    """A call's `pad_slot_id`, `outs` and `fuse`. `outs` has a tensor for each part."""
     if type(pad_slot_id) is not int:
         pad_slot_id = -1 if pad_slot_id is None else as_integer("pad_slot_id", pad_slot_id)
     fusion = UNFUSED if fuse is None else as_fusion(fuse)
@@ -238,10 +238,10 @@ def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: Suppor
         (N, D, state_len), with channel stride 1.
     """
     call = VarlenStates(x, cu_seqlens, as_integer("state_len", state_len))
-    mode = mode_of(call)
-    if mode == DIRECT:
+    mode = modes.mode_of(call)
+    if mode == modes.DIRECT:
         return BACKENDS[x.device].varlen_states(*call)
     checks.varlen_states(call)
-    if mode == OP and not (is_grad_enabled() and x.requires_grad):
+    if mode == modes.OP and not (is_grad_enabled() and x.requires_grad):
         return ops.conv_varlen_states.default(*call)
     return formulas.varlen_states(call)

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from ._core import checks
 from ._core.activations import activation_code
 from ._core.checks import ArgumentError, check_range
 from ._core.fusion import Fusion
-from ._core.modes import is_known, is_tracing_onnx
+from ._core.modes import is_known, is_tracing_onnx, is_transformed
 from ._functions import causal_conv1d_fn, causal_conv1d_update
 from ._fusions import Split, as_fusion
-from ._run.state_buffer import refuse_second_run
 
 
 class CausalConv1d(nn.Conv1d):
@@ -126,9 +126,8 @@ class CausalConv1d(nn.Conv1d):
             raise ArgumentError("seq_idx and cu_seqlens must not both be given with a state")
         self._check_state(state, x, cu_seqlens)
         is_packed = seq_idx is not None or cu_seqlens is not None
-        has_gradients = torch.is_grad_enabled()
+        has_gradients = torch.is_grad_enabled() or is_transformed()
         if not (is_packed or has_gradients) and is_known(x.shape[2] == 1):
-            refuse_second_run(state, state)
             return causal_conv1d_update(x, state, weight, bias, **options)
         if has_gradients and is_tracing_onnx():  # It would lose the write to the alias below.
             return torch.no_grad()(self._convolve)(x, state, seq_idx, cu_seqlens)
@@ -142,15 +141,19 @@ class CausalConv1d(nn.Conv1d):
         sequences = x.shape[0] if cu_seqlens is None else checks.check_offsets(cu_seqlens, x)
         shape = (sequences, self.channels, self._history())
         checks.check_tensor("state", state, shape, x, written=True)
-        if state.requires_grad:
+        if state.requires_grad or _has_tangent(state):
             raise ArgumentError(
-                "state must not require grad, as it is overwritten and gets no gradient. To learn "
+                "state must not require grad or have a tangent, as it is overwritten. To learn "
                 "a state, pass it to causal_conv1d_fn as initial_states."
             )
         if state.dtype != x.dtype and state.dtype.itemsize <= x.dtype.itemsize:
             raise ArgumentError(
                 f"state must hold the {x.dtype} values of x exactly, got {state.dtype}"
             )
+
+
+def _has_tangent(state: Tensor) -> bool:
+    return is_transformed() and forward_ad.unpack_dual(state).tangent is not None
 
 
 def _check_one_state(state: Tensor | None) -> None:

@@ -67,6 +67,9 @@ def _code(silu_activation: bool) -> int:
     return _core.activations.SILU if silu_activation else _core.activations.IDENTITY
 
 
+_fill = torch.inference_mode()(Tensor.copy_)  # The target may be an inference tensor.
+
+
 # Despite their names these are public: megatron-core imports them. They fill the caller's tensors.
 # fmt: off
 @torch.no_grad()
@@ -102,7 +105,7 @@ def _causal_conv1d_bwd_cpp(
     )
     for target, gradient in zip(targets.values(), gradients):
         if target is not None and gradient is not None:
-            target.copy_(gradient)
+            _fill(target, gradient)
 
 
 @torch.no_grad()
@@ -114,5 +117,5 @@ def _causal_conv1d_update_cpp(
     indices = cache_seqlens, conv_state_indices
     _core.kinds.check(_core.calls.Update(*tensors, *indices, 0, 1, -1, [out], _core.fusion.UNFUSED))
     # By a copy, as `out=` would leave the padding as it is, and not 0.
-    out.copy_(causal_conv1d_update_function(*tensors, silu_activation, *indices))
+    _fill(out, causal_conv1d_update_function(*tensors, silu_activation, *indices))
 # fmt: on

@@ -15,19 +15,21 @@ from .._core.results import Gradients
 from .boundaries import safe_offsets, sequence_of_tokens
 
 
-def compose(call: Call, run: Callable[[Call], list[Tensor]], fuses: bool = False) -> list[Tensor]:
-    """`run` gets the checked call with no options, or where it `fuses`, with only its fusion."""
+def compose(
+    call: Call, convolve: Callable[[Call], list[Tensor]], keeps_fusion: bool = False
+) -> list[Tensor]:
+    """`convolve` gets the checked call with no options, or with only its fusion."""
     assert not isinstance(call, Backward)
-    around, inside = (UNFUSED, call.fuse) if fuses else (call.fuse, UNFUSED)
+    as_steps, kept = (UNFUSED, call.fuse) if keeps_fusion else (call.fuse, UNFUSED)
     slots = None if isinstance(call, Conv) else live_slots(call)
-    x, skip = around._prologue(call.x)
-    plain = replace(call, x=x, conv_state_indices=slots, pad_slot_id=-1, outs=None, fuse=inside)
-    y, *others = run(plain)
-    results = [*around._epilogue(skip, y), *others]
+    x, skip = as_steps._prologue(call.x)
+    plain = replace(call, x=x, conv_state_indices=slots, pad_slot_id=-1, outs=None, fuse=kept)
+    y, *others = convolve(plain)
+    results = [*as_steps._epilogue(skip, y), *others]
     if call.outs:
         is_padding = None if isinstance(call, Conv) else _padding(call, slots)
         for place, out in enumerate(call.outs):
-            new = results[place]
+            new = results[place]  # Padding keeps the value that it has in `out`.
             results[place] = out.copy_(new if is_padding is None else out.where(is_padding, new))
     return results
 

@@ -22,6 +22,12 @@ class Unavailable(Exception):
     """A backend cannot serve a device. The message gives the reason, and the cure if any."""
 
 
+def _allowing_writes(call: Any) -> Any:
+    """A kernel writes to an inference tensor in any mode, and PyTorch's ops only in that one."""
+    is_inference = any(map(Tensor.is_inference, written_by(call)))
+    return torch.inference_mode() if is_inference else torch.no_grad()
+
+
 class Backend(abc.ABC):
     """Autograd is left to its callers."""
 
@@ -42,8 +48,8 @@ class Backend(abc.ABC):
         return outs
 
     def composed(self, call: Any) -> list[Tensor]:
-        if call.outs and any(map(Tensor.is_inference, call.outs)):
-            with torch.inference_mode():  # A kernel writes to such a tensor in any mode.
+        if call.outs:
+            with _allowing_writes(call):
                 return compose(call, self.serve)
         # Detached, as autograd would forbid changing a view in place.
         return list(map(Tensor.detach, compose(call, self.serve)))
@@ -77,7 +83,7 @@ class PythonBackend(Backend):
         if is_fused or getattr(call, "outs", None) or getattr(call, "pad_slot_id", -1) >= 0:
             return []
         function = self._functions[type(call)]
-        with torch.no_grad():
+        with _allowing_writes(call):
             if isinstance(call, Backward):
                 gradients = results.new_gradients(call)
                 function(call.forward(), call.douts[0], call.dfinal_states, *gradients)

@@ -31,12 +31,12 @@ class NativeBackend(Backend):
         self.varlen_states = _plain(self._ops[VarlenStates], VarlenStates)
 
     def serve(self, call: Any) -> list[Tensor]:
-        fusion = call.fuse._arguments()  # They take the place of this last field.
+        fusion = call.fuse._arguments()
         if fusion is None:
             check(call)
             return []
         try:
-            return self._ops[type(call)](*call[:-1] + fusion)
+            return self._ops[type(call)](*(call[:-1] + fusion))  # `fuse` is the last field.
         except _REFUSALS as error:
             # Without its traceback, which would keep the tensors alive in a cycle.
             refusal = type(error), str(error)

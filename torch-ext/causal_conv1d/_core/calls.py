@@ -1,7 +1,8 @@
 """A call's arguments as a named tuple, in the order of its native op's schema.
 
-A backend may decline a call that has `pad_slot_id`, `outs` or a fusion, and `compose` then runs it
-as a plain one. A call's results are a list: its outputs, then any new final states.
+A backend refuses a wrong call by raising. It may also decline one that has `pad_slot_id`, `outs` or
+a fusion, and `compose` then runs it as a plain one, which is never declined.
+A call's results are a list: its outputs, then any new final states.
 Code that Dynamo traces must pass `fuse`, as torch 2.10 can't trace that default.
 """
 
@@ -122,5 +123,5 @@ Call = TypeVar("Call", bound=Conv | Backward | PoolCall)
 
 
 def replace(call: Call, **changes: Any) -> Call:
-    """As `_replace`, which Dynamo can't trace in torch 2.10."""
+    """As `_replace`, which Dynamo 2.10 can't trace. It skips a field that the call lacks."""
     return type(call)(*map(changes.get, type(call)._fields, call))  # type: ignore[return-value]

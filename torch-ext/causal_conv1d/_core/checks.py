@@ -252,6 +252,7 @@ def check_overlap(
                 continue
             if not ((field, other_field) in may_be_same and is_same(tensor, other)):
                 name, other_name = (each.replace("outs", "out") for each in (field, other_field))
+                other_name = "another of its parts" if field == other_field else other_name
                 raise ArgumentError(f"{name} is written, so it must not overlap {other_name}")
 
 

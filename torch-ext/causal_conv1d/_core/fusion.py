@@ -12,7 +12,10 @@ Recompute = Callable[[], Tensor]
 
 
 class Fusion:
-    """A prologue and an epilogue around the convolution, whose output is `y`."""
+    """A prologue and an epilogue around the convolution, whose output is `y`.
+
+    The whole package uses these members. The underscores only hide them from users.
+    """
 
     _slices = 1  # of `x`, side by side, each with the convolution's channels
     _has_parts = False  # whether the result is a tuple
@@ -35,7 +38,7 @@ class Fusion:
     # gradients are written out.
 
     def _arguments(self) -> tuple[Any, ...] | None:
-        """An op's `fusion`, `sizes`, `head_sizes` and `eps`, or None if no op takes it."""
+        """An op's `fusion`, `sizes`, `head_sizes` and `eps`. None if no op has this fusion."""
         return None
 
     def _dy(self, x: Tensor, y: Recompute, douts: Sequence[Tensor]) -> Tensor:
@@ -48,7 +51,7 @@ class Fusion:
 
 class _Identity(Fusion):
     def _arguments(self) -> tuple[Any, ...]:
-        return ()
+        return ()  # the op's defaults
 
 
 UNFUSED = _Identity()

@@ -33,12 +33,13 @@ def check(call: Any) -> None:
     kind = KINDS[type(call)]
     kind.check(call)
     checks.check_outs(call)
+    # As `may_be_x` in binding/outputs.h.
     may_be_x = kind.may_write_x and call.fuse._slices == 1 and not call.fuse._has_parts
     checks.check_overlap(zip(type(call)._fields, call), (*kind.written, "outs"), may_be_x)
 
 
 def written_by(call: Any) -> tuple[Tensor, ...]:
-    tensors = tuple(call.outs or ())
+    tensors = tuple(getattr(call, "outs", None) or ())
     for name in KINDS[type(call)].written:
         if (tensor := getattr(call, name)) is not None:
             tensors += (tensor,)

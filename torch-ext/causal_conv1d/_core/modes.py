@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -122,10 +122,18 @@ def is_batched(douts: Sequence[Tensor], dfinal: Tensor | None) -> bool:
 
 
 def may_be_checkpointed() -> bool:
-    """A checkpoint sets hooks, or is an `autograd.Function`, in which forward-mode AD is off."""
-    return _saved_tensor_hooks(True) is not None or not (
-        _is_forward_ad_enabled() or torch.is_inference_mode_enabled()
+    """A checkpoint sets hooks, or is an `autograd.Function`, in which forward-mode AD is off.
+
+    Its second run is in a backward. For code that Dynamo traces, it tells of the time of tracing.
+    """
+    return (
+        _saved_tensor_hooks(True) is not None
+        or not (_is_forward_ad_enabled() or is_inference_mode_enabled())
+        or backward_id() != -1
     )
+
+
+may_be_checkpointed._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_known(condition: Any) -> bool:

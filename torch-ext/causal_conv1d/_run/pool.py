@@ -11,25 +11,36 @@ from .._backends import BACKENDS, pool_formulas
 from .._backends.compose import compose
 from .._core.calls import PoolCall
 from .._core.kinds import check
-from .._core.modes import AUTOGRAD, DIRECT, ONNX, OP, TRANSFORM, mode_of
+from .._core.modes import AUTOGRAD, DIRECT, ONNX, OP, TRANSFORM, may_be_checkpointed, mode_of
 from .._core.results import as_output
 from .._core.slow import warn_transformed
 from .._ops import ops as registered
-from . import ops
+from . import ops, state_buffer
 
 
 def run(call: PoolCall) -> Any:
     """Returns what the public function does."""
     mode = mode_of(call)
+    if may_be_checkpointed():
+        _refuse_second_run(call.conv_state)
     if mode == DIRECT:
         results = BACKENDS[call.x.device].run(call)
-    elif mode == AUTOGRAD and not call.outs:
+    elif mode == AUTOGRAD:
+        if call.outs:
+            check(call)  # It raises, as autograd would not see the writes.
         results = _NoGradient.apply(call, *call)
     else:
-        check(call)  # It refuses `outs` under autograd.
-        results = compose(call, _PATHS[mode], fuses=mode == OP and ops.may_fuse(call))
+        check(call)
+        results = compose(call, _PATHS[mode], keeps_fusion=mode == OP and ops.may_fuse(call))
     outs = call.outs or results
     return tuple(outs) if call.fuse._has_parts else outs[0]
+
+
+def _refuse_second_run(pool: Tensor) -> None:
+    # A compiler may give the op on a pool a copy. It can't do that to `snapshot`, which only reads.
+    if torch.compiler.is_dynamo_compiling() and isinstance(pool, Tensor):
+        pool.detach().copy_(registered.snapshot.default(pool.detach(), True))
+    state_buffer.refuse_second_run(pool, pool)
 
 
 class _NoGradient(torch.autograd.Function):

@@ -67,7 +67,7 @@ def _as_returned(conv: Conv, results: Any) -> Any:
 def _as_op(conv: Conv) -> list[Tensor]:
     if is_dtensor(conv.x):
         return compose(conv, lambda plain: on_shards(_on_shard, plain))
-    return compose(conv, ops.run, fuses=ops.may_fuse(conv))
+    return compose(conv, ops.run, keeps_fusion=ops.may_fuse(conv))
 
 
 def _on_shard(conv: Conv) -> list[Tensor]:

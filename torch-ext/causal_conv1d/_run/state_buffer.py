@@ -10,7 +10,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._core import modes
 from .._core.checks import ArgumentError
-from .._core.modes import address_of, is_eager, is_sealed_view
+from .._core.modes import address_of, is_eager, is_sealed_view, may_be_checkpointed
 
 # The states that a checkpointed function may have advanced, each with its `backward_id` then.
 _advanced: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
@@ -28,12 +28,10 @@ def refuse_second_run(buffer: Tensor, initial_states: Tensor | None) -> None:
 
     A state that the checkpointed function makes itself is new in each run, and so passes.
     """
-    if is_dynamo_compiling():  # The op `snapshot`, or the op on a pool, asks at run time.
+    if is_dynamo_compiling() or not may_be_checkpointed():  # A compiled op asks at run time.
         return
-    now = modes.backward_id()
-    is_watched = now != -1 or modes.may_be_checkpointed()
-    if is_watched and is_carried(buffer, initial_states) and address_of(buffer):
-        storage = buffer.untyped_storage()
+    if is_carried(buffer, initial_states) and address_of(buffer):
+        storage, now = buffer.untyped_storage(), modes.backward_id()
         if now != -1 and _advanced.get(storage, now) != now:
             raise ArgumentError(
                 "final_states_out, or a state that is advanced in place, has overwritten the "

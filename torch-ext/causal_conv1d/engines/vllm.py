@@ -92,8 +92,17 @@ def causal_conv1d_update(
 
     if is_plain:
         pool, slots = _common.front(conv_state, history), _common.first(x.shape[0], slots)
-        arguments = tokens, pool, weight, bias, activation, None, slots
-        _functions.causal_conv1d_update(*arguments, pad_slot_id=null_block_id, out=result)
+        _functions.causal_conv1d_update(
+            tokens,
+            pool,
+            weight,
+            bias,
+            activation,
+            None,
+            slots,
+            pad_slot_id=null_block_id,
+            out=result,
+        )
     else:
         is_varlen = query_start_loc is not None
         sequences = slots.shape[0] if is_varlen else x.shape[0]
