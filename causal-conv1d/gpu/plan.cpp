@@ -16,8 +16,7 @@ class Planner {
   // False for a call that is fused or in place, and that no kernel serves.
   bool fill_plan() {
     const Activation activation = call_.conv.filter.activation;
-    if (call_.is_fused() && compiled_activation(call_.fusion(), activation) != activation)
-      return false;
+    if (compiled_activation(call_.fusion(), activation) != activation) return false;
     if (call_.result() && !choose_main_kernel()) {
       if (options_of(call_) & (kFused | kInPlace)) return false;
       throw std::runtime_error(forced_.empty() ? "causal_conv1d: no kernel supports this call"

@@ -24,10 +24,15 @@ CONV_FLATTEN CONV_DEVICE void with_activation(Activation activation, Body body) 
   }
 }
 
-// The same for a kernel that lacks kOtherActivation, and so needs only two copies of `body`.
+// The same for a kernel that lacks kOtherActivation. Without the second test, nvcc would hoist what
+// the two copies of `body` share above the branch, which takes more registers.
 template <typename Body>
 CONV_FLATTEN CONV_DEVICE void with_silu_or_identity(Activation activation, Body body) {
-  activation == Activation::kSilu ? body(Activation::kSilu) : body(Activation::kIdentity);
+  if (activation == Activation::kSilu) {
+    body(Activation::kSilu);
+  } else if (activation == Activation::kIdentity) {
+    body(Activation::kIdentity);
+  }
 }
 
 // That around a long loop. With an if-else, AMD's compiler would keep a copy of the loop's initial

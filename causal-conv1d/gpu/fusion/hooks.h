@@ -8,6 +8,11 @@
 
 namespace causal_conv1d::gpu {
 
+// Kernels with hooks lack kOtherActivation. Saying so drops the others' code from their stencils.
+CONV_DEVICE Activation silu_or_identity(Activation activation) {
+  return activation == Activation::kSilu ? Activation::kSilu : Activation::kIdentity;
+}
+
 // A fusion's hooks for one thread, with the loads and stores of its slices.
 template <Fusion kFusion, typename T, int kChannels>
 struct FusionHooks : HooksOf<kFusion, T, kChannels> {
@@ -48,7 +53,7 @@ struct FusionHooks : HooksOf<kFusion, T, kChannels> {
                          TapMask taps) const {
     float outputs[kChannels];
     stencil.push(this->prologue(x));
-    stencil.output(activation, taps, outputs);
+    stencil.output(silu_or_identity(activation), taps, outputs);
     return this->epilogue(x, Token::round(outputs));
   }
 };
@@ -66,7 +71,7 @@ struct FusedGradientStencil : GradientStencil<kTaps, kChannels> {
 #pragma unroll
     for (int age = kTaps - 1; age > 0; --age) saved[age] = saved[age - 1];
     GradientStencil<kTaps, kChannels>::step(
-        activation, taps, dout, owns, [&](const auto& outputs, auto& douts) {
+        silu_or_identity(activation), taps, dout, owns, [&](const auto& outputs, auto& douts) {
           saved[0] = hooks.epilogue_gradient(tokens, dout, outputs, douts);
         });
   }

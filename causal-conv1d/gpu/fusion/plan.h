@@ -9,6 +9,7 @@ namespace causal_conv1d::gpu {
 
 // Returns `wanted` if the fusion's kernels are compiled for it, and otherwise one that they are.
 CONV_INLINE constexpr Activation compiled_activation(Fusion fusion, Activation wanted) {
+  if (fusion == Fusion::kNone) return wanted;
   const FusionTraits traits = traits_of(fusion);
   const bool is_silu = !traits.identity || (traits.silu && wanted == Activation::kSilu);
   return is_silu ? Activation::kSilu : Activation::kIdentity;
