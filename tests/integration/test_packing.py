@@ -116,12 +116,19 @@ def test_ids_that_run_on_beside_another_mark(pair, ids, marks):
     assert_match(got, one_at_a_time(stock, ids))
 
 
-def test_padding_between_samples(pair, device):
+@pytest.mark.parametrize(
+    ("name", "mark"),
+    [
+        ("position_ids", [[0, 1, 2, 0, 0, 0, 1]]),
+        ("cu_seq_lens_q", [0, 5, 7]),
+        ("cu_seq_lens_q", [0, 3, 5]),  # FlashAttention's offsets skip the padding.
+    ],
+)
+def test_padding_between_samples(name, mark, pair, device):
     (stock, model), ids = pair("qwen3_5"), tokens(device, 7, rows=1)
-    mask, positions = torch.tensor(
-        [[[1, 1, 1, 0, 0, 1, 1]], [[0, 1, 2, 0, 0, 0, 1]]], device=device
-    )
-    logits = model(ids, attention_mask=mask, position_ids=positions).logits[:, mask[0] == 1]
+    mask = torch.tensor([[1, 1, 1, 0, 0, 1, 1]], device=device)
+    logits = model(ids, attention_mask=mask, **{name: mask.new_tensor(mark)}).logits
+    logits = logits[:, mask[0] == 1]
     want = one_at_a_time(stock, ids[:, mask[0] == 1], [3, 2])
     assert_match(logits_and_gradients(model, logits), want)
 

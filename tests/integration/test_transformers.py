@@ -1,6 +1,7 @@
 """transformers picks this kernel by itself, and no model that runs without it breaks."""
 
 import copy
+import pickle
 import subprocess
 import sys
 
@@ -126,6 +127,11 @@ def test_trains_and_generates_as_the_stock_model(name, device, load, calls):
         assert calls.total() == served * NEW_TOKENS
 
 
+def test_a_loaded_model_pickles(device, load):
+    stock, ids = tiny_model("lfm2", device), tokens(device)
+    assert_match(train(pickle.loads(pickle.dumps(load(stock))), ids), train(stock, ids))
+
+
 def test_it_stands_aside_without_a_native_library(kernel, device, load):
     with kernel._backends.forced("pytorch"):
         model = load(tiny_model("lfm2", device))
@@ -177,16 +183,61 @@ def test_marks_that_reach_the_convolution(keyword, device, load, calls):
     assert calls == {"forward": 1, "backward": 1}
 
 
-def test_the_installed_function_gets_the_offsets(device, install, monkeypatch):
-    """transformers' way where no layer is mapped. It would keep CPU tensors from the package."""
-    hub_kernels = transformers.integrations.hub_kernels
-    monkeypatch.setitem(hub_kernels._PACKAGE_SUPPORTED_DEVICES, "causal_conv1d", (device,))
-    install()
-    decorate = hub_kernels.use_kernel_func_from_hub_with_fallback
-    function = decorate("causal_conv1d_fn", "causal_conv1d")(lambda: None)
-    x, weight = torch.ones(1, 1, 5, device=device), torch.ones(1, 3, device=device)
-    out = function(x, weight, cu_seq_lens_q=marks_for([2, 3], device)["cu_seq_lens_q"], other=0)
-    assert out.flatten().tolist() == [1, 2, 1, 2, 3]
+def test_offsets_that_skip_the_padding(serve, device):
+    stock, ids = tiny_model("lfm2", device), tokens(device, 5)
+    mask, offsets = ids.new_tensor([[1, 1, 1, 0, 0], [0, 1, 1, 1, 1]]), ids.new_tensor([0, 3, 7])
+    flash = {"attention_mask": mask, "cu_seq_lens_q": offsets.int(), "max_length_q": 4}
+    got, want = (model(ids, **flash).logits[mask == 1] for model in (serve(stock), stock))
+    assert_match({"logits": got}, {"logits": want})
+
+
+@pytest.fixture
+def without_the_layer(kernel, device, install, monkeypatch):
+    """A function after which a model's file calls the installed package, as on a GPU."""
+
+    def switch(model):
+        hub, file = transformers.integrations.hub_kernels, sys.modules[type(model).__module__]
+        monkeypatch.setitem(hub._PACKAGE_SUPPORTED_DEVICES, "causal_conv1d", (device,))
+        monkeypatch.setattr(hub, "resolve_internal_import", hub.resolve_internal_import)
+        monkeypatch.setenv("CAUSAL_CONV1D_TRANSFORMERS", "0")
+        install()
+        kernel._offer_to_transformers()
+        for name in ("causal_conv1d_fn", "causal_conv1d_update"):
+            decorate = hub.use_kernel_func_from_hub_with_fallback(name, "causal_conv1d")
+            monkeypatch.setattr(file, name, decorate(lambda *args, **kwargs: None))
+
+    return switch
+
+
+def test_without_the_layer_an_activation_that_the_kernel_lacks(without_the_layer, device, calls):
+    model, ids = new_model("mamba2", hidden_act="gelu").to(device), tokens(device)
+    want = generate(model, ids)
+    without_the_layer(model)
+    assert_match(generate(model, ids), want)
+    assert calls == {"forward": 1, "update": NEW_TOKENS - 1}
+
+
+@pytest.mark.parametrize("keyword", ["cu_seqlens", "cu_seq_lens_q"])
+@torch.no_grad()
+def test_without_the_layer_offsets_beside_a_cache(keyword, without_the_layer, device):
+    model, ids = tiny_model("lfm2", device).eval(), tokens(device, 7, rows=1)
+    want, packed = model(ids).logits, torch.cat([model(x).logits for x in ids.split(4, 1)], 1)
+    without_the_layer(model)
+
+    def run(ids, lengths, **options):
+        return model(ids, **{keyword: marks_for(lengths, device)[keyword]}, **options).logits
+
+    cache = transformers.DynamicCache(config=model.config)
+    got = [run(part, [part.shape[1]], cache=cache) for part in ids.split([2, 5], 1)]
+    assert_match({"logits": torch.cat(got, 1)}, {"logits": want})
+    if device == "cpu":  # A GPU asserts.
+        with pytest.raises(ValueError, match=f"{keyword} must .* end at the number of tokens"):
+            run(ids, [4, 3], cache=cache)
+
+    torch.compiler.reset()
+    model.compile(fullgraph=True, backend="eager")
+    got = run(ids, [4, 3], position_ids=marks_for([4, 3], device)["position_ids"], use_cache=False)
+    assert_match({"logits": got}, {"logits": packed})
 
 
 @pytest.mark.parametrize("run", [generate, train])
@@ -216,6 +267,32 @@ def test_an_exported_model_keeps_samples_apart(pair, device):
     assert not any("causal_conv1d" in str(node.target) for node in program.graph.nodes)
     logits = program.module()(**inputs, position_ids=marks["position_ids"]).logits
     assert_match({"logits": logits}, {"logits": one_at_a_time(stock, ids, lengths)["logits"]})
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("dynamo", [True, False])
+@torch.no_grad()
+def test_onnx_refuses_samples_that_it_cannot_keep_apart(dynamo, pair, device, tmp_path):
+    from onnxruntime import InferenceSession
+
+    def run(*inputs):
+        session = InferenceSession(tmp_path / "model.onnx")
+        feed = {each.name: x.cpu().numpy() for each, x in zip(session.get_inputs(), inputs)}
+        return torch.tensor(session.run(None, feed)[0], device=device)
+
+    class Logits(torch.nn.Module):
+        def forward(self, ids, mask, positions):
+            return self.model(ids, mask, positions).logits
+
+    (stock, model), ids, wrapper = pair("lfm2"), tokens(device, 5), Logits()
+    mask = torch.tensor([[1, 1, 0, 1, 1], [0, 0, 1, 1, 1]], device=device)
+    inputs, wrapper.model = (ids, mask, (mask.cumsum(1) - 1) * mask), model
+    torch.onnx.export(wrapper.eval(), inputs, tmp_path / "model.onnx", dynamo=dynamo, verbose=False)
+    got, want = run(*inputs), stock(*inputs).logits
+    assert_match({"logits": got[mask == 1]}, {"logits": want[mask == 1]})
+    positions = marks_for([3, 2, 5], device, rows=2)["position_ids"]
+    with pytest.raises(Exception, match="out of data bounds"):
+        run(ids, torch.ones_like(mask), positions)
 
 
 @torch.no_grad()

@@ -274,6 +274,17 @@ def test_a_copy_uses_the_kernel_and_its_own_weights(name, duplicate, pair, devic
     assert calls["forward"] == calls["backward"] > 0
 
 
+def test_a_new_hook_on_an_unpickled_model(pair, device, monkeypatch):
+    (stock, model), ids, seen = pair("mamba"), tokens(device, sum(LENGTHS), rows=1), []
+    (ours,) = model.backbone.layers[0]._forward_pre_hooks
+    monkeypatch.setattr(torch.utils.hooks.RemovableHandle, "next_id", ours)  # As in a new process.
+    model = pickle.loads(pickle.dumps(model))
+    model.backbone.layers[0].register_forward_pre_hook(lambda layer, args: seen.append(None))
+    got = train(model, ids, position_ids=marks_for(LENGTHS, device)["position_ids"])
+    assert_match(got, one_at_a_time(stock, ids))
+    assert len(seen) == 1 and len(model.backbone.layers[0]._forward_pre_hooks) == 2
+
+
 @pytest.mark.parametrize("name", ["lfm2", "mamba"])
 @torch.no_grad()
 def test_offloaded_weights(name, kernel, device, calls):

@@ -11,22 +11,22 @@ import torch
 from torch import Tensor
 
 from .._core.checks import ArgumentError
-from .._core.modes import may_break_graph
+from .._core.modes import is_exporting, may_break_graph
 from . import marks
 from .packing import FLASH_MARKS, IN_PACKED_CALL, KEYWORD, MARKS, Packing
 
-# The models whose every way of mixing tokens is tested. Another may have one that we don't cut.
+# The models whose every way of mixing tokens is tested. Another could leak between samples.
 _KNOWN = """bailing_hybrid bamba falcon_h1 falcon_mamba glm5_next granitemoehybrid inkling inkling2
     inkling2_loop jamba kimi_linear lara_mini lfm2 lfm2_moe lfm3 liquid_codec mamba mamba2
     nemotron_h olmo_hybrid qwen3_5 qwen3_5_moe qwen3_next qwen4 qwen4_exp qwen4_moe zamba zamba2"""
-_LEAK_BEFORE_5_27_1 = ("glm5_next", "granitemoehybrid", "qwen4_exp")  # In parts that we can't cut.
-WITHOUT_KEYWORDS = ("mamba", "falcon_mamba")  # Not even their heads hand any down.
+_LEAK_BEFORE_5_27_1 = ("glm5_next", "granitemoehybrid", "qwen4_exp")  # Outside their blocks.
+WITHOUT_KEYWORDS = ("mamba", "falcon_mamba")  # They hand no keywords down to their layers.
 _CACHES = ("cache", "past_key_values", "cache_params")
 _TREE = "position_ids that go down must start a sample: give each branch of a tree its own prefix"
 
 
 def is_older_than(*version: int) -> bool:
-    """Whether the loaded transformers is."""
+    """Whether transformers is loaded, and older than `version`."""
     loaded = getattr(sys.modules.get("transformers"), "__version__", None)
     return loaded is not None and tuple(map(int, re.findall(r"\d+", loaded))) < version
 
@@ -49,9 +49,9 @@ class Backbone:
             return self.cls.forward(model, *args, **kwargs)
         call = _Call(self, model, given, tokens)
         if torch.compiler.is_compiling():
-            return self.cls.forward(model, **call.traced())
+            return call.guarded(self.cls.forward(model, **call.traced()))
         if tokens.is_meta or sys.modules["transformers.utils"].is_tracing(tokens):
-            return self._run(model, call.traced())
+            return call.guarded(self._run(model, call.traced()))
         if not call.has("attention_mask") and call.needs_no_host():
             # The check comes afterwards, so that a GPU doesn't stand idle while the host makes it.
             starts = marks.trusted(given, tokens)
@@ -94,6 +94,7 @@ class _Call:
         self.blocks, self.has_cache = model._convolving_blocks, self.has(*_CACHES)
         self.config = getattr(model.config, "text_config", model.config)
         self.is_outer = self.config is not model.config
+        self.is_right: Tensor | None = None  # What `traced` asserts.
         is_checkpointed = getattr(model, "gradient_checkpointing", False) and model.training
         may_cache = "use_cache" in backbone.parameters
         may_cache = may_cache and not (is_checkpointed and torch.is_grad_enabled())
@@ -138,7 +139,7 @@ class _Call:
         return {**self.given, "use_cache": False, KEYWORD: packing, name: packing}
 
     def unpacked(self) -> dict[str, Any]:
-        """A scan in PyTorch raises on any mark. The keyword tells an inner model not to look."""
+        """Drops the marks, as a scan in PyTorch raises on them. An inner model needn't search."""
         unmarked = {name: value for name, value in self.given.items() if name not in MARKS}
         return {**unmarked, KEYWORD: None} if self.is_outer else unmarked
 
@@ -171,17 +172,24 @@ class _Call:
         return self.packed(found.starts, offsets, bounds)
 
     def traced(self) -> dict[str, Any]:
-        """Cuts on the device where that is enough. Else it leaves the graph, or asserts."""
+        """Cuts on the device if it can. Else it breaks the graph, or asserts there is no cut."""
         if self.needs_no_host():
             starts = marks.trusted(self.given, self.tokens)
-            torch._assert_async(
-                marks.agree(self.given, self.tokens, starts), "the marks must agree, and " + _TREE
-            )
+            self.is_right = marks.agree(self.given, self.tokens, starts)
+            torch._assert_async(self.is_right, "the marks must agree, and " + _TREE)
             return self.packed(starts, self.given.get("cu_seq_lens_q"))
         if not self.has_cache and torch.compiler.is_dynamo_compiling() and may_break_graph():
             return torch.compiler.disable(_Call.on_host)(self)
         found = marks.find(self.given, self.tokens, self.has_cache or self.makes_cache)
         advice = "packed samples or a tree need a graph break here: compile without fullgraph=True"
-        is_wrong = found.is_packed if self.has_cache else found.is_packed | found.is_tree
-        torch._assert_async(~is_wrong, self.obstacle() or advice)
+        self.is_right = ~(found.is_packed if self.has_cache else found.is_packed | found.is_tree)
+        torch._assert_async(self.is_right, self.obstacle() or advice)
         return self.unpacked()
+
+    def guarded(self, out: Any) -> Any:
+        """ONNX drops asserts, so a wrong call indexes out of bounds, or else returns NaN."""
+        if self.is_right is not None and is_exporting():
+            is_wrong = ~self.is_right
+            zero = out[0].new_zeros(1).index_select(0, is_wrong.long()[None])
+            out[0].add_(zero[0]).masked_fill_(is_wrong, torch.nan)
+        return out

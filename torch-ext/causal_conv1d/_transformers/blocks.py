@@ -13,9 +13,9 @@ from .._core.checks import ArgumentError
 from . import convolution, lfm
 from .packing import IN_PACKED_CALL, KEYWORD, MARKS, MASKS, Packing
 
-# What a block may call. The last is Inkling2's, which this kernel doesn't replace.
+# What a block convolves with. The last is Inkling2's, which this kernel doesn't replace.
 FUNCTIONS = ("causal_conv1d_forward", "causal_conv1d_fn", "dynamic_causal_conv1d_forward")
-# Set to the name of this build on a filter, or in the keywords of a call that gets no filter.
+# Marks a call as ours: an attribute of its filter module, or a keyword if it gets only a weight.
 BUILD = "causal_conv1d_build"
 
 # The scans that keep samples apart, unless they run in PyTorch: their module and their keyword.

@@ -112,7 +112,7 @@ def causal_conv1d_forward(
 
 
 def fits(name: str, function: Any) -> bool:
-    """Whether a model file's function, a module made by `kernels`, has our one's parameters."""
+    """Whether a model file's function (a module, made by `kernels`) has our parameters."""
     if not isinstance(function, nn.Module):
         return False
     ours, theirs = (
@@ -146,13 +146,18 @@ def _boundaries(
             "call the function causal_conv1d_fn"
         )
     name = "cu_seq_lens_q" if keywords.get("cu_seqlens") is None else "cu_seqlens"
-    if keywords.get("seq_idx") is not None or keywords.get(name) is None:
+    offsets = keywords.get(name)
+    if keywords.get("seq_idx") is not None or offsets is None:
         return keywords.get("seq_idx"), None
+    # With one sample in each row there is nothing to cut. The offsets could only mislead, as they
+    # leave out the inputs from a cache, and FlashAttention's leave out the padding too.
+    is_unpacked = isinstance(offsets, Tensor) and is_known(offsets.numel() == x.shape[0] + 1)
+    is_ignored = is_unpacked and (not may_pad or "max_length_q" in keywords)
     if may_pad and is_known(x.shape[0] == 1):  # The kernel takes these, with no launch to check.
-        checks.check_offsets(keywords[name], x, name)
+        checks.check_offsets(offsets, x, name)
     else:
-        checks.check_flat_offsets(name, keywords[name], x, may_pad)
-    return None, keywords[name]
+        checks.check_flat_offsets(name, offsets, x, may_pad or is_ignored)
+    return None, None if is_ignored else offsets
 
 
 def _initial_states(state: Tensor, history: int, cu_seqlens: Tensor | None) -> Tensor:

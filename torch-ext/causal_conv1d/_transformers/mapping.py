@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextvars
 import dataclasses
+import functools
 import importlib
 import os
 import sys
 from typing import Any
 
+from .. import _functions
 from .._backends import backend_for
-from .convolution import fits
+from . import convolution
+from .marks import EXPLICIT
 
 _WHOLE = "causal_conv1d_forward"  # transformers has no entry of this name, so ours stays.
 
@@ -28,9 +31,10 @@ class ThisBuild:
     def is_fit(self) -> bool:
         """Whether the layer would neither slow a model nor make `kernels` raise."""
         name, modules = self.layer_name, sys.modules.copy()
-        theirs = [vars(v).get(name) for k, v in modules.items() if v and ".modeling_" in k]
+        found = [vars(v).get(name) for k, v in modules.items() if v and ".modeling_" in k]
+        theirs = [function for function in found if hasattr(function, "kernel_layer_name")]
         is_native = backend_for("cpu" if self.device == "cpu" else "cuda") == self.device
-        return is_native and all(fits(name, f) for f in theirs if hasattr(f, "kernel_layer_name"))
+        return is_native and all(convolution.fits(name, function) for function in theirs)
 
 
 class _Offer(dict):
@@ -64,9 +68,29 @@ def register() -> None:
         _offer(name, cuda=cuda, rocm=rocm)
 
 
+def _resolve_to_stand_in(resolve: Any, *args: Any, **kwargs: Any) -> Any:
+    """With no layer mapped, transformers calls the package's functions, which it looks up here.
+
+    Those lack some activations, and would cut at the wrong columns once a cache is joined to `x`.
+    """
+    function = resolve(*args, **kwargs)
+    if function not in (_functions.causal_conv1d_fn, _functions.causal_conv1d_update):
+        return function
+    stand_in, known = getattr(convolution, function.__name__), {"activation", *EXPLICIT}
+
+    @functools.wraps(function)  # transformers drops the keywords that the signature lacks.
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (stand_in if known.issuperset(kwargs) else function)(*args, **kwargs)
+
+    return call
+
+
 def offer_to_transformers() -> None:
     """Does nothing unless transformers is loading its models. A user's own entry comes first."""
-    is_loading = all(map(sys.modules.get, ("kernels", "transformers.integrations.hub_kernels")))
+    hub: Any = sys.modules.get("transformers.integrations.hub_kernels")
+    if resolve := getattr(hub, "resolve_internal_import", None):
+        hub.resolve_internal_import = functools.partial(_resolve_to_stand_in, resolve)
+    is_loading = hub and sys.modules.get("kernels")
     if not is_loading or os.environ.get("CAUSAL_CONV1D_TRANSFORMERS") == "0":
         return
     mapping = sys.modules["kernels"].register_kernel_mapping.__globals__.get("_KERNEL_MAPPING")

@@ -27,7 +27,7 @@ def has(given: dict[str, Any], *names: str) -> bool:
 
 
 def trusted(given: dict[str, Any], tokens: Tensor) -> Tensor:
-    """The starts by one mark alone, in few launches. `tokens` has the batch's shape and device."""
+    """The starts by one mark, for `agree` to check. `tokens` has the batch's shape and device."""
     return _starts(given, "seq_idx" if has(given, "seq_idx") else "position_ids", tokens)
 
 
@@ -60,23 +60,32 @@ def _by_token(given: dict[str, Any], name: str, tokens: Tensor) -> Tensor:
     return ids_of_rows(mark, tokens[:, None])
 
 
+def _beside_padding(given: dict[str, Any], name: str, tokens: Tensor, real: Tensor) -> Tensor:
+    """Offsets that end at the number of real tokens skip the padding, as FlashAttention's do."""
+    ids = _by_token(given, name, tokens)
+    if name == "seq_idx":
+        return ids
+    skipping = ids.flatten()[real.long().flatten().cumsum(0) - 1].view_as(ids)
+    return torch.where(given[name][-1].to(real.device) == real.sum(), skipping, ids)
+
+
 def find(given: dict[str, Any], tokens: Tensor, has_cache: bool) -> Found:
-    """Ids that only jump ahead cut where attention would: with neither a mask nor a cache."""
+    """Position ids that skip ahead pack a batch only with no mask or cache, as in attention."""
     real, ids, is_plain_mask = _read_mask(given.get("attention_mask"), tokens)
     columns = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
-    latest = columns if real is None else columns.masked_fill(~real, -1).cummax(1)[0]
-    previous = pad(latest[:, :-1], (1, 0), value=-1)  # The real token before each one.
-    follows = previous >= 0 if real is None else real & (previous >= 0)
-    previous = previous.clamp(min=0)
+    # The column of the real token before each real one. `cummax` would do, but ONNX lacks it.
+    ranks = (real.long().cumsum(1) - 1).clamp(min=0)
+    by_rank = torch.zeros_like(ranks).scatter_add(1, ranks, columns * real)
+    previous, follows = by_rank.gather(1, (ranks - 1).clamp(min=0)), real & (ranks > 0)
 
     cuts = jumps = branches = torch.zeros_like(follows)
-    for each in ids + [_by_token(given, name, tokens) for name in EXPLICIT if has(given, name)]:
+    ids += [_beside_padding(given, name, tokens, real) for name in EXPLICIT if has(given, name)]
+    for each in ids:
         cuts = cuts | (each != each.gather(1, previous))
     if has(given, "position_ids"):
         rows, text = given["position_ids"], _by_token(given, "position_ids", tokens)
         steps = text - text.gather(1, previous)
-        counted = text if real is None else torch.where(real, text, text.amax())
-        is_lowest = text == counted.amin(1, keepdim=True)
+        is_lowest = text == torch.where(real, text, text.max()).amin(1, keepdim=True)
         if rows.dim() == 3 and len(rows) == 3:
             # Time, height and width, with no row for text. Inside an image time stands still.
             is_text = (rows == rows[0]).all(0)[:, -tokens.shape[1] :].to(tokens.device)
@@ -89,8 +98,7 @@ def find(given: dict[str, Any], tokens: Tensor, has_cache: bool) -> Found:
     is_packed = (follows & (cuts if ignores_jumps else cuts | jumps)).any()
     continues = follows & ~(cuts | jumps)
     gaps = continues & (previous != columns - 1)
-    if real is not None:
-        continues = continues | pad(~real[:, 1:] & ~real[:, :-1], (1, 0))
+    continues = continues | pad(~real[:, 1:] & ~real[:, :-1], (1, 0))
     return Found(~continues, is_packed, (follows & branches).any(), gaps.any(), is_plain_mask)
 
 
@@ -98,15 +106,16 @@ def text_row(positions: Tensor) -> Tensor:
     return positions[0] if positions.dim() == 3 else positions
 
 
-def _read_mask(mask: Any, tokens: Tensor) -> tuple[Tensor | None, list[Tensor], Tensor]:
-    """Returns which tokens are real, the samples' ids if it has any, and whether that is all."""
-    length, is_plain = tokens.shape[1], tokens.new_full((), mask is None, dtype=torch.bool)
+def _read_mask(mask: Any, tokens: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
+    """Returns which tokens are real, the samples' ids of a 4-D mask, and `is_plain_mask`."""
+    length = tokens.shape[1]
+    is_plain = tokens.new_full((), int(mask is None), dtype=torch.bool)  # jit.trace needs an int.
     if isinstance(mask, Tensor) and mask.dim() == 2:
         return mask[:, -length:].to(tokens.device, torch.bool), [], ~is_plain
     if not isinstance(mask, Tensor) or mask.shape[1:] != (1, length, length):
-        return None, [], is_plain
+        return torch.ones_like(tokens, dtype=torch.bool), [], is_plain
     sees = (mask if mask.dtype == torch.bool else mask == 0)[:, 0].to(tokens.device)
-    real, first = sees.diagonal(0, 1, 2), sees.byte().argmax(2)
+    real, first = sees.diagonal(0, 1, 2), sees.int().argmax(2)
     blocks = ((first[:, :, None] == first[:, None]) & real[:, None]).tril()
     is_plain = ((sees == blocks) | ~real[:, :, None]).all()
     return real.expand_as(tokens), [(first * is_plain).expand_as(tokens)], is_plain

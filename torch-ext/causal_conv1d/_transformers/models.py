@@ -57,6 +57,7 @@ def use_in(model: nn.Module) -> dict[str, tuple[str, ...]]:
         for key, hook in list(modules[name]._forward_pre_hooks.items()):
             if isinstance(hook, packing.MarkSequences):
                 del modules[name]._forward_pre_hooks[key]
+                modules[name]._forward_pre_hooks_with_kwargs.pop(key, None)
     served = (name for name in blocks if not hasattr(modules[name], "_kernel_repo"))
     return {name: (each,) for name in served if (each := modules[name]._causal_conv1d.replaced)}
 
@@ -87,7 +88,7 @@ def _backbones_around(modules: dict[str, Any], name: str) -> list[str]:
 def _check_unwrapped(name: str, module: nn.Module) -> None:
     """A wrapper on the instance would go on calling the old class's forward."""
     own = vars(module)
-    forward = own.get("_old_forward", own.get("forward"))  # accelerate's wrapper calls the first.
+    forward = own.get("_old_forward", own.get("forward"))  # accelerate wraps `_old_forward`.
     is_plain = forward is None or forward == MethodType(type(module).forward, module)
     if not (is_plain or "_kernel_repo" in own or hasattr(module, "_causal_conv1d")):
         raise ArgumentError(

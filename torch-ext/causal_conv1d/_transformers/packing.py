@@ -24,7 +24,7 @@ IN_PACKED_CALL = contextvars.ContextVar("in_packed_call", default=False)
 
 
 class Packing:
-    """`offsets` count through all the rows. `bounds` are those on the CPU. Either may be None."""
+    """`offsets` count through all the rows, and `bounds` is their CPU copy. Either may be None."""
 
     def __init__(self, starts: Tensor, offsets: Any, bounds: Any) -> None:
         self.seq_idx = starts.cumsum(1, dtype=torch.int32) - 1
@@ -81,9 +81,10 @@ def ride_in_mask(layer: nn.Module) -> None:
     has_attention = any(hasattr(module, "is_causal") for module in layer.modules())
     parameters = inspect.signature(type(layer).forward).parameters
     names = [name for name in MASKS[: 1 if has_attention else 2] if name in parameters]
-    hooks = [getattr(hook, "func", None) for hook in layer._forward_pre_hooks.values()]
-    if names and _into_mask not in hooks:
-        layer.register_forward_pre_hook(functools.partial(_into_mask, names[0]), with_kwargs=True)
+    if names and not hasattr(layer, "_packing_hook"):
+        hook = functools.partial(_into_mask, names[0])
+        # Unpickling the handle reserves its id. Otherwise a new hook could replace this one.
+        vars(layer)["_packing_hook"] = layer.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 class MarkSequences:
