@@ -40,11 +40,9 @@ struct DraftSequence : SequenceFinder::Found {
 class DraftFinder {
  public:
   struct Indices : SequenceFinder::Indices {
-    Index next_end, count, window_row;
+    Index count, window_row;
 
-    CONV_INLINE void load() {
-      SequenceFinder::Indices::load(), next_end.load(), count.load(), window_row.load();
-    }
+    CONV_INLINE void load() { SequenceFinder::Indices::load(), count.load(), window_row.load(); }
   };
 
   DraftFinder(const Conv& conv, const Drafts& drafts)
@@ -72,14 +70,13 @@ class DraftFinder {
   template <bool kWindows = true>
   CONV_INLINE Indices locate(uint32_t sequence) const {
     const bool is_real = sequences_.is_real(sequence);
-    return {sequences_.locate(sequence), sequences_.locate_next_end(sequence),
-            counts_.locate(0, is_real, sequence),
+    return {sequences_.locate(sequence), counts_.locate(0, is_real, sequence),
             row_of_.locate(sequence, is_real && kWindows, sequence)};
   }
 
   template <bool kWindows = true>
   CONV_INLINE DraftSequence find(const Indices& indices) const {
-    SequenceFinder::Found found = sequences_.find_checked(indices, indices.next_end);
+    SequenceFinder::Found found = sequences_.find(indices);
     const uint32_t read_column = read_column_.at(indices.count.small_value());
     const int64_t row = kWindows && has_windows_ ? indices.window_row.value() : -1;
     const bool fits = read_column <= static_cast<uint32_t>(spare_columns_) &&

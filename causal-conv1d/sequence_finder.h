@@ -47,7 +47,10 @@ class SequenceFinder {
 
   CONV_INLINE Found find(const Indices& indices) const {
     const int begin = within(indices.begin.low, 0, indices.sequence == 0 ? 0 : length_);
-    return between(indices, begin, within(indices.end.low, begin, length_));
+    const int end = within(indices.end.low, begin, length_);
+    const int64_t slot = is_real(indices.sequence) ? indices.slot.value() : -1;
+    return {offsets_ ? 0 : indices.sequence, static_cast<uint32_t>(begin), end - begin,
+            slot_status(slot, slots_, pad_slot_), slot};
   }
 
   // Whether a sequence's two offsets are in order and within `x`, and the first sequence's is 0.
@@ -58,30 +61,31 @@ class SequenceFinder {
            (high_words == 0);
   }
 
-  // The next three check only a sequence's own offsets and the next, as reading all would slow a
-  // short kernel. Stale ones, in the padding after the last live sequence, are not wrong.
+  // A short kernel can't afford to read all the offsets, so a sequence sees its own and the next.
   CONV_INLINE Index locate_next_end(uint32_t sequence) const {
     return offsets_.locate(length_, is_real(sequence + 1), sequence + 2);
   }
-
-  // A sequence counts as a bad slot if its offsets are wrong, or the next decrease into it.
-  CONV_INLINE Found find_checked(const Indices& indices, const Index& next_end) const {
-    const bool is_right = has_right_offsets(indices);
-    if (CONV_RARELY(!is_right | (next_end.low < indices.end.low))) {
-      Found found = find(indices);
-      if ((found.status == Status::kLive && !is_right) ||
-          is_real(nearest_live(indices.sequence, 1)))
-        found.status = Status::kBadSlot;
-      return found;
-    }
-    return between(indices, indices.begin.low, indices.end.low);
+  CONV_INLINE bool sees_right_offsets(const Indices& indices, const Index& next_end) const {
+    return has_right_offsets(indices) & (next_end.low >= indices.end.low);
   }
 
-  // Stale offsets could lay padding over earlier live tokens, so this starts it after them.
-  CONV_INLINE void trim_padding(Found& found, const Indices& indices) const {
-    if (!offsets_ || found.status != Status::kPadding) return;
-    if (sequences_ == 0 && !has_right_offsets(indices)) found.status = Status::kBadSlot;
-    const uint32_t live = nearest_live(indices.sequence, -1);
+  // Makes a sequence that sees wrong offsets a bad slot. Those of the padding after the last live
+  // sequence may be stale, and could lay it over live tokens, so padding is cut to begin after
+  // those.
+  CONV_INLINE void check_offsets(Found& found, const Indices& indices) const {
+    if (!offsets_) return;
+    const uint32_t sequence = indices.sequence;
+    const bool is_right = has_right_offsets(indices);
+    const bool next_decreases =
+        is_real(sequence + 1) && offsets_.load(sequence + 2).low < indices.end.low;
+    if (is_right && !next_decreases && found.status == Status::kLive) return;
+
+    const bool may_be_stale = found.status == Status::kPadding && sequences_ > 0;
+    if ((!is_right && !may_be_stale) ||
+        ((!is_right || next_decreases) && is_real(nearest_live(sequence, 1))))
+      found.status = Status::kBadSlot;
+    if (found.status != Status::kPadding) return;
+    const uint32_t live = nearest_live(sequence, -1);
     if (!is_real(live)) return;
     const int end = found.begin + found.length;
     found.begin = within(offsets_.load(live + 1).low, found.begin, end);
@@ -89,12 +93,6 @@ class SequenceFinder {
   }
 
  private:
-  CONV_INLINE Found between(const Indices& indices, int begin, int end) const {
-    const int64_t slot = is_real(indices.sequence) ? indices.slot.value() : -1;
-    return {offsets_ ? 0 : indices.sequence, static_cast<uint32_t>(begin), end - begin,
-            slot_status(slot, slots_, pad_slot_), slot};
-  }
-
   // The nearest sequence in `direction` that is not padding, or else an index that fails is_real.
   CONV_INLINE uint32_t nearest_live(uint32_t sequence, int direction) const {
     do {

@@ -1,7 +1,7 @@
 """The calls of vLLM and SGLang in a Qwen3-Next layer: our adapters beside their own kernels."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from ..harness import Bench, Case, Outcome, results_agree
-from ..timing import Call, host_timer
+from ..timing import Call, Timer, host_timer
 from ..workload import Workload
 
 PROMPTS = {"4x2048": (2048,) * 4, "1x512": (512,), "mixed": (1,) * 96 + (1900, 37, 411, 5, 1647)}
@@ -157,6 +157,11 @@ def agree(got: Outcome, wanted: Outcome) -> bool:
     )
 
 
+def serving_timer(calls: Sequence[Call]) -> Timer:
+    """Host time with autograd off, as it is in an engine."""
+    return torch.no_grad()(host_timer(calls))
+
+
 def cases(_: Bench) -> Iterator[Case]:
     for call in CALLS:
         name = f"{call.engine} {call.which}/{call.size}"
@@ -165,4 +170,4 @@ def cases(_: Bench) -> Iterator[Case]:
         case = Case(name, call.which, call.draw, ours, peers, call.bytes_moved, agree=agree)
         yield case
         if (call.which, call.size) == ("decode", "16"):
-            yield replace(case, name=f"host/{call.engine}", bytes_moved=0, timer=host_timer)
+            yield replace(case, name=f"host/{call.engine}", bytes_moved=0, timer=serving_timer)

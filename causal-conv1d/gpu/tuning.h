@@ -64,8 +64,8 @@ constexpr int kChannelFirstBackwardMinBlocks = 8;  // on the fast path
 template <bool kOneToken, Fusion kFusion>
 constexpr int kFastDecodeMinBlocks = kOneToken || kFusion == Fusion::kNone ? 0 : 3;
 // With 8, Hopper runs vLLM's batch of 64 chains of 8192 channels in one wave.
-template <bool kIsNarrowUnfusedChain>
-constexpr int kFastDraftMinBlocks = kIsNarrowUnfusedChain ? 8 : 0;
+template <bool kIsUnfusedChainOfFourTaps>
+constexpr int kFastDraftMinBlocks = kIsUnfusedChainOfFourTaps ? 8 : 0;
 template <int kWeights>
 constexpr int kGeneralDecodeMinBlocks = kWeights == 4 ? 12 : 8;
 

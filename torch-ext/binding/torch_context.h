@@ -25,7 +25,8 @@ class TorchContext final : public Context {
     Routes::apply_to(*this);
 #if defined(CUDA_KERNEL) || defined(ROCM_KERNEL)
     device = x.device_index;
-    guard_.emplace(device);
+    // A guard costs host time even where it changes nothing.
+    if (device != torch::stable::accelerator::getCurrentDeviceIndex()) guard_.emplace(device);
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
 #endif
   }

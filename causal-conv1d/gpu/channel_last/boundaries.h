@@ -15,7 +15,7 @@ namespace causal_conv1d::gpu {
 
 struct VarlenIndex {
   IndexView seq_idx, cu_seqlens;
-  int sequences;
+  int sequences, length;
   IndexWords slot_of;
   int64_t slots, pad_slot;
 
@@ -23,6 +23,7 @@ struct VarlenIndex {
       : seq_idx(conv.seq_idx),
         cu_seqlens(conv.cu_seqlens),
         sequences(static_cast<int>(conv.sequences)),
+        length(static_cast<int>(conv.length)),
         slot_of(conv.states.slot_of),
         slots(conv.states.slots),
         pad_slot(conv.states.pad_slot) {}
@@ -46,7 +47,11 @@ struct Boundaries {
   CONV_DEVICE explicit Boundaries(const VarlenIndex&) {}
   // Moves to the run that starts at token `first`.
   CONV_DEVICE void load(uint32_t /*batch*/, int /*first*/) {}
-  CONV_DEVICE void share() const {}
+  // With kChecks, returns false if the index is wrong.
+  template <bool kChecks>
+  CONV_DEVICE bool share() const {
+    return true;
+  }
   // Whether every tap counts at every token of the run.
   CONV_DEVICE bool none_in_reach() const { return true; }
   // Only after `none_in_reach`.
@@ -66,7 +71,10 @@ class Boundaries<Varlen::kSeqIdx, kTaps, kTokens> {
     for (int i = -kHistory; i < kTokens; ++i) ids_[kHistory + i] = ids[i < 0 ? max(i, -first) : i];
   }
 
-  CONV_DEVICE void share() const {}
+  template <bool kChecks>
+  CONV_DEVICE bool share() const {
+    return true;
+  }
 
   CONV_DEVICE bool none_in_reach() const {
     int32_t differences = 0;
@@ -104,51 +112,48 @@ class Boundaries<Varlen::kCuSeqlens, kTaps, kTokens, kSlots> {
       : index_(index), sequences_(index.sequences) {
     // The low word of either type holds a valid offset. A wrong one leads to no wrong access.
     const IndexView& offsets = index.cu_seqlens;
-    const int64_t stride = offsets.batch_stride * (offsets.type == IndexType::kInt64 ? 2 : 1);
+    const bool is_wide = offsets.type == IndexType::kInt64;
+    const int64_t stride = offsets.batch_stride * (is_wide ? 2 : 1);
+    const int entry = threadIdx.x;
+    const int32_t* words = static_cast<const int32_t*>(offsets.data) + entry * stride;
+    if (entry <= sequences_) own_[0] = words[0];
+    if (entry <= sequences_ && is_wide) own_high_word_ = words[1];
+    if (entry <= sequences_ && entry > 0) before_own_ = words[-stride];
+    if (has_many()) {
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      const int entry = i * kThreads + threadIdx.x;
-      if (entry <= sequences_) own_[i] = static_cast<const int32_t*>(offsets.data)[entry * stride];
+      for (int i = 1; i < kEach; ++i) {
+        if (i * kThreads + entry <= sequences_) own_[i] = words[i * kThreads * stride];
+      }
     }
-    const int sequence = threadIdx.x;
-    own_slot_ = index.slot_of.locate(0, kSlots && sequence < sequences_, sequence);
+    own_slot_ = index.slot_of.locate(0, kSlots && entry < sequences_, entry);
     own_slot_.load();
   }
 
   CONV_DEVICE void load(uint32_t, int first) { first_ = first; }
 
-  CONV_DEVICE void share() {
+  template <bool kChecks>
+  CONV_DEVICE bool share() {
     __shared__ int32_t offsets[kMaxSharedOffsets];
     offsets_ = opaque_shared(offsets);
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) offsets_[i * kThreads + threadIdx.x] = max(own_[i], -1);
-    if (kSlots && index_.slot_of) {
-      const auto share_status = [&](int sequence, const Index& slot) {
+    const auto share_status = [&](int sequence, const Index& slot) {
+      if (kSlots && index_.slot_of)
         statuses()[sequence] = slot_status(slot.value(), index_.slots, index_.pad_slot);
-      };
-      share_status(threadIdx.x, own_slot_);
+    };
+    offsets_[threadIdx.x] = max(own_[0], -1);
+    share_status(threadIdx.x, own_slot_);
+    const uint32_t own = own_[0], most = threadIdx.x == 0 ? 0 : index_.length;
+    const bool is_suspect = (own < before_own_) | (own > most) | (own_high_word_ != 0);
+    if (has_many()) {
+#pragma unroll
+      for (int i = 1; i < kEach; ++i) offsets_[i * kThreads + threadIdx.x] = max(own_[i], -1);
 #pragma unroll 1
-      for (int i = kThreads + threadIdx.x; i < sequences_; i += kThreads)
+      for (int i = kThreads + threadIdx.x; kSlots && index_.slot_of && i < sequences_;
+           i += kThreads)
         share_status(i, index_.slot_of.load(i));
     }
-    __syncthreads();
-  }
-
-  // After `share`, the whole block may ask whether the offsets are wrong for `length` tokens. Each
-  // instruction here adds to a short prefill, so only the threads that have an offset check one.
-  CONV_DEVICE bool are_wrong(int length) {
-    const auto is_right = [&](int entry) {
-      const int offset = offsets_[entry];
-      const bool fits =
-          index_.cu_seqlens.type != IndexType::kInt64 || index_.cu_seqlens(entry) == offset;
-      return fits && (entry == 0 ? offset == 0 : offset >= offsets_[entry - 1] && offset <= length);
-    };
-    int first_wrong = threadIdx.x;
-#pragma unroll 1
-    while (first_wrong <= sequences_ && is_right(first_wrong)) first_wrong += kThreads;
-    if constexpr (!kSlots) return __syncthreads_or(first_wrong <= sequences_);
-    return offsets_are_wrong(first_wrong, sequences_,
-                             [&](int i) { return status_of(i) != Status::kPadding; });
+    if constexpr (!kChecks) return __syncthreads(), true;
+    // A second barrier would slow a short prefill, so this one also tells if a closer look is due.
+    return !CONV_RARELY(__syncthreads_or(is_suspect || has_many())) || !are_wrong();
   }
 
   // Also finds the first token's sequence, for `masks`.
@@ -177,6 +182,24 @@ class Boundaries<Varlen::kCuSeqlens, kTaps, kTokens, kSlots> {
  private:
   static constexpr int kEach = kMaxSharedOffsets / kThreads;
 
+  // Whether a thread has more than one offset.
+  CONV_DEVICE bool has_many() const { return sequences_ >= kThreads; }
+
+  CONV_DEVICE bool are_wrong() {
+    const auto is_right = [&](int entry) {
+      const int offset = offsets_[entry];
+      if (index_.cu_seqlens.type == IndexType::kInt64 && index_.cu_seqlens(entry) != offset)
+        return false;
+      return entry == 0 ? offset == 0 : offset >= offsets_[entry - 1] && offset <= index_.length;
+    };
+    int first_wrong = threadIdx.x;
+#pragma unroll 1
+    while (first_wrong <= sequences_ && is_right(first_wrong)) first_wrong += kThreads;
+    if constexpr (!kSlots) return __syncthreads_or(first_wrong <= sequences_);
+    return offsets_are_wrong(first_wrong, sequences_,
+                             [&](int i) { return status_of(i) != Status::kPadding; });
+  }
+
   static CONV_DEVICE uint32_t bits_before(int token) {
     return (1u << min(max(token, 0), kTokens)) - 1;
   }
@@ -195,6 +218,7 @@ class Boundaries<Varlen::kCuSeqlens, kTaps, kTokens, kSlots> {
   int sequences_, first_, sequence_;
   // This thread's part of the offsets, and the first of its slots, until it shares them.
   int32_t own_[kEach] = {};
+  uint32_t own_high_word_ = 0, before_own_ = 0;  // of the first
   Index own_slot_;
   int32_t* offsets_;
 };

@@ -98,7 +98,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
   FusedGradientStencil<Hooks, kWidth, kChannels> stencil = {};
   if (loads_raw_filter) stencil.filter.unpack(raw);
   if (!loads_raw_filter) stencil.filter.template load<T>(args.filter, args.layout, channel);
-  boundaries.share();
+  boundaries.template share</*kChecks=*/false>();
 
   loop_with_silu_or_identity(args.filter.activation, [&](Activation activation) {
     if (hooks.compiled(activation) != activation) return;  // drops this copy of the loop

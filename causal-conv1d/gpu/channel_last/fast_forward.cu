@@ -77,6 +77,11 @@ __global__ void CONV_LAUNCH_BOUNDS(
   const TileStart start = {sequence, channel, first, 1};
   const Hooks hooks(args.fusion, channel);
   TokenCursor x = start.cursor<T>(conv.x);
+  if constexpr (kServesStates) {  // An engine's short prefill would wait for DRAM a second time.
+    const View& weight = conv.filter.weight;
+    prefetch(static_cast<const char*>(weight.data) +
+             channel * weight.channel_stride * size_of(weight.dtype));
+  }
   pdl_wait();
   if (kServesStates) pdl_launch_dependents();  // speeds up an engine's short prefills
 
@@ -94,17 +99,11 @@ __global__ void CONV_LAUNCH_BOUNDS(
     });
   }
 
-  boundaries.share();  // a barrier itself, for `cu_seqlens`
+  const bool is_right = boundaries.template share</*kChecks=*/true>();  // a barrier, for offsets
   if (kVarlen != Varlen::kCuSeqlens && args.syncs_stores) __syncthreads();
 
   TokenCursor out = start.cursor<T>(hooks.own_part(args.out));
-  bool is_wrong = false;
-  if constexpr (kVarlen == Varlen::kCuSeqlens) {
-    // A NaN bias gives NaN outputs, where an exit of its own would cost registers.
-    is_wrong = boundaries.are_wrong(args.finder.entry_length());
-    for (float& bias : stencil.filter.biases) bias = is_wrong ? not_a_number() : bias;
-  }
-  if (!boundaries.none_in_reach() && !is_wrong) {
+  if (!boundaries.none_in_reach() && is_right) {
     const auto masks = boundaries.masks();
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
@@ -120,6 +119,8 @@ __global__ void CONV_LAUNCH_BOUNDS(
     }
     return;
   }
+  // A NaN bias gives NaN outputs, where an exit of their own would cost registers.
+  for (float& bias : stencil.filter.biases) bias = is_right ? bias : not_a_number();
   const TapMask taps = kExactFilter ? ~TapMask{0} : unmasked_taps<kTaps>(args.layout);
   with_silu_or_identity(hooks.compiled(conv.filter.activation), [&](Activation activation) {
 #pragma unroll

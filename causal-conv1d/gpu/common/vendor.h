@@ -313,7 +313,7 @@ CONV_DEVICE void pdl_launch_dependents() {
 }
 
 // Brings an address into L2. It may precede pdl_wait, as the previous kernel's writes go through L2
-// too. Call it in one thread: the same address from many is slower than no prefetch.
+// too. One address from all of a grid's threads is slower than no prefetch.
 CONV_DEVICE void prefetch([[maybe_unused]] const void* address) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
   if (address) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -43,7 +43,7 @@ struct TraitsOf {
   static constexpr int kUnrolledSteps =
       kMayBranch && kPool != ColumnAccess::kAsMatrix ? 1 : kTokensInFlight;
   static constexpr int kMinBlocks =
-      kFastDraftMinBlocks<(kWidth <= kNarrowStencil && !kHasWindows && kFusion == Fusion::kNone)>;
+      kFastDraftMinBlocks<(kWidth == kNarrowStencil && !kHasWindows && kFusion == Fusion::kNone)>;
 
   using Hooks = FusionHooks<kFusion, T, kChannels>;
   using Slot = Columns<T, kColumns, kChannels, kPool>;
@@ -73,7 +73,6 @@ CONV_DEVICE DraftFinder::Indices load_indices(const DraftFinder& finder,
   auto links = tree.locate_links(index, finder.entry_length());
   prepare_load(indices.begin, prefetches);
   prepare_load(indices.end, prefetches);
-  prepare_load(indices.next_end, false);
   prepare_load(indices.slot, prefetches);
   prepare_load(indices.count, prefetches);
   if (Traits::kHasWindows) prepare_load(indices.window_row, prefetches);
@@ -221,31 +220,21 @@ class PathStencil {
   State state_;
 };
 
+// A thread past the last channel stays only for the barriers of a tree or of sliding windows. It
+// repeats the work of the block's first thread, but writes no tensor.
+struct Thread {
+  uint32_t block_channel;  // the first of its block
+  bool has_channel;
+  uint32_t channel;
+};
+
+// The whole block calls it, for a live sequence.
 template <typename Traits>
-__global__ void CONV_LAUNCH_BOUNDS(kThreads, Traits::kMinBlocks)
-    fast_draft_kernel(const Args args) {
-  constexpr int kChannels = Traits::kChannels;
-  const uint32_t first_thread = args.blocks_per_sequence.remainder(blockIdx.x) * kThreads;
-  // A thread past the last channel stays only for the barriers of a tree or of sliding windows. It
-  // repeats the work of the block's first thread, but writes no tensor.
-  const bool has_channel = (first_thread + threadIdx.x) * kChannels < args.channels;
-  if (!has_channel && !Traits::kHasWindows) return;
-  const uint32_t channel = (first_thread + (has_channel ? threadIdx.x : 0)) * kChannels;
-  const typename Traits::Hooks hooks(args.fusion, channel);
-  const typename Traits::Tree tree(args.tree);
-
-  // The first stall: the indices.
-  const auto indices =
-      load_indices<Traits>(args.finder, tree, args.blocks_per_sequence.quotient(blockIdx.x),
-                           /*prefetches=*/first_thread + threadIdx.x == 0);
-  DraftSequence sequence = args.finder.find<Traits::kHasWindows>(indices);
-  if (sequence.length == 0 || skips_output(sequence.status, args.keeps_padding)) return;
-  if (CONV_RARELY(sequence.status != Status::kLive)) {
-    args.finder.sequences().trim_padding(sequence, indices);
-    if (has_channel) Tokens<Traits>(args, hooks, sequence, channel).put_skipped(sequence.status);
-    return;
-  }
-
+CONV_DEVICE void convolve(const Args& args, const typename Traits::Hooks& hooks,
+                          const typename Traits::Tree& tree, const DraftSequence& sequence,
+                          Thread thread) {
+  const bool has_channel = thread.has_channel;
+  const uint32_t channel = thread.channel;
   // The second stall: the first tokens, the history, the filter and the parents.
   Tokens<Traits> tokens(args, hooks, sequence, channel);
   tokens.fill_queue(0);
@@ -287,9 +276,41 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, Traits::kMinBlocks)
     }
   });
   if (has_channel) new_slot.finish();
-  const uint32_t first_channel = first_thread * kChannels, block_channels = kThreads * kChannels;
-  windows.finish(sequence.length, first_channel,
-                 min(args.channels - first_channel, block_channels));
+  constexpr uint32_t kBlockChannels = kThreads * Traits::kChannels;
+  windows.finish(sequence.length, thread.block_channel,
+                 min(args.channels - thread.block_channel, kBlockChannels));
+}
+
+template <typename Traits>
+__global__ void CONV_LAUNCH_BOUNDS(kThreads, Traits::kMinBlocks)
+    fast_draft_kernel(const Args args) {
+  const uint32_t first_thread = args.blocks_per_sequence.remainder(blockIdx.x) * kThreads;
+  const uint32_t block_channel = first_thread * Traits::kChannels;
+  const uint32_t own_channel = block_channel + threadIdx.x * Traits::kChannels;
+  const bool has_channel = own_channel < args.channels;
+  if (!has_channel && !Traits::kHasWindows) return;
+  const Thread thread = {block_channel, has_channel, has_channel ? own_channel : block_channel};
+  const typename Traits::Hooks hooks(args.fusion, thread.channel);
+  const typename Traits::Tree tree(args.tree);
+  const SequenceFinder& sequences = args.finder.sequences();
+
+  // The first stall: the indices.
+  const uint32_t index = args.blocks_per_sequence.quotient(blockIdx.x);
+  Index next_end = sequences.locate_next_end(index);
+  const auto indices =
+      load_indices<Traits>(args.finder, tree, index, /*prefetches=*/own_channel == 0);
+  next_end.load();
+  DraftSequence sequence = args.finder.find<Traits::kHasWindows>(indices);
+  if (sequence.length == 0) return;
+  const bool is_live = sequence.status == Status::kLive;
+  const bool looks_right = sequences.sees_right_offsets(indices, next_end);
+  if (is_live) convolve<Traits>(args, hooks, tree, sequence, thread);
+  if (is_live && looks_right) return;
+  // The rare cases come last, to keep their code out of the way. NaN may replace the outputs.
+  sequences.check_offsets(sequence, indices);
+  if (sequence.status == Status::kLive || skips_output(sequence.status, args.keeps_padding)) return;
+  if (has_channel)
+    Tokens<Traits>(args, hooks, sequence, thread.channel).put_skipped(sequence.status);
 }
 
 }  // namespace

@@ -38,8 +38,9 @@ __global__ void __launch_bounds__(kThreads) general_draft_kernel(const Args args
   auto indices = args.finder.locate(args.blocks_per_sequence.quotient(blockIdx.x));
   indices.load();
   DraftSequence sequence = args.finder.find(indices);
-  if (sequence.length == 0 || skips_output(sequence.status, conv.keeps_padding)) return;
-  args.finder.sequences().trim_padding(sequence, indices);
+  if (sequence.length == 0) return;
+  args.finder.sequences().check_offsets(sequence, indices);
+  if (skips_output(sequence.status, conv.keeps_padding)) return;
   if (sequence.status == Status::kLive && tree.has_wrong_parent(sequence))
     sequence.status = Status::kBadSlot;
   if (sequence.status == Status::kLive) fill_parents(tree, sequence);

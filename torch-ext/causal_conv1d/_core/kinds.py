@@ -38,9 +38,9 @@ def check(call: Any) -> None:
     checks.check_overlap(zip(type(call)._fields, call), (*kind.written, "outs"), may_be_x)
 
 
-def written_by(call: Any) -> tuple[Tensor, ...]:
-    tensors = tuple(getattr(call, "outs", None) or ())
+def written_by(call: Any) -> list[Tensor]:
+    tensors = [*(getattr(call, "outs", None) or ())]
     for name in KINDS[type(call)].written:
         if (tensor := getattr(call, name)) is not None:
-            tensors += (tensor,)
+            tensors.append(tensor)
     return tensors

@@ -103,8 +103,9 @@ def causal_conv1d_update(
     slots = _common.first(batch, conv_state_indices)
     if windows is None and num_accept_tokens is None and retrieve_next_token is None:
         pool = _common.front(conv_state, weight.shape[1] - 1)
+        pad = None if pad_slot_id == -1 else pad_slot_id  # None takes less host time.
         return _functions.causal_conv1d_update(
-            x, pool, weight, bias, activation, None, slots, pad_slot_id=pad_slot_id
+            x, pool, weight, bias, activation, None, slots, pad_slot_id=pad
         )
 
     indices = {"num_accepted": num_accept_tokens}

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _core, _draft, _functions
+from .. import _core, _draft, _functions, _run
 from . import _common
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
 
-_ArgumentError = _core.checks.ArgumentError
+_ArgumentError, _Update = _core.checks.ArgumentError, _core.calls.Update
 _16_BIT = torch.float16, torch.bfloat16
 
 
@@ -92,17 +92,10 @@ def causal_conv1d_update(
 
     if is_plain:
         pool, slots = _common.front(conv_state, history), _common.first(x.shape[0], slots)
-        _functions.causal_conv1d_update(
-            tokens,
-            pool,
-            weight,
-            bias,
-            activation,
-            None,
-            slots,
-            pad_slot_id=null_block_id,
-            out=result,
-        )
+        # As `causal_conv1d_update` would build it, which takes more host time.
+        code = _core.activations.CODES[activation]
+        options = _functions.pool_options(null_block_id, result, None)
+        _run.pool.run(_Update(tokens, pool, weight, bias, None, slots, code, 1, *options))
     else:
         is_varlen = query_start_loc is not None
         sequences = slots.shape[0] if is_varlen else x.shape[0]
