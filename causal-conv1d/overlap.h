@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <numeric>
 
-namespace causal_conv1d::ops {
+namespace causal_conv1d {
 
 // An axis in memory: an index from 0 to `last`, times a stride in bytes.
 struct Axis {
@@ -87,4 +87,4 @@ struct Footprint {
   }
 };
 
-}  // namespace causal_conv1d::ops
+}  // namespace causal_conv1d
