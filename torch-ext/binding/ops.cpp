@@ -227,9 +227,11 @@ Tensor varlen_states(const Tensor& x, const Tensor& cu_seqlens, int64_t state_le
 }  // namespace
 
 STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, library) {
-  for (const char* schema : {kPlainForward, kPlainUpdate, kForward, kBackward, kUpdate, kPrefill,
-                             kDraft, kVarlenStates, Routes::kForce, Routes::kRecord})
+  for (const char* schema :
+       {kPlainForward, kPlainUpdate, kForward, kBackward, kUpdate, kPrefill, kDraft, kVarlenStates})
     library.def(schema);
+  library.def("force_route(str settings) -> str");
+  library.def("record_routes(bool begins) -> str");
 }
 
 // ROCm tensors dispatch on the CUDA key.
@@ -250,8 +252,8 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CPU, library) {
 
 // These take no tensor to dispatch on.
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CompositeExplicitAutograd, library) {
-  library.impl("force_route", TORCH_BOX(&Routes::force));
-  library.impl("record_routes", TORCH_BOX(&Routes::record));
+  library.impl("force_route", TORCH_BOX(&RouteSwitches::force));
+  library.impl("record_routes", TORCH_BOX(&RouteSwitches::record));
 }
 
 }  // namespace causal_conv1d::ops

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "argument.h"
-#include "routes.h"
+#include "route_switches.h"
 
 #if defined(CUDA_KERNEL) || defined(ROCM_KERNEL)
 // Torch's header declares this only under USE_CUDA, but its ROCm build exports it too.
@@ -22,7 +22,7 @@ namespace causal_conv1d::ops {
 class TorchContext final : public Context {
  public:
   explicit TorchContext(const Argument& x) : x_(x) {
-    Routes::apply_to(*this);
+    RouteSwitches::apply_to(*this);
 #if defined(CUDA_KERNEL) || defined(ROCM_KERNEL)
     device = x.device_index;
     // A guard costs host time even where it changes nothing.

@@ -1,15 +1,9 @@
 """Causal depthwise 1-D convolution for CUDA, ROCm and the CPU."""
 
+# ruff: noqa: F401
 # A public module imports from this package only as `from . import name`. Users alias a hub kernel
 # as sys.modules["causal_conv1d"], and `from ._name import` would then load a second `_name`.
-from . import (
-    causal_conv1d_interface,  # noqa: F401
-    causal_conv1d_varlen,  # noqa: F401
-    cpp_functions,
-    engines,
-    layers,
-    routes,
-)
+from . import causal_conv1d_interface, causal_conv1d_varlen, cpp_functions, engines, layers, routes
 from ._backends import backend_for
 from ._core.checks import ArgumentError
 from ._draft import causal_conv1d_draft

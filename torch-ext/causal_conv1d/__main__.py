@@ -1,7 +1,5 @@
 """`python -m causal_conv1d`: prints versions, devices and backends, and checks each device."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import platform
 import sys
@@ -46,10 +44,8 @@ def _results(x: Tensor, weight: Tensor, bias: Tensor, state: Tensor) -> list[Ten
 def _check(device: torch.device) -> None:
     """Compares both layouts with float64 on the CPU, which takes the PyTorch backend."""
     generator = torch.Generator().manual_seed(0)
-    x, *others = (
-        torch.randn(shape, generator=generator)
-        for shape in ((2, 64, 64), (64, 4), (64,), (2, 64, 4))
-    )
+    shapes = (2, 64, 64), (64, 4), (64,), (2, 64, 4)
+    x, *others = (torch.randn(shape, generator=generator) for shape in shapes)
     for inputs in ((x, *others), (x.mT, *others)):
         wanted = _results(*(tensor.double() for tensor in inputs))
         for got, want in zip(_results(*(tensor.to(device) for tensor in inputs)), wanted):
@@ -59,9 +55,8 @@ def _check(device: torch.device) -> None:
 
 def main() -> int:
     print(f"causal-conv1d {__version__}")
-    print(
-        f"Python {platform.python_version()}, torch {torch.__version__}, Triton {_triton_version()}"
-    )
+    python = platform.python_version()
+    print(f"Python {python}, torch {torch.__version__}, Triton {_triton_version()}")
     failures = 0
     for device in _devices():
         backend, reasons = _backends.choose(device)

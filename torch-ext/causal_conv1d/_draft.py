@@ -1,7 +1,5 @@
 """The convolution of draft tokens, for speculative decoding."""
 
-from __future__ import annotations
-
 from typing import Any, SupportsIndex
 
 import torch

@@ -4,8 +4,6 @@ Eager decoding is bound by host time, so a plain eager call of the first two fun
 to the backend. Every other call becomes a tuple of _core/calls.py, and goes to a runner in _run/.
 """
 
-from __future__ import annotations
-
 from typing import Any, Literal, SupportsIndex, overload
 
 from torch import Tensor, is_grad_enabled

@@ -4,8 +4,6 @@ A fusion is a prologue, the unfused call and an epilogue. That composition defin
 every call that has no fused kernel. _core/fusion.py explains the hooks.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import numbers

@@ -1,7 +1,5 @@
 """The convolution as a module, for new models."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

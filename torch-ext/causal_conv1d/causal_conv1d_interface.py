@@ -1,7 +1,5 @@
 """The Dao-AILab package's module of this name."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """The Dao-AILab package's module of this name."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 from . import _backends, _core, _functions

@@ -1,21 +1,15 @@
 """The low-level calls of the Dao-AILab package, for callers with their own autograd function."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
 from . import _core, _functions, _run
 
 
+# fmt: off
 def causal_conv1d_fwd_function(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    seq_idx: Tensor | None,
-    initial_states: Tensor | None,
-    final_states_out: Tensor | None,
-    silu_activation: bool,
+    x: Tensor, weight: Tensor, bias: Tensor | None, seq_idx: Tensor | None,
+    initial_states: Tensor | None, final_states_out: Tensor | None, silu_activation: bool,
 ) -> Tensor:
     """Returns the output, and fills `final_states_out` if it is given."""
     activation, fills = "silu" if silu_activation else None, final_states_out is not None
@@ -27,16 +21,9 @@ def causal_conv1d_fwd_function(
 
 @torch.no_grad()
 def causal_conv1d_bwd_function(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    dout: Tensor,
-    seq_idx: Tensor | None,
-    initial_states: Tensor | None,
-    dfinal_states: Tensor | None,
-    dx: Tensor | None,
-    return_dinitial_states: bool,
-    silu_activation: bool,
+    x: Tensor, weight: Tensor, bias: Tensor | None, dout: Tensor, seq_idx: Tensor | None,
+    initial_states: Tensor | None, dfinal_states: Tensor | None, dx: Tensor | None,
+    return_dinitial_states: bool, silu_activation: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """Returns `(dx, dweight, dbias, dinitial_states)`. A given `dx` is written in place."""
     inputs = x, weight, bias, seq_idx, None, initial_states, _code(silu_activation), 1
@@ -48,13 +35,8 @@ def causal_conv1d_bwd_function(
 
 
 def causal_conv1d_update_function(
-    x: Tensor,
-    conv_state: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    silu_activation: bool,
-    cache_seqlens: Tensor | None,
-    conv_state_indices: Tensor | None,
+    x: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None, silu_activation: bool,
+    cache_seqlens: Tensor | None, conv_state_indices: Tensor | None,
 ) -> Tensor:
     """Returns the output, and changes `conv_state` in place."""
     activation = "silu" if silu_activation else None
@@ -71,7 +53,6 @@ _fill = torch.inference_mode()(Tensor.copy_)  # The target may be an inference t
 
 
 # Despite their names these are public: megatron-core imports them. They fill the caller's tensors.
-# fmt: off
 @torch.no_grad()
 def _causal_conv1d_fwd_cpp(
     x: Tensor, weight: Tensor, bias: Tensor | None, seq_idx: Tensor | None,

@@ -1,7 +1,5 @@
 """Shows which GPU kernels a call launches, and lets tests and tuning force others."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple

@@ -4,8 +4,6 @@ Its arguments changed from release to release. All are positional, and their num
 apart. As with a C++ function, nothing here is recorded by autograd.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 from typing import Any

@@ -4,8 +4,6 @@ Both engines run every installed plug-in in every process. So until the variable
 module imports only what an engine has loaded by then.
 """
 
-from __future__ import annotations
-
 import functools
 import importlib
 import inspect

@@ -1,7 +1,5 @@
 """The table of which backend serves which device."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import sys

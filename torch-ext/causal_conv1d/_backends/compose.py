@@ -1,7 +1,5 @@
 """Runs a call that no kernel serves whole, as the steps that define its options."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The backend for tensors that hold no values. It only allocates."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

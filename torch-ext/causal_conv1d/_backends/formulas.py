@@ -3,8 +3,6 @@
 Arguments are already checked. Results are float32, or float64 where an input is, and in any layout.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

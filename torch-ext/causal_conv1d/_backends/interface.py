@@ -1,7 +1,5 @@
 """What every backend offers, and how one is written in Python."""
 
-from __future__ import annotations
-
 import abc
 from collections.abc import Callable
 from typing import Any

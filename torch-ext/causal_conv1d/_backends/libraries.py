@@ -4,8 +4,6 @@ A hub build has one, which `_ops` has imported. A pip build lists its libraries 
 and imports none, since it may meet any torch and any GPU.
 """
 
-from __future__ import annotations
-
 import importlib
 import json
 import re
@@ -73,9 +71,8 @@ def _hub_architectures() -> Sequence[str]:
 
 def _has_hub_kernels(device: torch.device) -> bool:
     key = torch.DispatchKey.CPU if device.type == "cpu" else torch.DispatchKey.CUDA
-    return hasattr(_ops.ops, "forward") and _ops.ops.forward.default.has_kernel_for_dispatch_key(
-        key
-    )
+    op = getattr(_ops.ops, "forward", None)
+    return op is not None and op.default.has_kernel_for_dispatch_key(key)
 
 
 def _hub_namespace(device: torch.device) -> str:

@@ -1,7 +1,5 @@
 """The native backends: a compiled library's ops, with their refusals explained."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """The ops that change a pool, in PyTorch's own ops. What formulas.py says holds here too."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -142,9 +140,8 @@ def draft(call: Draft) -> Tensor:
         offsets = safe_offsets(given_offsets, tokens)
     begins, lengths, sequences = offsets[:-1], offsets[1:] - offsets[:-1], offsets.shape[0] - 1
     if is_known(sequences == 0) or is_known(tokens == 0):
-        return nan_where(
-            offsets_are_wrong(given_offsets, tokens), x.new_zeros(x.shape, dtype=dtype)
-        )
+        zeros = x.new_zeros(x.shape, dtype=dtype)
+        return nan_where(offsets_are_wrong(given_offsets, tokens), zeros)
     slots = _Slots(pool, call.conv_state_indices, sequences, dtype)
     spare = columns - history
     read_columns, write_columns = _columns_of_history(call, lengths, spare)

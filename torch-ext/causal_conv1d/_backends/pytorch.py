@@ -1,7 +1,5 @@
 """The PyTorch backend: the formulas, rounded once into the results of the ops."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -3,8 +3,6 @@
 Values that must not count are dropped by selecting: a product with 0 would let a NaN through.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """The activations: their names, their codes in the ops, and their formulas."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

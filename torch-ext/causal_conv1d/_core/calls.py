@@ -6,8 +6,6 @@ A call's results are a list: its outputs, then any new final states.
 Code that Dynamo traces must pass `fuse`, as torch 2.10 can't trace that default.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 

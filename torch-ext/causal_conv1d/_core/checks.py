@@ -4,8 +4,6 @@ The native ops check for themselves, so for them these run only to explain a ref
 is traced, a condition on an unbacked size passes: the op checks it again at run time.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -220,16 +218,14 @@ def _check_pool(call: PoolCall, sequences: int, history: int) -> None:
 
 def check_outs(call: Any) -> None:
     """Comes after the check of its kind."""
-    if getattr(call, "outs", None) is None:
+    if (outs := getattr(call, "outs", None)) is None:
         return
     x, sizes = call.x, call.fuse._sizes(call.x)
-    if len(call.outs) != len(sizes):
-        raise ArgumentError(
-            f"out must have {len(sizes)} parts, a tensor each, got {len(call.outs)}"
-        )
-    for out, size in zip(call.outs, sizes):
+    if len(outs) != len(sizes):
+        raise ArgumentError(f"out must have {len(sizes)} parts, a tensor each, got {len(outs)}")
+    for out, size in zip(outs, sizes):
         check_tensor("out", out, (x.shape[0], size, *x.shape[2:]), x, (x.dtype,), written=True)
-    tensors = [field for field in (*call, *call.outs) if isinstance(field, Tensor)]
+    tensors = [field for field in (*call, *outs) if isinstance(field, Tensor)]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         raise ArgumentError("out can't be given where an argument requires grad: use no_grad()")
 

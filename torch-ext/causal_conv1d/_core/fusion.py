@@ -1,7 +1,5 @@
 """What a fusion supplies. An unfused call has the identity, `UNFUSED`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The table of calls, with a row for each kind."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

@@ -4,8 +4,6 @@ Torch has no public way to ask most of this, or only a slower one, so its privat
 gathered here. Each has a fallback, in case a release of torch drops it.
 """
 
-from __future__ import annotations
-
 import operator
 import types
 from collections.abc import Sequence

@@ -4,8 +4,6 @@ An axis is its stride in bytes and its last index. Two elements meet where the i
 axes can add up to the distance between them, and a search from the widest stride finds that out.
 """
 
-from __future__ import annotations
-
 import math
 
 from torch import Tensor

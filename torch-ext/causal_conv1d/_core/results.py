@@ -1,7 +1,5 @@
 """Allocates results, with the same strides on every backend, real or fake."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

@@ -1,7 +1,5 @@
 """Says when a GPU tensor takes a slower way than it could."""
 
-from __future__ import annotations
-
 import warnings
 
 import torch

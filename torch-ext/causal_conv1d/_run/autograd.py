@@ -1,7 +1,5 @@
 """The convolution's gradient, for eager calls and for the registered ops. Only inputs are saved."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Has `FlopCounterMode` count each op as it does the `nn.Conv1d` with the same outputs."""
 
-from __future__ import annotations
-
 import math
 import sys
 from typing import Any

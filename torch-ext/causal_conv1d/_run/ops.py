@@ -5,8 +5,6 @@ on a pool write in place: selective checkpointing and autograd need ops that ret
 Saved programs hold these names and schemas, so a new argument goes last and has a default.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable

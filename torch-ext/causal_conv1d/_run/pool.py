@@ -1,7 +1,5 @@
 """Runs an update, a prefill or a draft. A backward through its output raises."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

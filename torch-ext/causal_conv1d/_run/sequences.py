@@ -3,8 +3,6 @@
 Each path below takes a `Conv` without `final_states_out`, and returns its results.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Fills the caller's `final_states_out` where autograd may be watching."""
 
-from __future__ import annotations
-
 import weakref
 
 import torch

@@ -2,10 +2,6 @@
 
 # As in the package's other public modules, imports take only the forms `from . import name` and
 # `from .. import name`.
-from . import (
-    _sglang_dispatch,  # noqa: F401
-    sglang,
-    vllm,
-)
+from . import _sglang_dispatch, sglang, vllm  # noqa: F401
 
 __all__ = ["sglang", "vllm"]

@@ -1,7 +1,5 @@
 """The habits that the Triton functions of vLLM and SGLang share."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable

@@ -3,8 +3,6 @@
 There it has a CUDA kernel, which works in place. On other devices it forwards to the Triton pair.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The two functions of SGLang 1.0's `sglang.kernels.ops.mamba.causal_conv1d_triton`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The two functions of vLLM 0.35's `vllm.model_executor.layers.mamba.ops.causal_conv1d`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

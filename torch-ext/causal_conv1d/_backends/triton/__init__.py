@@ -3,8 +3,6 @@
 What the kernels don't cover goes to the PyTorch backend, with a warning.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -81,17 +81,10 @@ def _sum_at(
 
 @triton.jit
 def _forward(
-    x: tl.tuple,
-    out: tl.tuple,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    seq_idx: tl.tensor,
-    initial: tl.tensor,
-    channels: tl.tensor,
-    length: tl.tensor,
-    PLAN: tl.constexpr,
-    ALIGNED: tl.constexpr,
-) -> None:
+    x: tl.tuple, out: tl.tuple,
+    weight: tl.tensor, bias: tl.tensor, seq_idx: tl.tensor, initial: tl.tensor,
+    channels: tl.tensor, length: tl.tensor, PLAN: tl.constexpr, ALIGNED: tl.constexpr,
+) -> None:  # fmt: skip
     THREAD_TILE: tl.constexpr = PLAN.thread_tile
     block = own_block(channels, length, PLAN, ALIGNED)
     x_pointers = channel_pointers(x, block, PLAN, ALIGNED)
@@ -131,22 +124,11 @@ def _input_gradient(
 
 @triton.jit
 def _backward(
-    x: tl.tuple,
-    dout: tl.tuple,
-    dx: tl.tuple,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    seq_idx: tl.tensor,
-    initial: tl.tensor,
-    unpadded_lengths: tl.tensor,
-    dfinal: tl.tensor,
-    dinitial: tl.tensor,
-    partials: tl.tensor,
-    channels: tl.tensor,
-    length: tl.tensor,
-    PLAN: tl.constexpr,
-    ALIGNED: tl.constexpr,
-) -> None:
+    x: tl.tuple, dout: tl.tuple, dx: tl.tuple,
+    weight: tl.tensor, bias: tl.tensor, seq_idx: tl.tensor, initial: tl.tensor,
+    unpadded_lengths: tl.tensor, dfinal: tl.tensor, dinitial: tl.tensor, partials: tl.tensor,
+    channels: tl.tensor, length: tl.tensor, PLAN: tl.constexpr, ALIGNED: tl.constexpr,
+) -> None:  # fmt: skip
     """Writes its share of dweight and dbias to `partials`, (chunk, width + 1, channel)."""
     THREAD_TILE: tl.constexpr = PLAN.thread_tile
     WIDTH: tl.constexpr = PLAN.width
@@ -209,22 +191,12 @@ def _backward(
 
 @triton.jit(do_not_specialize=[*_VARYING, "out_batch", "out_pitch"])
 def forward_kernel(
-    x: tl.tensor,
-    x_batch: tl.int64,
-    x_pitch: tl.int64,
-    out: tl.tensor,
-    out_batch: tl.int64,
-    out_pitch: tl.int64,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    seq_idx: tl.tensor,
-    initial: tl.tensor,
-    channels: tl.int32,
-    length: tl.int32,
-    is_aligned: tl.int32,
-    PLAN: tl.constexpr,
-    ALIGNED: tl.constexpr,
-) -> None:
+    x: tl.tensor, x_batch: tl.int64, x_pitch: tl.int64,
+    out: tl.tensor, out_batch: tl.int64, out_pitch: tl.int64,
+    weight: tl.tensor, bias: tl.tensor, seq_idx: tl.tensor, initial: tl.tensor,
+    channels: tl.int32, length: tl.int32, is_aligned: tl.int32,
+    PLAN: tl.constexpr, ALIGNED: tl.constexpr,
+) -> None:  # fmt: skip
     for aligned in tl.static_range(2):
         if (is_aligned if ALIGNED is None else ALIGNED) == aligned:
             xs, outs = (x, x_batch, x_pitch), (out, out_batch, out_pitch)
@@ -233,29 +205,14 @@ def forward_kernel(
 
 @triton.jit(do_not_specialize=[*_VARYING, "dout_batch", "dout_pitch", "dx_batch", "dx_pitch"])
 def backward_kernel(
-    x: tl.tensor,
-    x_batch: tl.int64,
-    x_pitch: tl.int64,
-    dout: tl.tensor,
-    dout_batch: tl.int64,
-    dout_pitch: tl.int64,
-    dx: tl.tensor,
-    dx_batch: tl.int64,
-    dx_pitch: tl.int64,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    seq_idx: tl.tensor,
-    initial: tl.tensor,
-    unpadded_lengths: tl.tensor,
-    dfinal: tl.tensor,
-    dinitial: tl.tensor,
-    partials: tl.tensor,
-    channels: tl.int32,
-    length: tl.int32,
-    is_aligned: tl.int32,
-    PLAN: tl.constexpr,
-    ALIGNED: tl.constexpr,
-) -> None:
+    x: tl.tensor, x_batch: tl.int64, x_pitch: tl.int64,
+    dout: tl.tensor, dout_batch: tl.int64, dout_pitch: tl.int64,
+    dx: tl.tensor, dx_batch: tl.int64, dx_pitch: tl.int64,
+    weight: tl.tensor, bias: tl.tensor, seq_idx: tl.tensor, initial: tl.tensor,
+    unpadded_lengths: tl.tensor, dfinal: tl.tensor, dinitial: tl.tensor, partials: tl.tensor,
+    channels: tl.int32, length: tl.int32, is_aligned: tl.int32,
+    PLAN: tl.constexpr, ALIGNED: tl.constexpr,
+) -> None:  # fmt: skip
     for aligned in tl.static_range(2):
         if (is_aligned if ALIGNED is None else ALIGNED) == aligned:
             large = (x, x_batch, x_pitch), (dout, dout_batch, dout_pitch), (dx, dx_batch, dx_pitch)

@@ -38,32 +38,14 @@ def _input_at(
     ]
 )
 def update_kernel(
-    x: tl.tensor,
-    x_batch: tl.int64,
-    x_channel: tl.int64,
-    x_step: tl.int64,
-    out: tl.tensor,
-    out_batch: tl.int64,
-    out_channel: tl.int64,
-    out_step: tl.int64,
-    pool: tl.tensor,
-    pool_slot: tl.tensor,
-    POOL_CHANNEL: tl.constexpr,
-    POOL_STEP: tl.constexpr,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    cache_seqlens: tl.tensor,
-    slot_of: tl.tensor,
-    slots: tl.int64,
-    channels: tl.tensor,
-    length: tl.int32,
-    COLUMNS: tl.constexpr,
-    PADDED_COLUMNS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    DILATION: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-) -> None:
+    x: tl.tensor, x_batch: tl.int64, x_channel: tl.int64, x_step: tl.int64,
+    out: tl.tensor, out_batch: tl.int64, out_channel: tl.int64, out_step: tl.int64,
+    pool: tl.tensor, pool_slot: tl.tensor, POOL_CHANNEL: tl.constexpr, POOL_STEP: tl.constexpr,
+    weight: tl.tensor, bias: tl.tensor, cache_seqlens: tl.tensor, slot_of: tl.tensor,
+    slots: tl.int64, channels: tl.tensor, length: tl.int32,
+    COLUMNS: tl.constexpr, PADDED_COLUMNS: tl.constexpr, CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr, DILATION: tl.constexpr, ACTIVATION: tl.constexpr,
+) -> None:  # fmt: skip
     channel_blocks = (channels + CHANNELS - 1) // CHANNELS
     batch = (tl.program_id(0) // channel_blocks).to(tl.int64)
     channel = (tl.program_id(0) % channel_blocks).to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)

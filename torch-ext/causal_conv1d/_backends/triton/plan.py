@@ -1,7 +1,5 @@
 """How a convolution is cut into programs. No compiled constant depends on the batch or length."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 

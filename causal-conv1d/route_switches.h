@@ -9,12 +9,11 @@
 
 #include "backend.h"
 
-namespace causal_conv1d::ops {
+namespace causal_conv1d {
 
-class Routes {
+class RouteSwitches {
  public:
   // Returns the settings that were in force.
-  static constexpr char kForce[] = "force_route(str settings) -> str";
   static std::string force(std::string settings) {
     const std::lock_guard lock(mutex_);
     is_forcing_ = !settings.empty();
@@ -23,7 +22,6 @@ class Routes {
 
   // Each `true` begins a recording and each `false` ends one. Returns all that has been recorded
   // since the oldest that is open began.
-  static constexpr char kRecord[] = "record_routes(bool begins) -> str";
   static std::string record(bool begins) {
     const std::lock_guard lock(mutex_);
     recordings_ += begins ? 1 : -1;
@@ -50,4 +48,4 @@ class Routes {
   static inline std::string forced_, recorded_;
 };
 
-}  // namespace causal_conv1d::ops
+}  // namespace causal_conv1d
