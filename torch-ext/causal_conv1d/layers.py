@@ -1,7 +1,5 @@
 """Stateless layers that `kernels` puts in place of transformers' functions of the same names."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Runs a backbone, the model that holds the layers, so that a packed batch is right or raises."""
 
-from __future__ import annotations
-
 import inspect
 import re
 import sys

@@ -1,7 +1,5 @@
 """Runs a block, a module that convolves, on this kernel and with its samples apart."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from typing import Any

@@ -1,7 +1,5 @@
 """Stand-ins for the functions that transformers' models call, under the same names."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 from typing import Any

@@ -1,7 +1,5 @@
 """The gated block of LFM2 and LFM3 as one fused call."""
 
-from __future__ import annotations
-
 import ast
 import hashlib
 import inspect

@@ -1,7 +1,5 @@
 """Offers this build's layers to transformers' own substitution, with no download."""
 
-from __future__ import annotations
-
 import contextvars
 import dataclasses
 import functools

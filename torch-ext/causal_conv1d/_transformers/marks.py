@@ -1,7 +1,5 @@
 """Finds where a batch's samples start, from whichever marks it has, with no host sync."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch

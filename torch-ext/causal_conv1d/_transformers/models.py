@@ -1,7 +1,5 @@
 """Makes a loaded model use this kernel, by giving its blocks and its backbone subclasses."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import sys

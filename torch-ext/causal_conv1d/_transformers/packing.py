@@ -3,8 +3,6 @@
 A checkpointed layer keeps its arguments for its second run, and other threads don't see them.
 """
 
-from __future__ import annotations
-
 import contextvars
 import functools
 import inspect
