@@ -24,13 +24,13 @@ CONV_FLATTEN CONV_DEVICE void with_activation(Activation activation, Body body) 
   }
 }
 
-// The same for a kernel that lacks kOtherActivation. Without the second test, nvcc would hoist what
-// the two copies of `body` share above the branch, which takes more registers.
-template <typename Body>
+// The same for a kernel that lacks kOtherActivation. kIsLoop adds a second test. Without it nvcc
+// hoists what two loops share above the branch, and spills. With it, straight code spills.
+template <bool kIsLoop = false, typename Body>
 CONV_FLATTEN CONV_DEVICE void with_silu_or_identity(Activation activation, Body body) {
   if (activation == Activation::kSilu) {
     body(Activation::kSilu);
-  } else if (activation == Activation::kIdentity) {
+  } else if (!kIsLoop || kBuiltForAmd || activation == Activation::kIdentity) {
     body(Activation::kIdentity);
   }
 }
@@ -44,7 +44,7 @@ CONV_FLATTEN CONV_DEVICE void loop_with_silu_or_identity(Activation activation, 
     if (pinned(code) == static_cast<int>(Activation::kIdentity)) body(Activation::kIdentity);
     if (pinned(code) == static_cast<int>(Activation::kSilu)) body(Activation::kSilu);
   } else {
-    with_silu_or_identity(activation, body);
+    with_silu_or_identity<true>(activation, body);
   }
 }
 

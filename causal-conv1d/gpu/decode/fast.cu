@@ -99,7 +99,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, (kFastDecodeMinBlocks<kOneToken, kF
   const int oldest = is_ring ? static_cast<int>(floor_modulo(position, kColumns)) : 0;
   state.rotate(oldest);
 
-  with_silu_or_identity(hooks.compiled(args.activation), [&](Activation activation) {
+  with_silu_or_identity<!kOneToken>(hooks.compiled(args.activation), [&](Activation activation) {
 #pragma unroll 1
     for (int left = length;; load_tokens(left -= kInFlight)) {
 #pragma unroll
