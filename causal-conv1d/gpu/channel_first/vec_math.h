@@ -127,13 +127,16 @@ struct VecFilter : FilterRegisters<kTaps, 1> {
                            T* out) const {
     float outputs[kSize];
     sum(inputs, masks, outputs);
-    with_silu_or_identity(activation, [&](Activation constant) {
+    const auto apply = [&](Activation constant) {
 #pragma unroll
       for (int i = 0; i < kSize; i += Tokens::kFloats) {
         Tokens::set(outputs, i, activate<Math>(constant, Tokens::get(outputs, i)));
         clear_padding(outputs, i, masks);
       }
-    });
+    };
+    // With two branches, AMD's compiler stalls between the loads of the weights and the bias.
+    if constexpr (kBuiltForAmd) with_activation(activation, apply);
+    if constexpr (!kBuiltForAmd) with_silu_or_identity(activation, apply);
     store_vec(out, bounds, outputs);
   }
 
