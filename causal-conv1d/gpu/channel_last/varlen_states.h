@@ -11,8 +11,8 @@ namespace causal_conv1d::gpu {
 // Calls `visit(slot)` with a thread's Columns of a slot that moves as whole vectors. A matrix has 2
 // or 3 columns.
 template <typename T, int kTaps, int kChannels, typename Visit>
-CONV_DEVICE void with_vector_slot(ColumnAccess access, const States& states, int64_t slot,
-                                  int64_t channel, Visit visit) {
+CONV_FLATTEN CONV_DEVICE void with_vector_slot(ColumnAccess access, const States& states,
+                                               int64_t slot, int64_t channel, Visit visit) {
   constexpr ColumnAccess kByColumn = ColumnAccess::kByColumn, kAsMatrix = ColumnAccess::kAsMatrix;
   const int history = static_cast<int>(states.columns);
   if (kTaps > kNarrowStencil || access == kByColumn)
@@ -42,12 +42,11 @@ CONV_DEVICE bool offsets_are_wrong(const Conv& conv, const SequenceFinder& finde
 // change in place. For a slot past the pool it writes every output, as NaN. Wrong offsets leave a
 // pool as it is, and make other final states NaN. The whole block calls it, for its barriers.
 template <int kTaps, Fusion kFusion, typename T, int kChannels>
-CONV_FLATTEN CONV_DEVICE void run_state_block(const FusionHooks<kFusion, T, kChannels>& hooks,
-                                              const Conv& conv, const StencilLayout& layout,
-                                              const SequenceFinder& finder, uint32_t item,
-                                              int64_t channel, const View& whole_out,
-                                              const StateTarget& final_states, ColumnAccess access,
-                                              bool has_pool) {
+CONV_DEVICE void run_state_block(const FusionHooks<kFusion, T, kChannels>& hooks, const Conv& conv,
+                                 const StencilLayout& layout, const SequenceFinder& finder,
+                                 uint32_t item, int64_t channel, const View& whole_out,
+                                 const StateTarget& final_states, ColumnAccess access,
+                                 bool has_pool) {
   using Token = Vec<T, kChannels>;
   const uint32_t last_sequence = static_cast<uint32_t>(conv.sequences) - 1;
   const uint32_t index = min(item, last_sequence);
