@@ -82,6 +82,8 @@ def test_in_a_new_process(before, after, switch, count, kernel, as_installed, tm
 @pytest.fixture
 def load(kernel, device, monkeypatch, tmp_path):
     """A function that saves a stock model, and loads it after `register()`."""
+    if kernel.backend_for(device) in ("triton", "pytorch"):
+        pytest.skip("the layers stand aside where there is no native library")
 
     def offline(repository):
         raise FileNotFoundError  # So `kernels` falls back from transformers' own entries.
@@ -234,6 +236,8 @@ def test_without_the_layer_offsets_beside_a_cache(keyword, without_the_layer, de
         with pytest.raises(ValueError, match=f"{keyword} must .* end at the number of tokens"):
             run(ids, [4, 3], cache=cache)
 
+    if torch.__version__ < (2, 13):  # transformers then takes a compile for an export.
+        return
     torch.compiler.reset()
     model.compile(fullgraph=True, backend="eager")
     got = run(ids, [4, 3], position_ids=marks_for([4, 3], device)["position_ids"], use_cache=False)
