@@ -37,14 +37,14 @@ CONV_FLATTEN CONV_DEVICE void with_silu_or_identity(Activation activation, Body 
 
 // That around a long loop. With an if-else, AMD's compiler would keep a copy of the loop's initial
 // registers alive for the second branch. Separate tests of an opaque value let both use the same.
-template <typename Body>
+template <bool kLetsNvccHoist = false, typename Body>
 CONV_FLATTEN CONV_DEVICE void loop_with_silu_or_identity(Activation activation, Body body) {
   if constexpr (kBuiltForAmd) {
     const int code = static_cast<int>(activation);
     if (pinned(code) == static_cast<int>(Activation::kIdentity)) body(Activation::kIdentity);
     if (pinned(code) == static_cast<int>(Activation::kSilu)) body(Activation::kSilu);
   } else {
-    with_silu_or_identity<true>(activation, body);
+    with_silu_or_identity<!kLetsNvccHoist>(activation, body);
   }
 }
 

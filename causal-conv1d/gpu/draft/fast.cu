@@ -253,7 +253,10 @@ CONV_DEVICE void convolve(const Args& args, const typename Traits::Hooks& hooks,
   typename Traits::Windows windows(args.windows, history, sequence.window_row, channel);
   windows.begin(initial);
   path.resume_from(initial);
-  loop_with_silu_or_identity(hooks.compiled(args.filter.activation), [&](Activation activation) {
+  const Activation given = hooks.compiled(args.filter.activation);
+  // SGLang's trees are faster if nvcc hoists, and have the registers for it.
+  constexpr bool kIsUnrolledTree = Traits::kMayBranch && Traits::kUnrolledSteps > 1;
+  loop_with_silu_or_identity</*kLetsNvccHoist=*/kIsUnrolledTree>(given, [&](Activation activation) {
 #pragma unroll 1
     for (int token = 0;; tokens.fill_queue(token)) {
 #pragma unroll Traits::kUnrolledSteps
