@@ -123,15 +123,13 @@ __global__ void __launch_bounds__(kThreads) generic_backward_kernel(const Args a
       __syncthreads();
     }
 
-    // Before padding, the final state may be in any tile.
-    const bool meets_state =
-        first < 0 || (gradients.dfinal && (outputs < reach || conv.unpadded_lengths));
+    const Sequence real = unpadded(conv, sequence);
+    const bool meets_state = first < 0 || (gradients.dfinal && real.length < first + reach);
     thread.correlate(
         weights + newest, -1, dsums, 0.0f, count, masked,
         [&](int i, int lag) { return counts(i + lag * dilation, newest - lag); },
         [&](int i, float sum) {
-          meets_state ? store_input_gradient(conv, gradients, unpadded(conv, sequence),
-                                             thread.channel, first + i, sum)
+          meets_state ? store_input_gradient(conv, gradients, real, thread.channel, first + i, sum)
                       : put_dx(i, sum);
         });
 
