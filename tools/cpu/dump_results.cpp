@@ -40,19 +40,19 @@ class Problem final : public Context {
     if (!varlen && pick({0, 1})) conv.seq_idx = {ids.data(), 0, 1, IndexType::kInt32};
 
     const View out = tensor(conv.batch_size, channels, length, &conv.x);
-    forward(conv, unfused(conv, out), tensor(conv.sequences, channels, history), *this);
-    backward(conv, unfused(conv, out),
+    forward(conv, one_output(conv, out), tensor(conv.sequences, channels, history), *this);
+    backward(conv, one_output(conv, out),
              {out, tensor(conv.sequences, channels, history),
               tensor(conv.batch_size, channels, length, &conv.x), tensor(1, channels, width),
               tensor(1, channels, 1), tensor(conv.sequences, channels, history)},
              *this);
     conv.seq_idx = {};
-    update(conv, unfused(conv, tensor(conv.batch_size, channels, length, &conv.x)), *this);
+    update(conv, one_output(conv, tensor(conv.batch_size, channels, length, &conv.x)), *this);
     if (length <= kDraftTokens) {
       conv.states.columns = history + length - 1;
       conv.states.values = tensor(conv.sequences, channels, conv.states.columns);
       const View drafted = tensor(conv.batch_size, channels, length, &conv.x);
-      if (!draft(conv, {}, unfused(conv, drafted), *this)) std::abort();
+      if (!draft(conv, {}, one_output(conv, drafted), *this)) std::abort();
     }
 
     for (const auto& [view, count] : tensors_) {
