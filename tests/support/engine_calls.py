@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import types
 from typing import NamedTuple
 
 import torch
@@ -335,4 +336,8 @@ def count_operators(kernel, monkeypatch):
     count(kernel._functions, "causal_conv1d_prefill", "prefill")
     count(kernel._functions, "causal_conv1d_update", "update")
     count(kernel._draft, "engine_draft", "draft")
+    # vLLM's decode builds its call itself.
+    pool = types.SimpleNamespace(run=kernel._run.pool.run)
+    monkeypatch.setattr(kernel.engines.vllm, "_run", types.SimpleNamespace(pool=pool))
+    count(pool, "run", "update")
     return counts
