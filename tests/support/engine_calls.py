@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import types
 from typing import NamedTuple
 
 import torch
@@ -320,24 +319,16 @@ def assert_same_effects(got, want, defined, tolerance):
 
 
 def count_operators(kernel, monkeypatch):
-    """Returns a counter of the adapters' calls of the package's functions."""
-    counts = collections.Counter()
+    """Returns a counter of the adapters' calls on a pool."""
+    counts, run = collections.Counter(), kernel._run.pool.run
 
-    def count(module, name, key):
-        function = getattr(module, name)
+    def counted(call):
+        result = run(call)  # A refused call doesn't count.
+        is_tree = getattr(call, "first_child", None) is not None
+        counts["tree" if is_tree else type(call).__name__.lower()] += 1
+        return result
 
-        def counted(*arguments, **keywords):
-            result = function(*arguments, **keywords)
-            counts["tree" if "first_child" in keywords else key] += 1  # not if it is refused
-            return result
-
-        monkeypatch.setattr(module, name, counted)
-
-    count(kernel._functions, "causal_conv1d_prefill", "prefill")
-    count(kernel._functions, "causal_conv1d_update", "update")
-    count(kernel._draft, "engine_draft", "draft")
-    # vLLM's decode builds its call itself.
-    pool = types.SimpleNamespace(run=kernel._run.pool.run)
-    monkeypatch.setattr(kernel.engines.vllm, "_run", types.SimpleNamespace(pool=pool))
-    count(pool, "run", "update")
+    monkeypatch.setattr(kernel._run.pool, "run", counted)
+    # A plain update would otherwise go straight to the backend.
+    monkeypatch.setattr(kernel._functions, "may_be_checkpointed", lambda: True)
     return counts
