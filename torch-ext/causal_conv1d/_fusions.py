@@ -16,7 +16,7 @@ from torch import Tensor
 from ._core.checks import ArgumentError, as_integer
 from ._core.fusion import Fusion, Recompute
 from ._core.modes import is_known
-from ._core.results import as_fused_output
+from ._core.results import as_fused_output, widened
 
 # The values of an op's `fusion`, and the most outputs that an op has. fusion.h has the same codes.
 _GATED, _RESIDUAL, _SPLIT = range(1, 4)
@@ -183,7 +183,7 @@ def _join(parts: Sequence[Tensor], x: Tensor) -> Tensor:
 
 def _as_heads(part: Tensor, head_size: int) -> Tensor:
     """(batch, tokens, heads, head_size), in float32 or wider."""
-    tokens = part.transpose(1, -1).to(torch.promote_types(part.dtype, torch.float32))
+    tokens = widened(part.transpose(1, -1))
     return tokens.reshape(*tokens.shape[:-1], part.shape[1] // head_size, head_size)
 
 

@@ -14,7 +14,7 @@ from ._core import checks
 from ._core.activations import activation_code
 from ._core.calls import Backward, Conv, replace
 from ._core.fusion import UNFUSED
-from ._core.results import Gradients
+from ._core.results import Gradients, widened
 from ._functions import causal_conv1d_fn
 from ._run import autograd
 from ._run.dtensor import is_dtensor
@@ -93,10 +93,6 @@ def _return_gradient(dbefore: Tensor, length: int, group: Any) -> Tensor:
     return dsent[..., max(history - length, 0) :]
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
 def _gradients(conv: Conv, dout: Tensor) -> Gradients:
     fields: Any = *conv.inputs(), conv.activation, conv.dilation, [dout]
     return autograd.gradients(Backward(*fields))
@@ -123,8 +119,8 @@ class _Halo(NamedTuple):
     def gradients(self, conv: Conv, dout: Tensor, begin: int, end: int) -> Gradients:
         """What the outputs `begin:end` add to the gradients of their excerpt, not yet rounded."""
         excerpt = self.excerpt(conv, begin, end)
-        dout = F.pad(_widened(dout[..., begin:end]), (conv.history(), 0))
-        return _gradients(replace(excerpt, x=_widened(excerpt.x)), dout)
+        dout = F.pad(widened(dout[..., begin:end]), (conv.history(), 0))
+        return _gradients(replace(excerpt, x=widened(excerpt.x)), dout)
 
 
 class _ConvAcrossRanks(torch.autograd.Function):
@@ -161,8 +157,8 @@ class _ConvAcrossRanks(torch.autograd.Function):
             dx, dweight, dbias, _ = _gradients(replace(conv, initial_states=halo.x), dout)
         else:
             # The filter's gradients have its dtype, and autograd rounds them.
-            bias = None if conv.bias is None else _widened(conv.bias)
-            conv = replace(conv, weight=_widened(conv.weight), bias=bias)
+            bias = None if conv.bias is None else widened(conv.bias)
+            conv = replace(conv, weight=widened(conv.weight), bias=bias)
             head = halo.gradients(conv, dout, 0, history)
             later_dout = dout.clone()
             later_dout[..., :history] = 0

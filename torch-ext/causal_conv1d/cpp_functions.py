@@ -79,7 +79,7 @@ def _causal_conv1d_bwd_cpp(
     _core.checks.check_overlap([*zip(type(call)._fields, call), *targets.items()], list(targets))
     # A gradient has its parameter's dtype, and these must not be rounded to 16 bits on the way.
     bias = weight.new_zeros(weight.shape[0]) if bias is None else bias
-    weight, bias = (t.to(torch.promote_types(t.dtype, torch.float32)) for t in (weight, bias))
+    weight, bias = _core.results.widened(weight), _core.results.widened(bias)
     _, *gradients = causal_conv1d_bwd_function(
         x, weight, bias, dout, seq_idx, initial_states, dfinal_states, dx,
         dinitial_states is not None, silu_activation,

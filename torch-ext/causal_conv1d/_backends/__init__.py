@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterator
 import torch
 
 from .._core.slow import warn_slow
-from . import fake, native, pytorch
+from . import fake, native
 from .interface import Backend, PythonBackend, Unavailable
 
 FAKE = PythonBackend("fake", fake)
-_PYTORCH = PythonBackend("pytorch", pytorch)
 
 _forced: list[str] = []
 # Loading a backend registers kernels and may warn, which threads must not do twice.
@@ -35,7 +34,7 @@ def choose(device: torch.device) -> tuple[Backend, list[str]]:
     with _loading:
         if _forced:
             if _forced[-1] == "pytorch":
-                return _PYTORCH, []
+                return native.PYTORCH, []
             return (_load_triton if _forced[-1] == "triton" else native.NativeBackend)(device), []
         reasons: list[str] = []
         loaders: list[Callable[[torch.device], Backend]] = [native.NativeBackend]
@@ -44,7 +43,7 @@ def choose(device: torch.device) -> tuple[Backend, list[str]]:
                 return load(device), reasons
             except Unavailable as reason:
                 reasons.append(str(reason))
-        return _PYTORCH, reasons
+        return native.PYTORCH, reasons
 
 
 class _Table(dict[torch.device, Backend]):

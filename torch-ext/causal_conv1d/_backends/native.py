@@ -14,6 +14,7 @@ from .._core.slow import warn_float64
 from . import libraries, pytorch
 from .interface import Backend, PythonBackend
 
+PYTORCH = PythonBackend("pytorch", pytorch)  # It also serves what no library does: float64.
 _REFUSALS = RuntimeError, TypeError, ValueError
 
 
@@ -66,7 +67,7 @@ def _after_refusal(call: Any, error: type[Exception], message: str) -> list[Tens
     check(call)
     if any(getattr(field, "dtype", field) is torch.float64 for field in call):
         warn_float64(call.x.device)
-        return PythonBackend("pytorch", pytorch).serve(call)
+        return PYTORCH.serve(call)
     _raise_allocation_error(call.x.device, message)
     raise error(message)
 

@@ -36,6 +36,11 @@ def _dense(values: Tensor, order: list[int], copy: bool = False) -> Tensor:
     return values.permute([order.index(axis) for axis in range(len(order))])
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """In float32, unless it is wider."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 def as_output(values: Tensor, x: Tensor) -> Tensor:
     """`values` with an output's dtype and strides. Under vmap they may be batched, and `x` not."""
     return _dense(values.to(x.dtype), _axis_order(x))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._core.calls import Conv, replace
-from .._core.results import strides_like
+from .._core.results import strides_like, widened
 
 # Where an argument has each axis of `x` that it shares: the batch is 0, and channels are 1.
 _LIKE_X = {0: 0, 1: 1}
@@ -48,7 +48,7 @@ def on_shards(path: Callable[[Conv], list[Tensor]], conv: Conv) -> list[Tensor]:
             return None
         if axes == _LIKE_FILTER and 0 in cuts:
             # Each rank has only a part of the gradient, which must not be rounded before the sum.
-            tensor = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+            tensor = widened(tensor)
         if not is_dtensor(tensor):
             tensor = DTensor.from_local(tensor, mesh, [Replicate()] * len(cuts))
         tensor = tensor.redistribute(mesh, placements(axes, Replicate()))
