@@ -110,7 +110,6 @@ def cuda_toolchain(archs: Sequence[str] = ()) -> Toolchain:
             *ccbin,
             *release_flags(),
             "-Xcompiler=-fPIC",
-            "-Xfatbin=-compress-all",
             *map(gencode, chosen),
             *words_in("CUDAFLAGS"),
         ),

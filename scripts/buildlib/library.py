@@ -14,6 +14,8 @@ BACKEND_DEFINES = {
     "cuda": ("-DCUDA_KERNEL", "-DUSE_CUDA=1"),
     "rocm": ("-DROCM_KERNEL", "-DUSE_ROCM=1"),
 }
+# The AMD interpreter reads only plain code objects, and an old ROCm has no compression.
+HUB_ONLY_FLAGS = {"--offload-compress"}
 
 
 def module_name(toolchain: Toolchain, work: Path) -> str:
@@ -47,9 +49,10 @@ def compile_steps(
     toolchain: Toolchain, section: manifest.Section, paths: dict[str, Path], flags: Words = ()
 ) -> list[ninja.Step]:
     """`paths` has the file to compile for each name in the section's `src`."""
+    gpu_flags = [f for f in section.get(toolchain.gpu_flags_key, ()) if f not in HUB_ONLY_FLAGS]
     compilers = {
         ".cpp": (*toolchain.cxx, *section.get("cxx-flags", ())),
-        ".cu": (*toolchain.gpu, *section.get(toolchain.gpu_flags_key, ())),
+        ".cu": (*toolchain.gpu, *gpu_flags),
     }
     steps = []
     for name in section["src"]:
