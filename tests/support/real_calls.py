@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from support.fusions import REAL_MODELS
+from support.fusions import REAL_MODELS, UNFUSED
 
 
 class Step(NamedTuple):
@@ -32,10 +32,10 @@ BY_COLUMN, AS_MATRIX, BY_ELEMENT = range(3)  # a draft's `pool`
 NO_WINDOWS, ANY_WINDOWS, SLIDING = range(3)  # `windows`
 FILTER, POOL = 1, 2  # `float32`
 FUSION_KEYS = {"Gated": 1, "Residual": 2, "Split": 3}  # `fusion`
-HALF, FLOAT = torch.float16, torch.float32
+BFLOAT, HALF, FLOAT = torch.bfloat16, torch.float16, torch.float32
 
 
-def empty(*shape, dtype=torch.bfloat16):
+def empty(*shape, dtype=BFLOAT):
     return torch.empty(shape, dtype=dtype)
 
 
@@ -57,45 +57,6 @@ def ids(tokens):
     return torch.arange(tokens, dtype=torch.int32)[None] // 700
 
 
-def activation_and_fuse(kernel, fusion):
-    if fusion is None:
-        return {"activation": "silu"}
-    return {"activation": fusion.activation, "fuse": fusion.of(kernel)}
-
-
-def streams(fusion):
-    return fusion.streams if fusion else 1
-
-
-def conv(make_x, width=4, weight_dtype=None, dout=None, fusion=None, **make_options):
-    """A forward, and with `dout`, which makes one from an output, its backward."""
-
-    def call(kernel):
-        x = make_x().requires_grad_(dout is not None)
-        weight = empty(x.shape[1] // streams(fusion), width, dtype=weight_dtype or x.dtype)
-        options = {name: make() for name, make in make_options.items()}
-        result = kernel.causal_conv1d_fn(
-            x, weight, **activation_and_fuse(kernel, fusion), **options
-        )
-        if dout is not None:
-            outs = result if isinstance(result, tuple) else [result]
-            torch.autograd.grad(outs, x, [dout(out) for out in outs])
-
-    return call
-
-
-def same(out):
-    return torch.empty_like(out)
-
-
-def channel_first(out):
-    return empty(*out.shape, dtype=out.dtype)
-
-
-def channel_last(out):
-    return projection(*out.shape, dtype=out.dtype)
-
-
 def contiguous_pool(columns):
     return lambda slots, channels, **dtype: empty(slots, channels, columns, **dtype)
 
@@ -114,54 +75,14 @@ def vllm_pool(columns, drafts=0):
     return make
 
 
-def vllm_slots(count):
-    """A column of the block table. Block 0 is the null block, which pads a graph's batch."""
+def in_order(count):
+    return {"conv_state_indices": torch.arange(count, dtype=torch.int32)}
+
+
+def block_table(count):
+    """A column of vLLM's. Block 0 is the null block, which pads a graph's batch."""
     table = torch.arange(count, dtype=torch.int32)[:, None].repeat(1, 4)
     return {"conv_state_indices": table[:, 0], "pad_slot_id": 0}
-
-
-def vllm_decode(batch, channels, drafts=0):
-    def call(kernel):
-        x, pool = projection(batch, channels, 1, of=channels + 4096)[..., 0], vllm_pool(3, drafts)
-        tensors = x, pool(batch, channels), empty(channels, 4)
-        kernel.causal_conv1d_update(*tensors, activation="silu", **vllm_slots(batch), out=x)
-
-    return call
-
-
-def vllm_prefill(sequences, tokens, channels):
-    def call(kernel):
-        kernel.causal_conv1d_prefill(
-            projection(1, channels, tokens, of=channels + 4096),
-            vllm_pool(3, drafts=3)(sequences, channels),
-            empty(channels, 4),
-            activation="silu",
-            cu_seqlens=offsets(sequences, tokens),
-            has_initial_state=torch.ones(sequences, dtype=torch.bool),
-            **vllm_slots(sequences),
-            out=projection(1, channels, tokens),
-        )
-
-    return call
-
-
-def vllm_drafts(batch, channels, width=4, pool=vllm_pool, weight_dtype=None, fusion=None):
-    """Ragged chains of up to 4 tokens with accepted counts, in place unless they are fused."""
-
-    def call(kernel):
-        x = projection(1, streams(fusion) * channels, 4 * batch, of=channels + 4096)
-        kernel._draft.engine_draft(
-            x,
-            pool(width + 2)(batch, channels),
-            empty(channels, width, dtype=weight_dtype or x.dtype),
-            cu_seqlens=offsets(batch, 4 * batch),
-            num_accepted=torch.ones(batch, dtype=torch.int32),
-            **vllm_slots(batch),
-            **activation_and_fuse(kernel, fusion),
-            out=None if fusion else x,
-        )
-
-    return call
 
 
 def sliding_windows(batch, steps, channels, history=3, spare=0):
@@ -177,347 +98,286 @@ def transposed_windows(batch, steps, channels):
     return empty(batch, steps, 3, channels).mT
 
 
-def sglang_drafts(batch, channels, windows, pool=contiguous_pool, is_tree=False, width=4, **dtype):
-    def call(kernel):
-        rows = torch.arange(batch, dtype=torch.int32)
-        weight = empty(channels, width, **dtype)
-        tensors = projection(batch, channels, 4), pool(width - 1)(batch, channels), weight, None
-        options = {"windows": windows(batch, 4, channels), "window_indices": rows}
-        if is_tree:
-            names = "first_child", "next_sibling", "parents_out"
-            options |= {name: torch.full((batch, 4), -1) for name in names}
-        kernel._draft.engine_draft(*tensors, "silu", conv_state_indices=rows, **options)
-
-    return call
+def filter_for(kernel, x, width=4, weight_dtype=None, fusion=UNFUSED, **options):
+    """The arguments that every kind of call takes, and any other `options`."""
+    weight = empty(x.shape[1] // fusion.streams, width, dtype=weight_dtype or x.dtype)
+    return {"weight": weight, "activation": fusion.activation, "fuse": fusion.of(kernel), **options}
 
 
-def update(
-    batch,
-    channels,
-    pool,
-    width=4,
-    tokens=1,
-    slots=False,
-    weight_dtype=None,
-    fusion=None,
-    **pool_dtype,
-):
-    def call(kernel):
-        x = projection(batch, streams(fusion) * channels, tokens, of=channels + 4096)
-        weight = empty(channels, width, dtype=weight_dtype or x.dtype)
-        indices = torch.arange(batch, dtype=torch.int32) if slots else None
-        state = pool(batch, channels, **pool_dtype)
-        options = activation_and_fuse(kernel, fusion)
-        kernel.causal_conv1d_update(x, state, weight, conv_state_indices=indices, **options)
-
-    return call
+def served_tokens(batch, channels, length, fusion=UNFUSED, **_):
+    return projection(batch, fusion.streams * channels, length, of=channels + 4096)
 
 
-def prefill(sequences, tokens, channels, pool, width=4, fusion=None):
-    def call(kernel):
-        kernel.causal_conv1d_prefill(
-            projection(1, streams(fusion) * channels, tokens, of=channels + 4096),
-            pool(sequences, channels),
-            empty(channels, width),
-            cu_seqlens=offsets(sequences, tokens),
-            conv_state_indices=torch.arange(sequences, dtype=torch.int32),
-            has_initial_state=torch.ones(sequences, dtype=torch.bool),
-            **activation_and_fuse(kernel, fusion),
-        )
+class Deferred(partial):
+    """A call that makes its large tensors only when it is given a kernel."""
 
-    return call
+    def __call__(self, kernel):
+        self.func(kernel, *self.args, **self.keywords)
+
+    def launches(self, *steps):
+        return self, *steps
 
 
-def yes():
-    return True
+def deferred(function):
+    """Leaves out the first argument, `kernel`, and returns a `Deferred`."""
+    return partial(Deferred, function)
 
 
-REAL_CALLS = {
-    "transformers: Qwen3-Next trains": (
-        conv(lambda: projection(2, 8192, 4096), dout=same),
+@deferred
+def conv(kernel, batch, channels, length, layout=projection, dout=None, **options):
+    """A forward, and with `dout`, the layout of an output's gradient, its backward."""
+    of_x = {name: options.pop(name) for name in ("of", "dtype") if name in options}
+    x = layout(batch, channels, length, **of_x).requires_grad_(dout is not None)
+    result = kernel.causal_conv1d_fn(x, **filter_for(kernel, x, **options))
+    if dout is not None:
+        outs = result if isinstance(result, tuple) else [result]
+        douts = [torch.empty_like(out) if dout is SAME else dout(*out.shape) for out in outs]
+        torch.autograd.grad(outs, x, douts)
+
+
+SAME = object()  # as a `dout`: the output's own layout
+train = partial(conv, dout=SAME)
+
+
+@deferred
+def update(kernel, batch, channels, pool, slots=None, tokens=1, pool_dtype=BFLOAT, **options):
+    x = served_tokens(batch, channels, tokens, **options)
+    state = pool(batch, channels, dtype=pool_dtype)
+    if slots is block_table:  # vLLM's own decode has two axes, and runs in place.
+        x = options["out"] = x[..., 0]
+    options |= slots(batch) if slots else {}
+    kernel.causal_conv1d_update(x, state, **filter_for(kernel, x, **options))
+
+
+@deferred
+def prefill(kernel, sequences, tokens, channels, pool, slots=in_order, **options):
+    x = served_tokens(1, channels, tokens, **options)
+    kernel.causal_conv1d_prefill(
+        x,
+        pool(sequences, channels),
+        cu_seqlens=offsets(sequences, tokens),
+        has_initial_state=torch.ones(sequences, dtype=torch.bool),
+        **slots(sequences),
+        **filter_for(kernel, x, **options),
+    )
+
+
+@deferred
+def vllm_drafts(kernel, batch, channels, width=4, pool=vllm_pool, **options):
+    """Ragged chains of up to 4 tokens with accepted counts, in place unless they are fused."""
+    x = served_tokens(1, channels, 4 * batch, **options)
+    kernel._draft.engine_draft(
+        x,
+        pool(width + 2)(batch, channels),
+        cu_seqlens=offsets(batch, 4 * batch),
+        num_accepted=torch.ones(batch, dtype=torch.int32),
+        out=None if "fusion" in options else x,
+        **block_table(batch),
+        **filter_for(kernel, x, width, **options),
+    )
+
+
+@deferred
+def sglang_drafts(kernel, batch, channels, windows, pool=contiguous_pool, tree=False, **options):
+    x, rows = projection(batch, channels, 4), torch.arange(batch, dtype=torch.int32)
+    options |= {"windows": windows(batch, 4, channels), "window_indices": rows}
+    if tree:
+        names = "first_child", "next_sibling", "parents_out"
+        options |= {name: torch.full((batch, 4), -1) for name in names}
+    state = pool(options["windows"].shape[3])(batch, channels)
+    kernel._draft.engine_draft(x, state, **in_order(batch), **filter_for(kernel, x, **options))
+
+
+TRANSFORMERS = {
+    "Qwen3-Next trains": train(2, 8192, 4096).launches(
         fast_forward(channels=2, tokens=16, stateless=1),
         fast_backward(width=4, channels=4, transposed_dout=0),
         SUM,
     ),
-    "transformers: Qwen3-Next trains with use_cache": (
-        conv(lambda: projection(2, 8192, 4096), dout=channel_first),
-        fast_forward(stateless=1),
-        fast_backward(channels=2, transposed_dout=1),
-        SUM,
+    "Qwen3-Next trains with use_cache": train(2, 8192, 4096, dout=empty).launches(
+        fast_forward(stateless=1), fast_backward(channels=2, transposed_dout=1), SUM
     ),
-    "transformers: the same, padded to the longest sample": (
-        conv(lambda: projection(4, 8192, 1237), dout=channel_first),
-        fast_forward(stateless=1),
-        fast_backward(transposed_dout=1),
-        SUM,
+    "the same, padded to the longest sample": train(4, 8192, 1237, dout=empty).launches(
+        fast_forward(stateless=1), fast_backward(transposed_dout=1), SUM
     ),
-    "transformers: Qwen3-Next trains on packed samples": (
-        conv(lambda: projection(1, 8192, 8192), dout=same, seq_idx=lambda: ids(8192)),
+    "Qwen3-Next trains on packed samples": train(1, 8192, 8192, seq_idx=ids(8192)).launches(
         fast_forward(channels=4, varlen=SEQ_IDX, stateless=1),
         fast_backward(channels=4, varlen=SEQ_IDX),
         SUM,
     ),
-    "transformers: Qwen3.5 trains under autocast": (
-        conv(lambda: projection(4, 6144, 2048), weight_dtype=FLOAT, dout=same),
-        fast_forward(tokens=16, stateless=0),
-        fast_backward(channels=4),
-        SUM,
+    "Qwen3.5 trains under autocast": train(4, 6144, 2048, weight_dtype=FLOAT).launches(
+        fast_forward(tokens=16, stateless=0), fast_backward(channels=4), SUM
     ),
-    "transformers: Mamba trains in float32": (
-        conv(lambda: projection(4, 1536, 1024, of=3072, dtype=FLOAT), dout=same),
-        fast_forward(channels=2, tokens=8, stateless=1),
-        fast_backward(channels=2),
-        SUM,
+    "Mamba trains in float32": train(4, 1536, 1024, of=3072, dtype=FLOAT).launches(
+        fast_forward(channels=2, tokens=8, stateless=1), fast_backward(channels=2), SUM
     ),
-    "transformers: LFM2 trains": (
-        conv(lambda: projection(8, 2048, 4096), width=3, dout=same),
-        fast_forward(taps=4, tokens=16),
-        fast_backward(width=3, channels=4),
-        SUM,
+    "LFM2 trains": train(8, 2048, 4096, width=3).launches(
+        fast_forward(taps=4, tokens=16), fast_backward(width=3, channels=4), SUM
     ),
-    "transformers: LFM3 trains": (
-        conv(lambda: projection(8, 2048, 4096), width=7, dout=same),
-        fast_forward(taps=8, channels=4),
-        fast_backward(width=7, transposed_dout=0),
-        SUM,
+    "LFM3 trains": train(8, 2048, 4096, width=7).launches(
+        fast_forward(taps=8, channels=4), fast_backward(width=7, transposed_dout=0), SUM
     ),
-    "transformers: LFM3 trains with use_cache": (
-        conv(lambda: projection(8, 2048, 1001), width=7, dout=channel_first),
-        fast_forward(taps=8),
-        fast_backward(width=7, transposed_dout=1),
-        SUM,
+    "LFM3 trains with use_cache": train(8, 2048, 1001, width=7, dout=empty).launches(
+        fast_forward(taps=8), fast_backward(width=7, transposed_dout=1), SUM
     ),
-    "transformers: LFM3 trains on packed samples": (
-        conv(lambda: projection(1, 2048, 8192), width=7, dout=same, seq_idx=lambda: ids(8192)),
-        MASKS,
-        forward(taps=8, channels=2),
-        MASKS,
-        backward(taps=8, channels=2),
-        SUM,
+    "LFM3 trains on packed samples": train(1, 2048, 8192, width=7, seq_idx=ids(8192)).launches(
+        MASKS, forward(taps=8, channels=2), MASKS, backward(taps=8, channels=2), SUM
     ),
-    "transformers: a dilated layer trains": (
-        conv(lambda: projection(4, 2048, 4096), dout=same, dilation=lambda: 3),
-        forward(taps=4, channels=4),
-        backward(taps=4, channels=4),
-        SUM,
+    "a dilated layer trains": train(4, 2048, 4096, dilation=3).launches(
+        forward(taps=4, channels=4), backward(taps=4, channels=4), SUM
     ),
-    "transformers: a prompt, with a new cache": (
-        conv(lambda: projection(1, 8192, 517)),
-        fast_forward(tokens=16, stateless=1),
+    "a prompt, with a new cache": conv(1, 8192, 517).launches(fast_forward(tokens=16, stateless=1)),
+    "a short prompt, in float16": conv(1, 6144, 23, dtype=HALF).launches(fast_forward(tokens=4)),
+    "a second turn, joined to the cache": conv(1, 8192, 4 + 133, empty).launches(
+        first_forward(taps=4, path=FAST)
     ),
-    "transformers: a short prompt, in float16": (
-        conv(lambda: projection(1, 6144, 23, dtype=HALF)),
-        fast_forward(tokens=4),
+    "assisted generation, joined to the cache": conv(1, 8192, 4 + 5, empty).launches(
+        first_forward(taps=4, path=FAST)
     ),
-    "transformers: a second turn, joined to the cache": (
-        conv(lambda: empty(1, 8192, 4 + 133)),
-        first_forward(taps=4, path=FAST),
+    "LFM2's second turn": conv(1, 2048, 3 + 133, empty, width=3).launches(
+        first_forward(taps=4, path=UNMASKED)
     ),
-    "transformers: assisted generation, joined to the cache": (
-        conv(lambda: empty(1, 8192, 4 + 5)),
-        first_forward(taps=4, path=FAST),
+    "LFM3's second turn": conv(1, 2048, 7 + 133, empty, width=7).launches(
+        first_forward(taps=8, path=UNMASKED)
     ),
-    "transformers: LFM2's second turn": (
-        conv(lambda: empty(1, 2048, 3 + 133), width=3),
-        first_forward(taps=4, path=UNMASKED),
+    "Qwen3-Next decodes": update(1, 8192, contiguous_pool(4)).launches(
+        decode(width=4, columns=4, pool=FIRST, one_token=1)
     ),
-    "transformers: LFM3's second turn": (
-        conv(lambda: empty(1, 2048, 7 + 133), width=7),
-        first_forward(taps=8, path=UNMASKED),
+    "it decodes under autocast": update(8, 8192, contiguous_pool(4), weight_dtype=FLOAT).launches(
+        decode(float32=FILTER)
     ),
-    "transformers: Qwen3-Next decodes": (
-        update(1, 8192, contiguous_pool(4)),
-        decode(width=4, columns=4, pool=FIRST, one_token=1),
+    "LFM2 decodes": update(4, 2048, contiguous_pool(3), width=3).launches(
+        decode(width=3, columns=3)
     ),
-    "transformers: it decodes under autocast": (
-        update(8, 8192, contiguous_pool(4), weight_dtype=FLOAT),
-        decode(float32=FILTER),
+    "LFM3 decodes": update(4, 2048, contiguous_pool(7), width=7).launches(
+        decode(width=7, columns=7)
     ),
-    "transformers: LFM2 decodes": (
-        update(4, 2048, contiguous_pool(3), width=3),
-        decode(width=3, columns=3),
+}
+MAMBA_SSM = {
+    "Mamba trains": train(8, 5120, 2048, mamba_xz).launches(
+        first_forward(path=FAST), first_backward(path=FAST, aligned=1)
     ),
-    "transformers: LFM3 decodes": (
-        update(4, 2048, contiguous_pool(7), width=7),
-        decode(width=7, columns=7),
+    "Mamba trains at an odd length": train(8, 5120, 2047, mamba_xz).launches(
+        first_forward(path=FAST), first_backward(path=FAST, aligned=0)
     ),
-    "mamba_ssm: Mamba trains": (
-        conv(lambda: mamba_xz(8, 5120, 2048), dout=same),
-        first_forward(path=FAST),
-        first_backward(path=FAST, aligned=1),
+    "Mamba's output feeds a linear layer": train(8, 5120, 2048, mamba_xz, dout=projection).launches(
+        first_forward(path=FAST), COPY, first_backward(path=FAST, aligned=1)
     ),
-    "mamba_ssm: Mamba trains at an odd length": (
-        conv(lambda: mamba_xz(8, 5120, 2047), dout=same),
-        first_forward(path=FAST),
-        first_backward(path=FAST, aligned=0),
+    "Mamba2 trains": train(8, 5376, 2048, of=10576).launches(
+        fast_forward(channels=2, stateless=1), fast_backward(channels=4), SUM
     ),
-    "mamba_ssm: Mamba's output feeds a linear layer": (
-        conv(lambda: mamba_xz(8, 5120, 2048), dout=channel_last),
-        first_forward(path=FAST),
-        COPY,
-        first_backward(path=FAST, aligned=1),
+    "Mamba2 trains with a pitch that 4 doesn't divide": train(8, 5376, 2048, of=10578).launches(
+        fast_forward(channels=2, stateless=1), fast_backward(channels=2), SUM
     ),
-    "mamba_ssm: Mamba2 trains": (
-        conv(lambda: projection(8, 5376, 2048, of=10576), dout=same),
-        fast_forward(channels=2, stateless=1),
-        fast_backward(channels=4),
-        SUM,
+    "Mamba2 trains with seq_idx": train(1, 5376, 16384, of=10576, seq_idx=ids(16384)).launches(
+        fast_forward(channels=4, varlen=SEQ_IDX), fast_backward(varlen=SEQ_IDX), SUM
     ),
-    "mamba_ssm: Mamba2 trains with a pitch that 4 doesn't divide": (
-        conv(lambda: projection(8, 5376, 2048, of=10578), dout=same),
-        fast_forward(channels=2, stateless=1),
-        fast_backward(channels=2),
-        SUM,
-    ),
-    "mamba_ssm: Mamba2 trains with seq_idx": (
-        conv(lambda: projection(1, 5376, 16384, of=10576), dout=same, seq_idx=lambda: ids(16384)),
-        fast_forward(channels=4, varlen=SEQ_IDX),
-        fast_backward(varlen=SEQ_IDX),
-        SUM,
-    ),
-    "mamba_ssm: Mamba decodes": (
-        update(16, 5120, contiguous_pool(4)),
-        decode(columns=4, pool=FIRST),
-    ),
-    "mamba_ssm: Mamba2 decodes": (
-        update(16, 5376, transposed_pool(4)),
-        decode(columns=4, pool=LAST),
-    ),
-    "fla: a ShortConvolution trains with cu_seqlens": (
-        conv(lambda: projection(1, 4096, 8192), dout=same, cu_seqlens=lambda: offsets(16, 8192)),
+    "Mamba decodes": update(16, 5120, contiguous_pool(4)).launches(decode(columns=4, pool=FIRST)),
+    "Mamba2 decodes": update(16, 5376, transposed_pool(4)).launches(decode(columns=4, pool=LAST)),
+}
+LAST_RANKS_STATE = projection(1, 4096, 3).requires_grad_()
+FLA = {
+    "trains with cu_seqlens": train(1, 4096, 8192, cu_seqlens=offsets(16, 8192)).launches(
         fast_forward(channels=4, varlen=CU_SEQLENS, stateless=1),
         fast_backward(varlen=CU_SEQLENS),
         SUM,
     ),
-    "fla: a prompt, keeping its state": (
-        conv(lambda: projection(1, 4096, 2048), return_final_states=yes),
-        fast_forward(tokens=16, stateless=0),
+    "a prompt, keeping its state": conv(1, 4096, 2048, return_final_states=True).launches(
+        fast_forward(tokens=16, stateless=0)
     ),
-    "fla: context parallelism, from the last rank's state": (
-        conv(
-            lambda: projection(1, 4096, 8192),
-            dout=same,
-            initial_states=lambda: projection(1, 4096, 3).requires_grad_(),
-        ),
-        fast_forward(stateless=0),
-        backward(taps=4, channels=4),
-        SUM,
+    "context parallelism": train(1, 4096, 8192, initial_states=LAST_RANKS_STATE).launches(
+        fast_forward(stateless=0), backward(taps=4, channels=4), SUM
     ),
-    "fla: decodes": (update(32, 4096, contiguous_pool(4)), decode(columns=4, pool=FIRST)),
-    "Megatron: a tensor-parallel shard trains on packed samples": (
-        conv(lambda: projection(1, 1024, 8192), dout=same, seq_idx=lambda: ids(8192)),
-        fast_forward(channels=2, varlen=SEQ_IDX),
-        fast_backward(channels=4, varlen=SEQ_IDX),
-        SUM,
+    "decodes": update(32, 4096, contiguous_pool(4)).launches(decode(columns=4, pool=FIRST)),
+}
+MEGATRON = {
+    "a shard trains on packed samples": train(1, 1024, 8192, seq_idx=ids(8192)).launches(
+        fast_forward(channels=2, varlen=SEQ_IDX), fast_backward(channels=4, varlen=SEQ_IDX), SUM
     ),
-    "Megatron: decodes from a pool": (
-        update(64, 5376, contiguous_pool(4), slots=True),
-        decode(columns=4, pool=FIRST),
+    "decodes from a pool": update(64, 5376, contiguous_pool(4), in_order).launches(
+        decode(columns=4, pool=FIRST)
     ),
-    "vLLM: prefills": (
-        prefill(4, 8192, 8192, vllm_pool(3)),
-        fast_forward(channels=4, varlen=CU_SEQLENS, stateless=0),
+}
+VLLM = {
+    "prefills": prefill(4, 8192, 8192, vllm_pool(3)).launches(
+        fast_forward(channels=4, varlen=CU_SEQLENS, stateless=0)
     ),
-    "vLLM: prefills a mixed batch, with room for drafts": (
-        prefill(101, 4096, 8192, vllm_pool(3, drafts=3)),
-        fast_forward(channels=4, varlen=CU_SEQLENS, stateless=0),
+    "prefills a mixed batch": prefill(101, 4096, 8192, vllm_pool(3, drafts=3)).launches(
+        fast_forward(channels=4, varlen=CU_SEQLENS, stateless=0)
     ),
-    "vLLM: prefills beside hundreds of decodes": (
-        prefill(512, 8192, 8192, vllm_pool(3)),
-        REPAIR,
-        forward(taps=4, channels=4),
+    "prefills beside hundreds of decodes": prefill(512, 8192, 8192, vllm_pool(3)).launches(
+        REPAIR, forward(taps=4, channels=4)
     ),
-    "vLLM: LFM3 prefills": (
-        prefill(4, 8192, 2048, vllm_pool(6), width=7),
-        fast_forward(taps=8, varlen=CU_SEQLENS),
+    "LFM3 prefills": prefill(4, 8192, 2048, vllm_pool(6), width=7).launches(
+        fast_forward(taps=8, varlen=CU_SEQLENS)
     ),
-    "vLLM: decodes": (
-        update(256, 8192, vllm_pool(3), slots=True),
-        decode(columns=3, pool=LAST, float32=0, one_token=1),
+    "decodes": update(256, 8192, vllm_pool(3), in_order).launches(
+        decode(columns=3, pool=LAST, float32=0, one_token=1)
     ),
-    "vLLM: LFM2 decodes": (
-        update(64, 2048, vllm_pool(2), width=3, slots=True),
-        decode(width=3, columns=2, pool=LAST),
+    "LFM2 decodes": update(64, 2048, vllm_pool(2), in_order, width=3).launches(
+        decode(width=3, columns=2, pool=LAST)
     ),
-    "vLLM: LFM3 decodes": (
-        update(64, 2048, vllm_pool(6), width=7, slots=True),
-        decode(width=7, columns=6, pool=LAST),
+    "LFM3 decodes": update(64, 2048, vllm_pool(6), in_order, width=7).launches(
+        decode(width=7, columns=6, pool=LAST)
     ),
-    "vLLM: Kimi decodes, with float32 weights": (
-        update(64, 12288, vllm_pool(3), slots=True, weight_dtype=FLOAT),
-        decode(pool=LAST, float32=FILTER),
+    "Kimi decodes": update(64, 12288, vllm_pool(3), in_order, weight_dtype=FLOAT).launches(
+        decode(pool=LAST, float32=FILTER)
     ),
-    "vLLM: decodes with a float32 cache": (
-        update(64, 8192, vllm_pool(3), slots=True, dtype=FLOAT),
-        decode(pool=LAST, float32=POOL),
+    "a float32 cache": update(64, 8192, vllm_pool(3), in_order, pool_dtype=FLOAT).launches(
+        decode(pool=LAST, float32=POOL)
     ),
-    "vLLM: prefills into its own output, with the null block": (
-        vllm_prefill(101, 4096, 8192),
-        fast_forward(channels=4, varlen=CU_SEQLENS),
+    "prefills into its own output, with the null block": prefill(
+        101, 4096, 8192, vllm_pool(3, drafts=3), block_table, out=projection(1, 8192, 4096)
+    ).launches(fast_forward(channels=4, varlen=CU_SEQLENS)),
+    "decodes in place": update(256, 8192, vllm_pool(3, drafts=3), block_table).launches(
+        decode(columns=3, pool=LAST, one_token=1)
     ),
-    "vLLM: decodes in place, with the null block": (
-        vllm_decode(256, 8192, drafts=3),
-        decode(columns=3, pool=LAST, one_token=1),
+    "verifies drafts": vllm_drafts(64, 8192).launches(
+        fast_draft(width=4, pool=BY_COLUMN, windows=NO_WINDOWS)
     ),
-    "vLLM: verifies drafts": (
-        vllm_drafts(64, 8192),
-        fast_draft(width=4, pool=BY_COLUMN, windows=NO_WINDOWS),
+    "verifies drafts in its other layout": vllm_drafts(64, 8192, pool=contiguous_pool).launches(
+        fast_draft(pool=BY_ELEMENT)
     ),
-    "vLLM: verifies drafts in its other layout": (
-        vllm_drafts(64, 8192, pool=contiguous_pool),
-        fast_draft(pool=BY_ELEMENT),
+    "LFM2 verifies drafts": vllm_drafts(64, 2048, width=3).launches(
+        fast_draft(width=3, windows=NO_WINDOWS)
     ),
-    "vLLM: LFM2 verifies drafts": (
-        vllm_drafts(64, 2048, width=3),
-        fast_draft(width=3, windows=NO_WINDOWS),
+    "LFM3 verifies drafts": vllm_drafts(64, 2048, width=7).launches(
+        fast_draft(width=7, windows=NO_WINDOWS)
     ),
-    "vLLM: LFM3 verifies drafts": (
-        vllm_drafts(64, 2048, width=7),
-        fast_draft(width=7, windows=NO_WINDOWS),
+    "Kimi verifies drafts": vllm_drafts(64, 12288, weight_dtype=FLOAT).launches(
+        fast_draft(width=4, float32_filter=1, windows=NO_WINDOWS)
     ),
-    "vLLM: Kimi verifies drafts": (
-        vllm_drafts(64, 12288, weight_dtype=FLOAT),
-        fast_draft(width=4, float32_filter=1, windows=NO_WINDOWS),
+}
+SGLANG = {
+    "verifies a chain, with windows": sglang_drafts(64, 8192, sliding_windows).launches(
+        fast_draft(width=4, pool=AS_MATRIX, windows=SLIDING)
     ),
-    "SGLang: verifies a chain, with windows": (
-        sglang_drafts(64, 8192, sliding_windows),
-        fast_draft(width=4, pool=AS_MATRIX, windows=SLIDING),
+    "verifies an adaptive chain, with steps to spare": sglang_drafts(
+        64, 8192, partial(sliding_windows, spare=4)
+    ).launches(fast_draft(width=4, pool=AS_MATRIX, windows=SLIDING)),
+    "LFM2 verifies a chain": sglang_drafts(
+        64, 2048, partial(sliding_windows, history=2), width=3
+    ).launches(fast_draft(width=3, pool=AS_MATRIX, windows=SLIDING)),
+    "verifies a tree": sglang_drafts(64, 8192, contiguous_windows, tree=True).launches(
+        fast_draft(width=4, pool=AS_MATRIX, windows=ANY_WINDOWS)
     ),
-    "SGLang: verifies an adaptive chain, with steps to spare": (
-        sglang_drafts(64, 8192, partial(sliding_windows, spare=4)),
-        fast_draft(width=4, pool=AS_MATRIX, windows=SLIDING),
+    "Kimi verifies a tree": sglang_drafts(
+        64, 12288, transposed_windows, transposed_pool, tree=True, weight_dtype=FLOAT
+    ).launches(fast_draft(width=4, pool=BY_COLUMN, float32_filter=1)),
+    "prefills": prefill(4, 8192, 8192, contiguous_pool(3)).launches(
+        fast_forward(channels=4, varlen=CU_SEQLENS, stateless=0)
     ),
-    "SGLang: LFM2 verifies a chain": (
-        sglang_drafts(64, 2048, partial(sliding_windows, history=2), width=3),
-        fast_draft(width=3, pool=AS_MATRIX, windows=SLIDING),
+    "decodes": update(256, 8192, contiguous_pool(3), in_order).launches(
+        decode(columns=3, pool=FIRST, one_token=1)
     ),
-    "SGLang: verifies a tree": (
-        sglang_drafts(64, 8192, contiguous_windows, is_tree=True),
-        fast_draft(width=4, pool=AS_MATRIX, windows=ANY_WINDOWS),
+    "verifies 4 draft tokens": update(64, 8192, contiguous_pool(3), in_order, tokens=4).launches(
+        decode(columns=3, pool=FIRST, one_token=0)
     ),
-    "SGLang: Kimi verifies a tree": (
-        sglang_drafts(64, 12288, transposed_windows, transposed_pool, is_tree=True, dtype=FLOAT),
-        fast_draft(width=4, pool=BY_COLUMN, float32_filter=1),
+    "LFM2 decodes": update(64, 2048, contiguous_pool(2), in_order, width=3).launches(
+        decode(width=3, columns=2, pool=FIRST)
     ),
-    "SGLang: prefills": (
-        prefill(4, 8192, 8192, contiguous_pool(3)),
-        fast_forward(channels=4, varlen=CU_SEQLENS, stateless=0),
-    ),
-    "SGLang: decodes": (
-        update(256, 8192, contiguous_pool(3), slots=True),
-        decode(columns=3, pool=FIRST, one_token=1),
-    ),
-    "SGLang: verifies 4 draft tokens": (
-        update(64, 8192, contiguous_pool(3), tokens=4, slots=True),
-        decode(columns=3, pool=FIRST, one_token=0),
-    ),
-    "SGLang: LFM2 decodes": (
-        update(64, 2048, contiguous_pool(2), width=3, slots=True),
-        decode(width=3, columns=2, pool=FIRST),
-    ),
-    "SGLang: Kimi decodes": (
-        update(64, 12288, transposed_pool(3), slots=True, weight_dtype=FLOAT),
-        decode(pool=LAST, float32=FILTER),
+    "Kimi decodes": update(64, 12288, transposed_pool(3), in_order, weight_dtype=FLOAT).launches(
+        decode(pool=LAST, float32=FILTER)
     ),
 }
 
@@ -527,34 +387,34 @@ def fused_calls(fusion, channels, width):
     key, options = FUSION_KEYS[type(fusion).__name__], {"width": width, "fusion": fusion}
     is_wide = width > 4  # The fast kernels take no such filter with packed sequences.
 
-    def train(batch, **varlen):
-        size = batch, fusion.streams * channels, 8192 // batch
-        return conv(lambda: projection(*size), dout=same, **options, **varlen)
-
-    yield "trains", (train(2), fast_forward(fusion=key), fast_backward(fusion=key), SUM)
-    for name, varlen, make in (
-        ("seq_idx", SEQ_IDX, lambda: ids(8192)),
-        ("cu_seqlens", CU_SEQLENS, lambda: offsets(16, 8192)),
+    call = train(2, fusion.streams * channels, 4096, **options)
+    yield "trains", call.launches(fast_forward(fusion=key), fast_backward(fusion=key), SUM)
+    for name, varlen, boundaries in (
+        ("seq_idx", SEQ_IDX, ids(8192)),
+        ("cu_seqlens", CU_SEQLENS, offsets(16, 8192)),
     ):
         steps = fast_forward(varlen=varlen, fusion=key), fast_backward(varlen=varlen, fusion=key)
         if is_wide:
             masks, checks = ([MASKS], []) if varlen == SEQ_IDX else ([], [CHECK])
             steps = *masks, forward(fusion=key), *checks, *masks, backward(fusion=key)
-        yield f"trains with {name}", (train(1, **{name: make}), *steps, SUM)
+        call = train(1, fusion.streams * channels, 8192, **options, **{name: boundaries})
+        yield f"trains with {name}", call.launches(*steps, SUM)
 
-    for library, pool, saves_apart in (
-        ("transformers", contiguous_pool(width), True),
-        ("vLLM", vllm_pool(width - 1), False),
-        ("SGLang", contiguous_pool(width - 1), False),
+    for library, pool, slots, saves_apart in (
+        ("transformers", contiguous_pool(width), None, True),
+        ("vLLM", vllm_pool(width - 1), in_order, False),
+        ("SGLang", contiguous_pool(width - 1), in_order, False),
     ):
         main = (forward if is_wide else fast_forward)(fusion=key)
         steps = *[REPAIR] * (is_wide or saves_apart), main, *[SAVE] * saves_apart
-        yield f"prefills in {library}", (prefill(4, 8192, channels, pool, **options), *steps)
-        step = forward if is_wide and library == "SGLang" else decode
-        call = update(64, channels, pool, slots=library != "transformers", **options)
-        yield f"decodes in {library}", (call, step(fusion=key))
+        yield f"prefills in {library}", prefill(4, 8192, channels, pool, **options).launches(*steps)
+        step = (forward if is_wide and library == "SGLang" else decode)(fusion=key)
+        yield f"decodes in {library}", update(64, channels, pool, slots, **options).launches(step)
     if type(fusion).__name__ != "Residual":
-        yield "verifies drafts", (vllm_drafts(64, channels, **options), fast_draft(fusion=key))
+        yield (
+            "verifies drafts",
+            vllm_drafts(64, channels, **options).launches(fast_draft(fusion=key)),
+        )
 
 
 FUSED_CALLS = {
@@ -562,4 +422,10 @@ FUSED_CALLS = {
     for model, shape in REAL_MODELS.items()
     for what, pinned in fused_calls(*shape)
 }
-REAL_CALLS |= FUSED_CALLS
+LIBRARIES = {"transformers": TRANSFORMERS, "mamba_ssm": MAMBA_SSM, "fla": FLA, "Megatron": MEGATRON}
+LIBRARIES |= {"vLLM": VLLM, "SGLang": SGLANG}
+REAL_CALLS = {
+    f"{library}: {what}": pinned
+    for library, calls in LIBRARIES.items()
+    for what, pinned in calls.items()
+} | FUSED_CALLS

@@ -1,8 +1,10 @@
 """The case table. It runs on every backend, in the emulator and under the memory checkers.
 
-Each group sweeps what its name says, and draws the other options from a seeded generator.
+Each generator function is a group. It sweeps what its name says, and draws the other options from
+a seeded `Draw`.
 """
 
+import inspect
 import random
 from itertools import product
 
@@ -104,6 +106,19 @@ class Draw(random.Random):
         }
         shape = 1, channels, sum(lengths) + padding
         return Prefill(shape, layout, **self.common() | drawn | fixed)
+
+    def prefill_options(self):
+        """For the fast forward, whose tiles of 4, 8 or 16 tokens leave each sequence's head out."""
+        pools = [{}, {}, {"spare_columns": 1}, {"spare_columns": 5}, {"state_dtype": torch.float32}]
+        for pool, layout in product(pools, MAIN_LAYOUTS):
+            # A head lies across a border between tiles, and the padding slot covers a whole tile.
+            across = 15 - self.choice([0, 1]), 0, 1, 2, 38, 7, 1, 3, 0, 24
+            slots = self.sample(range(12), len(across))
+            slots[4] = slots[self.choice([1, 2, 5])] = -1
+            options = {"lengths": across, "slots": tuple(slots), "state_layout": layout}
+            resumed = tuple(self.choices([0, 1], k=len(across)))
+            options["resumed"] = self.choice([None, resumed, resumed])
+            yield sum(across) + self.choice([0, 2, 21]), {"spare_columns": 0} | options | pool
 
     def padding_slot(self, slots):
         """Options in which the padding of `slots` has a slot of its own, in the pool or past it."""
@@ -371,10 +386,7 @@ def channel_edges(draw):
 def layouts(draw):
     for layout in ALL_LAYOUTS:
         yield Conv((3, 16, 72), layout)
-        side = {
-            "side_layout": draw.choice(list(LAYOUTS)),
-            "state_layout": draw.choice(list(LAYOUTS)),
-        }
+        side = {name: draw.choice(list(LAYOUTS)) for name in ("side_layout", "state_layout")}
         yield draw.conv((2, 12, 45), layout, **side, **draw.filter())
         yield Conv((2, 16, 40), draw.choice(MAIN_LAYOUTS), dout_layout=layout)
         yield draw.update((3, 16, draw.choice([1, 3])), layout, **side)
@@ -384,19 +396,9 @@ def layouts(draw):
 
 def filters(draw):
     widths = [(width, 1) for width in (*range(1, 10), 16, 33, 256)]
-    dilated = [
-        (1, 5),
-        (2, 2),
-        (3, 7),
-        (4, 3),
-        (5, 4),
-        (8, 2),
-        (12, 3),
-        (2, 1024),
-        (5, 256),
-        (256, 4),
-    ]
-    for (width, dilation), layout in product(widths + dilated, MAIN_LAYOUTS):
+    dilated = [(1, 5), (2, 2), (3, 7), (4, 3), (5, 4), (8, 2), (12, 3)]
+    longest = [(2, 1024), (5, 256), (256, 4)]
+    for (width, dilation), layout in product(widths + dilated + longest, MAIN_LAYOUTS):
         length = (width - 1) * dilation + draw.choice([40, 67])
         yield draw.conv((2, 8, length), layout, width=width, dilation=dilation)
 
@@ -452,22 +454,9 @@ def varlen_batches(draw):
     yield draw.prefill(8, RAGGED[3], "cl", width=40, spare_columns=300)
 
 
-def prefill_options(draw):
-    """For the fast forward, whose tiles of 4, 8 or 16 tokens leave each sequence's head out."""
-    pools = [{}, {}, {"spare_columns": 1}, {"spare_columns": 5}, {"state_dtype": torch.float32}]
-    for pool, layout in product(pools, MAIN_LAYOUTS):
-        # A head lies across a border between tiles, and the padding slot covers a whole tile.
-        across = 15 - draw.choice([0, 1]), 0, 1, 2, 38, 7, 1, 3, 0, 24
-        slots = draw.sample(range(12), len(across))
-        slots[4] = slots[draw.choice([1, 2, 5])] = -1
-        options = {"lengths": across, "slots": tuple(slots), "state_layout": layout}
-        options["resumed"] = draw.choice([None, *[tuple(draw.choices([0, 1], k=len(across)))] * 2])
-        yield sum(across) + draw.choice([0, 2, 21]), {"spare_columns": 0} | options | pool
-
-
 def fast_prefills(draw):
     for width, channels in product((2, 3, 4), (8, 72)):
-        for length, options in prefill_options(draw):
+        for length, options in draw.prefill_options():
             layout = draw.choice(["cl", "cl_slice", "cl_by2"])
             yield Prefill((1, channels, length), layout, width=width, **draw.common() | options)
     ends = [(True, None), (False, "new"), (True, "new"), (True, "given"), (True, "aliased")]
@@ -487,7 +476,7 @@ def fast_prefills(draw):
 def wide_fast_prefills(draw):
     """LFM3's, whose history reaches across several short sequences."""
     for width in range(5, 9):
-        for length, options in prefill_options(draw):
+        for length, options in draw.prefill_options():
             options = draw.common() | options | {"dtype": draw.choice(DTYPES[:2])}
             yield Prefill((1, draw.choice([8, 72]), length), "cl", width=width, **options)
         for initial, final in [(False, None), (False, "new"), (True, "new"), (True, "aliased")]:
@@ -711,7 +700,7 @@ def fused_states(draw):
 
 def fused_prefills(draw):
     for kind, widths in (("gated", (2, 3, 4)), ("residual", (2, 3, 4)), ("heads", (3, 4))):
-        for length, options in prefill_options(draw):
+        for length, options in draw.prefill_options():
             lengths = options.pop("lengths")
             form = kind, draw.choice(widths)
             yield draw.fused_prefill(form, lengths, length - sum(lengths), **options)
@@ -966,56 +955,7 @@ def fused_drafts(draw):
 
 
 GROUPS = {
-    group.__name__: list(dict.fromkeys(group(Draw(group.__name__))))
-    for group in (
-        models,
-        tile_edges,
-        threads_with_many_tokens,
-        fast_channel_last,
-        transposed_dout,
-        packed_and_dilated,
-        few_taps_far_apart,
-        misaligned_ids,
-        misaligned_sequences,
-        states_like_x,
-        channel_first_states,
-        few_tokens,
-        channel_edges,
-        layouts,
-        filters,
-        short_chunks,
-        sequence_ids,
-        right_padding,
-        varlen_batches,
-        fast_prefills,
-        wide_fast_prefills,
-        types,
-        other_activations,
-        instantiations,
-        masked_instantiations,
-        updates,
-        fast_decodes,
-        general_decodes,
-        varlen_states,
-        empty,
-        fused_instantiations,
-        fused_training,
-        fused_packed,
-        fused_states,
-        fused_prefills,
-        fused_decodes,
-        fused_by_composition,
-        given_outputs,
-        in_place,
-        fused_given_outputs,
-        chain_drafts,
-        window_drafts,
-        sliding_drafts,
-        long_ragged_trees,
-        other_short_drafts,
-        general_drafts,
-        empty_drafts,
-        linked_drafts,
-        fused_drafts,
-    )
+    name: list(dict.fromkeys(group(Draw(name))))
+    for name, group in list(globals().items())
+    if inspect.isgeneratorfunction(group)
 }
