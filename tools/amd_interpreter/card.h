@@ -14,11 +14,9 @@ struct Card {
   // On RDNA, HIP's compute unit is a workgroup processor: a pair of what AMD's data sheets count.
   static constexpr int kSimdsPerUnit = 4;
 
-  std::string_view arch, name;
+  std::string_view arch;
   int generation;  // 9 is CDNA
-  int compute_units, clock_mhz;
-  int memory_clock_mhz, bus_bits;  // the clock is the memory controller's
-  int l2_kib;
+  int compute_units;
   int unit_lds_kib, block_lds_kib, lds_granule;
   int simd_registers, register_granule;  // vector registers for each lane
   bool last_first = false;               // the order of blocks, and of the waves in a block

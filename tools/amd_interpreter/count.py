@@ -36,41 +36,26 @@ def cost(call: Callable[[], Any], elements: int) -> tuple[Any, dict[str, float]]
     return result, counts | {"waves": main["waves"]}
 
 
-def convolution(
+def training(
     name: str,
     batch: int,
     channels: int,
     length: int,
     channel_last: bool = True,
-    sequence_length: int = 0,
-) -> Rows:
-    x = ones(batch, length, channels).mT if channel_last else ones(batch, channels, length)
-    inputs = [t.requires_grad_() for t in (x, ones(channels, WIDTH), ones(channels))]
-    ids = (torch.arange(length) // sequence_length).int()[None] if sequence_length else None
-    call = partial(kernel.causal_conv1d_fn, *inputs, seq_idx=ids, activation="silu")
-    out, forward = cost(call, x.numel())
-    yield f"{name} forward", forward
-    call = partial(torch.autograd.grad, out, inputs, torch.ones_like(out))
-    yield f"{name} backward", cost(call, x.numel())[1]
-
-
-def fused(
-    name: str,
-    fuse: Any,
-    channels: int,
-    slices: int = 1,
     width: int = WIDTH,
-    activation: str | None = "silu",
+    slices: int = 1,
+    **options: Any,
 ) -> Rows:
-    """An element is one of the convolution's."""
-    x = ones(4, 4096, slices * channels).mT
-    inputs, elements = [x.requires_grad_(), ones(channels, width)], x.numel() // slices
-    call = partial(kernel.causal_conv1d_fn, *inputs, activation=activation, fuse=fuse)
-    outs, forward = cost(call, elements)
+    """`x` has `slices` of the convolution's size. A fused call has no bias, as in its models."""
+    x_channels, elements = slices * channels, batch * channels * length
+    x = ones(batch, length, x_channels).mT if channel_last else ones(batch, x_channels, length)
+    bias = [] if "fuse" in options else [ones(channels)]
+    inputs = [tensor.requires_grad_() for tensor in (x, ones(channels, width), *bias)]
+    options.setdefault("activation", "silu")
+    outs, forward = cost(partial(kernel.causal_conv1d_fn, *inputs, **options), elements)
     yield f"{name} forward", forward
-    outs = outs if isinstance(outs, tuple) else (outs,)
-    call = partial(torch.autograd.grad, outs, x, [torch.ones_like(out) for out in outs])
-    yield f"{name} backward", cost(call, elements)[1]
+    douts = [torch.ones_like(out) for out in (outs if isinstance(outs, tuple) else [outs])]
+    yield f"{name} backward", cost(partial(torch.autograd.grad, outs, inputs, douts), elements)[1]
 
 
 def decode(name: str, batch: int, channels: int) -> Rows:
@@ -79,13 +64,15 @@ def decode(name: str, batch: int, channels: int) -> Rows:
     yield name, cost(partial(kernel.causal_conv1d_update, x, state, *filter, "silu"), x.numel())[1]
 
 
+IDS = (torch.arange(16384) // 683).int()[None]
 WORKLOADS = {
-    "Channel-last": partial(convolution, batch=4, channels=8192, length=4096),
-    "Packed": partial(convolution, batch=1, channels=8192, length=16384, sequence_length=683),
-    "Channel-first": partial(convolution, batch=8, channels=5120, length=2048, channel_last=False),
+    "Channel-last": partial(training, batch=4, channels=8192, length=4096),
+    "Packed": partial(training, batch=1, channels=8192, length=16384, seq_idx=IDS),
+    "Channel-first": partial(training, batch=8, channels=5120, length=2048, channel_last=False),
     "Decode": partial(decode, batch=1024, channels=8192),
 }
 QKV = kernel.Split((2048, 2048, 4096), l2norm=(128, 128, None))
+fused = partial(training, batch=4, length=4096)
 ON_REQUEST = {
     "Gated": partial(fused, fuse=kernel.Gated(), channels=2048, slices=3, width=3, activation=None),
     "Residual": partial(fused, fuse=kernel.Residual(), channels=4096),

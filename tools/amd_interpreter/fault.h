@@ -8,15 +8,8 @@ namespace amd {
 
 struct Fault : std::runtime_error {
   template <typename... Parts>
-  explicit Fault(const Parts&... parts) : runtime_error(join(parts...)) {}
-
- private:
-  template <typename... Parts>
-  static std::string join(const Parts&... parts) {
-    std::ostringstream text;
-    (text << ... << parts);
-    return text.str();
-  }
+  explicit Fault(const Parts&... parts)
+      : runtime_error((std::ostringstream() << ... << parts).str()) {}
 };
 
 }  // namespace amd

@@ -129,41 +129,10 @@ hipError_t hipLaunchKernel(const void* stub, dim3 grid, dim3 size, void** argume
   });
 }
 
-hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int) {
-  hipDeviceProp_t& p = *properties = {};
-  card().name.copy(p.name, sizeof(p.name) - 1);
-  std::snprintf(p.gcnArchName, sizeof(p.gcnArchName), "%s%s", card().arch.data(),
-                card().is_cdna() ? ":sramecc+:xnack-" : "");
-  p.major = card().generation;
-  p.minor = card().arch[card().arch.size() - 2] - '0';
-  p.warpSize = card().wave_size();
-  p.multiProcessorCount = card().compute_units;
-  p.clockRate = card().clock_mhz * 1000;
-  p.memoryClockRate = card().memory_clock_mhz * 1000;
-  p.memoryBusWidth = card().bus_bits;
-  p.l2CacheSize = card().l2_kib * 1024;
-  p.sharedMemPerBlock = card().block_lds_kib * 1024;
-  p.maxSharedMemoryPerMultiProcessor = p.sharedMemPerBlock;
-  p.maxThreadsPerBlock = 1024;
-  p.maxThreadsPerMultiProcessor = 2048;
-  return hipSuccess;
-}
-
-hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int device) {
-  hipDeviceProp_t p;
-  (void)hipGetDeviceProperties(&p, device);
+hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int) {
   const std::map<hipDeviceAttribute_t, int> values = {
-      {hipDeviceAttributeComputeCapabilityMajor, p.major},
-      {hipDeviceAttributeComputeCapabilityMinor, p.minor},
-      {hipDeviceAttributeWarpSize, p.warpSize},
-      {hipDeviceAttributeMultiprocessorCount, p.multiProcessorCount},
-      {hipDeviceAttributeClockRate, p.clockRate},
-      {hipDeviceAttributeMemoryClockRate, p.memoryClockRate},
-      {hipDeviceAttributeMemoryBusWidth, p.memoryBusWidth},
-      {hipDeviceAttributeL2CacheSize, p.l2CacheSize},
-      {hipDeviceAttributeMaxSharedMemoryPerBlock, p.sharedMemPerBlock},
-      {hipDeviceAttributeMaxSharedMemoryPerMultiprocessor, p.maxSharedMemoryPerMultiProcessor},
-      {hipDeviceAttributeMaxThreadsPerMultiProcessor, p.maxThreadsPerMultiProcessor},
+      {hipDeviceAttributeWarpSize, card().wave_size()},
+      {hipDeviceAttributeMultiprocessorCount, card().compute_units},
   };
   if (!values.contains(attribute)) return hipErrorNotSupported;
   *value = values.at(attribute);
