@@ -114,6 +114,8 @@ def headline_figures(card: str) -> Iterator[tuple[str, str, Callable[..., str], 
     # Without SGLang's chains, each engine has as many rows.
     engines = [row for row in rows_of(card, "engines") if row.floor and row.which != "chain"]
     models = [row for row in rows_of(card, "models") if row.which != "decode"]
+    encoders = [row for row in models if row.name in ("w2v-BERT", "VibeVoice")]
+    models = [row for row in models if row not in encoders]
     dao = "The Dao-AILab package"
 
     what = "The kernel: a geometric mean over forward, backward and decode"
@@ -130,6 +132,8 @@ def headline_figures(card: str) -> Iterator[tuple[str, str, Callable[..., str], 
     what = "Four layers of LFM2 or Qwen3.5 with `use_in`: prefill, second turn, training"
     yield what, "Stock transformers", span, speeds_over("stock", models)
     yield "", dao, span, speeds_over("Dao-AILab", models)
+    what = "The whole encoder of w2v-BERT or VibeVoice with `use_in`: forward, training"
+    yield what, "Stock transformers", span, speeds_over("stock", encoders)
 
 
 def headline() -> str:

@@ -1,7 +1,8 @@
 """transformers models with `use_in`, their stock convolution and the Dao-AILab package.
 
-Each model is four layers at full width, three of them with a convolution. It has random bfloat16
-weights and no output head. Without fla, Qwen3.5's recurrence runs in PyTorch and hides the rest.
+Each language model is four layers at full width, three of them with a convolution, and no output
+head. The speech encoders are whole. All have random bfloat16 weights. Without fla, Qwen3.5's
+recurrence runs in PyTorch and hides the rest.
 """
 
 import inspect
@@ -24,6 +25,7 @@ from ..timing import Timer, wait_for_gpu
 from .convolution import dao_package
 
 VOCABULARY = 1024
+FOUR_LAYERS = {"num_hidden_layers": 4, "vocab_size": VOCABULARY}
 SHAPES = {"cuda": (8, 2048), "cpu": (1, 256)}  # batch, length
 DECODE_STEPS = 16
 # How many turns of the full length are in the cache when each pass starts.
@@ -35,10 +37,12 @@ class Architecture(NamedTuple):
     class_name: str
     width: int
     settings: Callable[[int], dict[str, Any]]  # For a width.
+    audio: tuple[int, ...] = ()  # The shape of an encoder's input for 10 seconds.
 
 
 def lfm2(width: int) -> dict[str, Any]:
-    return {
+    return FOUR_LAYERS | {
+        "hidden_size": width,
         "intermediate_size": 6 * width,
         "num_attention_heads": width // 64,
         "num_key_value_heads": max(width // 256, 1),
@@ -48,7 +52,8 @@ def lfm2(width: int) -> dict[str, Any]:
 
 def qwen3_5(width: int) -> dict[str, Any]:
     heads = max(width // 256, 1)
-    return {
+    return FOUR_LAYERS | {
+        "hidden_size": width,
         "intermediate_size": 3 * width,
         "num_attention_heads": heads,
         "num_key_value_heads": max(heads // 4, 1),
@@ -58,9 +63,22 @@ def qwen3_5(width: int) -> dict[str, Any]:
     }
 
 
+def w2v_bert(width: int) -> dict[str, Any]:
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width}
+    return sizes | {"layerdrop": 0.0, "apply_spec_augment": False}  # Each step does the same work.
+
+
 MODELS = {
     "LFM2": Architecture("lfm2", "Lfm2Model", 2048, lfm2),
     "Qwen3.5": Architecture("qwen3_5", "Qwen3_5TextModel", 4096, qwen3_5),
+    "w2v-BERT": Architecture("wav2vec2_bert", "Wav2Vec2BertModel", 1024, w2v_bert, (500, 160)),
+    "VibeVoice": Architecture(
+        "vibevoice_acoustic_tokenizer",
+        "VibeVoiceAcousticTokenizerEncoderModel",
+        2048,
+        lambda width: {"num_filters": width // 64},
+        (1, 240_000),
+    ),
 }
 
 
@@ -81,17 +99,14 @@ def build(
     architecture: Architecture, device: str, package: ModuleType | None, kernel: ModuleType | None
 ) -> Any:
     """Transformers looks for the package as a model's module loads, so this loads it anew."""
-    folder, class_name, width, settings = architecture
+    folder, class_name, width, settings, _ = architecture
     module_name = f"transformers.models.{folder}.modeling_{folder}"
     sys.modules.pop(module_name, None)
     with installed_as("causal_conv1d", package):
         cls = getattr(import_module(module_name), class_name)
-    config = cls.config_class(
-        hidden_size=width, num_hidden_layers=4, vocab_size=VOCABULARY, **settings(width)
-    )
     torch.manual_seed(0)
     with torch.device(device):
-        model = cls(config).bfloat16()
+        model = cls(cls.config_class(**settings(width))).bfloat16()
     if kernel:
         kernel.use_in(model)
     return model
@@ -125,6 +140,16 @@ class Pass:
             self.infer(self.ids[:, :1] if self.which == "decode" else self.ids)
 
 
+class EncoderPass(Pass):
+    def __init__(self, model: Any, which: str, audio: Tensor) -> None:
+        self.model, self.which, self.ids = model.train(which == "training"), which, audio
+        self.steps, self.start = 1, None
+
+    @torch.no_grad()
+    def infer(self, audio: Tensor) -> None:
+        self.model(audio)
+
+
 def pass_timer(calls: Sequence[Pass]) -> Timer:
     """The wall clock of a step, until the GPU is done."""
     call = calls[0]
@@ -143,10 +168,11 @@ def pass_timer(calls: Sequence[Pass]) -> Timer:
 def contender(
     name: str, which: str, package: ModuleType | None, kernel: ModuleType | None, ids: Tensor
 ) -> Pass:
-    call = Pass(build(MODELS[name], ids.device.type, package, kernel), which, ids)
+    kind = EncoderPass if MODELS[name].audio else Pass
+    call = kind(build(MODELS[name], ids.device.type, package, kernel), which, ids)
     with mock.patch("torch.nn.functional.conv1d", wraps=torch.conv1d) as conv1d:
         call()  # Warms up, and catches a silent fall back to PyTorch.
-    count = conv1d.call_count
+    count = sum((each.kwargs.get("groups") or each.args[-1]) > 1 for each in conv1d.call_args_list)
     conv1d.reset_mock()  # It holds the tensors of each call.
     if bool(count) == bool(package or kernel):
         raise RuntimeError(f"PyTorch's convolution ran {count} times")
@@ -155,12 +181,15 @@ def contender(
 
 def cases(bench: Bench) -> Iterator[Case]:
     import_module("transformers").logging.set_verbosity_error()
-    draw = partial(torch.randint, VOCABULARY, SHAPES[bench.device])
-    for name in MODELS:
-        for which in EARLIER_TURNS:
+    shape = SHAPES[bench.device]
+    for name, (*_, audio) in MODELS.items():
+        draw: Any = partial(torch.randint, VOCABULARY, shape)
+        if audio:
+            draw = partial(torch.randn, shape[0], *audio, dtype=torch.bfloat16)
+        for which in ("forward", "training") if audio else EARLIER_TURNS:
             ours = partial(contender, name, which, None)
             peers = {"stock": partial(ours, None)}
-            if bench.on_gpu and dao_package():
+            if bench.on_gpu and dao_package() and not audio:
                 peers["Dao-AILab"] = partial(contender, name, which, dao_package(), None)
             is_training = which == "training"
             yield Case(name, which, draw, ours, peers, timer=pass_timer, tracks_memory=is_training)

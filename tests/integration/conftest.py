@@ -31,11 +31,11 @@ def nothing_else_installed(monkeypatch):
 
 @pytest.fixture
 def pair(kernel, device):
-    """A function that returns a stock model of transformers, and a copy after `use_in`."""
+    """A function that returns a stock model, given or by its name, and a copy after `use_in`."""
     from tiny_models import tiny_model  # The other libraries' tests need no transformers.
 
     def pair(name):
-        stock = tiny_model(name, device)
+        stock = tiny_model(name, device) if isinstance(name, str) else name.to(device)
         model = copy.deepcopy(stock)
         kernel.use_in(model)
         return stock, model

@@ -31,16 +31,13 @@ def tokens(device, length=11, rows=2):
 
 
 def train(model, ids, **options):
-    logits = model.train()(ids, **{"use_cache": False} | options)[0]
-    return {"logits": logits, **gradients(model, logits)}
+    return logits_and_gradients(model, model.train()(ids, **{"use_cache": False} | options)[0])
 
 
-def gradients(model, logits):
-    parameters = dict(model.named_parameters())
-    values = torch.autograd.grad(
-        logits.sin().sum(), list(parameters.values()), materialize_grads=True
-    )
-    return dict(zip(parameters, values, strict=True))
+def logits_and_gradients(model, logits, **inputs):
+    leaves = {name: each for name, each in model.named_parameters() if each.requires_grad} | inputs
+    values = torch.autograd.grad(logits.sin().sum(), [*leaves.values()], materialize_grads=True)
+    return {"logits": logits, **dict(zip(leaves, values, strict=True))}
 
 
 def marks_for(lengths, device, rows=1):
@@ -52,10 +49,6 @@ def marks_for(lengths, device, rows=1):
     marks = {"position_ids": positions.view(rows, -1), "seq_idx": ids.int().view(rows, -1)}
     marks |= {"cu_seq_lens_q": offsets, "cu_seqlens": offsets}
     return {name: mark.to(device) for name, mark in marks.items()}
-
-
-def logits_and_gradients(model, logits):
-    return {"logits": logits, **gradients(model, logits)}
 
 
 def one_at_a_time(model, ids, lengths=LENGTHS):

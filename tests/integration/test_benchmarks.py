@@ -77,11 +77,13 @@ def test_fused_layers_agree(bench):
 def test_models_run_with_and_without_the_kernel(bench, nothing_else_installed, monkeypatch):
     """A contender fails if PyTorch's convolution runs, or for the stock one if it doesn't."""
     tiny = {name: model._replace(width=64) for name, model in models.MODELS.items()}
+    for name, audio in {"w2v-BERT": (8, 160), "VibeVoice": (1, 3200)}.items():
+        tiny[name] = tiny[name]._replace(audio=audio)
     for name, value in {"MODELS": tiny, "SHAPES": {"cpu": (1, 8)}, "DECODE_STEPS": 1}.items():
         monkeypatch.setattr(models, name, value)
     monkeypatch.setattr(timing, "medians", partial(timing.medians, samples=1))
     found = contenders_of(models.cases(bench), bench)
-    assert found == {key: {"stock"} for key in ["prefill", "second turn", "decode", "training"]}
+    assert found == {key: {"stock"} for key in [*models.EARLIER_TURNS, "forward"]}
 
 
 def test_an_engine_needs_equal_states_and_close_outputs(bench, kernel, monkeypatch):

@@ -20,7 +20,7 @@ from model_runs import (
     assert_match,
     compile_forward,
     generate,
-    gradients,
+    logits_and_gradients,
     marks_for,
     one_at_a_time,
     tokens,
@@ -64,9 +64,7 @@ def test_returns_what_it_replaced_and_the_same_again(kernel, device):
         assert len(model.model.layers[0]._forward_pre_hooks) == 1
 
 
-def test_nothing_to_replace(kernel):
-    with pytest.raises(ValueError, match="model has nothing to replace: no module of this Seq"):
-        kernel.use_in(torch.nn.Sequential(torch.nn.Conv1d(4, 4, 4), kernel.CausalConv1d(4)))
+def test_a_name_is_no_model(kernel):
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got str"):
         kernel.use_in("LiquidAI/LFM2-350M")
 
@@ -210,7 +208,7 @@ def test_gradients_cross_turns(compiled, lengths, pair, device):
             torch.compiler.reset()
             block = torch.compile(block, fullgraph=True, backend="aot_eager")
         out = torch.cat([block(part, cache=cache) for part in x.split(lengths, 1)], 1)
-        return {"out": out, **gradients(model, out)}
+        return logits_and_gradients(model, out)
 
     stock, model = pair("lfm2")
     assert_match(run(model), run(stock))

@@ -10,12 +10,15 @@ from pathlib import Path
 import torch
 import transformers
 
-# The folder of each model that calls the convolution.
-EVERY_MODEL = sorted(
-    path.parent.name
-    for path in Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
-    if re.search(rb"\bcausal_conv1d_(forward|fn)\(", path.read_bytes())
-)
+
+def _search(pattern):
+    files = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
+    return sorted(path.parent.name for path in files if re.search(pattern, path.read_bytes()))
+
+
+# The folder of each model that calls the convolution, and of each other with a grouped nn.Conv1d.
+EVERY_MODEL = _search(rb"causal_conv1d_(forward|fn)\(")
+GROUPED = set(_search(rb"Conv1d\((?:[^()]|\([^()]*\))*groups=")) - set(EVERY_MODEL)
 
 # A model takes those that its configuration has.
 SETTINGS = {
@@ -33,15 +36,19 @@ SETTINGS = {
         1: "n_group topk_group n_groups first_k_dense_replace num_dense_layers",
         2: """num_hidden_layers num_attention_heads num_key_value_heads swa_num_attention_heads
             swa_num_key_value_heads linear_num_heads linear_num_key_heads linear_num_value_heads
-            num_experts num_local_experts n_routed_experts num_experts_per_tok hc_count hc_mult""",
+            num_experts num_local_experts n_routed_experts num_experts_per_tok hc_count hc_mult
+            conf_num_hidden_layers speech_encoder_layers num_layers num_blocks""",
         4: "num_heads mamba_n_heads mamba_num_heads",
         8: """state_size ssm_state_size mamba_d_state chunk_size mamba_chunk_size hc_lowrank
-            linear_head_dim linear_key_head_dim linear_value_head_dim""",
+            linear_head_dim linear_key_head_dim linear_value_head_dim context_size decoder_dim
+            subsampling_conv_channels nemo_conv_channels""",
         16: """head_dim swa_head_dim mamba_head_dim v_head_dim qk_nope_head_dim index_head_dim
             indexer_head_dim kv_lora_rank q_lora_rank moe_intermediate_size
-            shared_intermediate_size shared_expert_intermediate_size""",
+            shared_intermediate_size shared_expert_intermediate_size
+            num_mel_bins input_feat_size input_dim input_size feature_projection_input_dim""",
         24: "index_n_heads indexer_n_heads",  # With few, a top-k has ties, which look like leaks.
-        32: "hidden_size intermediate_size",
+        32: """hidden_size intermediate_size hidden_dim ext_pw_out_channel
+            depthwise_separable_out_channel speech_encoder_intermediate_size""",
     }.items()
     for name in names.split()
 }
@@ -75,8 +82,15 @@ OWN_SETTINGS = {
     "qwen4": QWEN4,
     "qwen4_exp": QWEN4 | DILATED,
     "qwen4_moe": QWEN4 | DILATED,
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "zamba": ZAMBA,
     "zamba2": ZAMBA,
+    "zaya": {"num_experts_per_tok": 1},
+    "fun_asr_nano": {"num_timestamp_prediction_layers": 1},
+    "gemma4": {"subsampling_conv_channels": [16, 4]},
+    "muse_spark": ONE_LAYER | {"patch_sizes": [2], "hidden_sizes": [8], "depths": [1]},
+    "qwen3_omni_moe": {"upsample_rates": (2,), "num_quantizers": 2},
+    "vibevoice_acoustic_tokenizer": {"downsampling_ratios": [2], "depths": [1, 1]},
 }
 
 
@@ -110,34 +124,55 @@ TOWER = {"image_token_id": IMAGE_TOKEN, "insert_layer_id": 0} | {
     for name in names.split()
 }
 
+# The models that call a causal depthwise nn.Conv1d: the tested class, and its input's shape.
+DIRECT = {
+    "fun_asr_nano": ("Encoder", (2, 9, 112)),
+    "gemma3n": ("AudioEncoder", (2, 40, 16)),
+    "gemma4": ("AudioModel", (2, 40, 16)),
+    "granite_speech": ("CTCEncoder", (2, 16, 16)),
+    "granite_speech_plus": ("CTCEncoder", (2, 16, 16)),
+    "muse_spark": ("AudioModel", (2, 24)),
+    "nemotron_asr_streaming": ("Encoder", (2, 40, 16)),
+    "phi4_multimodal": ("AudioModel", (2, 40, 16)),
+    "qwen3_omni_moe": ("Code2Wav", None),
+    "recurrent_gemma": ("ForCausalLM", None),
+    "seamless_m4t_v2": ("SpeechEncoder", (2, 40, 16)),
+    "vibevoice_acoustic_tokenizer": ("EncoderModel", (2, 1, 24)),
+    "wav2vec2_bert": ("BertModel", (2, 40, 16)),
+    "zaya": ("ForCausalLM", None),
+}
 
-def _config(cls, common, **settings):
+
+def config_of(cls, common=SETTINGS, **settings):
     fields = {field.name for field in dataclasses.fields(cls)}
     return cls(**{name: value for name, value in common.items() if name in fields} | settings)
 
 
 def _with_towers(cls, text_config):
     towers = {
-        name: _config(type(default), TOWER)
+        name: config_of(type(default), TOWER)
         for name in cls.sub_configs.keys() - {"text_config"}
         if (default := getattr(cls(), name)) is not None
     }
-    return _config(cls, TOWER, text_config=text_config, **towers)
+    return config_of(cls, TOWER, text_config=text_config, **towers)
 
 
 def _model_class(name, kinds):
     module = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
-    return getattr(module, next(n for kind in kinds for n in module.__all__ if n.endswith(kind)))
+    own = [each for each in vars(module) if each.lower().startswith(name[:3])]
+    return getattr(module, next(each for kind in kinds for each in own if each.endswith(kind)))
 
 
 def new_model(name, **settings):
     """`name` is a folder of transformers, or "multimodal " and a key of `MULTIMODAL`."""
     folder = name.removeprefix("multimodal ")
     text = folder if folder == name else MULTIMODAL[folder]
-    cls = _model_class(text, ("ForCausalLM", "ForConditionalGeneration", "DecoderModel"))
-    settings = OWN_SETTINGS.get(text, HYBRID) | {"experts_implementation": "batched_mm"} | settings
+    kinds = ("ForCausalLM", "ForConditionalGeneration", "DecoderModel")
+    cls = _model_class(text, DIRECT[text][:1] if text in DIRECT else kinds)
+    own = OWN_SETTINGS.get(text, {} if text in DIRECT else HYBRID)
+    settings = own | {"experts_implementation": "batched_mm"} | settings
     config_class = cls.config_class.sub_configs.get("text_config", cls.config_class)
-    config = _config(config_class, SETTINGS, **settings)
+    config = config_of(config_class, **settings)
     if folder != name:
         cls = _model_class(folder, ("ForConditionalGeneration", "Reasoning_V3"))
     if not isinstance(config, cls.config_class):

@@ -60,6 +60,13 @@ class _Table(dict[torch.device, Backend]):
 BACKENDS = _Table()
 
 
+def is_native(device: torch.device) -> bool:
+    return device.type in ("cpu", "cuda") and isinstance(BACKENDS[device], native.NativeBackend)
+
+
+is_native._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def backend_for(device: torch.device | str | int, dtype: torch.dtype = torch.float32) -> str:
     """Tells which backend serves tensors on `device`.
 

@@ -91,7 +91,7 @@ class _Call:
         self.backbone, self.given, self.tokens = backbone, given, tokens
         self.blocks, self.has_cache = model._convolving_blocks, self.has(*_CACHES)
         self.config = getattr(model.config, "text_config", model.config)
-        self.is_outer = self.config is not model.config
+        self.is_outer = self.config is not model.config and bool(self.blocks)
         self.is_right: Tensor | None = None  # What `traced` asserts.
         is_checkpointed = getattr(model, "gradient_checkpointing", False) and model.training
         may_cache = "use_cache" in backbone.parameters
@@ -107,7 +107,7 @@ class _Call:
         config, name, (rows, length) = self.config, self.backbone.cls.__name__, self.tokens.shape
         if self.has_cache or self.given.get("use_cache"):
             return "a cache would join packed samples: pass neither a cache nor use_cache=True"
-        if not self.backbone.is_known:
+        if not (self.backbone.is_known and self.blocks):
             return f"use_in doesn't know how this version of {name} mixes tokens: don't pack"
         if any(hasattr(block, "_kernel_repo") for block in self.blocks):
             return f"a hub kernel replaces whole blocks of {name}: to pack, pass use_kernels=False"

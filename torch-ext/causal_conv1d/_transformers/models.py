@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from .. import _conv1d
 from .._core.checks import ArgumentError
 from . import packing
 from .backbones import WITHOUT_KEYWORDS, Backbone, is_older_than
@@ -15,7 +16,7 @@ from .blocks import BUILD, FUNCTIONS, Block, file_of
 
 
 def use_in(model: nn.Module) -> dict[str, tuple[str, ...]]:
-    """Makes a transformers model run on this kernel, and keep the samples of a packed batch apart.
+    """Makes a model run on this kernel, and keep the samples of a packed batch apart.
 
     It changes no parameter, no other kernel and no other model. A second call changes nothing.
 
@@ -24,23 +25,23 @@ def use_in(model: nn.Module) -> dict[str, tuple[str, ...]]:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    if is_older_than(5, 25):  # The first with causal_conv1d_forward.
-        version = sys.modules["transformers"].__version__
-        raise ArgumentError(f"use_in needs transformers 5.25 or later, got {version}")
     modules: dict[str, Any] = dict(model.named_modules())
     blocks = {name: each for name, module in modules.items() if (each := _function_of(module))}
-    if not blocks:
+    convs = [name for name in modules if _is_called_directly(modules, name)]
+    backbones = _backbones(modules, blocks, convs)
+    if (blocks or backbones) and is_older_than(5, 25):  # The first with causal_conv1d_forward.
+        version = sys.modules["transformers"].__version__
+        raise ArgumentError(f"use_in needs transformers 5.25 or later, got {version}")
+    if not (blocks or convs):
         raise ArgumentError(
-            f"model has nothing to replace: no module of this {type(model).__name__} calls "
-            "transformers' causal_conv1d_forward or causal_conv1d_fn"
+            f"model has nothing to replace: no module of this {type(model).__name__} is a causal "
+            "depthwise nn.Conv1d, or calls transformers' causal_conv1d_forward or causal_conv1d_fn"
         )
-    backbones: dict[str, list[nn.Module]] = {}
-    for name in blocks:
-        for outer in _backbones_around(modules, name):
-            backbones.setdefault(outer, []).append(modules[name])
     for name in (*blocks, *backbones):
         _check_unwrapped(name, modules[name])
 
+    for name in convs:
+        _conv1d.convert(modules[name])
     for name, function in blocks.items():
         _change_class(modules[name], Block, function)
         for child in modules[name].children():
@@ -57,13 +58,22 @@ def use_in(model: nn.Module) -> dict[str, tuple[str, ...]]:
                 del modules[name]._forward_pre_hooks[key]
                 modules[name]._forward_pre_hooks_with_kwargs.pop(key, None)
     served = (name for name in blocks if not hasattr(modules[name], "_kernel_repo"))
-    return {name: (each,) for name in served if (each := modules[name]._causal_conv1d.replaced)}
+    replaced = {name: modules[name]._causal_conv1d.replaced for name in served}
+    replaced |= dict.fromkeys(convs, "Conv1d._conv_forward")
+    return {name: (each,) for name, each in replaced.items() if each}
 
 
 def _function_of(module: nn.Module) -> str | None:
     """What a module convolves with, among the functions that it lists for `kernels`."""
     name = next((n for n in FUNCTIONS if n in vars(module).get("_kernel_funcs", ())), None)
     return name if name not in FUNCTIONS[:2] or file_of(type(module), name) else None
+
+
+def _is_called_directly(modules: dict[str, Any], name: str) -> bool:
+    """A block only reads the weight of its `nn.Conv1d`."""
+    listed = (vars(modules[outer]).get("_kernel_funcs", ()) for outer in _around(modules, name))
+    is_causal = _conv1d.is_convertible(modules[name])
+    return is_causal and not any(each in FUNCTIONS for names in listed for each in names)
 
 
 def _around(modules: dict[str, Any], name: str) -> list[str]:
@@ -81,6 +91,27 @@ def _backbones_around(modules: dict[str, Any], name: str) -> list[str]:
         if modules[outer].config.model_type in WITHOUT_KEYWORDS
         or "create_causal_mask" in inspect.unwrap(type(modules[outer]).forward).__code__.co_names
     ]
+
+
+def _backbones(modules: dict[str, Any], blocks: Any, convs: list[str]) -> dict[str, list[Any]]:
+    """The models that look for packed samples, and their blocks. One with none refuses them."""
+    backbones: dict[str, list[Any]] = {}
+    for name in blocks:
+        for outer in _backbones_around(modules, name):
+            backbones.setdefault(outer, []).append(modules[name])
+    # No boundaries reach an `nn.Conv1d`, and a language model beside an audio tower is untested.
+    backbones |= {outer: [] for n in convs for outer in _around(modules, n) if outer in backbones}
+    around_blocks = {outer for name in blocks for outer in _around(modules, name)}
+    for name, module in modules.items() if convs else ():
+        is_base = hasattr(type(module), "base_model_prefix") and module.base_model is module
+        is_covered = name in around_blocks or backbones.keys() & _around(modules, name)
+        if (
+            is_base
+            and not is_covered
+            and "input_ids" in inspect.signature(module.forward).parameters
+        ):
+            backbones[name] = []
+    return backbones
 
 
 def _check_unwrapped(name: str, module: nn.Module) -> None:
