@@ -27,18 +27,22 @@ FAMILIES = {
 }
 
 
-def find_nvcc() -> Path:
+def find_in_toolkit(name: str, package: str) -> Path:
     for variable in ("CUDA_HOME", "CUDA_PATH"):
-        if (home := os.environ.get(variable)) and (Path(home) / "bin/nvcc").exists():
-            return Path(home) / "bin/nvcc"
-    from_pypi = [path for folder in sys.path for path in Path(folder).glob("nvidia/cu*/bin/nvcc")]
-    for candidate in ("nvcc", "/usr/local/cuda/bin/nvcc", *from_pypi):
+        if (home := os.environ.get(variable)) and Path(home, "bin", name).exists():
+            return Path(home, "bin", name)
+    from_pypi = [path for each in sys.path for path in Path(each).glob(f"nvidia/cu*/bin/{name}")]
+    for candidate in (name, f"/usr/local/cuda/bin/{name}", *from_pypi):
         if found := shutil.which(str(candidate)):
             return Path(found)
     raise MissingToolchain(
-        "no nvcc: install the CUDA toolkit, set CUDA_HOME, or for CUDA 13 run\n"
-        "  pip install 'cuda-toolkit[nvcc,crt,nvvm,cudart,cccl]==13.0.*'"
+        f"no {name}: install the CUDA toolkit, set CUDA_HOME, or for CUDA 13 run\n"
+        f"  pip install '{package}'"
     )
+
+
+def find_nvcc() -> Path:
+    return find_in_toolkit("nvcc", "cuda-toolkit[nvcc,crt,nvvm,cudart,cccl]==13.0.*")
 
 
 def capabilities_of(nvcc: Path) -> list[str]:

@@ -4,10 +4,11 @@ import subprocess
 
 import pytest
 
-from buildlib import MissingToolchain
+from buildlib import BuildError, MissingToolchain
 from buildlib.cuda import find_nvcc
 from tools.check_registers import faults
 from tools.ptxas import Usage, parse
+from tools.sass.warps import Warps
 
 SOURCE = """
 namespace planted {
@@ -49,3 +50,13 @@ def test_planted_faults(tmp_path):
 @pytest.mark.parametrize(("registers", "blocks"), [(32, 16), (33, 12), (168, 3), (169, 2)])
 def test_registers_limit_the_blocks(registers, blocks):
     assert Usage("", registers, 0, 0).blocks_per_sm() == blocks
+
+
+def test_a_warp_issues_what_any_of_its_threads_needs():
+    code = ["S2R R0, SR_TID.X", "IADD3 R0, R0, -0x1, RZ", "ISETP.GT.AND P0, PT, R0, RZ, PT"]
+    code += ["@P0 BRA `(.L1)", "BSYNC B0", "EXIT"]
+    listing = "".join(f".L{i}:\n/*{i}0*/ {text} ;\n" for i, text in enumerate(code))
+    turns = 31 + 63 + 95 + 127  # of each warp's last thread
+    assert list(Warps([0], b"", []).run(listing).values()) == [4, turns, turns, turns, 4, 4]
+    with pytest.raises(BuildError, match="lacks I2F"):
+        Warps([0], b"", []).run(listing.replace("IADD3", "I2F"))
