@@ -6,19 +6,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from support.calls import ERRORS, NAMES, POOL_NAMES, valid_call
 from support.fusions import SMALL, UNFUSED
-from support.memory import Memory
+from support.memory import Memory, freed
 
 pytestmark = [pytest.mark.kernels_ci, pytest.mark.no_launch]
 
 
 def zeros(*shape):
     return lambda old: old.new_zeros(shape)
-
-
-def freed(tensor, offset=0):
-    tensor = tensor.new_empty(offset + tensor.numel())[offset:].view(tensor.shape)
-    tensor.untyped_storage().resize_(0)
-    return tensor
 
 
 # The call, the argument, its wrong value or how to make it, and what else the message must hold.
@@ -79,13 +73,6 @@ FAULTS = [
 ]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_the_unspoiled_call_is_valid(kernel, target, name):
-    function, arguments = valid_call(kernel, Memory(target.device), name)
-    result = function(**arguments)
-    assert (result[0] if isinstance(result, tuple) else result).isfinite().all()
-
-
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
 @pytest.mark.parametrize(
     ("name", "argument", "wrong", "words"), FAULTS, ids=[f"{a}-{b}" for a, b, *_ in FAULTS]
@@ -109,16 +96,14 @@ def test_an_unknown_activation(kernel, device, name, activation):
         function(**arguments | {"activation": activation})
 
 
-def test_a_pool_with_too_few_slots(kernel, target):
-    update, arguments = valid_call(kernel, Memory(target.device), "update")
-    with pytest.raises(ERRORS, match=r"conv_state.*2.*1"):
-        update(arguments["x"], arguments["conv_state"][:1], arguments["weight"])
-
-
-def test_windows_with_too_few_rows(kernel, target):
-    draft, arguments = valid_call(kernel, Memory(target.device), "draft")
-    with pytest.raises(ERRORS, match=r"windows.*2.*1"):
-        draft(**arguments | {"windows": arguments["windows"][:1], "window_indices": None})
+@pytest.mark.parametrize(
+    ("name", "argument", "indices"),
+    [("update", "conv_state", "conv_state_indices"), ("draft", "windows", "window_indices")],
+)
+def test_without_indices_each_sequence_needs_a_row(kernel, target, name, argument, indices):
+    function, arguments = valid_call(kernel, Memory(target.device), name)
+    with pytest.raises(ERRORS, match=rf"{argument}.*2.*1"):
+        function(**arguments | {argument: arguments[argument][:1], indices: None})
 
 
 @pytest.mark.parametrize("moved", ["x", "conv_state"])

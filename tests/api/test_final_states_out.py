@@ -8,51 +8,59 @@ import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from support import oracle
+from support.graphs import compiled
 from support.memory import Memory
 from support.oracle import assert_close, assert_same, exact
 
 
+def exact_dweight(x, weight, states):
+    leaf = exact(weight).requires_grad_()
+    out, _ = oracle.conv(exact(x), leaf, initial_states=exact(states), activation="silu")
+    return torch.autograd.grad(out.sum(), leaf)
+
+
+def compiled_if(is_compiled, function):
+    torch.compiler.reset()
+    return compiled(function) if is_compiled else function
+
+
 @pytest.fixture
 def inputs(device):
-    """x, weight and initial states, and the float64 final states and gradient of the weight."""
-    memory = Memory(device)
-    x, weight, states = (
-        memory.randn(shape, torch.float32) for shape in ((2, 8, 2), (8, 4), (2, 8, 3))
-    )
-    leaf = exact(weight).requires_grad_()
-    out, final = oracle.conv(exact(x), leaf, initial_states=exact(states), activation="silu")
-    return x, weight.requires_grad_(), states, final, torch.autograd.grad(out.sum(), leaf)[0]
+    """x, weight and initial states, and the final states that they give."""
+    memory, shapes = Memory(device), ((2, 8, 2), (8, 4), (2, 8, 3))
+    x, weight, states = (memory.randn(shape, torch.float32) for shape in shapes)
+    return x, weight.requires_grad_(), states, torch.cat([states, x], 2)[..., -3:]
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
 @pytest.mark.parametrize("is_learned", [False, True])
 def test_it_may_be_the_initial_states(kernel, inputs, is_compiled, is_learned):
-    x, weight, states, final, dweight = inputs
+    x, weight, states, final = inputs
+    dweight = exact_dweight(x, weight, states)
 
     def step(states):
         return kernel.causal_conv1d_fn(x, weight, None, None, states, True, states, "silu")
 
-    if is_compiled:
-        torch.compiler.reset()
-        step = torch.compile(step, fullgraph=True, backend="aot_eager")
-    out, returned = step(states.requires_grad_(is_learned))
+    out, returned = compiled_if(is_compiled, step)(states.requires_grad_(is_learned))
     assert_same(states, final, "final_states_out")
     assert_same(returned, final, "final_states")
     assert_close(torch.autograd.grad(out.sum(), weight)[0], dweight, "dweight")
 
 
-def test_it_may_serve_one_training_step_after_another(kernel, inputs):
-    x, weight, buffer, _, _ = inputs
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_it_may_serve_one_training_step_after_another(kernel, inputs, is_transposed):
+    x, weight, states, _ = inputs
+    buffer = x.new_zeros(2, 3, 8).mT if is_transposed else states
     x.requires_grad_()
     for _ in range(2):
         _, final = kernel.causal_conv1d_fn(x * x, weight, None, None, None, True, buffer)
         final.sum().backward()
-    assert final is buffer
+        assert final is buffer
     assert_close(x.grad, 4 * exact(x), "dx")
 
 
 def test_batched_gradients_reach_it(kernel, inputs):
-    x, weight, states, _, _ = inputs
+    x, weight, states, _ = inputs
 
     def conv(x, states):
         return kernel.causal_conv1d_fn(x, weight, None, None, states, True, states.detach() * 0)
@@ -62,9 +70,7 @@ def test_batched_gradients_reach_it(kernel, inputs):
 
     got = torch.autograd.functional.jacobian(conv, (x, states), vectorize=True)
     wanted = torch.autograd.functional.jacobian(meaning, (exact(x), exact(states)))
-    for got_row, wanted_row in zip(got, wanted, strict=True):
-        for block, want in zip(got_row, wanted_row, strict=True):
-            assert_close(block, want, "a block of the Jacobian")
+    assert_close(got, wanted, "the Jacobian")
 
 
 # Each makes a (2, 8, 3) buffer in a (2, 2, 8, 3) cache.
@@ -78,15 +84,10 @@ PARTS = {
 SEALED = ["unbind", "chunk", "no_grad"]
 
 
-def compiled_if(is_compiled, function):
-    torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, backend="aot_eager") if is_compiled else function
-
-
 @pytest.mark.parametrize("is_compiled", [False, True])
 @pytest.mark.parametrize("part", PARTS)
 def test_part_of_a_cache_leaves_the_cache_out_of_the_graph(kernel, inputs, part, is_compiled):
-    x, weight, states, want, _ = inputs
+    x, weight, states, want = inputs
     cache = x.new_zeros(2, 2, 8, 3)
     buffer, conv = PARTS[part](cache), compiled_if(is_compiled, kernel.causal_conv1d_fn)
     x.requires_grad_()
@@ -97,16 +98,6 @@ def test_part_of_a_cache_leaves_the_cache_out_of_the_graph(kernel, inputs, part,
     assert is_compiled or (final.data_ptr(), final.stride()) == (buffer.data_ptr(), buffer.stride())
     assert_same(buffer, want, "final_states_out")
     assert_same(final, want, "final_states")
-    assert_close(x.grad, 4 * exact(x), "dx")
-
-
-def test_a_transposed_buffer_is_returned_step_after_step(kernel, inputs):
-    x, weight, *_ = inputs
-    buffer = x.requires_grad_().new_zeros(2, 3, 8).mT
-    for _ in range(2):
-        _, final = kernel.causal_conv1d_fn(x * x, weight, None, None, None, True, buffer)
-        final.sum().backward()
-        assert final is buffer
     assert_close(x.grad, 4 * exact(x), "dx")
 
 
@@ -130,15 +121,13 @@ def test_gradients_cross_chunks_that_share_a_buffer(kernel, inputs, part, is_com
 
 @pytest.mark.parametrize("is_view", [False, True])
 def test_detaching_a_shared_buffer_truncates_the_gradient(kernel, inputs, is_view):
-    x, weight, states, final, _ = inputs
+    x, weight, states, final = inputs
     buffer = torch.stack((states, states))[1] if is_view else states
     for _ in range(2):
         out, _ = kernel.causal_conv1d_fn(x, weight, None, None, buffer, True, buffer, "silu")
         (dweight,) = torch.autograd.grad(out.sum(), weight)
         buffer = buffer.detach()
-    leaf = exact(weight).requires_grad_()
-    want, _ = oracle.conv(exact(x), leaf, initial_states=final, activation="silu")
-    assert_close(dweight, torch.autograd.grad(want.sum(), leaf)[0], "dweight")
+    assert_close(dweight, exact_dweight(x, weight, final), "dweight")
 
 
 @pytest.mark.parametrize("part", PARTS)
@@ -159,7 +148,7 @@ def test_a_cache_with_a_gradient_keeps_a_true_history(kernel, inputs, part):
 
 
 def test_a_view_is_exported_with_a_dynamic_length(kernel, inputs):
-    x, weight, states, final, _ = inputs
+    x, weight, states, final = inputs
 
     class Step(torch.nn.Module):
         def forward(self, x, weight, buffer):
@@ -206,12 +195,12 @@ class TestUnderCheckpoint:
 
     @pytest.mark.parametrize("way", ["new", "separate", "cloned"])
     def test_intact_initial_states_give_right_gradients(self, dweight_of, inputs, way):
-        x, weight, states, _, _ = inputs
-        buffer, leaf = torch.empty_like(states), exact(weight).requires_grad_()
+        x, weight, states, _ = inputs
+        buffer = torch.empty_like(states)
         ways = {
             "new": lambda: (states, None),
             "separate": lambda: (states, buffer),
             "cloned": lambda: (states.clone(),) * 2,
         }
-        out, _ = oracle.conv(torch.ones_like(exact(x)), leaf, None, None, exact(states), "silu")
-        assert_close(dweight_of(ways[way]), torch.autograd.grad(out.sum(), leaf)[0], "dweight")
+        want = exact_dweight(torch.ones_like(x), weight, states)
+        assert_close(dweight_of(ways[way]), want, "dweight")

@@ -15,7 +15,6 @@ CHANNELS = 8
 
 @pytest.fixture(params=["unfused", "Gated", "Residual", "Split"])
 def fuse(request, kernel):
-    torch.manual_seed(0)
     if request.param == "Split":
         return kernel.Split((2, 6))
     return None if request.param == "unfused" else getattr(kernel, request.param)()
@@ -99,8 +98,7 @@ def test_the_output_has_gradients_and_the_state_has_none(kernel, device, compile
         want, after = oracle.conv(x64.mT, weight[:, 0], bias, None, before, "silu")
         assert torch.equal(exact(state), after)
         wanted = want.mT, *torch.autograd.grad(want.sum(), (x64, weight, bias))
-        for got, want in zip((out, *torch.autograd.grad(out.sum(), leaves)), wanted, strict=True):
-            assert_close(got, want)
+        assert_close((out, *torch.autograd.grad(out.sum(), leaves)), wanted)
 
 
 @pytest.mark.parametrize("length", [1, 5])
@@ -200,15 +198,12 @@ def test_bad_options(kernel, options, error, message):
         kernel.CausalConv1d(**{"channels": CHANNELS} | options)
 
 
-def test_a_fusion_of_another_copy_of_the_package(kernel):
+def test_a_fusion_that_does_not_suit_the_module(kernel):
+    with pytest.raises(ValueError, match=r"fuse must add up to the 8 channels, got \(2, 2\)"):
+        kernel.CausalConv1d(CHANNELS, fuse=kernel.Split((2, 2)))
     foreign = type("Gated", (), {"__module__": "another_copy._fusions"})
     with pytest.raises(TypeError, match=r"same pip package or hub kernel.* of another_copy"):
         kernel.CausalConv1d(CHANNELS, fuse=foreign())
-
-
-def test_a_split_must_cover_the_channels(kernel):
-    with pytest.raises(ValueError, match=r"fuse must add up to the 8 channels, got \(2, 2\)"):
-        kernel.CausalConv1d(CHANNELS, fuse=kernel.Split((2, 2)))
 
 
 def test_the_batch_of_a_new_state(kernel):

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from support.calls import ERRORS, POOL_NAMES, valid_call
 from support.fusions import UNFUSED, Gated, Residual, Split
-from support.memory import Memory
+from support.memory import Memory, freed
 from support.oracle import assert_same
 
 pytestmark = pytest.mark.parametrize("name", POOL_NAMES)
@@ -54,14 +54,12 @@ def call(kernel, target, name):
 def test_a_wrong_out(call, fusion):
     _, arguments, refuses = call(fusion)
     out = arguments["out"]
-    freed = out.clone()
-    freed.untyped_storage().resize_(0)
     refuses(r"^out .*8, 12\).*8, 11\)", out=out[..., :11])
     refuses(r"^out .*8, 12\)", out=out[..., 0])
     refuses("^out .*bfloat16.*float32", out=out.float())
     refuses("^out .*meta", out=out.to("meta"))
     refuses("^out .*overlap", out=out[..., :1].expand_as(out))
-    refuses("^out .*freed", out=freed)
+    refuses("^out .*freed", out=freed(out))
     refuses("^out .*tensor.*tuple", TypeError, out=(out,))
 
 
@@ -75,6 +73,7 @@ def test_a_wrong_out_for_a_split(call):
         refuses("^out .*each", out=parts)
     refuses(r"^out .*4, 12\).*3, 12\)", out=(q, k[:, :3]))
     refuses("^out .*overlap x", out=(arguments["x"][:, :4], k))
+    refuses("^out .*overlap another of its parts", out=(q, q))
 
 
 @pytest.mark.parametrize("fusion", [UNFUSED, Gated(), Residual()], ids=str)
@@ -180,8 +179,7 @@ def test_pad_slot_id_is_any_integer(call, mode):
     _, arguments, refuses = call()
     wanted = run(conv_state_indices=arguments["conv_state_indices"].new_tensor([3, -1]))
     for pad in (1, np.uint8(1), torch.tensor(1)):
-        for got, want in zip(run(pad_slot_id=pad), wanted):
-            assert_same(got, want)
+        assert_same(run(pad_slot_id=pad), wanted)
     with mode():
         for wrong in (1.0, "1", torch.tensor([1, 1])):
             refuses("^pad_slot_id must be an integer", ERRORS, pad_slot_id=wrong)

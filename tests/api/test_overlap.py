@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support.calls import POOL_NAMES, valid_call
-from support.fusions import UNFUSED, Gated, Residual, Split
+from support.fusions import UNFUSED, Gated, Residual
 from support.memory import Memory
 from support.oracle import assert_same
 
@@ -39,13 +39,6 @@ def test_each_written_tensor_against_each_other_argument(kernel, target, name, f
             function(**arguments | shared)
         assert written in str(error.value)
         assert torch.equal(memory, before)
-
-
-def test_the_parts_of_a_split_are_apart(kernel, target):
-    update, arguments = valid_call(kernel, Memory(target.device), "update", fusion=Split((4, 4)))
-    part = torch.zeros_like(arguments["x"][:, :4])
-    with pytest.raises(kernel.ArgumentError, match=r"^out .*overlap another of its parts"):
-        update(**arguments, out=(part, part))
 
 
 def test_a_dx_may_interleave_with_an_input(kernel, target):

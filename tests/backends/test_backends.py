@@ -5,7 +5,6 @@ import json
 import runpy
 import sys
 import types
-import warnings
 
 import pytest
 import torch
@@ -89,14 +88,13 @@ def test_the_cures_fit_windows(kernel, install, monkeypatch):
         (({}, "9.0", False), "pytorch", "no cuda library.*pip install triton"),
     ],
 )
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_slower_backend_warns_once_with_reason_and_cure(kernel, install, setting, backend, words):
     install(*setting)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert kernel.backend_for(GPU) == backend  # Asking is no reason to warn.
-        with pytest.warns(RuntimeWarning, match=f"slower {backend} backend on cuda:0.*{words}"):
-            assert kernel._backends.BACKENDS[GPU].name == backend
-        assert kernel._backends.BACKENDS[torch.device("cuda", 1)].name == backend
+    assert kernel.backend_for(GPU) == backend  # Asking is no reason to warn.
+    with pytest.warns(RuntimeWarning, match=f"slower {backend} backend on cuda:0.*{words}"):
+        assert kernel._backends.BACKENDS[GPU].name == backend
+    assert kernel._backends.BACKENDS[torch.device("cuda", 1)].name == backend
 
 
 @pytest.mark.parametrize("folder", [".", "causal_conv1d", "variant.zip"])
@@ -124,6 +122,7 @@ def test_a_hub_variant_serves_only_the_gpus_that_it_runs_on(
 
 
 @pytest.mark.parametrize("op", ["causal_conv1d_fn", "causal_conv1d_update"])
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_transform_warns_once_with_reason_and_cure(kernel, monkeypatch, op):
     x, state = torch.ones(2, 3, 1, 1, 2)
     tensors = (x, x[:, 0]) if op == "causal_conv1d_fn" else (x, state, x[:, 0])
@@ -131,12 +130,10 @@ def test_a_transform_warns_once_with_reason_and_cure(kernel, monkeypatch, op):
     monkeypatch.setattr(kernel._core.slow, "warn_slow", lambda _, *rest: warn_slow(GPU, *rest))
     monkeypatch.setattr(kernel._core.slow, "_given", set())
     words = "slower pytorch backend on cuda:0.*torch.func.*use a batch axis and plain autograd"
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        getattr(kernel, op)(*(tensor[0] for tensor in tensors))
-        with pytest.warns(RuntimeWarning, match=words):
-            torch.vmap(getattr(kernel, op))(*tensors)
+    getattr(kernel, op)(*(tensor[0] for tensor in tensors))
+    with pytest.warns(RuntimeWarning, match=words):
         torch.vmap(getattr(kernel, op))(*tensors)
+    torch.vmap(getattr(kernel, op))(*tensors)
 
 
 @pytest.mark.filterwarnings("error")

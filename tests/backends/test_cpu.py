@@ -49,12 +49,6 @@ def many_tasks(layout):
         yield Update((70, 530), "cf", width=columns, spare_columns=1, state_layout=layout)
 
 
-@pytest.mark.parametrize("case", [*many_tasks("cf"), *many_tasks("cl")], ids=str)
-def test_work_cut_among_threads_matches_the_oracle(kernel, case):
-    torch.set_num_threads(3)
-    case.check(kernel, "cpu")
-
-
 def short_steps(layout):
     """Two blocks of channels, the first of whole vectors and the second not."""
     step = partial(Update, state_layout=layout, slots=(2, -1, 0))
@@ -67,15 +61,17 @@ def short_steps(layout):
     yield step((3, 530), "cf", spare_columns=1, ring=(4, 0, 1))
     yield step((3, 530, 3), "cl", width=7, spare_columns=40)
     yield Conv((3, 530, 1), state_layout=layout, final="aliased", ids="scattered")
-    yield Prefill(
-        (1, 530, 6), lengths=(1, 1, 2, 0, 2), resumed=(1, 0, 1, 1, 0), state_layout=layout
-    )
+    sequences = {"lengths": (1, 1, 2, 0, 2), "resumed": (1, 0, 1, 1, 0)}
+    yield Prefill((1, 530, 6), state_layout=layout, **sequences)
 
 
-@pytest.mark.parametrize(
-    "case", [*chain(*map(short_steps, ["cf", "cl", "cf_odd", "cl_odd"]))], ids=str
-)
-def test_steps_shorter_than_the_state_match_the_oracle(kernel, case):
+CASES = [*many_tasks("cf"), *many_tasks("cl")]
+CASES += chain(*map(short_steps, ["cf", "cl", "cf_odd", "cl_odd"]))
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_matches_the_oracle_on_several_threads(kernel, case):
+    torch.set_num_threads(3)
     case.check(kernel, "cpu")
 
 

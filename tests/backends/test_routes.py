@@ -56,16 +56,11 @@ def test_a_real_call_keeps_its_route(planner, name):
 
 
 @pytest.mark.parametrize("card", CARDS)
-def test_no_real_call_falls_to_a_general_kernel(planner, card):
+def test_no_real_call_falls_to_a_general_kernel_or_is_composed(planner, card):
     for name, (call, *_) in REAL_CALLS.items():
         launches = launches_of(planner, "cpu", call, **CARDS[card])
         assert not [each for each in launches if re.match("gener|staged", each.kernel)], name
-
-
-@pytest.mark.parametrize("card", CARDS)
-def test_no_real_fused_call_is_composed(planner, card):
-    for name, (call, *_) in FUSED_CALLS.items():
-        assert are_fused(launches_of(planner, "cpu", call, **CARDS[card])), name
+        assert name not in FUSED_CALLS or are_fused(launches), name
 
 
 def compiled_instantiations(kernel):

@@ -7,7 +7,6 @@ import importlib
 import re
 import subprocess
 import types
-import warnings
 
 import pytest
 import torch
@@ -110,11 +109,8 @@ def test_training_loads_vectors_and_spills_nothing(kernel, compiled, layout, tmp
 def test_every_option_compiles(kernel, compiled):
     train(kernel, "cl", with_options=True)
     decode(kernel, with_options=True)
-    assert [each.name for each in compiled] == [
-        "forward_kernel",
-        "backward_kernel",
-        "update_kernel",
-    ]
+    names = [each.name for each in compiled]
+    assert names == ["forward_kernel", "backward_kernel", "update_kernel"]
 
 
 @each_layout
@@ -125,52 +121,32 @@ def test_a_new_length_or_batch_compiles_nothing(kernel, compiled, layout):
     assert len({each.hash for each in compiled}) == 3
 
 
-def wide_filter(kernel):
-    kernel.causal_conv1d_fn(zeros(1, 2, 8), zeros(2, 100))
+OFFSETS = torch.tensor([0, 3, 8], dtype=torch.int32)
 
 
-def long_history(kernel):
-    kernel.causal_conv1d_fn(zeros(1, 2, 8), zeros(2, 2), dilation=1000)
-
-
-def ragged_states(kernel):
-    x, bounds = zeros(1, 2, 8), torch.tensor([0, 3, 8], dtype=torch.int32)
-    kernel.causal_conv1d_fn(x, zeros(2, 4), cu_seqlens=bounds, return_final_states=True)
-
-
-def large_pool(kernel):
-    kernel.causal_conv1d_update(zeros(1, 2), zeros(1, 2, 33), zeros(2, 4))
-
-
-def prefill(kernel):
-    bounds = torch.tensor([0, 8], dtype=torch.int32)
-    kernel.causal_conv1d_prefill(zeros(1, 2, 8), zeros(1, 2, 3), zeros(2, 4), cu_seqlens=bounds)
-
-
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize(
-    ("call", "reason"),
+    ("name", "arguments", "reason"),
     [
-        (wide_filter, r"a width over \d+"),
-        (long_history, r"a history over \d+"),
-        (ragged_states, "cu_seqlens with states"),
-        (large_pool, "a conv_state of over 32 columns"),
-        (prefill, "causal_conv1d_prefill"),
+        ("fn", {"weight": zeros(2, 100)}, r"a width over \d+"),
+        ("fn", {"weight": zeros(2, 2), "dilation": 1000}, r"a history over \d+"),
+        ("fn", {"cu_seqlens": OFFSETS, "return_final_states": True}, "cu_seqlens with states"),
+        ("update", {"conv_state": zeros(1, 2, 33)}, "a conv_state of over 32 columns"),
+        ("prefill", {"conv_state": zeros(2, 2, 3), "cu_seqlens": OFFSETS}, "causal_conv1d_prefill"),
     ],
 )
 def test_a_declined_call_warns_once_with_reason_and_cure(
-    kernel, compiled, monkeypatch, call, reason
+    kernel, compiled, monkeypatch, name, arguments, reason
 ):
-    warn_slow = kernel._core.slow.warn_slow
-    monkeypatch.setattr(
-        kernel._backends.triton, "warn_slow", lambda _, *rest: warn_slow(GPU, *rest)
-    )
+    backend, warn_slow = kernel._backends.triton, kernel._core.slow.warn_slow
+    monkeypatch.setattr(backend, "warn_slow", lambda _, *rest: warn_slow(GPU, *rest))
     monkeypatch.setattr(kernel._core.slow, "_given", set())
+    function = getattr(kernel, f"causal_conv1d_{name}")
+    arguments = {"x": zeros(1, 2, 8), "weight": zeros(2, 4)} | arguments
     words = f"slower pytorch backend on cuda:0.*{reason} .*install it with its native library"
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        with pytest.warns(RuntimeWarning, match=words):
-            call(kernel)
-        call(kernel)
+    with pytest.warns(RuntimeWarning, match=words):
+        function(**arguments)
+    function(**arguments)
     assert not compiled
 
 
@@ -188,6 +164,7 @@ def no_compiler():
     ],
     ids=["old", "broken", "oldest", "newer"],
 )
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_only_an_unfit_triton_is_passed_over_with_reason_and_cure(
     kernel, monkeypatch, version, start, backend, words
 ):
@@ -200,8 +177,6 @@ def test_only_an_unfit_triton_is_passed_over_with_reason_and_cure(
     monkeypatch.setattr(kernel._backends.native, "NativeBackend", no_library)
     monkeypatch.setattr(kernel._core.slow, "_given", set())
     backends = kernel._backends._Table()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        with pytest.warns(RuntimeWarning, match=f"slower {backend} backend on cuda:0.*{words}"):
-            assert backends[GPU].name == backend
-        assert backends[torch.device("cuda", 1)].name == backend
+    with pytest.warns(RuntimeWarning, match=f"slower {backend} backend on cuda:0.*{words}"):
+        assert backends[GPU].name == backend
+    assert backends[torch.device("cuda", 1)].name == backend

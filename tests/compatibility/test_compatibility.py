@@ -1,6 +1,5 @@
 """The reference and low-level functions that the Dao-AILab package's callers rely on."""
 
-import importlib
 from types import SimpleNamespace
 
 import pytest
@@ -12,11 +11,6 @@ from support.memory import Memory, poisoned_allocations
 from support.oracle import assert_close, assert_same, exact
 
 pytestmark = pytest.mark.kernels_ci
-
-
-def find(kernel, path):
-    module, name = path.split(".")
-    return getattr(importlib.import_module(f"{kernel.__name__}.{module}"), name)
 
 
 @pytest.mark.parametrize(
@@ -32,21 +26,15 @@ def find(kernel, path):
     ids=str,
 )
 def test_ref_functions(kernel, device, case):
-    def without(path, *names):
-        function = find(kernel, path)
-        return lambda **given: function(**{k: v for k, v in given.items() if k not in names})
+    def without(function, names):
+        return lambda **given: function(**{k: given[k] for k in given.keys() - names.split()})
 
+    interface = kernel.causal_conv1d_interface
+    not_in_update = "conv_state_indices dilation pad_slot_id out"
     refs = SimpleNamespace(
-        causal_conv1d_fn=without(
-            "causal_conv1d_interface.causal_conv1d_ref", "cu_seqlens", "dilation"
-        ),
-        causal_conv1d_update=without(
-            "causal_conv1d_interface.causal_conv1d_update_ref",
-            *("conv_state_indices", "dilation", "pad_slot_id", "out"),
-        ),
-        causal_conv1d_varlen_states=find(
-            kernel, "causal_conv1d_varlen.causal_conv1d_varlen_states_ref"
-        ),
+        causal_conv1d_fn=without(interface.causal_conv1d_ref, "cu_seqlens dilation"),
+        causal_conv1d_update=without(interface.causal_conv1d_update_ref, not_in_update),
+        causal_conv1d_varlen_states=kernel.causal_conv1d_varlen.causal_conv1d_varlen_states_ref,
     )
     case.check(refs, device)
 

@@ -1,5 +1,6 @@
 """Second derivatives, repeatability, and what autograd may do with the results."""
 
+from functools import partial
 from itertools import product
 
 import pytest
@@ -58,13 +59,10 @@ def test_double_backward(kernel, target):
         )
         return torch.autograd.grad(sum(g.square().sum() for g in first), (x, weight, bias, states))
 
-    def conv(*arguments, **options):
-        return kernel.causal_conv1d_fn(*arguments, return_final_states=True, **options)
-
+    conv = partial(kernel.causal_conv1d_fn, return_final_states=True)
     inputs = leaves(Memory(target.device), (2, 8, 20), torch.float32)
     wanted = penalty_gradients(oracle.conv, *(exact(each).requires_grad_() for each in inputs))
-    for got, want in zip(penalty_gradients(conv, *inputs), wanted):
-        assert_close(got, want)
+    assert_close(penalty_gradients(conv, *inputs), wanted)
 
 
 @pytest.mark.large
@@ -78,23 +76,16 @@ def test_gradients_are_the_same_in_every_run(kernel, target, layout, width, dila
     shape = (1, 32, 8192) if ragged else (8, 32, 1024)
     inputs = leaves(memory, shape, torch.float32, layout, width, dilation, sequences=8)
     cu_seqlens = memory.place(torch.arange(9) ** 2 * 127, torch.int32) if ragged else None
+    options = {"activation": "silu", "cu_seqlens": cu_seqlens, "dilation": dilation}
     dout = memory.randn(shape, torch.float32, layout)
 
     def gradients():
-        out = kernel.causal_conv1d_fn(
-            *inputs[:3],
-            None,
-            inputs[3],
-            activation="silu",
-            cu_seqlens=cu_seqlens,
-            dilation=dilation,
-        )
+        out = kernel.causal_conv1d_fn(*inputs[:3], initial_states=inputs[3], **options)
         return torch.autograd.grad(out, inputs, dout)
 
     first = gradients()
     for _ in range(4):
-        for got, want in zip(gradients(), first):
-            assert_same(got, want)
+        assert_same(gradients(), first)
 
 
 @each_model
@@ -106,8 +97,7 @@ def test_results_may_be_changed_in_place(kernel, target, way, fusion, channels, 
         results = [double(result) for result in flat_conv(kernel, fusion)(*inputs)]
         return torch.autograd.grad(results, inputs, [each.detach() for each in results])
 
-    for got, want in zip(gradients(lambda out: out.mul_(2)), gradients(lambda out: out * 2)):
-        assert_same(got, want)
+    assert_same(gradients(lambda out: out.mul_(2)), gradients(lambda out: out * 2))
 
 
 @pytest.mark.parametrize("way", ["op", "served"], indirect=True)
@@ -139,9 +129,7 @@ def test_one_input_and_one_result(kernel, target, result, only):
     leaf, exact_leaf = inputs[only].requires_grad_(), wanted[only].requires_grad_()
     got = kernel.causal_conv1d_fn(*inputs[:3], None, inputs[3], True, activation="silu")[result]
     want = oracle.conv(*wanted[:3], None, wanted[3], "silu")[result]
-    assert_close(
-        *oracle.gradients([got], [leaf], [2]), *oracle.gradients([want], [exact_leaf], [2])
-    )
+    assert_close(oracle.gradients([got], [leaf], [2]), oracle.gradients([want], [exact_leaf], [2]))
 
 
 @pytest.mark.parametrize("name", POOL_NAMES)
@@ -160,8 +148,7 @@ def test_a_pool_stays_out_of_the_graph_and_its_version_advances(kernel, target, 
 
     for learned, pad_slot_id in (("x", None), ("weight", None), ("weight", 1)):
         results = run(learned, pad_slot_id)
-        for got, want in zip(results, run(None, pad_slot_id), strict=True):
-            assert_same(got, want)
+        assert_same(results, run(None, pad_slot_id))
         with pytest.raises(RuntimeError, match="causal_conv1d_fn"):
             results[-1].sum().backward()
 

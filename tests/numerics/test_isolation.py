@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from support import oracle
-from support.cases import for_oracle
+from support.cases import beside_the_oracle, for_oracle
 from support.fused_cases import on_fused_kernels
 from support.fusions import MODELS
 from support.memory import Memory
-from support.oracle import assert_close, assert_same, exact
+from support.oracle import assert_close, assert_same
 from support.table import MAIN_LAYOUTS
 
 CHANNELS, LENGTH = 16, 144
@@ -55,25 +55,12 @@ def test_forward_and_backward(kernel, target, layout, width, dilation, cut_by, a
     if cut_by == "cu_seqlens":
         arguments["cu_seqlens"] = memory.place([*OFFSETS[:-1], length], torch.int32)
     dout = spoiled(memory, shape, layout, range(8, 13), (17, 0, 48, 47, -1))
-    clean = slice(13, None)
-
-    wanted = for_oracle(arguments)
-    leaves, exact_leaves = (
-        [each[name].requires_grad_() for name in ("x", "initial_states", "weight")]
-        for each in (arguments, wanted)
-    )
-    out, final = kernel.causal_conv1d_fn(**arguments, return_final_states=True)
-    want, want_final = oracle.conv(**wanted)
-    assert_close(out, want, "out")
-    assert_same(final, want_final, "final_states")
     dfinal = spoiled(memory, state_shape, "cl", (7, 8), (0, -1))
-    dx, dinitial, dweight = torch.autograd.grad([out, final], leaves, [dout, dfinal])
-    want_dx, want_dinitial, want_dweight = oracle.gradients(
-        [want, want_final], exact_leaves, [exact(dout), exact(dfinal)]
-    )
-    assert_close(dx, want_dx, "dx")
-    assert_close(dinitial, want_dinitial, "dinitial_states")
-    assert_close(dweight[clean], want_dweight[clean], "dweight")
+    got, wanted = beside_the_oracle(kernel.causal_conv1d_fn, arguments, [dout, dfinal])
+    assert_same(got["final_states"], wanted["final_states"], "final_states")
+    for results in (got, wanted):
+        results["dweight"] = results["dweight"][13:]  # the clean channels
+    assert_close(got, wanted)
 
 
 @pytest.mark.parametrize(("tokens", "token_layout"), [(1, "cl"), (6, "cl"), (6, "cf")])
@@ -107,17 +94,9 @@ def test_a_filter_spoils_its_own_channel_only(kernel, target, layout, width, dil
     arguments[name][3], arguments[name][8] = torch.nan, torch.inf
     clean = [channel for channel in range(CHANNELS) if channel not in (3, 8)]
     ids = memory.place([[0] * 17 + [1] * (LENGTH - 30) + [-1] * 13] * 2, torch.int32)
-    options = {"seq_idx": ids, "activation": "silu", "dilation": dilation}
-    dout, wanted = memory.randn(shape, layout=layout), for_oracle(arguments)
-    leaves, exact_leaves = ([t.requires_grad_() for t in e.values()] for e in (arguments, wanted))
-    out = kernel.causal_conv1d_fn(**arguments, **options)
-    want, _ = oracle.conv(**wanted, **options)
-    assert_close(out[:, clean], want[:, clean], "out")
-    gradients = torch.autograd.grad(out, leaves, dout)
-    want_gradients = oracle.gradients([want], exact_leaves, [exact(dout)])
-    for leaf, got, want in zip(arguments, gradients, want_gradients, strict=True):
-        index = (slice(None), clean) if leaf == "x" else clean
-        assert_close(got[index], want[index], f"d{leaf}")
+    arguments |= {"seq_idx": ids, "activation": "silu", "dilation": dilation}
+    dout = memory.randn(shape, layout=layout)
+    assert_close(*beside_the_oracle(kernel.causal_conv1d_fn, arguments, [dout], clean))
 
 
 @pytest.mark.parametrize(("fusion", "channels", "width"), MODELS, ids=str)

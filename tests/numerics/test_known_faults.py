@@ -5,11 +5,12 @@ import torch
 import torch.nn.functional as F
 
 from support import oracle
-from support.cases import Conv, Update, for_oracle
-from support.memory import Memory
+from support.cases import Conv, Update
+from support.memory import Memory, Strides
 from support.oracle import assert_close, assert_same, exact
 from support.table import MAIN_LAYOUTS, TILES
 
+PITCH_514 = Strides(64 * 514, 1, 514, 128)
 CASES = [
     Conv((2, 64, 1025), "cf"),
     *(Conv((1, 128, length), ids="packed") for length in (63, 65, 129, 4099)),
@@ -24,6 +25,12 @@ CASES = [
     Update((2, 8, 11), "cf", spare_columns=5, ring=(1, 7)),
     Update((2, 8), "cf", state_dtype=torch.float32),
     Conv((2, 8, 16), ids="packed", index_dtype=torch.int64),
+    # Misaligned slices, with the `dout` that autograd makes for a sum, a product and a `cat`.
+    *(
+        Conv(shape, strides, dout_layout=layout)
+        for shape, strides in (((2, 384, 64), PITCH_514), ((2, 8, 16), Strides(192, 24, 1, 1)))
+        for layout in ("constant", "cf", "cl_odd")
+    ),
 ]
 
 
@@ -71,55 +78,6 @@ def test_an_activation_without_a_formula_fails(kernel):
 def test_every_length_near_a_tile_edge(kernel, native, tile, layout):
     for length in range(max(tile - 8, 1), tile + 9):
         Conv((1, 4, length), f"{layout}_slice").check(kernel, native.device)
-
-
-def check_under_a_loss(kernel, memory, x, loss):
-    """Lets autograd choose the layout of `dout`."""
-    tensors = {"x": x, "weight": memory.randn((x.shape[1], 4)), "bias": memory.randn(x.shape[1:2])}
-    wanted = for_oracle(tensors)
-    for tensor in (*tensors.values(), *wanted.values()):
-        tensor.requires_grad_()
-    out = kernel.causal_conv1d_fn(**tensors, activation="silu")
-    want, _ = oracle.conv(**wanted, activation="silu")
-    assert_close(out, want)
-    loss(out).backward()
-    loss(want).backward()
-    for name, tensor in tensors.items():
-        assert_close(tensor.grad, wanted[name].grad, name)
-
-
-def weighted_sum(y):
-    return (y * (torch.arange(y.numel(), device=y.device) % 7 - 3).view(y.shape)).sum()
-
-
-@pytest.mark.parametrize(
-    "loss",
-    [
-        torch.sum,
-        weighted_sum,
-        lambda y: weighted_sum(torch.cat([y.mT, y.new_ones(*y.mT.shape[:2], 3)], 2)),
-    ],
-    ids=["sum", "weighted", "concatenated"],
-)
-@pytest.mark.parametrize(
-    ("shape", "view"),
-    [((2, 64, 514), lambda x: x[..., 128:512].mT), ((2, 8, 24), lambda x: x[..., 1:17])],
-    ids=["pitch514", "offset1"],
-)
-def test_misaligned_slices_and_autograds_own_dout(kernel, target, shape, view, loss):
-    memory = Memory(target.device)
-    check_under_a_loss(kernel, memory, view(memory.randn(shape)), loss)
-
-
-def test_padding_adds_nothing_to_a_gradient(kernel, target):
-    memory = Memory(target.device)
-    x, bias = memory.randn((1, 8, 8), layout="cl"), memory.randn((8,))
-    seq_idx = memory.place([[0, 0, 0, 0, -1, -1, -1, -1]], torch.int32)
-    weight = memory.randn((8, 4))
-    out = kernel.causal_conv1d_fn(x.requires_grad_(), weight, bias.requires_grad_(), seq_idx)
-    out.backward(torch.ones_like(out))
-    assert (bias.grad == 4).all()
-    assert (x.grad[..., 4:] == 0).all()
 
 
 @pytest.mark.parametrize("layout", MAIN_LAYOUTS)

@@ -8,7 +8,7 @@ import torch
 from filelock import FileLock
 
 from support import oracle
-from support.cases import Conv, Update, for_oracle
+from support.cases import Conv, Update, beside_the_oracle, for_oracle
 from support.fused_cases import assert_replaces, on_fused_kernels, replaced
 from support.fusions import REAL_MODELS, Split
 from support.memory import Memory
@@ -63,8 +63,7 @@ def check_channels(kernel, x, channels, dx=None):
     backward = kernel.cpp_functions.causal_conv1d_bwd_function
     dx, dweight, dbias, _ = backward(x, weight, bias, x, None, None, None, dx, False, True)
     wanted = oracle.gradients([want], leaves, [leaves[0].detach()])
-    for got, want in zip((dx[:, channels], dweight[channels], dbias[channels]), wanted):
-        assert_close(got, want)
+    assert_close((dx[:, channels], dweight[channels], dbias[channels]), wanted)
 
 
 @pytest.mark.parametrize(
@@ -86,13 +85,9 @@ def test_strides_past_32_bits(kernel, target, alone, shape, strides):
 @pytest.mark.parametrize("strides", [(2**32, 160, 1), (160, 2**29, 1)], ids=["rows", "channels"])
 def test_a_long_history_with_strides_past_32_bits(kernel, target, alone, strides):
     memory = Memory(target.device)
-    x = spread_out(memory, (2, 9, 160), strides).requires_grad_()
-    weight, exact_x = memory.randn((9, 7)), exact(x).requires_grad_()
-    out = kernel.causal_conv1d_fn(x, weight, activation="silu", dilation=2)
-    want, _ = oracle.conv(exact_x, exact(weight), activation="silu", dilation=2)
-    assert_close(out, want)
-    (dx,) = torch.autograd.grad(out, x, x.detach())
-    assert_close(dx, oracle.gradients([want], [exact_x], [exact_x.detach()])[0])
+    x, weight = spread_out(memory, (2, 9, 160), strides), memory.randn((9, 7))
+    arguments = {"x": x, "weight": weight, "activation": "silu", "dilation": 2}
+    assert_close(*beside_the_oracle(kernel.causal_conv1d_fn, arguments, [x.detach()]))
 
 
 @pytest.mark.parametrize("strides", [(2**32, 1, 4), (4, 1, 2**29)], ids=["batch", "times"])
@@ -204,27 +199,15 @@ def test_model_sizes(kernel, native, layout, dtype, width, dilation, offset, cut
 
     offsets = torch.tensor([0, 1, 700, 700, 703, 2_048, length - 9])
     ids = torch.bucketize(torch.arange(length), offsets, right=True).expand(rows, -1)
-    options = {"activation": "silu", "dilation": dilation}
+    arguments = {"activation": "silu", "dilation": dilation}
     if cut_by != "rows":
-        options[cut_by] = memory.place(ids if cut_by == "seq_idx" else offsets, torch.int32)
+        arguments[cut_by] = memory.place(ids if cut_by == "seq_idx" else offsets, torch.int32)
     states = randn(6 if cut_by == "cu_seqlens" else rows, channels, (width - 1) * dilation)
     if layout == "cl":
         states = states.mT.contiguous().mT
-    inputs = [tensor.requires_grad_() for tensor in (like_x(), randn(channels, width), states)]
+    arguments |= {"x": like_x(), "weight": randn(channels, width), "initial_states": states}
     upstream = like_x(), torch.empty_like(states).copy_(randn(*states.shape))
-    results = kernel.causal_conv1d_fn(
-        *inputs[:2], initial_states=states, return_final_states=True, **options
-    )
-    gradients = torch.autograd.grad(results, inputs, upstream)
-
-    def picked(tensor):
-        return tensor[..., some, :]
-
-    leaves = [exact(picked(tensor)).requires_grad_() for tensor in inputs]
-    wanted = oracle.conv(*leaves[:2], initial_states=leaves[2], **options)
-    wanted += oracle.gradients(wanted, leaves, [exact(picked(tensor)) for tensor in upstream])
-    for got, want in zip(results + gradients, wanted, strict=True):
-        assert_close(picked(got), want)
+    assert_close(*beside_the_oracle(kernel.causal_conv1d_fn, arguments, upstream, some))
 
 
 @pytest.mark.gpu
@@ -256,23 +239,14 @@ def test_many_waves_of_blocks(kernel, shape, layout, option, dtype):
         values = torch.randn(shape, generator=generator, dtype=dtype, device="cuda")
         return values.mT.contiguous().mT if layout == "cl" and len(shape) == 3 else values
 
-    inputs = {"x": randn(*shape), "weight": randn(channels, 4)}
-    options = {"activation": "silu"}
+    arguments = {"x": randn(*shape), "weight": randn(channels, 4), "activation": "silu"}
     if option == "initial_states":
-        inputs[option] = randn(rows, channels, 3)
+        arguments[option] = randn(rows, channels, 3)
     if option == "seq_idx":
-        options[option] = (torch.arange(length, device="cuda") // 333).int().repeat(rows, 1)
+        arguments[option] = (torch.arange(length, device="cuda") // 333).int().repeat(rows, 1)
     if option == "cu_seqlens":
-        options[option] = torch.arange(0, length, 333, device="cuda")
-    dout = randn(*shape)
-    out = kernel.causal_conv1d_fn(**{k: v.requires_grad_() for k, v in inputs.items()}, **options)
-    gradients = torch.autograd.grad(out, list(inputs.values()), dout)
-
-    leaves = {name: exact(value[..., some, :]).requires_grad_() for name, value in inputs.items()}
-    wanted = oracle.conv(**leaves, **options)[:1]
-    wanted += oracle.gradients(wanted, list(leaves.values()), [exact(dout[:, some])])
-    for got, want in zip((out, *gradients), wanted, strict=True):
-        assert_close(got[..., some, :], want)
+        arguments[option] = torch.arange(0, length, 333, device="cuda")
+    assert_close(*beside_the_oracle(kernel.causal_conv1d_fn, arguments, [randn(*shape)], some))
 
 
 @pytest.mark.gpu
@@ -296,13 +270,10 @@ class TestFusionsAtModelSizes:
         x, weight = randn(batch, self.LENGTH, fusion.streams * channels).mT, randn(channels, width)
         leaves = [tensor.requires_grad_() for tensor in (x, weight / 2, randn(channels))]
         offsets, tokens = torch.tensor(self.OFFSETS), torch.arange(self.LENGTH)
-        cuts = {
-            "cu_seqlens": offsets,
-            "seq_idx": torch.bucketize(tokens, offsets, right=True)[None],
-        }
+        ids = torch.bucketize(tokens, offsets, right=True)[None]
         options = {"activation": fusion.activation}
         if cut_by != "batch":
-            options[cut_by] = cuts[cut_by].to(x.device, torch.int32)
+            options[cut_by] = (ids if cut_by == "seq_idx" else offsets).to(x.device, torch.int32)
 
         with on_fused_kernels(kernel, native):
             result = kernel.causal_conv1d_fn(*leaves, **options, fuse=fusion.of(kernel))
@@ -378,10 +349,8 @@ def test_many_channels_or_rows(kernel, target, not_interpreted, shape, layout):
 def test_many_sequences(kernel, target, not_interpreted, layout, tokens):
     memory = Memory(target.device)
     x, states = memory.randn((1, 2, tokens * MANY), layout=layout), memory.randn((MANY, 2, 3))
-    weight, cu_seqlens = (
-        memory.randn((2, 4)),
-        memory.place(torch.arange(MANY + 1) * tokens, torch.int32),
-    )
+    weight = memory.randn((2, 4))
+    cu_seqlens = memory.place(torch.arange(MANY + 1) * tokens, torch.int32)
 
     def as_rows(tensor):  # which spares the oracle a loop over the sequences
         return tensor.reshape(2, MANY, tokens).transpose(0, 1)
@@ -389,9 +358,8 @@ def test_many_sequences(kernel, target, not_interpreted, layout, tokens):
     leaves = [exact(tensor).requires_grad_() for tensor in (as_rows(x), weight, states)]
     want, want_states = oracle.conv(leaves[0], leaves[1], initial_states=leaves[2])
     pool = states.clone()
-    assert_close(
-        as_rows(kernel.causal_conv1d_prefill(x, pool, weight, cu_seqlens=cu_seqlens)), want
-    )
+    prefilled = kernel.causal_conv1d_prefill(x, pool, weight, cu_seqlens=cu_seqlens)
+    assert_close(as_rows(prefilled), want)
     assert_same(pool, want_states)
     assert_close(kernel.causal_conv1d_update(as_rows(x), pool.copy_(states), weight), want)
     assert_same(pool, want_states)
@@ -402,7 +370,4 @@ def test_many_sequences(kernel, target, not_interpreted, layout, tokens):
     assert_close(as_rows(out), want)
     assert_same(final, want_states)
     dx, *others = torch.autograd.grad(out, inputs, x.detach())
-    for got, wanted in zip(
-        (as_rows(dx), *others), oracle.gradients([want], leaves, [as_rows(exact(x))])
-    ):
-        assert_close(got, wanted)
+    assert_close((as_rows(dx), *others), oracle.gradients([want], leaves, [as_rows(exact(x))]))

@@ -58,29 +58,21 @@ def test_shifting_and_ring_states(count, want_out, want_state):
 FOUR_DIGITS = torch.tensor([[1000.0, 100.0, 10.0, 1.0]])
 
 
-def test_drafts_with_rejected_counts():
-    pool = row(9, 9, 1, 2, 3)
-    for rejected, tokens, want_out, want_pool in (
-        (0, (4, 5, 6), (1234, 2345, 3456), (2, 3, 4, 5, 6)),
-        (1, (7, 8), (3457, 4578), (3, 4, 5, 7, 8)),
-        (2, (9,), (3459,), (3, 3, 4, 5, 9)),
-    ):
-        out, pool = oracle.draft(row(*tokens), pool, FOUR_DIGITS, num_rejected=rejected)
-        assert torch.equal(out, row(*want_out))
-        assert torch.equal(pool, row(*want_pool))
-
-
-def test_drafts_with_accepted_counts():
-    pool = row(1, 2, 3, 0, 0)
-    for accepted, tokens, want_out, want_pool in (
-        (1, (4, 5, 6), (1234, 2345, 3456), (2, 3, 4, 5, 6)),
-        (2, (7, 8), (3457, 4578), (4, 5, 7, 8, 6)),
-        (1, (9,), (4579,), (5, 7, 9, 8, 6)),
-    ):
-        counts = torch.tensor([accepted])
-        out, pool = oracle.draft(row(*tokens), pool, FOUR_DIGITS, num_accepted=counts)
-        assert torch.equal(out, row(*want_out))
-        assert torch.equal(pool, row(*want_pool))
+@pytest.mark.parametrize(
+    ("counts", "before", "tokens", "want_out", "after"),
+    [
+        ({"num_rejected": 0}, (9, 9, 1, 2, 3), (4, 5, 6), (1234, 2345, 3456), (2, 3, 4, 5, 6)),
+        ({"num_rejected": 1}, (2, 3, 4, 5, 6), (7, 8), (3457, 4578), (3, 4, 5, 7, 8)),
+        ({"num_rejected": 2}, (3, 4, 5, 7, 8), (9,), (3459,), (3, 3, 4, 5, 9)),
+        ({"num_accepted": [1]}, (1, 2, 3, 0, 0), (4, 5, 6), (1234, 2345, 3456), (2, 3, 4, 5, 6)),
+        ({"num_accepted": [2]}, (2, 3, 4, 5, 6), (7, 8), (3457, 4578), (4, 5, 7, 8, 6)),
+        ({"num_accepted": [1]}, (4, 5, 7, 8, 6), (9,), (4579,), (5, 7, 9, 8, 6)),
+    ],
+)
+def test_drafts_with_counts(counts, before, tokens, want_out, after):
+    out, pool = oracle.draft(row(*tokens), row(*before), FOUR_DIGITS, **counts)
+    assert torch.equal(out, row(*want_out))
+    assert torch.equal(pool, row(*after))
 
 
 def test_a_tree_of_drafts():

@@ -146,10 +146,6 @@ def test_any_valid_draft_matches_the_oracle(kernel, target, case, margin):
     case.check(kernel, target.device, margin)
 
 
-def longer(tensor, axis):
-    return torch.cat([tensor, tensor], axis)
-
-
 SPOILERS = {
     "two more axes": lambda tensor: tensor[None, None],
     "no axes": lambda tensor: tensor.flatten()[0],
@@ -161,7 +157,7 @@ SPOILERS = {
 # These would put the blame for a wrong `x` on the others.
 MISMATCHES = {
     "meta": lambda tensor: tensor.to("meta"),
-    "longer": lambda tensor: longer(tensor, -2 if tensor.dim() > 2 else 0),
+    "longer": lambda tensor: torch.cat([tensor, tensor], -2 if tensor.dim() > 2 else 0),
 }
 
 
@@ -251,8 +247,7 @@ def test_no_index_value_leads_outside_a_tensor(kernel, target, make_call, dtype,
         count = len(fusion.normalised)
         assert_replaces(fusion, results[:count], wanted[:count], arguments["x"])
         states = results[count:] if pool is None else [pool]
-        for got, want in zip(states, [*wanted[count:], *pool_copy.values()], strict=True):
-            assert_same(got, want)
+        assert_same(states, [*wanted[count:], *pool_copy.values()])
     else:
         want, want_states = getattr(oracle, "conv" if pool is None else name)(**wanted)
         assert_close(results[0], want)

@@ -6,11 +6,10 @@ from itertools import pairwise
 import pytest
 import torch
 
-from support import oracle
 from support.fused_cases import on_fused_kernels
 from support.fusions import MODELS, UNFUSED
 from support.memory import Memory
-from support.oracle import assert_close, assert_same, exact
+from support.oracle import assert_close, assert_same
 from support.table import MAIN_LAYOUTS
 
 CUTS = [0, 1, 3, 3, 4, 8, 21, 37, 40, 104, 240]
@@ -104,25 +103,3 @@ def test_outputs_of_fused_kernels(kernel, native, fusion, channels, width, layou
             # The CPU's composition sums a head in any order.
             compare = assert_close if normalised and native.checks_index_values else assert_same
             compare(got, want, way)
-
-
-@each_layout
-@each_filter
-def test_gradients(kernel, target, layout, width, dilation):
-    memory, history = Memory(target.device), (width - 1) * dilation
-    shapes = (2, CHANNELS, LENGTH), (CHANNELS, width), (CHANNELS,), (2, CHANNELS, history)
-    leaves = [memory.randn(shape, torch.float32, layout).requires_grad_() for shape in shapes]
-    upstream = [memory.randn(shapes[index], torch.float32, layout) for index in (0, 3)]
-    x, weight, bias, state = leaves
-    outs = []
-    for begin, end in pairwise([*CUTS[:-1], LENGTH - 3, LENGTH - 1, LENGTH]):
-        out, state = kernel.causal_conv1d_fn(
-            x[..., begin:end], weight, bias, None, state, True, None, "silu", dilation=dilation
-        )
-        outs.append(out)
-    gradients = torch.autograd.grad((torch.cat(outs, dim=2), state), leaves, upstream)
-
-    leaves = [exact(leaf).requires_grad_() for leaf in leaves]
-    whole = oracle.conv(*leaves[:3], None, leaves[3], "silu", dilation=dilation)
-    for got, want in zip(gradients, oracle.gradients(whole, leaves, map(exact, upstream))):
-        assert_close(got, want)

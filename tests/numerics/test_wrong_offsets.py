@@ -96,27 +96,21 @@ def test_a_prefill_is_nan_and_spares_its_pool(kernel, memory, form, with_slots):
 
 @each_form
 def test_a_draft_is_nan_where_its_offsets_are_wrong(kernel, memory, form):
-    for name, columns in {
-        "no leading 0": slice(0, 30),
-        "no sequence": slice(0, LENGTH),
-        "negative start": slice(0, 20),
-        "decrease": slice(0, 20),
-        "decrease at the end": slice(0, 40),
-        "past the end": slice(20, LENGTH),
-        "past 32 bits": slice(20, LENGTH),
-    }.items():
-        function, arguments = call_on(kernel, memory, "draft", form, WRONG[name])
-        assert is_all_nan([out[..., columns] for out in tree_leaves(function(**arguments))]), name
-
-
-@each_form
-def test_padding_before_a_live_draft_must_have_right_offsets(kernel, memory, form):
     for offsets, slots, columns in [
+        (WRONG["no leading 0"], None, slice(0, 30)),
+        (WRONG["no sequence"], None, slice(0, LENGTH)),
+        (WRONG["negative start"], None, slice(0, 20)),
+        (WRONG["decrease"], None, slice(0, 20)),
+        (WRONG["decrease at the end"], None, slice(0, 40)),
+        (WRONG["past the end"], None, slice(20, LENGTH)),
+        (WRONG["past 32 bits"], None, slice(20, LENGTH)),
+        # Padding before a live sequence must have right offsets too.
         ([3, 5, 9], [-1, 2], slice(0, 5)),
         ([0, 2, 9, 4, 6], [0, -1, 1, 2], slice(2, 4)),
     ]:
         function, arguments = call_on(kernel, memory, "draft", form, offsets, slots)
-        assert is_all_nan([out[..., columns] for out in tree_leaves(function(**arguments))])
+        outs = tree_leaves(function(**arguments))
+        assert is_all_nan([out[..., columns] for out in outs]), offsets
 
 
 @each_form
@@ -130,7 +124,5 @@ def test_stale_offsets_in_the_padding_change_nothing(kernel, memory, name, form)
             "cu_seqlens": memory.place(live + live[-1:] * len(stale), torch.int64),
             "conv_state": arguments["conv_state"].clone(),
         }
-        wanted = tree_leaves(function(**arguments | right))
-        for got, want in zip(tree_leaves(function(**arguments)), wanted, strict=True):
-            assert_same(got, want)
+        assert_same(function(**arguments), function(**arguments | right))
         assert_same(arguments["conv_state"], right["conv_state"])

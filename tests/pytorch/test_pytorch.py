@@ -14,10 +14,11 @@ from torch.utils.checkpoint import (
 
 from support import oracle
 from support.calls import POOL_NAMES, flat_conv, leaves
-from support.cases import Conv, Prefill, Update, VarlenStates
+from support.cases import Conv, Prefill, Update, VarlenStates, beside_the_oracle
 from support.draft_cases import Draft, LinkedDraft
 from support.fused_cases import Fused, FusedConv, FusedDraft, FusedPrefill, FusedUpdate, replaced
 from support.fusions import MODELS, SMALL, UNFUSED
+from support.graphs import compiled
 from support.memory import Memory
 from support.oracle import assert_close, assert_same, exact
 from support.table import like_its_model
@@ -34,19 +35,12 @@ CONVS = [
     FusedConv((2, 16, 20), bias=False, **RESIDUAL),
     FusedConv((1, 384, 20), lengths=(9, 0, 7), dout_layout="cf", **SPLIT),
 ]
+TREE = {"tree": "random", "windows": "cf", "window_rows": (1, 2, 0)}
 POOL_CASES = [
     Update((3, 8), "cf", spare_columns=2, ring=(0, 4, 7), slots=(2, -1, 0)),
     Prefill((1, 8, 20), lengths=(9, 2, 7), slots=(2, 3, 0), resumed=(1, 0, 1)),
     VarlenStates((20, 8), "cf", lengths=(9, 2, 9)),
-    Draft(
-        (1, 8, 9),
-        lengths=(4, 0, 3),
-        spare_columns=3,
-        rejected=(1, 0, 3),
-        tree="random",
-        windows="cf",
-        window_rows=(1, 2, 0),
-    ),
+    Draft((1, 8, 9), lengths=(4, 0, 3), spare_columns=3, rejected=(1, 0, 3), **TREE),
     FusedUpdate((3, 16), "cf", slots=(2, -1, 0), **GATED),
     FusedPrefill((1, 384, 20), lengths=(9, 2, 7), slots=(2, 3, 0), resumed=(1, 0, 1), **SPLIT),
     FusedDraft((2, 16, 3), spare_columns=2, rejected=(2, 0), tree="star", windows="cl", **GATED),
@@ -147,43 +141,28 @@ def test_opcheck_of_a_draft(kernel, device, case):
     ]
 )
 def test_compile(kernel, device, case):
-    compile_ = functools.partial(torch.compile, fullgraph=True, dynamic=True, backend="aot_eager")
-    check_wrapped(kernel, device, case, compile_)
+    check_wrapped(kernel, device, case, functools.partial(compiled, dynamic=True))
 
 
 def test_a_new_size_compiles_nothing(kernel, device):
-    compiled = SimpleNamespace(
-        causal_conv1d_fn=torch.compile(
-            kernel.causal_conv1d_fn, fullgraph=True, dynamic=True, backend="aot_eager"
-        )
-    )
-    Conv((2, 8, 20), initial=True, final="new").check(compiled, device)
+    package = SimpleNamespace(causal_conv1d_fn=compiled(kernel.causal_conv1d_fn, dynamic=True))
+    Conv((2, 8, 20), initial=True, final="new").check(package, device)
     with torch.compiler.set_stance("fail_on_recompile"):
-        Conv((5, 8, 37), initial=True, final="new").check(compiled, device)
+        Conv((5, 8, 37), initial=True, final="new").check(package, device)
 
 
 def test_inductor_trains_and_keeps_an_update_whose_output_is_unused(kernel, device):
     memory = Memory(device)
-    x, weight, pool = (
-        memory.randn((2, 8, 20), layout="cl"),
-        memory.randn((8, 4)),
-        memory.randn((2, 8, 3)),
-    )
-    wanted = [exact(tensor).requires_grad_() for tensor in (x, weight)]
+    x, weight = memory.randn((2, 8, 20), layout="cl"), memory.randn((8, 4))
+    pool, dout = memory.randn((2, 8, 3)), memory.randn(x.shape, layout="cf")
 
     @torch.compile(fullgraph=True, dynamic=True)
-    def step(x, weight, pool):
+    def step(x, weight, **options):
         kernel.causal_conv1d_update(x.detach(), pool, weight.detach())
-        return kernel.causal_conv1d_fn(x, weight, activation="silu")
+        return kernel.causal_conv1d_fn(x, weight, **options)
 
-    out = step(x.requires_grad_(), weight.requires_grad_(), pool)
-    want, want_pool = oracle.conv(*wanted, activation="silu")
-    assert_close(out, want)
-    assert_same(pool, want_pool)
-    dout = memory.randn(x.shape, layout="cf")
-    gradients = torch.autograd.grad(out, (x, weight), dout)
-    for got, want_gradient in zip(gradients, oracle.gradients([want], wanted, [exact(dout)])):
-        assert_close(got, want_gradient)
+    assert_close(*beside_the_oracle(step, {"x": x, "weight": weight, "activation": "silu"}, [dout]))
+    assert_same(pool, x[..., -3:])
 
 
 @each([WRITING_CASES[-1], CONVS[-1]])
@@ -195,8 +174,7 @@ def test_a_compiled_update_refuses_a_gradient_only_in_the_backward(kernel, devic
     memory = Memory(device)
     x, pool, weight = (memory.randn(shape) for shape in ((2, 8), (2, 8, 3), (8, 4)))
     want, _ = oracle.update(*map(exact, (x, pool, weight)))
-    update = torch.compile(kernel.causal_conv1d_update, fullgraph=True, backend="aot_eager")
-    out = update(x, pool, weight.requires_grad_())
+    out = compiled(kernel.causal_conv1d_update)(x, pool, weight.requires_grad_())
     assert_close(out, want)
     with pytest.raises(RuntimeError, match="causal_conv1d_fn"):
         out.sum().backward()
@@ -266,6 +244,16 @@ def test_a_mode_leaves_the_results_alone(kernel, target, mode):
     assert_same(states, want_states)
 
 
+def written_out(fusion):
+    """The oracle's `flat_conv`."""
+
+    def conv(x, weight, bias, states):
+        options = {"bias": bias, "initial_states": states, "activation": fusion.activation}
+        return replaced(fusion, oracle.conv, x, weight=weight, **options)
+
+    return conv
+
+
 @pytest.mark.filterwarnings("ignore:causal_conv1d uses its slower")
 class TestTransforms:
     @pytest.fixture
@@ -274,35 +262,22 @@ class TestTransforms:
         memory, shapes = Memory(device), ((2, 8, 12), (8, 4), (8,), (2, 8, 3))
         return [memory.values(3, *shape).to(device) for shape in shapes]
 
-    @pytest.fixture
-    def convs(self, kernel):
-        def conv(x, weight, bias, states):
-            return kernel.causal_conv1d_fn(x, weight, bias, None, states, True, None, "silu")
-
-        return conv, lambda x, weight, bias, states: oracle.conv(
-            x, weight, bias, None, states, "silu"
-        )
-
     @pytest.mark.parametrize(
         "in_dims", [(0, None, None, None), (None, 0, None, None), (None, None, 0, 0), (0, 0, 0, 0)]
     )
-    def test_vmap(self, convs, inputs, in_dims):
+    def test_vmap(self, kernel, inputs, in_dims):
         given = [tensor[0] if axis is None else tensor for tensor, axis in zip(inputs, in_dims)]
-        results = torch.vmap(convs[0], in_dims)(*given)
-        for index in range(3):
-            one = [exact(t[0 if axis is None else index]) for t, axis in zip(inputs, in_dims)]
-            for got, want in zip(results, convs[1](*one)):
-                assert_close(got[index], want)
+        wanted = torch.vmap(written_out(UNFUSED), in_dims)(*map(exact, given))
+        assert_close(torch.vmap(flat_conv(kernel, UNFUSED), in_dims)(*given), wanted)
 
     @pytest.mark.parametrize("layout", ["cf", "cl", "cl_slice", "cf_mamba"])
     def test_outputs_keep_their_strides(self, kernel, device, inputs, layout):
         _, weights, _, pools = inputs
         x = Memory(device).randn((2, 8, 12), layout=layout)
         batched = torch.vmap(kernel.causal_conv1d_fn, (None, 0))
-        compiled = torch.compile(batched, fullgraph=True, dynamic=True, backend="aot_eager")
         outs = [
             batched(x, weights)[0],
-            compiled(x, weights)[0],
+            compiled(batched, dynamic=True)(x, weights)[0],
             torch.vmap(kernel.causal_conv1d_fn, (0, None))(x[None], weights[0])[0],
             torch.vmap(kernel.causal_conv1d_update, (None, 0, 0))(x, pools, weights)[0],
             torch.func.vjp(kernel.causal_conv1d_fn, x, weights[0])[0],
@@ -318,46 +293,35 @@ class TestTransforms:
 
             return torch.func.grad(loss, argnums=(0, 1, 2, 3))
 
-        def written_out(x, weight, bias, states):
-            options = {"bias": bias, "initial_states": states, "activation": fusion.activation}
-            return replaced(fusion, oracle.conv, x, weight=weight, **options)
-
         inputs[0] = Memory(device).values(3, 2, fusion.streams * 8, 12).to(device)
         given = [tensor[1] if axis is None else tensor for tensor, axis in zip(inputs, in_dims)]
         gradient = gradient_of(flat_conv(kernel, fusion))
-        batched = torch.vmap(gradient, in_dims)(*given)
-        single = gradient(*(tensor[1] for tensor in inputs))
-        wanted = torch.vmap(gradient_of(written_out), in_dims)(*map(exact, given))
-        for in_batch, alone, want in zip(batched, single, wanted, strict=True):
-            assert_close(in_batch, want)
-            assert_close(alone, want[1])
+        wanted = torch.vmap(gradient_of(written_out(fusion)), in_dims)(*map(exact, given))
+        assert_close(torch.vmap(gradient, in_dims)(*given), wanted)
+        assert_close(gradient(*(tensor[1] for tensor in inputs)), [want[1] for want in wanted])
 
-    def test_jvp(self, convs, inputs):
-        point, direction = (tuple(tensor[index] for tensor in inputs) for index in (0, 1))
-        _, wanted = torch.func.jvp(convs[1], tuple(map(exact, point)), tuple(map(exact, direction)))
-        for got, want in zip(torch.func.jvp(convs[0], point, direction)[1], wanted):
-            assert_close(got, want)
+    def test_jvp(self, kernel, inputs):
+        def tangents(conv, inputs):
+            point, direction = (tuple(tensor[index] for tensor in inputs) for index in (0, 1))
+            return torch.func.jvp(conv, point, direction)[1]
 
-    def test_vmap_of_update(self, kernel, inputs):
-        x, weight, bias, pools = inputs
-        wanted = [oracle.update(*map(exact, one)) for one in zip(x, pools, weight, bias)]
-        outs = torch.vmap(kernel.causal_conv1d_update)(x, pools, weight, bias)
-        for out, pool, (want, want_pool) in zip(outs, pools, wanted):
-            assert_close(out, want)
-            assert_same(pool, want_pool)
+        wanted = tangents(written_out(UNFUSED), list(map(exact, inputs)))
+        assert_close(tangents(flat_conv(kernel, UNFUSED), inputs), wanted)
 
-    def test_vmap_of_draft(self, kernel, inputs):
+    @pytest.mark.parametrize("name", ["update", "draft"])
+    def test_vmap_on_a_pool(self, kernel, inputs, name):
         x, weight, bias, pools = inputs
         parents = (torch.arange(12, device=x.device) // 2).expand(2, 12)
 
-        def with_windows(draft):
-            return lambda *tensors: draft(*tensors[:-1], parents=parents, windows=tensors[-1])
+        def call(function, *tensors):
+            tree = {"parents": parents, "windows": tensors[4]} if name == "draft" else {}
+            return function(*tensors[:4], **tree)
 
         tensors = x, pools, weight, bias, x.new_zeros(3, 2, 12, 8, 3)
         exact_tensors = [exact(tensor) for tensor in tensors]
-        wanted = [with_windows(oracle.draft)(*one) for one in zip(*exact_tensors)]
-        outs = torch.vmap(with_windows(kernel.causal_conv1d_draft))(*tensors)
-        for out, pool, (want, want_pool) in zip(outs, pools, wanted):
+        wanted = [call(getattr(oracle, name), *one) for one in zip(*exact_tensors)]
+        batched = torch.vmap(functools.partial(call, getattr(kernel, f"causal_conv1d_{name}")))
+        for out, pool, (want, want_pool) in zip(batched(*tensors), pools, wanted):
             assert_close(out, want)
             assert_same(pool, want_pool)
-        assert_same(tensors[-1], exact_tensors[-1])
+        assert_same(tensors[4], exact_tensors[4], "windows")

@@ -1,5 +1,7 @@
 """CUDA graphs, streams and devices."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -10,7 +12,7 @@ from support.draft_cases import Draft
 from support.fusions import MODELS, UNFUSED
 from support.graphs import capture
 from support.memory import Memory
-from support.oracle import assert_close, assert_same, exact
+from support.oracle import assert_close, assert_same
 from support.table import MAIN_LAYOUTS
 
 
@@ -25,37 +27,27 @@ class Step:
         self.seq_idx = self.memory.place(torch.arange(300)[None] // 70, torch.int32)
 
     def __call__(self):
-        kernel = self.kernel
-        functions = (
-            lambda *arguments, **options: kernel.causal_conv1d_fn(
-                *arguments, return_final_states=True, **options
-            ),
-            lambda x, pool, weight: (kernel.causal_conv1d_update(x, pool, weight), pool),
-            lambda x, pool, *rest, **options: (
-                kernel.causal_conv1d_prefill(x, pool, *rest, **options),
-                pool,
-            ),
-            kernel.causal_conv1d_varlen_states,
-        )
-        return self._run(*functions, *self.floats)
-
-    def check(self, results):
-        meanings = oracle.conv, oracle.update, oracle.prefill, oracle.varlen_states
-        for got, want in zip(results, self._run(*meanings, *map(exact, self.floats)), strict=True):
-            assert_close(got, want)
-
-    def _run(self, conv, update, prefill, varlen_states, x, weight, states):
-        learned = [tensor.detach().requires_grad_() for tensor in (x, weight, states)]
-        out, final = conv(*learned[:2], initial_states=learned[2], cu_seqlens=self.offsets)
+        kernel, (x, weight, states), ragged = self.kernel, self.floats, {"cu_seqlens": self.offsets}
+        conv = partial(kernel.causal_conv1d_fn, return_final_states=True)
+        learned = [tensor.detach().requires_grad_() for tensor in self.floats]
+        out, final = conv(*learned[:2], initial_states=learned[2], **ragged)
+        pools = states.clone(), states.clone()
         return (
             out.detach(),
             final.detach(),
             *torch.autograd.grad((out, final), learned, (x, states)),
             *conv(x, weight, seq_idx=self.seq_idx),
-            *update(x[..., :2], states.clone(), weight),
-            *prefill(x, states.clone(), weight, cu_seqlens=self.offsets),
-            varlen_states(x[0].T, self.offsets, 3),
+            kernel.causal_conv1d_update(x[..., :2], pools[0], weight),
+            kernel.causal_conv1d_prefill(x, pools[1], weight, **ragged),
+            *pools,
+            kernel.causal_conv1d_varlen_states(x[0].T, self.offsets, 3),
         )
+
+    def check(self, results):
+        """Against an eager step. The case table compares such calls with the oracle."""
+        wanted = self()
+        assert all(want.isfinite().all() for want in wanted)
+        assert_close(results, wanted)
 
 
 @pytest.mark.parametrize("width", [4, 12])

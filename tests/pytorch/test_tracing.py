@@ -9,19 +9,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from support.calls import NAMES, POOL_NAMES, leaves, valid_call
 from support.fusions import SMALL, UNFUSED
+from support.graphs import compiled
 from support.memory import Memory
 from support.oracle import assert_as_close, assert_close
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
-
-
-def compiled(function, backend="aot_eager"):
-    return torch.compile(function, fullgraph=True, backend=backend)
-
-
-def assert_all_close(results, wanted):
-    for got, want in zip(tree_leaves(results), tree_leaves(wanted), strict=True):
-        assert_close(got, want)
 
 
 # The call, and the axes that are unbacked in it.
@@ -55,7 +47,7 @@ def test_unbacked_sizes(kernel, device, name, axes, minimal):
         gradients = [torch.autograd.grad(results[0].sum(), each) for each in learned]
         return results, gradients, arguments.get("conv_state", ())
 
-    assert_all_close(run(compiled), run(lambda function: function))
+    assert_close(run(compiled), run(lambda function: function))
 
 
 @pytest.mark.parametrize("name", ["varlen_states", "ref", "update_ref"])
@@ -150,7 +142,7 @@ def test_integer_like_arguments(kernel, target, name, path):
         return PATHS[path](function)(**arguments | {key: value})
 
     for value in (np.uint8(200), np.array(200), torch.tensor(200)):
-        assert_all_close(run(value), run(200))
+        assert_close(run(value), run(200))
     for value in (200.0, np.float32(200), torch.tensor(200.5), "200", None):
         with pytest.raises(TypeError, match=r"(dilation|state_len) must be an integer"):
             run(value)

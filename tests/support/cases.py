@@ -6,6 +6,7 @@ import zlib
 from itertools import accumulate
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from support import oracle
 from support.memory import LAYOUTS, Memory, poisoned_allocations
@@ -109,6 +110,32 @@ def for_oracle(arguments):
     return {name: convert(value) for name, value in arguments.items()}
 
 
+def learned(arguments):
+    """Makes each float of a convolution require a gradient, and returns them by name."""
+    names = "x", "weight", "bias", "initial_states"
+    return {name: arguments[name].requires_grad_() for name in names if name in arguments}
+
+
+def beside_the_oracle(conv, arguments, upstream, channels=slice(None)):
+    """The results and gradients of `conv` on some channels, by name, and then the oracle's.
+
+    `upstream` has the gradient of the output, and may have that of the final states.
+    """
+
+    def picked(tensor):
+        return tensor[:, channels] if tensor.dim() == 3 else tensor[channels]
+
+    leaves = learned(arguments)
+    results = tree_leaves(conv(**arguments, return_final_states=len(upstream) == 2))
+    results += torch.autograd.grad(results, list(leaves.values()), upstream)
+
+    leaves = learned({name: exact(picked(leaf)) for name, leaf in leaves.items()})
+    wanted = oracle.conv(**arguments | leaves)[: len(upstream)]
+    wanted += oracle.gradients(wanted, list(leaves.values()), map(exact, map(picked, upstream)))
+    names = ["out", "final_states"][: len(upstream)] + [f"d{name}" for name in leaves]
+    return dict(zip(names, map(picked, results))), dict(zip(names, wanted))
+
+
 def assert_like(out, x):
     assert (out.dtype, out.device) == (x.dtype, x.device)
     assert out.stride() == torch.empty_like(x).stride()
@@ -162,36 +189,43 @@ class Conv(Case):
 
     def _check(self, kernel, memory):
         arguments, padding, state_shape = self._arguments(memory)
-        x = arguments["x"]
-        names = [name for name in ("x", "weight", "bias", "initial_states") if name in arguments]
         exact_arguments = for_oracle(arguments)
-        leaves = [arguments[name].requires_grad_() for name in names]
-        exact_leaves = [exact_arguments[name].requires_grad_() for name in names]
+        x, leaves, exact_leaves = arguments["x"], learned(arguments), learned(exact_arguments)
         wanted = oracle.conv(**exact_arguments)[: 2 if self.final else 1]
 
-        given = self._states(memory, state_shape) if self.final in ("given", "aliased") else None
-        if self.final == "aliased":
-            arguments["initial_states"] = given.copy_(arguments["initial_states"])
-        results = kernel.causal_conv1d_fn(
-            **arguments, return_final_states=bool(self.final), final_states_out=given
-        )
-        results = results if self.final else (results,)
+        given = self._given_states(memory, state_shape)
+        results = self._call(kernel, arguments, given)
         assert_close(results[0], wanted[0], "out")
         assert_like(results[0], x)
         upstream = [self._dout(memory, padding, exact_arguments)]
         if self.final:
-            assert_same(results[1], wanted[1], "final_states")
-            if given is None:
-                assert_new_states(results[1], x)
-            else:
-                assert results[1] is given
-            upstream.append(self._floats(memory, state_shape, results[1].dtype, self.state_layout))
+            upstream.append(self._check_final(memory, results[1], wanted[1], given, x))
 
-        gradients = torch.autograd.grad(results, leaves, upstream)
-        wanted = oracle.gradients(wanted, exact_leaves, [exact(tensor) for tensor in upstream])
-        for name, got, want in zip(names, gradients, wanted, strict=True):
-            assert_close(got, want, f"the gradient of {name}")
+        gradients = torch.autograd.grad(results, list(leaves.values()), upstream)
+        wanted = oracle.gradients(wanted, list(exact_leaves.values()), map(exact, upstream))
+        assert_close(dict(zip(leaves, gradients)), wanted, "gradients")
         memory.assert_unchanged(but=given)
+
+    def _given_states(self, memory, shape):
+        return self._states(memory, shape) if self.final in ("given", "aliased") else None
+
+    def _call(self, kernel, arguments, given, **options):
+        """The output, and the final states if there are any."""
+        if self.final == "aliased":
+            arguments["initial_states"] = given.copy_(arguments["initial_states"])
+        results = kernel.causal_conv1d_fn(
+            **arguments, return_final_states=bool(self.final), final_states_out=given, **options
+        )
+        return results if self.final else (results,)
+
+    def _check_final(self, memory, states, want, given, x):
+        """Returns a gradient for them."""
+        assert_same(states, want, "final_states")
+        if given is None:
+            assert_new_states(states, x)
+        else:
+            assert states is given
+        return self._floats(memory, states.shape, states.dtype, self.state_layout)
 
     def _states(self, memory, shape):
         return self._floats(memory, shape, self.state_dtype, self.state_layout)

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 from support import oracle
-from support.cases import Conv, Prefill, Update, assert_new_states, for_oracle
+from support.cases import Conv, Prefill, Update, for_oracle, learned
 from support.draft_cases import Draft
 from support.fusions import Fusion, Split
 from support.memory import twin
@@ -94,40 +94,30 @@ class FusedConv(Fused, Conv):
 
     def _check(self, kernel, memory):
         arguments, padding, state_shape = self._arguments(memory)
-        names = [name for name in ("x", "weight", "bias", "initial_states") if name in arguments]
         exact_arguments = for_oracle(arguments)
-        leaves = [arguments[name].requires_grad_() for name in names]
-        exact_leaves = [exact_arguments[name].requires_grad_() for name in names]
-        given = self._states(memory, state_shape) if self.final in ("given", "aliased") else None
+        x, leaves, exact_leaves = arguments["x"], learned(arguments), learned(exact_arguments)
+        given = self._given_states(memory, state_shape)
         conv = partial(kernel.causal_conv1d_fn, return_final_states=bool(self.final))
         buffer = None if given is None else torch.empty_like(given)
         wanted = replaced(self.fusion, conv, **arguments, final_states_out=buffer)
 
-        if self.final == "aliased":
-            arguments["initial_states"] = given.copy_(arguments["initial_states"])
-        result = conv(**arguments, final_states_out=given, fuse=self.fusion.of(kernel))
-        result, *states = result if self.final else [result]
+        result, *states = self._call(kernel, arguments, given, fuse=self.fusion.of(kernel))
         outs = self.fusion.outputs(result)
-        assert_replaces(self.fusion, outs, wanted[: len(outs)], arguments["x"])
+        assert_replaces(self.fusion, outs, wanted[: len(outs)], x)
         layout = self.dout_layout or self.layout
         upstream = [self._tokens(memory, out.shape[1], layout, padding) for out in outs]
         if self.final:
-            assert_same(states[0], wanted[-1], "final_states")
-            if given is None:
-                assert_new_states(states[0], arguments["x"])
-            else:
-                assert states[0] is given
-            upstream.append(self._floats(memory, state_shape, states[0].dtype, self.state_layout))
+            upstream.append(self._check_final(memory, states[0], wanted[-1], given, x))
 
         def used(tensors):
             return [each for index, each in enumerate(tensors) if index != self.unused]
 
         ideal = replaced(self.fusion, self._exact_conv, **exact_arguments)[: len(upstream)]
         for name, *gradients in zip(
-            names,
-            torch.autograd.grad(used([*outs, *states]), leaves, used(upstream)),
-            torch.autograd.grad(used(wanted), leaves, used(upstream)),
-            oracle.gradients(used(ideal), exact_leaves, map(exact, used(upstream))),
+            leaves,
+            torch.autograd.grad(used([*outs, *states]), list(leaves.values()), used(upstream)),
+            torch.autograd.grad(used(wanted), list(leaves.values()), used(upstream)),
+            oracle.gradients(used(ideal), list(exact_leaves.values()), map(exact, used(upstream))),
             strict=True,
         ):
             assert_as_close(*gradients, f"the gradient of {name}")

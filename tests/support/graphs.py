@@ -1,6 +1,10 @@
-"""CUDA graphs, with a stand-in for the CPU so that a test reads the same on both."""
+"""Compiled graphs and CUDA graphs. On the CPU a stand-in replays, so a test reads the same."""
 
 import torch
+
+
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
 def capture(step, device, changes=()):

@@ -162,6 +162,13 @@ def twin(tensor, copy=torch.clone):
     return copy(tensor.as_strided((_extent(*geometry),), (1,))).as_strided(*geometry)
 
 
+def freed(tensor, offset=0):
+    """Like `tensor`, in a storage that has been freed, as FSDP frees a parameter's."""
+    tensor = tensor.new_empty(offset + tensor.numel())[offset:].view(tensor.shape)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
 def _gap_value(dtype):
     return torch.nan if dtype.is_floating_point else True if dtype == torch.bool else 2**30
 

@@ -6,6 +6,7 @@ Gradients come from autograd. Masks select rather than multiply, so no NaN cross
 from itertools import pairwise
 
 import torch
+from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path
 
 ACTIVATIONS = {
     None: lambda total: total,
@@ -237,7 +238,18 @@ def gradients(outputs, inputs, output_gradients):
     return torch.autograd.grad(loss, inputs)
 
 
-def assert_close(got, want, name="result"):
+def _for_each_tensor(compare):
+    """Lets `got` and `want` be tuples, lists or dicts of equally many tensors, too."""
+
+    def compare_each(got, want, name="result"):
+        for (path, one), other in zip(tree_leaves_with_path(got), tree_leaves(want), strict=True):
+            compare(one, other, name + keystr(path))
+
+    return compare_each
+
+
+@_for_each_tensor
+def assert_close(got, want, name):
     """|got - want| <= eps * |want| + 2e-5 * max|want|, and the same non-finite elements."""
     assert got.shape == want.shape, f"{name} has shape {got.shape}, not {want.shape}"
     eps = torch.finfo(got.dtype).eps
@@ -261,7 +273,8 @@ def assert_as_close(got, peer, want, name="result"):
         _assert_all((got - want).abs() <= allowed, got, want, name)
 
 
-def assert_same(got, want, name="result"):
+@_for_each_tensor
+def assert_same(got, want, name):
     """Equal once `want` is rounded to the dtype of `got`. A NaN equals a NaN."""
     assert got.shape == want.shape, f"{name} has shape {got.shape}, not {want.shape}"
     got, want = got.detach().cpu(), want.detach().cpu().to(got.dtype)
