@@ -56,22 +56,13 @@ def test_unbacked_sizes_in_plain_pytorch(kernel, device, name):
         memory, interface = Memory(device), kernel.causal_conv1d_interface
         x, weight = memory.values(3, 4, 5).to(device), memory.values(4, 3).to(device)
         ids = torch.tensor([[0, 0, 1, 1, -1]] * 3, device=device)
+        # causal_conv1d_varlen_states is plain PyTorch when it needs a gradient.
+        states = x[0].clone().requires_grad_(), torch.tensor([0, 1, 4], device=device), 2
+        ref, update_ref = interface.causal_conv1d_ref, interface.causal_conv1d_update_ref
         function, arguments, axes = {
-            "varlen_states": (  # Plain PyTorch, as it needs a gradient.
-                kernel.causal_conv1d_varlen_states,
-                (x[0].clone().requires_grad_(), torch.tensor([0, 1, 4], device=device), 2),
-                {0: [0], 1: [0]},
-            ),
-            "ref": (
-                lambda x, ids: interface.causal_conv1d_ref(x, weight, seq_idx=ids),
-                (x, ids),
-                {0: [0, 2], 1: [0, 1]},
-            ),
-            "update_ref": (
-                interface.causal_conv1d_update_ref,
-                (x, x.flip(2), weight),
-                {0: [0], 1: [0]},
-            ),
+            "varlen_states": (kernel.causal_conv1d_varlen_states, states, {0: [0], 1: [0]}),
+            "ref": (lambda x, ids: ref(x, weight, seq_idx=ids), (x, ids), {0: [0, 2], 1: [0, 1]}),
+            "update_ref": (update_ref, (x, x.flip(2), weight), {0: [0], 1: [0]}),
         }[name]
         for position, indices in axes.items():
             mark_unbacked(arguments[position], indices)
