@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from contextlib import nullcontext
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -64,6 +65,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="test the Triton backend alone: on the GPU, or without one in Triton's interpreter",
     )
+    parser.addoption("--route", action="append", help="a setting to force, such as capability=75")
 
 
 def pytest_configure(config):
@@ -127,8 +129,11 @@ def pytest_runtest_setup():
 
 
 @pytest.fixture(scope="session")
-def kernel():
-    return get_kernel(REPO_ID, version=3, backend=None if HAS_GPU else "cpu")
+def kernel(pytestconfig):
+    kernel = get_kernel(REPO_ID, version=3, backend=None if HAS_GPU else "cpu")
+    route = dict(setting.split("=") for setting in pytestconfig.getoption("route") or ())
+    with kernel.routes.forced(DEVICES[-1], **route) if route else nullcontext():
+        yield kernel
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ from buildlib import ROOT, BuildError, exit_on_build_error, manifest, ninja, out
 from buildlib.cuda import cuda_toolchain, find_in_toolkit
 from buildlib.library import compile_steps
 from buildlib.toolchain import Toolchain
+from tools.ptxas import key_bytes, name_of
 from tools.sass.warps import THREADS, Warps
 
 WORK, PAGE = ROOT / ".build/count", ROOT / "docs/performance.md"
@@ -26,8 +27,8 @@ KERNELS = [name for name in manifest.files("cuda") if re.search(r"_last/fast_\w+
 SAMPLED_BLOCKS = 64
 # The card to plan for, and where constant memory has the block's size and the kernel's argument.
 CARDS = {
-    "9.0": ("family=hopper sm_count=132 bytes_per_sm_cycle=18", 0, 0x210),
-    "10.0": ("family=hopper sm_count=148 bytes_per_sm_cycle=30", 0x360, 0x380),
+    "9.0": ("capability=90 sm_count=132 bytes_per_sm_cycle=18", 0, 0x210),
+    "10.0": ("capability=100 sm_count=148 bytes_per_sm_cycle=30", 0x360, 0x380),
 }
 # The benchmarks' calls, as the arguments of sass/calls.cu.
 ROWS = {
@@ -81,10 +82,8 @@ def listings_of(launches: list[Launch], arch: str) -> dict[tuple[str, int], str]
     for step in steps:
         text = output_of(nvdisasm, "--print-code", WORK / arch / step.output)
         for part in text.split("\n.text.")[1:]:
-            name = output_of("c++filt", part.partition(":")[0])
-            kernel, keys = re.findall(r"(\w+)_kernel<\w+, (.*?)>", name)[0]
-            keys = re.findall(r"\b\d+", keys.replace("true", "1").replace("false", "0"))
-            listings[kernel, int.from_bytes(bytes(map(int, keys)), "little")] = part
+            name = name_of(output_of("c++filt", part.partition(":")[0]))
+            listings[name.partition("<")[0], key_bytes(name)] = part
     return listings
 
 

@@ -11,15 +11,8 @@ namespace causal_conv1d {
 namespace gpu {
 namespace {
 
-// Asks once for each device. Each caller's lambda has its own type, and so its own answers.
-template <typename Ask>
-auto remember(int device, Ask ask) {
-  static std::mutex mutex;
-  static std::map<int, decltype(ask())> answers;
-  const std::lock_guard lock(mutex);
-  const auto known = answers.find(device);
-  return known != answers.end() ? known->second : answers.emplace(device, ask()).first->second;
-}
+// All kernels are compiled for the same architectures, so this one answers for the rest.
+__global__ void do_nothing() {}
 
 Device describe_device(int index) {
   const auto attribute = [&](cudaDeviceAttr which) {
@@ -31,12 +24,23 @@ Device describe_device(int index) {
   // Of AMD's cards, only the Instinct line runs waves of 64 by default.
   if (attribute(cudaDevAttrWarpSize) == 64) return {Family::kCdna, sm_count, 0};
   if (kBuiltForAmd) return {Family::kRdna, sm_count, 0};
-  const bool is_hopper = attribute(cudaDevAttrComputeCapabilityMajor) == 9;
+  const int capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+                         attribute(cudaDevAttrComputeCapabilityMinor);
+  const int code = compiled_capability(reinterpret_cast<const void*>(do_nothing));
   const int64_t bytes = int64_t{2} * attribute(cudaDevAttrMemoryClockRate) *
                         attribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
   const int64_t cycles = int64_t{sm_count} * attribute(cudaDevAttrClockRate);
-  return {is_hopper ? Family::kHopper : Family::kOtherNvidia, sm_count,
-          cycles > 0 ? static_cast<int>(bytes / cycles) : 0};
+  return {nvidia_family(code), sm_count, cycles > 0 ? static_cast<int>(bytes / cycles) : 0,
+          capability, code};
+}
+
+// Asks once for each device.
+Device device_at(int index) {
+  static std::mutex mutex;
+  static std::map<int, Device> devices;
+  const std::lock_guard lock(mutex);
+  const auto known = devices.find(index);
+  return known != devices.end() ? known->second : devices[index] = describe_device(index);
 }
 
 // An unfused call's one part is already Call's `out` or `dout`, so the plan gets no parts to check.
@@ -46,7 +50,7 @@ Outputs if_fused(const Outputs& outputs) {
 
 // Returns false to decline the call, which has tokens but no kernel. Its plan is then empty.
 bool run(Call&& call, Context& context) {
-  const Device device = remember(context.device, [&] { return describe_device(context.device); });
+  const Device device = device_at(context.device);
   const Plan plan = context.forced_route.empty()
                         ? make_plan(call, device, tuning_for(device.family))
                         : make_forced_plan(call, device, context.forced_route);
@@ -59,8 +63,9 @@ bool run(Call&& call, Context& context) {
   const auto masks = [&](const std::optional<MakeTapMasks>& launch) {
     return launch ? launch->masks_in(scratch(launch)) : TapMasks{};
   };
-  const Workspace workspace = {context.device, static_cast<cudaStream_t>(context.stream),
-                               masks(plan.tap_masks), masks(plan.reach_masks),
+  const Workspace workspace = {device.family == Family::kHopper,
+                               static_cast<cudaStream_t>(context.stream), masks(plan.tap_masks),
+                               masks(plan.reach_masks),
                                static_cast<float*>(scratch(plan.filter_gradient))};
   call.conv.unpadded_lengths = static_cast<int64_t*>(scratch(plan.unpadded_lengths));
   if (plan.repair_offsets) RepairOffsets::redirect(call.conv, scratch(plan.repair_offsets));
@@ -79,11 +84,9 @@ void check(cudaError_t error) {
     throw std::runtime_error(std::string("causal_conv1d: ") + cudaGetErrorString(error));
 }
 
-// All kernels are compiled for the same architectures, so the first answers for the rest.
-bool can_launch_with_pdl(const void* kernel, int device) {
+void check_is_compiled(const void* kernel) {
   if (!kernel)
     throw std::logic_error("causal_conv1d: the plan names a kernel that is not compiled");
-  return remember(device, [&] { return supports_pdl(kernel); });
 }
 
 }  // namespace gpu

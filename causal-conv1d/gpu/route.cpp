@@ -81,6 +81,12 @@ Plan make_forced_plan(const Call& call, Device device, const std::string& text) 
   for (std::string word; words >> word;)
     settings[word.substr(0, word.find('='))] = word.substr(word.find('=') + 1);
 
+  if (settings.count("capability")) {
+    take_number(settings, "capability", device.capability, 70);
+    // A plan must not count on instructions that the loaded code lacks.
+    device.code_capability = std::min(device.code_capability, device.capability);
+    device.family = nvidia_family(device.code_capability);
+  }
   if (const auto family = take(settings, "family")) device.family = family_named(*family);
   take_number(settings, "sm_count", device.sm_count, 1);
   take_number(settings, "bytes_per_sm_cycle", device.bytes_per_sm_cycle, 0);

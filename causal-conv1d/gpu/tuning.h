@@ -63,15 +63,18 @@ constexpr int kChannelFirstBackwardMinBlocks = 8;  // on the fast path
 // 0 sets no bound. The fused multi-token kernels need one, or ptxas spills to fit more.
 template <bool kOneToken, Fusion kFusion>
 constexpr int kFastDecodeMinBlocks = kOneToken || kFusion == Fusion::kNone ? 0 : 3;
-// With 8, Hopper runs vLLM's batch of 64 chains of 8192 channels in one wave.
+// With 8, Hopper runs vLLM's batch of 64 chains of 8192 channels in one wave. Blackwell would
+// spill.
 template <bool kIsUnfusedChainOfFourTaps>
-constexpr int kFastDraftMinBlocks = kIsUnfusedChainOfFourTaps ? 8 : 0;
+constexpr int kFastDraftMinBlocks = kIsUnfusedChainOfFourTaps && kCodeCapability < 100 ? 8 : 0;
+constexpr int kStagedForwardMinBlocks = kCodeCapability == 80 ? 4 : 0;  // with none, 8.0 spills
 template <int kWeights>
 constexpr int kGeneralDecodeMinBlocks = kWeights == 4 ? 12 : 8;
 
 // Read by the plan -------------------------------------------------------------------------------
 
-// The blocks that an SM holds at once, by the compiler's report for bfloat16.
+// The blocks that an SM holds at once, by the compiler's report for bfloat16. Plans read them
+// through occupancy.h, which lowers them for the other NVIDIA cards.
 struct ResidentBlocks {
   int channel_last_forward;
   int channel_last_backward[2];   // up to 8 weights a thread, and more
@@ -172,11 +175,6 @@ struct WithoutPdl : Tuning {
   }
 };
 
-// Most have less shared memory than Hopper.
-struct OtherNvidia : WithoutPdl {
-  constexpr OtherNvidia() { resident = {5, {4, 3}, {5, 4, 4}, 7, 4, 5, 12}; }
-};
-
 // L2 has lines of 128 bytes, and writes them to memory in halves.
 struct Amd : WithoutPdl {
   constexpr Amd() {
@@ -206,7 +204,7 @@ struct Rdna : Amd {
 };
 
 inline const Tuning& tuning_for(Family family) {
-  static constexpr Tuning kByFamily[] = {Hopper(), OtherNvidia(), Cdna(), Rdna()};
+  static constexpr Tuning kByFamily[] = {Hopper(), WithoutPdl(), Cdna(), Rdna()};
   return kByFamily[static_cast<int>(family)];
 }
 

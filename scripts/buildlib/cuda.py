@@ -70,7 +70,8 @@ def choose_archs(requested: Sequence[str], known: Sequence[str]) -> list[str]:
             )
     if requested:
         return requested
-    present = set(capabilities_present())
+    # nvcc 13 is reported to miscompile another convolution for 10.3, and 10.0's code runs there.
+    present = {"10.0" if each == "10.3" else each for each in capabilities_present()}
     wanted = present if present and present <= set(known) else DEFAULT_CAPABILITIES
     *older, newest = (capability for capability in known if capability in wanted)
     return [*older, f"{newest}+PTX"]

@@ -22,8 +22,9 @@ pytestmark = pytest.mark.own_plans
 
 ROOT = Path(__file__).parents[2]
 CARDS = {
-    "H100": {"family": "hopper", "sm_count": 132, "bytes_per_sm_cycle": 12},
-    "A100": {"family": "other_nvidia", "sm_count": 108, "bytes_per_sm_cycle": 13},
+    "H100": {"capability": 90, "sm_count": 132, "bytes_per_sm_cycle": 12},
+    "A100": {"capability": 80, "sm_count": 108, "bytes_per_sm_cycle": 13},
+    "T4": {"capability": 75, "sm_count": 40, "bytes_per_sm_cycle": 5},
     "MI300X": {"family": "cdna", "sm_count": 304, "bytes_per_sm_cycle": 0},
     "RX 7900": {"family": "rdna", "sm_count": 48, "bytes_per_sm_cycle": 0},
 }
@@ -61,6 +62,17 @@ def test_no_real_call_falls_to_a_general_kernel_or_is_composed(planner, card):
         launches = launches_of(planner, "cpu", call, **CARDS[card])
         assert not [each for each in launches if re.match("gener|staged", each.kernel)], name
         assert name not in FUSED_CALLS or are_fused(launches), name
+
+
+def test_a_b200_is_planned_as_hopper_and_a_card_with_less_room_is_not(planner):
+    x, weight = torch.empty(1, 64, 32768), torch.empty(64, 4)
+
+    def backward_blocks(capability):
+        out = planner.causal_conv1d_fn(x.requires_grad_(), weight)
+        settings = CARDS["H100"] | {"capability": capability}
+        return launches_of(planner, "cpu", lambda _: out.backward(x), **settings)[0].blocks
+
+    assert backward_blocks(90) == backward_blocks(100) != backward_blocks(120)
 
 
 def compiled_instantiations(kernel):
@@ -148,10 +160,10 @@ def test_a_forced_kernel_runs_and_is_right(kernel, gpu, name, case):
     assert [each.kernel for each in launches if each.kernel.startswith(name)] == wanted
 
 
-@pytest.mark.parametrize("family", ["cdna", "rdna"])
+@pytest.mark.parametrize("card", ["T4", "MI300X", "RX 7900"])
 @pytest.mark.parametrize("sm_count", [1, 304])
-def test_another_cards_plans_are_right(kernel, gpu, family, sm_count):
-    with kernel.routes.forced(gpu, family=family, sm_count=sm_count):
+def test_another_cards_plans_are_right(kernel, gpu, card, sm_count):
+    with kernel.routes.forced(gpu, **CARDS[card] | {"sm_count": sm_count}):
         for layout, ids in (("cl", None), ("cl", "rare"), ("cf", None)):
             Conv((2, 72, 200), layout, ids=ids).check(kernel, gpu)
 

@@ -215,6 +215,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   *value = attribute == cudaDevAttrMultiProcessorCount      ? card.sm_count
            : attribute == cudaDevAttrWarpSize               ? card.wave_size
            : attribute == cudaDevAttrComputeCapabilityMajor ? 9
+           : attribute == cudaDevAttrComputeCapabilityMinor ? 0
            : attribute == cudaDevAttrGlobalMemoryBusWidth   ? bus_width
                                                             : 1'000'000;
   return cudaSuccess;

@@ -4,9 +4,11 @@
 template <typename Kernel>
 void causal_conv1d::gpu::launch(const Kernel&, const Call&, const Workspace&) {}
 
-// The tests force a card, whose figures replace these.
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
-  *value = 1;
+// The tests force a card, whose figures replace these. Its capability is 9.0 unless they say.
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  *value = attribute == cudaDevAttrComputeCapabilityMajor
+               ? 9
+               : attribute != cudaDevAttrComputeCapabilityMinor;
   return cudaSuccess;
 }
 

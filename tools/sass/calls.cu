@@ -30,7 +30,9 @@ int main(int count, char** words) {
   const Outputs parts = options.count("split") ? Outputs{Fusion::kSplit, {q, k, v}, 3} : Outputs{};
   const View out = parts.part_count ? q.view : tokens(channels);
 
-  const auto plan = [&](const Call& call) { return make_forced_plan(call, {}, words[1]).main; };
+  Device any = {};
+  any.code_capability = INT32_MAX;  // the route lowers it to its card's
+  const auto plan = [&](const Call& call) { return make_forced_plan(call, any, words[1]).main; };
   const Call forward = {Op::kForward, conv, out, {}, {}, parts};
   launch(std::get<ChannelLastFastForward>(plan(forward).value()), forward, {});
   const Call backward = {Op::kBackward, conv, {}, {}, {out, {}, tokens(channels), weight, bias},

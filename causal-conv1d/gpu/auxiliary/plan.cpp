@@ -1,6 +1,7 @@
 #include "plan.h"
 
 #include "../common/layout.h"
+#include "../occupancy.h"
 
 namespace causal_conv1d::gpu {
 
@@ -77,13 +78,13 @@ FindUnpaddedLengths FindUnpaddedLengths::plan(const Conv& conv) {
 ReduceFilterGradient ReduceFilterGradient::plan(const Conv& conv, int64_t bands,
                                                 const Device& device, const Tuning& tuning) {
   const int64_t sums = (conv.filter.width + 1) * conv.channels;
+  ReduceFilterGradient launch;
+  launch.keys = {conv.x.dtype};
   const int64_t resident_threads =
-      int64_t{device.sm_count} * tuning.resident.filter_gradient * kThreads;
+      int64_t{device.sm_count} * resident_blocks(launch, device, tuning) * kThreads;
   // Threads share a sum until they half fill the card, or each can load its part at once.
   const int64_t sharing =
       std::min(ceil_div(bands, kPartialSumsInFlight), resident_threads / (2 * sums));
-  ReduceFilterGradient launch;
-  launch.keys = {conv.x.dtype};
   launch.bands = bands;
   launch.column_bits = kThreadBits - ceil_log2(sharing, kThreads / 2);
   launch.blocks = ceil_div(sums, 1 << launch.column_bits);

@@ -2,6 +2,8 @@
 
 #include <initializer_list>
 
+#include "../occupancy.h"
+
 namespace causal_conv1d::gpu {
 namespace {
 
@@ -35,10 +37,8 @@ Path path_of(const Conv& conv) {
   return is_fast ? Path::kFast : Path::kUnmasked;
 }
 
-ChannelFirstBackward::Tiling backward_tiling(const Conv& conv, int taps, const Device& device,
+ChannelFirstBackward::Tiling backward_tiling(const Conv& conv, int taps, int64_t wave,
                                              const Tuning& tuning) {
-  const int blocks_per_sm = tuning.resident.channel_first_backward[taps / kNarrowStencil - 1];
-  const int64_t wave = int64_t{device.sm_count} * blocks_per_sm;
   const int max_rounds =
       taps <= kWideStencil ? tuning.max_band_rounds : tuning.max_wide_band_rounds;
   const int64_t sequence_vecs = vecs_per_sequence(conv), vecs = conv.batch_size * sequence_vecs;
@@ -76,10 +76,12 @@ bool fits_staging(const Conv& conv, std::initializer_list<View> views) {
 
 // A tile needs `halo` inputs besides its own. A block takes up to `max_tiles` full ones.
 template <typename Staged>
-Staged plan_staged(const Conv& conv, int halo, int max_tiles, int64_t min_blocks) {
+Staged plan_staged(const Conv& conv, int halo, int max_tiles, const Device& device,
+                   const Tuning& tuning) {
   static_assert((kLaneElements - kLaneBatch) * kThreads >= 2 * kMaxHistory + kQuad,
                 "a tile must hold a batch beside the longest halo");
   Staged launch;
+  launch.keys = {conv.x.dtype, stencil_for(conv.filter.width), static_cast<bool>(conv.seq_idx)};
   StagedTiling& tiling = launch.tiling;
   TileScheduler& scheduler = tiling.scheduler;
   for (int lag = 0; lag < kWideStencil; ++lag)
@@ -100,12 +102,13 @@ Staged plan_staged(const Conv& conv, int halo, int max_tiles, int64_t min_blocks
     scheduler.gap = static_cast<int>(floor_modulo(-conv.length, tiling.tile_tokens));
   }
   // A block takes fewer tiles where the grid would otherwise have under `min_blocks`.
+  const int min_blocks =
+      device.sm_count * resident_blocks(launch, device, tuning) * tuning.staged_waves;
   const int64_t tiles = tiling.grid.blocks(ceil_div(scheduler.positions(conv), tiling.tile_tokens));
   const int64_t block_tiles =
       std::clamp<int64_t>(tiles / min_blocks, 1, max_tiles * max_tokens / tiling.tile_tokens);
   scheduler.range_size = tiling.tile_tokens * static_cast<int>(block_tiles);
 
-  launch.keys = {conv.x.dtype, stencil_for(conv.filter.width), static_cast<bool>(conv.seq_idx)};
   launch.bands = scheduler.ranges(conv);
   launch.blocks = tiling.grid.blocks(launch.bands);
   launch.mask_spacing = conv.seq_idx ? 1 : 0;
@@ -149,7 +152,8 @@ std::optional<ChannelFirstBackward> ChannelFirstBackward::plan(const Call& call,
                           vectorizes_time(conv.x, vec_size(conv));
   ChannelFirstBackward launch;
   launch.keys = {conv.x.dtype, taps, path_of(conv), is_aligned};
-  const Tiling& tiling = launch.tiling = backward_tiling(conv, taps, device, tuning);
+  const int64_t wave = int64_t{device.sm_count} * resident_blocks(launch, device, tuning);
+  const Tiling& tiling = launch.tiling = backward_tiling(conv, taps, wave, tuning);
   launch.bands = ceil_div(tiling.channel_vecs, tiling.band_rounds << tiling.grid.lane_bits);
   launch.blocks = tiling.grid.blocks(launch.bands);
   launch.mask_spacing = is_varlen(conv) ? 1 : 0;
@@ -160,9 +164,8 @@ std::optional<StagedForward> StagedForward::plan(const Call& call, const Device&
                                                  const Tuning& tuning) {
   const Conv& conv = call.conv;
   if (!fits_staging(conv, {conv.x, call.out})) return {};
-  return plan_staged<StagedForward>(
-      conv, conv.filter.history(), tuning.staged_forward_tiles,
-      device.sm_count * tuning.resident.staged_forward * tuning.staged_waves);
+  return plan_staged<StagedForward>(conv, conv.filter.history(), tuning.staged_forward_tiles,
+                                    device, tuning);
 }
 
 std::optional<StagedBackward> StagedBackward::plan(const Call& call, const Device& device,
@@ -171,9 +174,8 @@ std::optional<StagedBackward> StagedBackward::plan(const Call& call, const Devic
   if (!fits_staging(conv, {conv.x, call.gradients.dout, call.gradients.dx})) return {};
   const int max_tiles =
       conv.seq_idx ? tuning.masked_staged_backward_tiles : tuning.staged_backward_tiles;
-  auto launch = plan_staged<StagedBackward>(
-      conv, 2 * conv.filter.history(), max_tiles,
-      device.sm_count * tuning.resident.staged_backward * tuning.staged_waves);
+  auto launch =
+      plan_staged<StagedBackward>(conv, 2 * conv.filter.history(), max_tiles, device, tuning);
   launch.reads_reach_masks = static_cast<bool>(conv.seq_idx);
   return launch;
 }

@@ -11,7 +11,8 @@ struct Args {
 };
 
 template <typename T, int kTaps, bool kMasked>
-__global__ void __launch_bounds__(kThreads) staged_forward_kernel(const Args args) {
+__global__ void CONV_LAUNCH_BOUNDS(kThreads, kStagedForwardMinBlocks)
+    staged_forward_kernel(const Args args) {
   __shared__ StagedTile tile;
   const Conv& conv = args.staged.conv;
   const int history = conv.filter.history();

@@ -15,7 +15,8 @@ bool has_transposed_dout(const Call& call) {
 
 class Tiler {
  public:
-  Tiler(const Call& call, int channels, const Device& device, const Tuning& tuning)
+  Tiler(const Call& call, int channels, int blocks_per_sm, const Device& device,
+        const Tuning& tuning)
       : conv_(call.conv),
         device_(device),
         tuning_(tuning),
@@ -26,7 +27,7 @@ class Tiler {
         halo_(conv_.filter.history()),
         block_width_(backward_block_width(call, tuning)),
         min_block_width_(std::max(tuning.min_backward_block_width, traits_of(call.fusion()).lanes)),
-        blocks_per_sm_(backward_blocks_per_sm(conv_.filter.width * channels, tuning)) {}
+        blocks_per_sm_(blocks_per_sm) {}
 
   // Besides the usual tiling, it tries spreading a small input evenly over one wave of blocks, and
   // over so few that each channel has one band and needs no second launch.
@@ -165,7 +166,8 @@ std::optional<ChannelLastFastBackward> ChannelLastFastBackward::plan(const Call&
   launch.keys = {conv.x.dtype,    conv.filter.width, channels,
                  varlen_of(conv), is_transposed,     call.fusion()};
   if (!Compiled::has(launch.keys)) return {};
-  launch.tiling = Tiler(call, channels, device, tuning).cheapest();
+  const int blocks_per_sm = resident_blocks(launch, device, tuning);
+  launch.tiling = Tiler(call, channels, blocks_per_sm, device, tuning).cheapest();
   launch.blocks = launch.tiling.grid.blocks(launch.tiling.threads);
   launch.bands = launch.tiling.grid.bands(launch.tiling.threads);
   return launch;

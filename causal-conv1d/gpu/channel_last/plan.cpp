@@ -47,8 +47,9 @@ ThreadTiling cut_tiles(const Conv& conv, int channels, int block_width, int toke
 
 // A small input is cut so as to give each SM a few blocks. For a larger one, a tile takes one chunk
 // more than usual where that saves a second wave.
-int forward_tile_tokens(const Conv& conv, int channels, const Device& device,
+int forward_tile_tokens(const Conv& conv, const ChannelLastForward& launch, const Device& device,
                         const Tuning& tuning) {
+  const int channels = launch.channels;
   const int usual = channels < channels_in_8_bytes(conv) ? tuning.narrow_tile_tokens
                     : conv.cu_seqlens                    ? tuning.varlen_tile_tokens
                                                          : tuning.forward_tile_tokens;
@@ -59,18 +60,19 @@ int forward_tile_tokens(const Conv& conv, int channels, const Device& device,
   };
   const int64_t spread = tokens_for(tuning.small_forward_blocks);
   if (spread <= most) return static_cast<int>(spread);
-  return tokens_for(tuning.resident.channel_last_forward) == most ? most : usual;
+  return tokens_for(resident_blocks(launch, device, tuning)) == most ? most : usual;
 }
 
 // Long tiles amortise their setup, their halo and their block's partial sums, but lengthen the tail
 // where the last blocks run alone. This tries every length of whole chunks.
-ThreadTiling cheapest_backward_tiles(const Call& call, int taps, int channels, const Device& device,
-                                     const Tuning& tuning) {
+ThreadTiling cheapest_backward_tiles(const Call& call, const ChannelLastBackward& launch,
+                                     const Device& device, const Tuning& tuning) {
   const Conv& conv = call.conv;
+  const int taps = launch.keys[0], channels = launch.channels;
   const bool is_narrow = size_of(conv.x.dtype) == 2 && channels < 4;
   const int max_steps = is_narrow ? tuning.max_narrow_backward_steps : tuning.max_backward_steps;
   const int block_width = backward_block_width(call, tuning);
-  const int blocks_per_sm = backward_blocks_per_sm(taps * channels, tuning);
+  const int blocks_per_sm = resident_blocks(launch, device, tuning);
   ThreadTiling best;
   int64_t least_cost = INT64_MAX;
   for (int steps = kChunkTokens; steps <= max_steps; steps += kChunkTokens) {
@@ -163,7 +165,7 @@ std::optional<ChannelLastForward> ChannelLastForward::plan(const Call& call, con
   launch.keys = {conv.x.dtype, taps, channels, call.fusion()};
   launch.channels = channels;
   launch.tiling =
-      cut_tiles(conv, channels, kThreads, forward_tile_tokens(conv, channels, device, tuning));
+      cut_tiles(conv, channels, kThreads, forward_tile_tokens(conv, launch, device, tuning));
   launch.blocks = launch.tiling.grid.blocks(launch.tiling.tiles(conv));
   // A tile stops at the ends of a sequence by itself, so only `seq_idx` needs masks.
   launch.mask_spacing = conv.seq_idx ? conv.filter.dilation : 0;
@@ -194,7 +196,7 @@ std::optional<ChannelLastBackward> ChannelLastBackward::plan(const Call& call, c
   ChannelLastBackward launch;
   launch.keys = {conv.x.dtype, taps, channels, call.fusion()};
   launch.channels = channels;
-  launch.tiling = cheapest_backward_tiles(call, taps, channels, device, tuning);
+  launch.tiling = cheapest_backward_tiles(call, launch, device, tuning);
   launch.blocks = launch.tiling.grid.blocks(launch.tiling.tiles(conv));
   launch.bands = launch.tiling.grid.bands(launch.tiling.tiles(conv));
   launch.mask_spacing = conv.seq_idx ? conv.filter.dilation : 0;

@@ -3,7 +3,7 @@
 
 #include <initializer_list>
 
-#include "plan.h"
+#include "../occupancy.h"
 
 namespace causal_conv1d::gpu {
 
@@ -68,10 +68,6 @@ inline int backward_block_width(const Call& call, const Tuning& tuning) {
   if (!straddles_sectors(dx, tuning))
     return std::max(tuning.backward_block_width, traits_of(call.fusion()).lanes);
   return dx.time_stride * size_of(dx.dtype) % 8 == 0 ? kThreads / 2 : kThreads;
-}
-
-inline int backward_blocks_per_sm(int weights, const Tuning& tuning) {
-  return tuning.resident.channel_last_backward[weights > 8];
 }
 
 // How long the card takes over a grid, in halves of the time that a block needs on a full SM. A

@@ -8,7 +8,7 @@ namespace causal_conv1d::gpu {
 
 // Where a plan runs, and the scratch that its launches share.
 struct Workspace {
-  int device;
+  bool uses_pdl;
   cudaStream_t stream;
   TapMasks tap_masks, reach_masks;
   float* partial_sums;
@@ -20,8 +20,7 @@ void launch(const Kernel& plan, const Call& call, const Workspace& workspace);
 
 // These are in backend.cu, since their standard headers would slow down every kernel's compilation.
 void check(cudaError_t error);
-// Throws if `kernel` is null.
-bool can_launch_with_pdl(const void* kernel, int device);
+void check_is_compiled(const void* kernel);
 
 template <typename T>
 struct TypeTag {
@@ -61,9 +60,9 @@ void launch_instance(const Kernel& plan, const Args& args, const Workspace& work
   void (*kernel)(Args) = nullptr;
   find_instance(typename Kernel::Compiled{}, plan.keys,
                 [&](auto... keys) { kernel = kernel_for(keys...); });
-  const bool pdl = can_launch_with_pdl(reinterpret_cast<const void*>(kernel), workspace.device);
+  check_is_compiled(reinterpret_cast<const void*>(kernel));
   check(launch_kernel(kernel, dim3(static_cast<unsigned>(plan.blocks)), dim3(kThreads), args,
-                      workspace.stream, pdl));
+                      workspace.stream, workspace.uses_pdl));
 }
 
 }  // namespace causal_conv1d::gpu

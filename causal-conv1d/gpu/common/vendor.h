@@ -320,13 +320,16 @@ CONV_DEVICE void prefetch([[maybe_unused]] const void* address) {
 #endif
 }
 
-// Whether the loaded code was compiled for sm_90 or later, and so may be launched with PDL.
-inline bool supports_pdl([[maybe_unused]] const void* kernel) {
+// The capability that the loaded code of `kernel` was compiled for, such as 90. That is below the
+// card's where the driver has compiled old PTX for it. It is 0 on AMD.
+inline int compiled_capability([[maybe_unused]] const void* kernel) {
 #if defined(__NVCC__)
   cudaFuncAttributes attributes;
-  return cudaFuncGetAttributes(&attributes, kernel) == cudaSuccess && attributes.ptxVersion >= 90;
+  return cudaFuncGetAttributes(&attributes, kernel) == cudaSuccess ? attributes.ptxVersion : 0;
+#elif defined(CONV_EMULATED)
+  return 90;
 #else
-  return false;
+  return 0;
 #endif
 }
 

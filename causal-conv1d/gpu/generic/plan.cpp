@@ -1,5 +1,7 @@
 #include "plan.h"
 
+#include "../occupancy.h"
+
 namespace causal_conv1d::gpu {
 namespace {
 
@@ -65,7 +67,7 @@ std::optional<GenericBackward> GenericBackward::plan(const Call& call, const Dev
   TileScheduler& scheduler = tiling.scheduler;
   scheduler.lead = call.gradients.dinitial ? filter.history() : 0;
   scheduler.gap += scheduler.lead;
-  const int64_t wave = int64_t{device.sm_count} * tuning.resident.generic_backward;
+  const int64_t wave = int64_t{device.sm_count} * resident_blocks(launch, device, tuning);
   const int64_t ranges =
       ceil_div(tuning.generic_backward_waves * wave, tiling.blocks_per_range.value);
   const int64_t tiles = ceil_div(scheduler.positions(conv), ranges * tiling.tile_tokens);

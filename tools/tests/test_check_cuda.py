@@ -1,4 +1,4 @@
-"""The register check sees planted faults in a real report of ptxas."""
+"""The checks of NVIDIA's code see planted faults, and know what fits on each card."""
 
 import subprocess
 
@@ -6,7 +6,7 @@ import pytest
 
 from buildlib import BuildError, MissingToolchain
 from buildlib.cuda import find_nvcc
-from tools.check_registers import faults
+from tools.check_cuda import faults
 from tools.ptxas import Usage, parse
 from tools.sass.warps import Warps
 
@@ -14,7 +14,7 @@ SOURCE = """
 namespace planted {
 enum class Fault { kNone, kLocalArray, kShared };
 template <typename T, Fault kFault>
-__global__ void sum_kernel(T* data, int index) {
+__global__ void fast_sum_kernel(T* data, int index) {
   __shared__ T shared[kFault == Fault::kShared ? 10000 : 128];
   shared[threadIdx.x] = data[0];
   if constexpr (kFault == Fault::kLocalArray) {
@@ -25,9 +25,9 @@ __global__ void sum_kernel(T* data, int index) {
   __syncthreads();
   data[threadIdx.x] = shared[index];
 }
-template __global__ void sum_kernel<float, Fault::kNone>(float*, int);
-template __global__ void sum_kernel<float, Fault::kLocalArray>(float*, int);
-template __global__ void sum_kernel<float, Fault::kShared>(float*, int);
+template __global__ void fast_sum_kernel<float, Fault::kNone>(float*, int);
+template __global__ void fast_sum_kernel<float, Fault::kLocalArray>(float*, int);
+template __global__ void fast_sum_kernel<float, Fault::kShared>(float*, int);
 }
 """
 
@@ -40,16 +40,15 @@ def test_planted_faults(tmp_path):
     (tmp_path / "planted.cu").write_text(SOURCE)
     command = nvcc, "-arch=sm_90", "-cubin", "-Xptxas=-v", "planted.cu"
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    budgets = {"sum<float, [02]>": 16, "sum<*>": 1, "renamed<*>": 1}
-    local, shared, missing = faults(list(parse(report.stderr)), budgets)
-    assert local == "sum<float, 1> keeps 1024 bytes in local memory"
-    assert shared.startswith("sum<float, 2> fits 5 blocks on an SM, not 16")
-    assert missing == "no kernel matches renamed<*>"
+    kernels = sorted(parse(report.stderr))
+    local, shared = (fault for usage in kernels for fault in faults(usage, "9.0", planned=6))
+    assert local == "fast_sum<float, 1> keeps 1024 bytes in local memory"
+    assert shared.startswith("fast_sum<float, 2> fits 5 blocks on an SM, not 6")
 
 
 @pytest.mark.parametrize(("registers", "blocks"), [(32, 16), (33, 12), (168, 3), (169, 2)])
 def test_registers_limit_the_blocks(registers, blocks):
-    assert Usage("", registers, 0, 0).blocks_per_sm() == blocks
+    assert Usage("", registers, 0, 0).blocks_per_sm("9.0") == blocks
 
 
 def test_a_warp_issues_what_any_of_its_threads_needs():

@@ -1,0 +1,111 @@
+// The blocks that a plan may count on an SM to hold at once. Each kernel states here the most
+// registers and shared memory that an instance takes, and tools/check_cuda.py holds it to that.
+#pragma once
+
+#include "plan.h"
+
+namespace causal_conv1d::gpu {
+
+constexpr int kSmRegisters = 1 << 16, kMaxRegisters = 255;
+
+// No more than `tuned`, and no more than fit. Hopper's plans were timed with `tuned`, and AMD's
+// come from its compiler's report, so those stand. No card's limit on blocks is below its threads'.
+inline int fitting_blocks(int tuned, int registers, int shared_bytes, const Device& device) {
+  if (device.is_amd() || (device.capability == 90 && device.code_capability == 90)) return tuned;
+  const SmLimits sm = limits_of(device.capability);
+  const int by_registers = kSmRegisters / (ceil_div(registers, 8) * 8 * kThreads);
+  const int block_bytes = ceil_div(std::max(shared_bytes + sm.reserved_bytes, 1), 256) * 256;
+  return std::min({tuned, by_registers, sm.shared_kib * 1024 / block_bytes, sm.threads / kThreads});
+}
+
+// What a launch bound of `min_blocks` leaves a thread. Code without cp.async has no bounds.
+inline int bounded_registers(int min_blocks, const Device& device) {
+  return device.has_async_copy() ? kSmRegisters / kThreads / min_blocks / 8 * 8 : kMaxRegisters;
+}
+
+constexpr int block_reduce_bytes(int sums) { return sums * (kThreads + 1) * sizeof(float); }
+
+// Of a TokenPipeline whose threads take `values` of `dtype` from each token.
+inline int pipeline_bytes(int values, DType dtype, const Device& device) {
+  return device.has_async_copy() * kPipelineStages * kChunkTokens * kThreads * values *
+         size_of(dtype);
+}
+
+// Each of the following reads only the launch's keys.
+
+inline int resident_blocks(const ChannelLastForward& launch, const Device& device,
+                           const Tuning& tuning) {
+  const Fusion fusion = static_cast<Fusion>(launch.keys[2]);
+  const int bound = fusion == Fusion::kNone ? kChannelLastForwardMinBlocks<Fusion::kNone>
+                                            : kChannelLastForwardMinBlocks<Fusion::kSplit>;
+  const int shared =
+      pipeline_bytes(launch.keys[1] * traits_of(fusion).slices, launch.keys.dtype, device);
+  return fitting_blocks(tuning.resident.channel_last_forward, bounded_registers(bound, device),
+                        shared, device);
+}
+
+// `streams` are the slices of `x`, and `dout`.
+inline int channel_last_backward_blocks(const Keys& keys, int streams, int other_bytes,
+                                        const Device& device, const Tuning& tuning) {
+  const int taps = keys[0], channels = keys[1];
+  const int shared = pipeline_bytes(channels * streams, keys.dtype, device) +
+                     block_reduce_bytes(channels * (taps + 1)) + other_bytes;
+  return fitting_blocks(tuning.resident.channel_last_backward[taps * channels > 8],
+                        bounded_registers(kChannelLastBackwardMinBlocks, device), shared, device);
+}
+
+inline int resident_blocks(const ChannelLastFastBackward& launch, const Device& device,
+                           const Tuning& tuning) {
+  const Keys& keys = launch.keys;
+  const int douts = keys[3] ? 2 : 1;  // a transposed one takes twice the room
+  const int offset_bytes =
+      static_cast<Varlen>(keys[2]) == Varlen::kCuSeqlens ? 4 * kMaxSharedOffsets : 0;
+  return channel_last_backward_blocks(keys, traits_of(static_cast<Fusion>(keys[4])).slices + douts,
+                                      offset_bytes, device, tuning);
+}
+
+inline int resident_blocks(const ChannelLastBackward& launch, const Device& device,
+                           const Tuning& tuning) {
+  const int slices = traits_of(static_cast<Fusion>(launch.keys[2])).slices;
+  return channel_last_backward_blocks(launch.keys, slices + 1, 0, device, tuning);
+}
+
+inline int resident_blocks(const ChannelFirstBackward& launch, const Device& device,
+                           const Tuning& tuning) {
+  const int taps = launch.keys[0];
+  const bool is_async = device.has_async_copy();
+  const bool is_bounded = is_async && static_cast<Path>(launch.keys[1]) == Path::kFast;
+  const int registers = is_bounded  ? bounded_registers(kChannelFirstBackwardMinBlocks, device)
+                        : taps == 4 ? 96
+                        : taps == 8 ? 128
+                                    : 168;
+  const int dsum_bytes = 4 * std::min(taps, kMaxVecBytes / size_of(launch.keys.dtype));
+  const int thread_bytes =
+      is_async ? kRoundsInFlight * (dsum_bytes + 2 * kMaxVecBytes) : 2 * dsum_bytes;
+  return fitting_blocks(tuning.resident.channel_first_backward[taps / kNarrowStencil - 1],
+                        registers, kThreads * thread_bytes + block_reduce_bytes(taps + 1), device);
+}
+
+constexpr int kStagedTileBytes = kThreads * kLaneElements * sizeof(float);
+
+inline int resident_blocks(const StagedForward&, const Device& device, const Tuning& tuning) {
+  return fitting_blocks(tuning.resident.staged_forward, 128, kStagedTileBytes, device);
+}
+
+inline int resident_blocks(const StagedBackward& launch, const Device& device,
+                           const Tuning& tuning) {
+  const int shared = 2 * kStagedTileBytes + block_reduce_bytes(launch.keys[0] + 1);
+  return fitting_blocks(tuning.resident.staged_backward, 168, shared, device);
+}
+
+inline int resident_blocks(const GenericBackward&, const Device& device, const Tuning& tuning) {
+  const int shared = kGenericBackwardFloats * sizeof(float) + block_reduce_bytes(1);
+  return fitting_blocks(tuning.resident.generic_backward, 128, shared, device);
+}
+
+inline int resident_blocks(const ReduceFilterGradient&, const Device& device,
+                           const Tuning& tuning) {
+  return fitting_blocks(tuning.resident.filter_gradient, 48, block_reduce_bytes(1), device);
+}
+
+}  // namespace causal_conv1d::gpu
