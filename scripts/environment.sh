@@ -79,25 +79,18 @@ print("cpu" if not torch.cuda.is_available() else "rocm" if torch.version.hip el
 # Builds the variant for this machine's GPU, or for the CPU where torch can use no GPU.
 # It goes under $variant_root, if the caller sets that.
 build_for_this_machine() {
-  local backend archs build=(python scripts/build.py --out "${variant_root:-$root}")
+  local backend archs=
   backend=$(usable_backend)
-  case $backend in
-    cpu)
-      if [[ -e /dev/kfd || -e /dev/nvidiactl ]]; then
-        echo "warning: this torch cannot use the GPU; install one that can, and delete .venv" >&2
-      fi
-      "${build[@]}" --backend cpu
-      ;;
-    cuda)
-      ensure_nvcc
-      "${build[@]}" --backend cuda
-      ;;
-    rocm)
-      archs=$(python -c 'from torch.cuda import device_count, get_device_properties as card
+  if [[ $backend == cuda ]]; then
+    ensure_nvcc
+  elif [[ $backend == rocm ]]; then
+    archs=$(python -c 'from torch.cuda import device_count, get_device_properties as card
 print(*(card(index).gcnArchName for index in range(device_count())))')
-      "${build[@]}" --backend rocm --arch "$archs"
-      ;;
-  esac
+  elif [[ -e /dev/kfd || -e /dev/nvidiactl ]]; then
+    echo "warning: this torch cannot use the GPU; install one that can, and delete .venv" >&2
+  fi
+  python scripts/build.py --out "${variant_root:-$root}" --backend "$backend" \
+    ${archs:+--arch "$archs"}
 }
 
 # Up to 8 processes. Each keeps the memory of the model-sized tests, so it gets 3 GiB of a GPU.

@@ -3,6 +3,7 @@ name: CI
 on:
   push:
     branches: [main]
+    tags: ["v*"]
   pull_request:
   # A push gets the stages and samples of its turn. These two get them all.
   schedule:
@@ -43,7 +44,10 @@ jobs:
       - uses: cachix/cachix-action@v16
         with:
           name: huggingface
-      - run: nix build --print-build-logs --max-jobs 1 ".#backendBundle.${{ matrix.backend }}"
+      - run: nix build --print-build-logs --max-jobs 1 ".#$OUTPUT.${{ matrix.backend }}"
+        env:
+          # A whole bundle takes hours, so any other push builds one variant.
+          OUTPUT: ${{ github.ref_type == 'tag' && 'backendBundle' || 'backendCi' }}
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.backend }}

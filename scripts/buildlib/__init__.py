@@ -47,13 +47,9 @@ def major_minor(version: str) -> tuple[int, ...]:
 
 
 def write_files(folder: Path, files: dict[str, bytes]) -> None:
+    """An unchanged file keeps its time, so that ninja has nothing to redo."""
     for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
-
-
-def write_if_changed(path: Path, text: str) -> None:
-    """Keeps the file's time where it can, so that ninja has nothing to redo."""
-    if not path.exists() or path.read_text(encoding="utf-8") != text:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
+        path = folder / name
+        if not path.exists() or path.read_bytes() != content:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)

@@ -110,6 +110,7 @@ def cuda_toolchain(archs: Sequence[str] = ()) -> Toolchain:
         kernels="cuda",
         label=f"cu{major}{minor}",
         archs=tuple(chosen),
+        nvcc_release=release,
         gpu=(
             str(nvcc),
             *ccbin,
@@ -118,7 +119,6 @@ def cuda_toolchain(archs: Sequence[str] = ()) -> Toolchain:
             *map(gencode, chosen),
             *words_in("CUDAFLAGS"),
         ),
-        gpu_flags_key="cuda-flags",
         libraries=(
             *host.libraries,
             *(f"-L{folder}" for folder in runtime_folders(nvcc)),

@@ -17,8 +17,7 @@ import setuptools
 
 from . import ROOT, BuildError, major_minor, manifest, write_files
 from .backends import BACKENDS
-from .library import build_library
-from .package import ops_module
+from .library import build_library, ops_module
 from .toolchain import Toolchain
 
 PACKAGE = f"torch-ext/{manifest.package_name()}"
@@ -61,9 +60,8 @@ def built_files(toolchains: Sequence[Toolchain]) -> dict[str, bytes]:
             files[f"{PACKAGE}/{name}.abi3.so"] = library.read_bytes()
         libraries[toolchain.backend] = (name, list(toolchain.archs))
     # Exported programs name their ops by this namespace, so it is the same in every build.
-    namespace = manifest.package_name()
-    files[f"{PACKAGE}/_ops.py"] = ops_module(namespace, f"LIBRARIES: dict = {libraries!r}")
-    return files
+    ops = ops_module(manifest.package_name(), f"LIBRARIES: dict = {libraries!r}", toolchains)
+    return files | {f"{PACKAGE}/_ops.py": ops}
 
 
 def build_in_place(toolchains: Sequence[Toolchain]) -> None:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import importlib.util
-import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from . import ROOT, BuildError, installed_torch, write_if_changed
+from . import ROOT, BuildError, installed_torch, write_files
 
 
 def torch_hipify() -> ModuleType:
@@ -29,9 +28,7 @@ def hipify(names: Sequence[str], work: Path) -> dict[str, Path]:
     # Hipify trusts what an earlier run left, so it works on a new copy each time.
     with tempfile.TemporaryDirectory() as temporary:
         copy = Path(temporary).resolve()
-        for name in names:
-            (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(ROOT / name, copy / name)
+        write_files(copy, {name: (ROOT / name).read_bytes() for name in names})
         sources = {name: str(copy / name) for name in names if name.endswith(".cu")}
         results = torch_hipify().hipify(
             project_directory=str(copy),
@@ -49,6 +46,6 @@ def hipify(names: Sequence[str], work: Path) -> dict[str, Path]:
                     "to compile: make it a .cpp file, or include <cuda_runtime.h> in it"
                 )
             paths[name] = work / "hip" / translation.relative_to(copy)
-        for file in filter(Path.is_file, copy.rglob("*")):
-            write_if_changed(work / "hip" / file.relative_to(copy), file.read_text("utf-8"))
+        files = filter(Path.is_file, copy.rglob("*"))
+        write_files(work / "hip", {str(f.relative_to(copy)): f.read_bytes() for f in files})
     return paths

@@ -1,12 +1,13 @@
-"""Compiles and links one backend's extension module, with kernel-builder's defines."""
+"""Builds one backend's extension module and the `_ops.py` that loads it, as kernel-builder does."""
 
 from __future__ import annotations
 
 import hashlib
 import sysconfig
+from collections.abc import Sequence
 from pathlib import Path
 
-from . import ROOT, BuildError, installed_torch, manifest, ninja, write_if_changed
+from . import ROOT, BuildError, installed_torch, manifest, ninja, write_files
 from .toolchain import Toolchain, Words, debian_hint
 
 BACKEND_DEFINES = {
@@ -14,8 +15,29 @@ BACKEND_DEFINES = {
     "cuda": ("-DCUDA_KERNEL", "-DUSE_CUDA=1"),
     "rocm": ("-DROCM_KERNEL", "-DUSE_ROCM=1"),
 }
+GPU_FLAGS = {"cpu": "cxx-flags", "cuda": "cuda-flags", "rocm": "hip-flags"}  # Keys of build.toml.
 # The AMD interpreter reads only plain code objects, and an old ROCm has no compression.
 HUB_ONLY_FLAGS = {"--offload-compress"}
+
+OPS_MODULE = '''"""Written by the build."""
+
+import torch
+
+{libraries}
+NVCC_RELEASE: tuple = {release}
+
+ops = torch.ops.{namespace}
+
+
+def add_op_namespace_prefix(op_name: str) -> str:
+    return f"{namespace}::{{op_name}}"
+'''
+
+
+def ops_module(namespace: str, libraries: str, toolchains: Sequence[Toolchain]) -> bytes:
+    """The package's `_ops.py`. `libraries` is the statement that imports or lists them."""
+    release = max((toolchain.nvcc_release for toolchain in toolchains), default=())
+    return OPS_MODULE.format(namespace=namespace, libraries=libraries, release=release).encode()
 
 
 def module_name(toolchain: Toolchain, work: Path) -> str:
@@ -49,10 +71,10 @@ def compile_steps(
     toolchain: Toolchain, section: manifest.Section, paths: dict[str, Path], flags: Words = ()
 ) -> list[ninja.Step]:
     """`paths` has the file to compile for each name in the section's `src`."""
-    gpu_flags = [f for f in section.get(toolchain.gpu_flags_key, ()) if f not in HUB_ONLY_FLAGS]
+    gpu_flags = section.get(GPU_FLAGS[toolchain.backend], ())
     compilers = {
         ".cpp": (*toolchain.cxx, *section.get("cxx-flags", ())),
-        ".cu": (*toolchain.gpu, *gpu_flags),
+        ".cu": (*toolchain.gpu, *(flag for flag in gpu_flags if flag not in HUB_ONLY_FLAGS)),
     }
     steps = []
     for name in section["src"]:
@@ -72,10 +94,9 @@ def compile_steps(
 
 def binding_steps(toolchain: Toolchain, name: str, work: Path) -> list[ninja.Step]:
     # The name is in a header and not a flag, so that a new name recompiles one file.
-    registration = Path(__file__).with_name("registration.h").read_text(encoding="utf-8")
-    write_if_changed(
-        work / "generated/registration.h", f"{registration}\n#define TORCH_EXTENSION_NAME {name}\n"
-    )
+    registration = Path(__file__).with_name("registration.h").read_bytes()
+    definition = f"\n#define TORCH_EXTENSION_NAME {name}\n".encode()
+    write_files(work, {"generated/registration.h": registration + definition})
     binding = manifest.read()["torch"]
     paths = {source: ROOT / source for source in binding["src"]}
     return compile_steps(toolchain, binding, paths, binding_flags(toolchain.backend))

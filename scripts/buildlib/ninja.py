@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import BuildError, write_if_changed
+from . import BuildError, write_files
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,6 @@ def run(steps: Sequence[Step], work: Path, jobs: int | None = None) -> None:
             run_command(step.command, work)
         return
     rules = "rule run\n  command = $line\n" + "".join(map(statement, steps))
-    write_if_changed(work / "build.ninja", rules)
+    write_files(work, {"build.ninja": rules.encode()})
     limit = jobs or os.environ.get("MAX_JOBS")
     run_command([ninja, *([f"-j{limit}"] if limit else [])], work)

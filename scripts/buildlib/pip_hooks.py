@@ -11,8 +11,8 @@ from typing import Any
 from setuptools import build_meta
 
 from . import exit_on_build_error, installed_torch, manifest
+from .backends import compiles_anything, wheel_toolchains
 from .distribution import build_in_place, built_files, check_setuptools, project
-from .wheel_backends import compiles_anything, wheel_toolchains
 
 Settings = dict[str, Any]
 

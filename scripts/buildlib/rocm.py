@@ -59,13 +59,17 @@ class Rocm:
                 return found[0]
         raise BuildError(f"no libamdhip64.so under {self.root}: install ROCm's HIP runtime")
 
-    def knows(self, arch: str) -> bool:
-        """Whether the compiler can build for `arch`."""
+    def known_among(self, archs: Sequence[str]) -> list[str]:
+        """Those that the compiler can build for."""
+        known = []
         empty_file = ("-x", "hip", "-nogpuinc", "-nogpulib", "-fsyntax-only", os.devnull)
-        with suppress(BuildError):
-            output_of(self.compiler, f"--offload-arch={arch}", *empty_file)
-            return True
-        return False
+        for arch in archs:
+            with suppress(BuildError):
+                output_of(self.compiler, f"--offload-arch={arch}", *empty_file)
+                known.append(arch)
+        if unknown := sorted(set(archs) - set(known)):
+            print(f"Leaving out {' '.join(unknown)}, which {self.compiler} cannot build for")
+        return known
 
     def archs_present(self) -> list[str]:
         """Asks rocminfo first, as it follows HSA_OVERRIDE_GFX_VERSION like torch does."""
@@ -141,14 +145,7 @@ def choose_archs(requested: Sequence[str], rocm: Rocm) -> list[str]:
         return list(dict.fromkeys(arch.partition(":")[0] for arch in requested))
     present, declared = list(dict.fromkeys(rocm.archs_present())), declared_archs()
     # A compiler that knows none is broken, and the build goes on to show its error.
-    return known_to(rocm, present) or known_to(rocm, declared) or present or declared
-
-
-def known_to(rocm: Rocm, archs: Sequence[str]) -> list[str]:
-    known = [arch for arch in archs if rocm.knows(arch)]
-    if unknown := sorted(set(archs) - set(known)):
-        print(f"Leaving out {' '.join(unknown)}, which {rocm.compiler} cannot build for")
-    return known
+    return rocm.known_among(present) or rocm.known_among(declared) or present or declared
 
 
 def host_gcc_flags() -> Words:
@@ -179,7 +176,6 @@ def rocm_toolchain(archs: Sequence[str] = ()) -> Toolchain:
             *(f"--offload-arch={arch}" for arch in chosen),
             *words_in("HIPFLAGS"),
         ),
-        gpu_flags_key="hip-flags",
         libraries=(*host.libraries, str(rocm.runtime())),
         prepare=hipify,
     )

@@ -36,8 +36,8 @@ class Toolchain:
     link: Words  # Precedes the objects.
     libraries: Words  # Follows the objects.
     gpu: Words = ()  # Compiles a .cu file.
-    gpu_flags_key: str = "cxx-flags"  # The list in build.toml that `gpu` takes.
     archs: Words = ()
+    nvcc_release: tuple[int, ...] = ()  # The loader checks the driver against it.
     machine: str = platform.machine().replace("arm64", "aarch64")
     # Maps the names in [kernel] sections to the files to compile, given a folder to work in.
     prepare: Callable[[Sequence[str], Path], dict[str, Path]] = sources_in_place

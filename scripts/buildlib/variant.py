@@ -10,19 +10,15 @@ import shutil
 from pathlib import Path
 
 from . import ROOT, manifest, write_files
-from .library import build_library, module_name
-from .package import package_files
+from .library import build_library, ops_module
 from .toolchain import Toolchain
 
 
-def variant_name(toolchain: Toolchain) -> str:
+def work_folder(toolchain: Toolchain, out: Path) -> Path:
+    """It has the variant's name."""
     major, minor = manifest.stable_abi(toolchain.backend)
     system = f"{toolchain.machine}-{platform.system().lower()}"
-    return f"torch-stable-abi{major}{minor}-{toolchain.label}-{system}"
-
-
-def work_folder(toolchain: Toolchain, out: Path) -> Path:
-    return out.resolve() / ".build" / variant_name(toolchain)
+    return out.resolve() / ".build" / f"torch-stable-abi{major}{minor}-{toolchain.label}-{system}"
 
 
 def metadata(toolchain: Toolchain, name: str, files: dict[str, bytes]) -> bytes:
@@ -31,12 +27,11 @@ def metadata(toolchain: Toolchain, name: str, files: dict[str, bytes]) -> bytes:
         path: base64.b64encode(hashlib.sha256(content).digest()).decode()
         for path, content in files.items()
     }
-    archs = {"archs": toolchain.archs} if toolchain.archs else {}
     fields = {
         **{key: general[key] for key in ("name", "version", "license")},
         "id": name,
         "python-depends": [],
-        "backend": {"type": toolchain.backend, **archs},
+        "backend": {"type": toolchain.backend, "archs": toolchain.archs or None},
         "digest": {"algorithm": "sha256", "files": hashes},
     }
     return json.dumps(fields, indent=2).encode()
@@ -45,18 +40,15 @@ def metadata(toolchain: Toolchain, name: str, files: dict[str, bytes]) -> bytes:
 def build_variant(toolchain: Toolchain, out: Path = ROOT, jobs: int | None = None) -> Path:
     """Returns out/build/<variant>. Objects stay in out/.build/<variant> for the next build."""
     work = work_folder(toolchain, out)
-    if any(section["src"] for section in manifest.kernel_sections(toolchain.kernels)):
-        name, library = build_library(toolchain, work, jobs)
-        files = package_files(name, f"from . import {name}")
-        files[f"{name}.abi3.so"] = library.read_bytes()
-    else:
-        print(f"build.toml lists no {toolchain.kernels} sources: the variant is Python only")
-        name = module_name(toolchain, work)
-        files = package_files(name, "")
+    name, library = build_library(toolchain, work, jobs)
+    package = ROOT / "torch-ext" / manifest.package_name()
+    files = {p.relative_to(package).as_posix(): p.read_bytes() for p in package.rglob("*.py")}
+    files["_ops.py"] = ops_module(name, f"from . import {name}", [toolchain])
+    files[f"{name}.abi3.so"] = library.read_bytes()
     files["metadata.json"] = metadata(toolchain, name, files)
 
     # Made anew: the loader refuses a stray file, and a running process keeps its old library.
-    variant = out.resolve() / "build" / variant_name(toolchain)
+    variant = out.resolve() / "build" / work.name
     shutil.rmtree(variant, ignore_errors=True)
     write_files(variant, files)
     return variant

@@ -1,5 +1,6 @@
 """Which backend serves a device, and what the user is told. The GPUs here are make-believe."""
 
+import ctypes
 import importlib
 import json
 import runpy
@@ -19,8 +20,9 @@ def install(kernel, monkeypatch):
     ops = {name: getattr(kernel._backends.pytorch, name) for name in names}
     triton = types.SimpleNamespace(check_device=lambda device: None, **ops)
 
-    def set_up(libraries, architecture="9.0", has_triton=True):
+    def set_up(libraries, architecture="9.0", has_triton=True, nvcc=()):
         monkeypatch.setattr(kernel._ops, "LIBRARIES", libraries, raising=False)
+        monkeypatch.setattr(kernel._ops, "NVCC_RELEASE", nvcc, raising=False)
         monkeypatch.setattr(
             kernel._backends.libraries, "architecture_of", lambda device: architecture
         )
@@ -68,6 +70,22 @@ def test_a_library_serves_only_the_gpus_that_it_runs_on(
 ):
     install({backend: ("_library_file", built)}, present)
     assert kernel.backend_for(GPU) == wanted
+
+
+@pytest.mark.parametrize(
+    ("present", "driver", "needed"),
+    [("9.0", 11080, "12.0"), ("9.0", 12000, None), ("10.0", 12080, "12.9"), ("10.0", 13000, None)],
+)
+def test_a_library_needs_a_driver_for_its_nvcc(
+    kernel, install, monkeypatch, present, driver, needed
+):
+    install({"cuda": ("_library_file", ["9.0+PTX"])}, present, nvcc=(12, 9))
+    libcuda = types.SimpleNamespace(cuDriverGetVersion=lambda to: setattr(to._obj, "value", driver))
+    monkeypatch.setattr(ctypes, "CDLL", {"libcuda.so.1": libcuda}.get)
+    assert kernel.backend_for(GPU) == ("triton" if needed else "cuda")
+    if needed:
+        with pytest.warns(RuntimeWarning, match=f"slower triton.*driver for CUDA {needed} .update"):
+            kernel._backends.BACKENDS[GPU]
 
 
 def test_the_cures_fit_windows(kernel, install, monkeypatch):

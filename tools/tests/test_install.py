@@ -1,11 +1,7 @@
-"""Each way to install, with pip and with uv, gives a package that runs outside the checkout.
-
-Three tests build a library, the CPU's, and they compile its kernels once between them.
-"""
+"""Each way to install, with pip and with uv, gives a package that runs outside the checkout."""
 
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -15,18 +11,10 @@ import venv
 import zipfile
 
 import pytest
+from test_toolchains import VARIABLES, mock_rocm, plug_in, write
 from uv import find_uv_bin
 
-from buildlib import (
-    ROOT,
-    BuildError,
-    distribution,
-    installed_torch,
-    output_of,
-    pip_hooks,
-    toolchain,
-    write_files,
-)
+from buildlib import ROOT, BuildError, distribution, installed_torch, output_of, pip_hooks
 
 USE_THE_PACKAGE = """
 import importlib.metadata, torch, causal_conv1d
@@ -37,19 +25,6 @@ assert hasattr(torch.ops.causal_conv1d, "conv"), "exported programs name this na
 print(causal_conv1d.backend_for("cpu"))
 """
 
-# The kernels see neither torch nor Python, so their objects suit any install of the same sources.
-# The binding is compiled and the library linked each time.
-CACHING_COMPILER = """#!/bin/sh
-set -e
-for output; do :; done
-case $output in objects/causal-conv1d/*) ;; *) exec {compiler} "$@" ;; esac
-kept={cache}/$output
-if [ -f "$kept" ]; then exec cp "$kept" "$output"; fi
-{compiler} "$@"
-mkdir -p "$(dirname "$kept")"
-cp "$output" "$kept"
-"""
-
 
 class Machine:
     """A new virtual environment that borrows this one's torch and pip."""
@@ -58,10 +33,11 @@ class Machine:
         self.folder = folder
         self.python = folder / "venv/bin/python"
         venv.create(folder / "venv", symlinks=True)
-        (site,) = folder.glob("venv/lib/python*/site-packages")
+        (self.site,) = folder.glob("venv/lib/python*/site-packages")
         borrowed = (sysconfig.get_path("purelib"), installed_torch.folder().parent)
-        (site / "borrowed.pth").write_text("".join(f"{path}\n" for path in borrowed))
-        self.variables = {k: v for k, v in os.environ.items() if k not in ("CXX", "PYTHONPATH")}
+        (self.site / "borrowed.pth").write_text("".join(f"{path}\n" for path in borrowed))
+        unset = ("PYTHONPATH", *VARIABLES)
+        self.variables = {name: value for name, value in os.environ.items() if name not in unset}
 
     def remove_compilers(self):
         for program in ("git", "basename", "sed", "uname"):  # `git submodule` needs the others
@@ -125,21 +101,9 @@ def checkout(sdist, tmp_path):
     return folder
 
 
-@pytest.fixture(scope="module")
-def caching_compiler(tmp_path_factory):
-    """The variables that have an install build the CPU library with it."""
-    folder = tmp_path_factory.mktemp("compiler")
-    first, *options = toolchain.host_compiler()
-    compiler = shlex.join([shutil.which(first), *options])
-    script = folder / "c++"
-    script.write_text(CACHING_COMPILER.format(compiler=compiler, cache=shlex.quote(str(folder))))
-    script.chmod(0o755)
-    return {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}", "CAUSAL_CONV1D_BACKENDS": "cpu"}
-
-
-def test_an_sdist_builds_a_wheel_with_the_native_library(tmp_path, sdist, caching_compiler):
+def test_an_sdist_builds_a_wheel_with_the_native_library(tmp_path, sdist):
     builder = Machine(tmp_path)
-    builder.variables |= caching_compiler
+    builder.variables["CAUSAL_CONV1D_BACKENDS"] = "cpu"
     builder.pip("wheel", "--no-deps", sdist)
     (wheel,) = tmp_path.glob("causal_conv1d-*-cp39-abi3-*.whl")
     for installer in ("pip", "uv"):
@@ -150,23 +114,17 @@ def test_an_sdist_builds_a_wheel_with_the_native_library(tmp_path, sdist, cachin
     # Megatron's pin. With no index, only the installed package can meet it.
     assert "already satisfied" in machine.pip("install", "--no-index", "causal-conv1d~=1.5")
 
-    (library,) = machine.folder.glob("venv/lib/python*/site-packages/causal_conv1d/*.so")
+    (library,) = machine.site.glob("causal_conv1d/*.so")
     exported = output_of("nm", "--dynamic", "--defined-only", "--demangle", library).splitlines()
     assert any("PyInit_" in symbol for symbol in exported)
     assert [symbol for symbol in exported if symbol.split()[2].startswith("causal_conv1d::")] == []
 
 
-def test_the_native_library_installs_without_build_isolation(machine, checkout, caching_compiler):
-    machine.variables |= caching_compiler
-    machine.install("uv", "--no-build-isolation", checkout)
-    assert machine.backend() == "cpu"
-
-
-def test_an_editable_install_has_the_library_and_follows_edits(machine, checkout, caching_compiler):
+def test_an_editable_install_has_the_library_and_follows_edits(machine, checkout):
     package = checkout / "torch-ext/causal_conv1d"
     (package / "_from_an_earlier_install.abi3.so").touch()
-    machine.variables |= caching_compiler
-    machine.install("pip", "--editable", checkout)
+    machine.variables["CAUSAL_CONV1D_BACKENDS"] = "cpu"
+    machine.install("uv", "--no-build-isolation", "--editable", checkout)
     assert machine.backend() == "cpu"
     assert len(list(package.glob("*.so"))) == 1
     (package / "added.py").write_text("print('added')")
@@ -209,14 +167,11 @@ def test_a_wheel_has_the_checkouts_modules_and_leaves_nothing_there(machine, che
 
 @pytest.mark.parametrize("mode", [[], ["--editable"]], ids=["copied", "editable"])
 def test_top_level_modules_and_entry_points_are_installed(machine, checkout, mode):
-    (checkout / "torch-ext/pip").mkdir(exist_ok=True)
-    (checkout / "torch-ext/pip/plugin.py").write_text("def register(): print('registered')")
-    with open(checkout / "pyproject.toml", "a") as file:
-        file.write('[project.entry-points."engine.plugins"]\nconv = "plugin:register"\n')
     machine.remove_compilers()
     machine.install("uv", "--no-build-isolation", *mode, checkout)
-    load = "import importlib.metadata as m; m.entry_points(group='engine.plugins')['conv'].load()()"
-    assert machine.run("-c", load) == "registered\n"
+    entry = "m.entry_points(group='vllm.general_plugins')['causal_conv1d']"
+    loaded = machine.run("-c", f"import importlib.metadata as m; print({entry}.load())")
+    assert loaded.startswith("<function register_vllm")
 
 
 @pytest.mark.parametrize("mode", [[], ["--editable"]], ids=["copied", "editable"])
@@ -241,28 +196,19 @@ def test_an_older_setuptools_is_refused(monkeypatch, version, wheel):
 
 @pytest.mark.parametrize("isolation", [[], ["--no-build-isolation"]], ids=["isolated", "direct"])
 def test_a_failing_compiler_stops_the_install_with_its_error(machine, checkout, isolation):
-    machine.variables |= {"CAUSAL_CONV1D_BACKENDS": "", "CXXFLAGS": "-include absent_header.h"}
+    machine.variables |= {"CXXFLAGS": "-include absent_header.h"}
     errors = machine.pip("install", *isolation, checkout, succeeds=False)
     assert "absent_header.h: No such file" in errors or "'absent_header.h' file not found" in errors
-    assert not list(machine.folder.glob("venv/lib/python*/site-packages/causal_conv1d*"))
+    assert not list(machine.site.glob("causal_conv1d*"))
 
 
 def test_an_isolated_build_uses_a_rocm_from_pip_for_the_card_present(machine, checkout):
     """The mock's compiler fails on any real file, and pip shows the command."""
-    (site,) = machine.folder.glob("venv/lib/python*/site-packages")
-    files = {
-        "__init__.py": "",
-        "include/hip/hip_version.h": "#define HIP_VERSION_MAJOR 7\n#define HIP_VERSION_MINOR 2\n",
-        "lib/libamdhip64.so.7": "",
-        "bin/rocminfo": "#!/bin/sh\necho '  Name: gfx1151'\n",
-        "lib/llvm/bin/clang++": '#!/bin/sh\ncase "$*" in *.hip*) exit 1 ;; esac\n',
-    }
-    for name, text in files.items():
-        write_files(site / "_rocm_sdk_core", {name: text.encode()})
-        (site / "_rocm_sdk_core" / name).chmod(0o755)
-    unset = ("ROCM_PATH", "ROCM_HOME", "PYTORCH_ROCM_ARCH", "HIP_ARCHITECTURES")
-    machine.variables |= dict.fromkeys(unset, "") | {"CAUSAL_CONV1D_BACKENDS": "rocm"}
-    machine.variables["MAX_JOBS"] = "1"
+    root = mock_rocm(machine.site / "_rocm_sdk_core", llvm="lib/llvm")
+    write(root / "__init__.py")
+    write(root / "lib/llvm/bin/clang++", '#!/bin/sh\ncase "$*" in *.hip*) exit 1 ;; esac\n')
+    plug_in(root, "gfx1151")
+    machine.variables |= {"CAUSAL_CONV1D_BACKENDS": "rocm", "MAX_JOBS": "1"}
     errors = machine.pip("install", checkout, succeeds=False)
     assert "_rocm_sdk_core/lib/llvm/bin/clang++ -x hip" in errors
     assert set(re.findall(r"--offload-arch=(\w+)", errors)) == {"gfx1151"}

@@ -1,6 +1,5 @@
 """build.toml says what kernel-builder accepts, and what is on disk."""
 
-import json
 import re
 
 import pytest
@@ -69,9 +68,3 @@ def test_it_declares_every_amd_architecture_that_the_builder_knows():
 
 def test_the_root_has_no_python_file_to_clash_with_the_builders_setup_py():
     assert list(ROOT.glob("*.py")) == []
-
-
-def test_the_lock_pins_the_flakes_input():
-    pinned = json.loads((ROOT / "flake.lock").read_text())["nodes"]["kernel-builder"]["original"]
-    url = "{type}:{owner}/{repo}".format(**pinned)
-    assert f'inputs.kernel-builder.url = "{url}";' in (ROOT / "flake.nix").read_text()

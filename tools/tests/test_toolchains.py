@@ -6,8 +6,7 @@ import sys
 import pytest
 
 from buildlib import BuildError, MissingToolchain, cuda, installed_torch, library, ninja, rocm
-from buildlib.backends import find_toolchain
-from buildlib.wheel_backends import wheel_toolchains
+from buildlib.backends import find_toolchain, wheel_toolchains
 
 NVCC_13 = ["7.5", "8.0", "8.6", "8.9", "9.0", "10.0", "11.0", "12.0", "12.1"]
 VARIABLES = (
@@ -122,17 +121,11 @@ def test_rocm_architectures(real_rocm, monkeypatch, variable):
     assert find_toolchain("rocm", ["gfx942"]).archs == ("gfx942",)
 
 
-@pytest.mark.parametrize(
-    ("cards", "expected"),
-    [
-        (["gfx1151"], ("gfx1151",)),
-        (["gfx942"] * 8, ("gfx942",)),
-        (["gfx1100", "gfx1036"], ("gfx1100", "gfx1036")),  # build.toml lacks the second
-    ],
-)
-def test_rocm_builds_for_the_cards_present(real_rocm, monkeypatch, cards, expected):
-    plug_in(real_rocm, *cards)
-    assert find_toolchain("rocm").archs == expected
+# build.toml lacks gfx1036.
+@pytest.mark.parametrize("cards", [("gfx1151",), ("gfx1100", "gfx1036")])
+def test_rocm_builds_for_the_cards_present(real_rocm, monkeypatch, cards):
+    plug_in(real_rocm, *cards * 4)
+    assert find_toolchain("rocm").archs == cards
     monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx90a")
     assert find_toolchain("rocm").archs == ("gfx90a",)
 
@@ -264,20 +257,14 @@ def test_a_wheels_backends(nvcc, real_rocm, install_torch, monkeypatch, torch, v
     assert [toolchain.backend for toolchain in wheel_toolchains()] == expected
 
 
-def test_a_wheel_passes_over_an_absent_nvcc_unless_cuda_is_named(
-    no_nvcc, install_torch, monkeypatch
-):
-    install_torch(cuda="13.0")
-    monkeypatch.setattr(rocm, "installed_rocm", lambda: None)
-    assert [toolchain.backend for toolchain in wheel_toolchains()] == ["cpu"]
-    monkeypatch.setenv("CAUSAL_CONV1D_BACKENDS", "cpu cuda")
-    with pytest.raises(MissingToolchain, match="nvcc"):
-        wheel_toolchains()
-
-
-def test_a_wheel_finds_rocm_under_a_cuda_torch(no_nvcc, real_rocm, install_torch):
+def test_a_wheel_passes_over_an_absent_nvcc(no_nvcc, real_rocm, install_torch, monkeypatch):
     install_torch(cuda="13.0")
     assert [toolchain.backend for toolchain in wheel_toolchains()] == ["cpu", "rocm"]
+    monkeypatch.setattr(rocm, "installed_rocm", lambda: None)
+    assert [toolchain.backend for toolchain in wheel_toolchains()] == ["cpu"]
+    monkeypatch.setenv("CAUSAL_CONV1D_BACKENDS", "cpu cuda")  # A named backend is required.
+    with pytest.raises(MissingToolchain, match="nvcc"):
+        wheel_toolchains()
 
 
 def test_a_broken_nvcc_stops_a_wheel(nvcc, install_torch):

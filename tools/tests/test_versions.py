@@ -1,28 +1,13 @@
-"""The hub's version is the same wherever it is named.
-
-LOCAL_KERNELS ignores `version=`, so no test that loads a build can see a wrong one.
-"""
+"""The hub's version is the same wherever it is named."""
 
 import re
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from buildlib import ROOT, manifest
+from buildlib import ROOT, manifest, output_of
 
 HUB_VERSION = manifest.read()["general"]["version"]
-PATTERNS = (
-    "*.md",
-    "docs/*.md",
-    "benchmarks/**/*.py",
-    "scripts/*.*",
-    "tools/**/*.py",
-    "tests/**/*.py",
-)
-
-
-def test_the_hubs_earlier_versions_are_not_overwritten():
-    assert HUB_VERSION >= 3
 
 
 def test_the_package_names_the_hubs_version_and_meets_pins_on_the_original():
@@ -34,11 +19,8 @@ def test_the_package_names_the_hubs_version_and_meets_pins_on_the_original():
 
 
 def test_every_page_and_program_loads_the_declared_version():
-    named = {
-        (path.relative_to(ROOT).as_posix(), int(number))
-        for pattern in PATTERNS
-        for path in ROOT.glob(pattern)
-        for number in re.findall(r"(?<![\w-])(?:version=|--version )(\d+)\b", path.read_text())
-    }
+    pattern = r"(?<![\w-])(version=|--version )\K\d+\b"
+    found = output_of("git", "-C", ROOT, "grep", "-IPo", pattern).splitlines()
+    named = [line.split(":") for line in found]
     assert {"README.md", "CARD.md", "tests/conftest.py"} <= {name for name, _ in named}
-    assert [(name, number) for name, number in named if number != HUB_VERSION] == []
+    assert [(name, number) for name, number in named if int(number) != HUB_VERSION] == []

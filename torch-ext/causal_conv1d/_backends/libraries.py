@@ -4,6 +4,7 @@ A hub build has one, which `_ops` has imported. A pip build lists its libraries 
 and imports none, since it may meet any torch and any GPU.
 """
 
+import ctypes
 import importlib
 import json
 import re
@@ -57,6 +58,26 @@ def _check_architecture(device: torch.device, architectures: Sequence[str], cure
         raise Unavailable(
             f"its {name_for(device)} library was built for {', '.join(architectures)} "
             f"({cure} with {variable}={present})"
+        )
+    _check_driver(device, architectures)
+
+
+def _check_driver(device: torch.device, architectures: Sequence[str]) -> None:
+    """A build outside Nix links its own CUDA runtime, which may be newer than torch's."""
+    needed = getattr(_ops, "NVCC_RELEASE", ())
+    if not needed or name_for(device) != "cuda":
+        return
+    present = architecture_of(device)
+    # Machine code runs on every driver of its major release. PTX needs the minor one too.
+    if any(runs_on(built.removesuffix("+PTX"), present) for built in architectures):
+        needed = needed[0], 0
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    driver = version.value // 1000, version.value % 1000 // 10
+    if driver < needed:
+        raise Unavailable(
+            f"its cuda library needs a driver for CUDA {needed[0]}.{needed[1]} (update this one "
+            f"for {driver[0]}.{driver[1]}, or build with an nvcc of that release)"
         )
 
 
