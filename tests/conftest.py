@@ -169,8 +169,8 @@ def in_new_process(kernel):
 def as_installed(kernel, tmp_path):
     """The environment of a process in which the build has the pip package's name and `_ops.py`."""
     package = shutil.copytree(kernel.__path__[0], tmp_path / "causal_conv1d")
-    is_native = kernel.backend_for("cpu") == "cpu"
-    libraries = {"cpu": (kernel._ops.ops.name, [])} if is_native else {}
+    library = next(package.glob("*_cpu_*.abi3.so"), None)
+    libraries = {"cpu": (library.name.partition(".")[0], [])} if library else {}
     (package / "_ops.py").write_text(
         f"import torch\nLIBRARIES = {libraries}\nops = torch.ops.causal_conv1d\n"
         "add_op_namespace_prefix = 'causal_conv1d::{}'.format\n"

@@ -6,6 +6,7 @@ import json
 import runpy
 import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -132,7 +133,7 @@ def test_a_hub_variant_serves_only_the_gpus_that_it_runs_on(
     install(None, present)
     (tmp_path / "metadata.json").write_text(json.dumps({"backend": {"archs": built}}))
     monkeypatch.setattr(kernel._ops, "__file__", str(tmp_path / folder / "_ops.py"))
-    monkeypatch.setattr(kernel._backends.libraries, "_has_hub_kernels", lambda device: True)
+    monkeypatch.setattr(kernel._ops, "ops", mock.Mock())  # It has every op, for every device.
     assert kernel.backend_for(GPU) == wanted
     if wanted == "triton":
         with pytest.warns(RuntimeWarning, match=f"slower triton.*for {built[0]}.*={present}"):
