@@ -111,8 +111,7 @@ def headline_figures(card: str) -> Iterator[tuple[str, str, Callable[..., str], 
     kernel = [row for row in rows_of(card, "kernel") if row.floor]
     host = [row for row in rows_of(card, "kernel") if not row.floor]
     steps = [row for row in rows_of(card, "fused-training") if row.which == "step"]
-    # Without SGLang's chains, each engine has as many rows.
-    engines = [row for row in rows_of(card, "engines") if row.floor and row.which != "chain"]
+    engines = [row for row in rows_of(card, "engines") if row.floor]
     models = [row for row in rows_of(card, "models") if row.which != "decode"]
     encoders = [row for row in models if row.name in ("w2v-BERT", "VibeVoice")]
     models = [row for row in models if row not in encoders]

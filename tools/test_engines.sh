@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Tests the plug-ins inside the real vLLM and SGLang, which it installs in .build/engines (1.5 GB).
 # Arguments name suites in tests/engines. Given a checkout in $VLLM_SOURCE, it runs vLLM's own too.
+# $ENGINES replaces the pinned releases: "vllm==0.33.0", or "vllm sglang" for the newest.
 set -euo pipefail
 source "$(dirname "$0")/../scripts/environment.sh"
 
@@ -19,6 +20,9 @@ install() {
   python -m uv pip install --quiet --no-deps --python "$venv/bin/python" "$@"
 }
 install -r scripts/requirements/engines.txt
+# shellcheck disable=SC2086
+[[ -z ${ENGINES:-} ]] || install --upgrade $ENGINES
+python -m uv pip freeze --python "$venv/bin/python" | grep -E '^(vllm|sglang)=='
 # For its entry points. The tests take the kernels from build/, so nothing is compiled again.
 CAUSAL_CONV1D_BACKENDS=none install --reinstall --no-cache .
 

@@ -20,7 +20,6 @@ PROMPTS = {"4x2048": (2048,) * 4, "1x512": (512,), "mixed": (1,) * 96 + (1900, 3
 BATCHES = 1, 16, 64, 256
 LAYER = Workload("", 1, 8192, 1, pitch=12288, has_bias=False, packing="cu_seqlens")
 DRAFTS, HISTORY = 4, LAYER.history
-SLIDING_COLUMNS = DRAFTS + HISTORY - 1  # those that a chain's windows share
 FIRST_CHILD, NEXT_SIBLING = (1, 3, -1, -1), (-1, 2, -1, -1)
 STATES = "conv_states", "conv_state", "intermediate_conv_window", "retrieve_parent_token"
 
@@ -36,7 +35,7 @@ def on_pool(workload: Workload, engine: str, lengths: tuple[int, ...], spare: in
 
 class EngineCall(NamedTuple):
     engine: Literal["vLLM", "SGLang"]
-    which: Literal["prefill", "decode", "drafts", "tree", "chain"]
+    which: Literal["prefill", "decode", "drafts", "tree"]
     size: str
     lengths: tuple[int, ...]  # of the sequences
 
@@ -51,7 +50,7 @@ class EngineCall(NamedTuple):
     @property
     def bytes_moved(self) -> int:
         """A call reads each slot's history, and writes all its columns."""
-        windows = {"tree": DRAFTS * HISTORY, "chain": SLIDING_COLUMNS}.get(self.which, 0)
+        windows = DRAFTS * HISTORY if self.which == "tree" else 0
         columns = len(self.lengths) * (2 * HISTORY + self.spare_columns + windows)
         return (2 * sum(self.lengths) + columns) * LAYER.channels * LAYER.dtype.itemsize
 
@@ -73,14 +72,10 @@ class EngineCall(NamedTuple):
         if self.which == "drafts":
             accepted = indices([1 + row % DRAFTS for row in range(count)])
             named.update(num_accepted_tokens=accepted, max_query_len=DRAFTS)
-        if self.which in ("tree", "chain"):
-            named.update(x=x.unflatten(0, (count, DRAFTS)).mT)
-            named.update(intermediate_state_indices=indices(range(count)))
-        if self.which == "chain":
-            windows = normal(count, LAYER.channels, SLIDING_COLUMNS).unfold(2, HISTORY, 1)
-            named.update(intermediate_conv_window=windows.transpose(1, 2))
         if self.which == "tree":
             named.update(
+                x=x.unflatten(0, (count, DRAFTS)).mT,
+                intermediate_state_indices=indices(range(count)),
                 intermediate_conv_window=normal(count, DRAFTS, LAYER.channels, HISTORY),
                 retrieve_next_token=indices([FIRST_CHILD] * count),
                 retrieve_next_sibling=indices([NEXT_SIBLING] * count),
@@ -89,13 +84,13 @@ class EngineCall(NamedTuple):
         return named
 
 
-def calls_of(engine: Literal["vLLM", "SGLang"], *drafts: Any) -> Iterator[EngineCall]:
+def calls_of(engine: Literal["vLLM", "SGLang"], drafts: Any) -> Iterator[EngineCall]:
     yield from (EngineCall(engine, "prefill", *prompt) for prompt in PROMPTS.items())
-    for which, batch in product(("decode", *drafts), BATCHES):
+    for which, batch in product(("decode", drafts), BATCHES):
         yield EngineCall(engine, which, str(batch), (1 if which == "decode" else DRAFTS,) * batch)
 
 
-CALLS = [*calls_of("vLLM", "drafts"), *calls_of("SGLang", "tree", "chain")]
+CALLS = [*calls_of("vLLM", "drafts"), *calls_of("SGLang", "tree")]
 
 
 def vllm_module(name: str) -> ModuleType:

@@ -1,6 +1,7 @@
 """Comparisons of the plug-in with an engine's own kernels."""
 
 import contextlib
+import importlib
 import logging
 import sys
 from unittest import mock
@@ -45,6 +46,15 @@ def plugin_log(engine):
 
 
 @contextlib.contextmanager
+def as_a_tested_release(engine):
+    """Keeps the plug-in's own comparison out of the counts. No call may go to the original."""
+    tested = {engine: [importlib.import_module(engine).__version__]}
+    with mock.patch("causal_conv1d_plugin._TESTED", tested), plugin_log(engine) as messages:
+        yield messages
+    assert len(messages) == 1, messages
+
+
+@contextlib.contextmanager
 def originals_in(*modules):
     """Undoes the plug-in for the callers in these modules."""
     with pytest.MonkeyPatch.context() as patch:
@@ -55,17 +65,21 @@ def originals_in(*modules):
         yield
 
 
-def compare_with_original(module, call, device, dtype, calls):
-    """Runs `call` through the plug-in, and on the engine's own kernel."""
-    function = getattr(sys.modules[module], call.function)
+def compare_with_original(kernel, module, call, device, dtype):
+    """Runs `call` on the adapter, and on the engine's own kernel."""
+    original = getattr(sys.modules[module], call.function).__wrapped__
     ours, theirs = call.arguments(device, dtype), call.arguments(device, dtype)
-    wanted = function.__wrapped__(**theirs)
-    assert not calls
-    result = function(**ours)
-    assert calls
+    result, wanted = call.ours(kernel)(**ours), original(**theirs)
     defined = ~engine_oracle.run(call, dtype)[0].isnan()
     tolerance = max(TOLERANCES[dtype], TOLERANCES[call.options.get("pool_dtype", dtype)])
     assert_same_effects((result, ours), (wanted, theirs), defined, tolerance)
+
+
+def compare_as_the_plugin_does(kernel, module, call, device, dtype):
+    """Runs the comparison for an untested release, on the function that `call` names."""
+    original = getattr(sys.modules[module], call.function).__wrapped__
+    like = torch.empty(0, device=device, dtype=dtype)
+    kernel.engines._comparison.check(original, call.ours(kernel), like)
 
 
 def compare_layer(run, modules, calls, exact, close=()):

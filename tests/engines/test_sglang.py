@@ -13,8 +13,8 @@ import pytest
 import torch
 from comparisons import compare_layer, indices, on_the_cpu, randomized
 
-from support import engine_calls, engine_oracle
-from support.engine_calls import DISPATCH, SGLANG, TREES
+from support import engine_calls
+from support.engine_calls import DISPATCH, PREFILL, SGLANG, SGLANG_STEPS, TREES
 
 engine_setup.prepare()
 
@@ -52,15 +52,14 @@ def log():
     importlib.import_module("sglang.srt.models.lfm2")  # before the plug-in; the other layers after
     from sglang.srt.plugins import load_plugins
 
-    with comparisons.plugin_log("sglang") as messages:
+    with comparisons.as_a_tested_release("sglang") as messages:
         with as_on_nvidia():
             load_plugins()
         yield messages
-    assert len(messages) == 1, "a call went to the original"
 
 
 def as_on_nvidia():
-    """Where the plug-in hooks the dispatching pair too, and the Mamba layer imports both pairs."""
+    """Where the plug-in hooks the CUDA update too, and the Mamba layer imports both pairs."""
     return mock.patch("sglang.srt.utils.is_cuda", lambda: True)
 
 
@@ -81,9 +80,11 @@ def test_the_layers_hold_hooked_functions(mamba):
         held = [
             function
             for function in vars(module).values()
-            if inspect.isfunction(function) and function.__module__ in (TRITON, DISPATCHING)
+            if inspect.isfunction(function)
+            and function.__module__ in (TRITON, DISPATCHING)
+            and (function.__module__, function.__name__) != (DISPATCHING, PREFILL)
         ]
-        assert len(held) >= 3
+        assert len(held) >= 2
         for function in held:
             hook = inspect.getclosurevars(function).nonlocals["hook"]
             assert hook.__module__ == "causal_conv1d_plugin"
@@ -91,40 +92,25 @@ def test_the_layers_hold_hooked_functions(mamba):
 
 @comparisons.each_device_and_dtype
 @pytest.mark.parametrize("call", SGLANG, ids=str)
-def test_a_call_matches_sglangs_triton_kernel(call, device, dtype, calls):
+def test_a_call_matches_sglangs_triton_kernel(kernel, call, device, dtype):
     has_mixed_types = dtype not in (torch.float32, call.options.get("pool_dtype", dtype))
-    if device == "cuda" and call.function == engine_calls.PREFILL and has_mixed_types:
+    if device == "cuda" and call.function == PREFILL and has_mixed_types:
         pytest.skip("SGLang's prefill doesn't compile for a 16-bit x and a pool of another dtype")
-    comparisons.compare_with_original(TRITON, call, device, dtype, calls)
+    comparisons.compare_with_original(kernel, TRITON, call, device, dtype)
 
 
-def for_sglangs_cuda_kernel(call):
-    """Makes the empty sequence padding, as SGLang's CUDA kernel zeroes its slot and we don't.
-
-    Drops the flags of a call with no pool, as that kernel would read through a null pointer.
-    """
-
-    def make(maker, **options):
-        arguments = call.make(maker, **options)
-        if arguments.get("query_start_loc") is not None:
-            arguments["cache_indices"][engine_calls.LENGTHS.index(0)] = arguments["pad_slot_id"]
-        if not call.options.get("pool", True):
-            arguments["has_initial_state"] = None
-        return arguments
-
-    return call._replace(make=make)
+@comparisons.each_device_and_dtype
+@pytest.mark.parametrize("call", SGLANG_STEPS[1:3], ids=str)
+def test_the_plugins_own_comparison_passes(kernel, call, device, dtype):
+    comparisons.compare_as_the_plugin_does(kernel, TRITON, call, device, dtype)
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(bool(torch.version.hip), reason="the kernel is for NVIDIA GPUs")
 @pytest.mark.parametrize("call", DISPATCH, ids=str)
-def test_a_call_matches_sglangs_cuda_kernel(call, calls):
-    module, call = importlib.import_module(DISPATCHING), for_sglangs_cuda_kernel(call)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            module, "_causal_conv1d_fn_triton", module._causal_conv1d_fn_triton.__wrapped__
-        )
-        comparisons.compare_with_original(DISPATCHING, call, "cuda", torch.bfloat16, calls)
+def test_a_call_matches_sglangs_cuda_kernel(kernel, call):
+    comparisons.compare_with_original(kernel, DISPATCHING, call, "cuda", torch.bfloat16)
+    comparisons.compare_as_the_plugin_does(kernel, DISPATCHING, call, "cuda", torch.bfloat16)
 
 
 @on_the_cpu
@@ -140,8 +126,7 @@ def test_a_hooked_function_compiles_whole(call):
 
     torch.compiler.reset()
     result = torch.compile(lambda: function(**arguments), fullgraph=True, backend=backend)()
-    want = engine_oracle.run(call, torch.float32)
-    engine_calls.assert_same_effects((result, arguments), want, ~want[0].isnan(), 1e-5)
+    engine_calls.check(call, result, arguments, torch.float32)
     assert ["torch.ops._causal_conv1d" in code for code in graphs] == [True]
 
 
@@ -157,24 +142,17 @@ def one_rank():
         yield
 
 
-def speculative_cache(pool, is_tree=False, **others):
-    """With the windows in the layout that SGLang gives them."""
+def layer_cache(pool, **others):
     from sglang.srt.mem_cache.memory_pool import MambaPool
 
-    _, channels, history = pool.shape
-    windows = torch.zeros(2, STEPS, channels, history)
-    line = windows if is_tree else torch.zeros(2, channels, STEPS + history - 1)
-    if not is_tree:
-        windows = line.unfold(2, history, 1).transpose(1, 2)
     cache = object.__new__(MambaPool.SpeculativeState)
-    vars(cache).update(conv=[pool], intermediate_conv_window=[windows], **others)
-    return cache, line
+    vars(cache).update(conv=[pool], **others)
+    return cache
 
 
 @on_the_cpu
 @pytest.mark.parametrize(
-    ("mode", "tokens", "operator"),
-    [("EXTEND", 14, "prefill"), ("DECODE", 2, "update"), ("TARGET_VERIFY", 2 * STEPS, "draft")],
+    ("mode", "tokens", "operator"), [("EXTEND", 14, "prefill"), ("DECODE", 2, "update")]
 )
 def test_lfm2(one_rank, mode, tokens, operator, calls):
     from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
@@ -184,29 +162,24 @@ def test_lfm2(one_rank, mode, tokens, operator, calls):
     options = SimpleNamespace(conv_L_cache=3, conv_bias=True, hidden_size=HIDDEN)
     layer, x = randomized(lfm2.Lfm2ShortConv(options, 0)), torch.randn(tokens, HIDDEN)
     pool = torch.randn(SLOTS, HIDDEN, 2)
-    cache, windows = speculative_cache(pool)
     metadata = SimpleNamespace(
-        layer_cache=cache,
+        layer_cache=layer_cache(pool),
         cache_indices=indices([4, 0]),
         query_start_loc=indices([0, 11, 14]),
         has_initial_state=torch.tensor([True, False]),
-        verify_scratch_rows=None,
     )
     backend = SimpleNamespace(conv_state_metadata=lambda *_: metadata)
-    batch = SimpleNamespace(
-        forward_mode=ForwardMode[mode], spec_info=SimpleNamespace(draft_token_num=STEPS)
-    )
+    batch = SimpleNamespace(forward_mode=ForwardMode[mode])
 
     def run():
         with forward_context(ForwardContext(backend)):
             return layer(x, batch)
 
-    written = [pool, windows] if operator == "draft" else [pool]
-    assert compare_layer(run, [lfm2, sys.modules[DISPATCHING]], calls, written) == {operator: 1}
+    assert compare_layer(run, [lfm2, sys.modules[DISPATCHING]], calls, [pool]) == {operator: 1}
 
 
 @on_the_cpu
-@pytest.mark.parametrize("operator", ["update", "draft", "tree"])
+@pytest.mark.parametrize("operator", ["update", "tree"])
 def test_mamba2(one_rank, mamba, operator, calls, monkeypatch):
     """The recurrence that follows a tree reads the parents that the convolution writes."""
     from sglang.kernels.ops.mamba.triton_ops import ssu_dispatch
@@ -225,27 +198,26 @@ def test_mamba2(one_rank, mamba, operator, calls, monkeypatch):
     randomized(layer).A.abs_().neg_()
     pool, states = torch.randn(SLOTS, 96, 3), torch.randn(SLOTS, 4, 16, 16)
     drafted_states, is_tree = torch.zeros(2, STEPS, 4, 16, 16), operator == "tree"
-    cache, windows = speculative_cache(
-        pool, is_tree, temporal=states, intermediate_ssm=drafted_states, replayssm_cursor=None
-    )
-    parents, steps = indices([[9] * STEPS] * 2), 1 if operator == "update" else STEPS
+    windows, parents = torch.zeros(2, STEPS, 96, 3), indices([[9] * STEPS] * 2)
+    drafted = {"intermediate_conv_window": [windows], "intermediate_ssm": drafted_states}
+    cache = layer_cache(pool, temporal=states, replayssm_cursor=None, **drafted)
     metadata = SimpleNamespace(
         mamba_cache_indices=indices([4, 0]),
         query_start_loc=None,
         num_prefills=0,
         num_prefill_tokens=0,
         num_decodes=2,
-        is_target_verify=steps > 1,
-        draft_token_num=steps,
+        is_target_verify=is_tree,
+        draft_token_num=STEPS,
         retrieve_next_token=indices(TREES[0][:2]) if is_tree else None,
         retrieve_next_sibling=indices(TREES[1][:2]) if is_tree else None,
         retrieve_parent_token=parents if is_tree else None,
     )
-    x = torch.randn(2 * steps, HIDDEN)
+    x = torch.randn(2 * STEPS if is_tree else 2, HIDDEN)
 
     def run():
         options = {"layer_cache": cache, "metadata": metadata, "use_triton_causal_conv": True}
         return layer(hidden_states=x, **options)[0]
 
-    written = [pool, windows, parents][: 1 + (steps > 1) + is_tree]
+    written = [pool, windows, parents] if is_tree else [pool]
     assert compare_layer(run, [mamba], calls, written, [states, drafted_states]) == {operator: 1}

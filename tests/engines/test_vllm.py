@@ -10,7 +10,7 @@ import pytest
 import torch
 from comparisons import compare_layer, indices, on_the_cpu, randomized
 
-from support.engine_calls import VLLM
+from support.engine_calls import VLLM, VLLM_STEPS
 
 engine_setup.prepare()
 
@@ -22,15 +22,16 @@ with_and_without_drafts = pytest.mark.parametrize("drafts", [0, DRAFTS])
 
 
 @pytest.fixture(scope="module", autouse=True)
-def log():
+def log(kernel):
     engine_setup.let_vllm_run_on_any_host()
     importlib.import_module(f"{MAMBA}.short_conv")  # before the plug-in; the other layers after
     from vllm.plugins import load_general_plugins
 
-    with comparisons.plugin_log("vllm") as messages:
-        load_general_plugins()
+    with comparisons.as_a_tested_release("vllm") as messages:
+        # The layers run in float32 here, whose drafts would stay with vLLM.
+        with mock.patch.object(kernel.engines._handed_back, "RULES", {}):
+            load_general_plugins()
         yield messages
-    assert len(messages) == 1, "a call went to the original"
 
 
 def test_the_loader_turns_it_on(log):
@@ -47,8 +48,14 @@ def test_a_layer_holds_our_functions(name):
 
 @comparisons.each_device_and_dtype
 @pytest.mark.parametrize("call", VLLM, ids=str)
-def test_a_call_matches_vllms_kernel(call, device, dtype, calls):
-    comparisons.compare_with_original(OPS, call, device, dtype, calls)
+def test_a_call_matches_vllms_kernel(kernel, call, device, dtype):
+    comparisons.compare_with_original(kernel, OPS, call, device, dtype)
+
+
+@comparisons.each_device_and_dtype
+@pytest.mark.parametrize("call", VLLM_STEPS[:2], ids=str)
+def test_the_plugins_own_comparison_passes(kernel, call, device, dtype):
+    comparisons.compare_as_the_plugin_does(kernel, OPS, call, device, dtype)
 
 
 @pytest.fixture

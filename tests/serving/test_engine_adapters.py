@@ -5,8 +5,8 @@ import inspect
 import pytest
 import torch
 
-from support import engine_calls, engine_oracle
-from support.engine_calls import DISPATCH, PREFILL, SGLANG, UPDATE, VLLM, Call, assert_same_effects
+from support import engine_calls
+from support.engine_calls import PREFILL, SGLANG_STEPS, STEPS, UPDATE, VLLM_STEPS, Call, check
 from support.memory import bytes_allocated
 
 SIGNATURES = {
@@ -15,7 +15,7 @@ SIGNATURES = {
     "validate_data=False",
     ("vllm", UPDATE): "x, conv_state, weight, bias=None, activation=None, conv_state_indices=None, "
     "num_accepted_tokens=None, query_start_loc=None, max_query_len=-1, null_block_id=0, "
-    "validate_data=False, out=None",
+    "validate_data=False, out=None, enable_pdl=False",
     ("sglang", PREFILL): "x, weight, bias, conv_states, query_start_loc, seq_lens_cpu, "
     "cache_indices=None, has_initial_state=None, activation='silu', pad_slot_id=-1, "
     "validate_data=False, block_table=None, output_split_size=0, **kwargs",
@@ -27,34 +27,6 @@ SIGNATURES = {
 WEIGHT = torch.tensor([[1000.0, 100, 10, 1]])
 
 
-def call_of(make, **options):
-    like = next(call for call in VLLM + SGLANG + DISPATCH if call.make is make)
-    return Call(like.adapter, like.function, make, options)
-
-
-# One of each kind, as models make them.
-VLLM_STEPS = [
-    call_of(engine_calls.vllm_prefill, spare=2),
-    call_of(engine_calls.vllm_decode, table=True, spare=2),
-    call_of(engine_calls.vllm_drafts),
-]
-SGLANG_STEPS = [
-    call_of(engine_calls.sglang_prefill, flags=False),
-    call_of(engine_calls.sglang_prefill, split=16, pool="paged"),
-    call_of(engine_calls.sglang_decode),
-    call_of(engine_calls.sglang_verify, windows="overlapping"),
-    call_of(engine_calls.sglang_verify, tree=True),
-]
-DISPATCH_STEPS = [call_of(engine_calls.dispatch_prefill), call_of(engine_calls.dispatch_decode)]
-
-
-def check(call, result, arguments, dtype):
-    want = engine_oracle.run(call, dtype)
-    # vLLM rounds its results to the pool's dtype too.
-    eps = max(torch.finfo(each).eps for each in (dtype, call.options.get("pool_dtype", dtype)))
-    assert_same_effects((result, arguments), want, ~want[0].isnan(), max(eps, 1e-5))
-
-
 @pytest.mark.parametrize(("adapter", "name"), SIGNATURES)
 def test_signature(kernel, adapter, name):
     function = getattr(getattr(kernel.engines, adapter), name)
@@ -64,7 +36,7 @@ def test_signature(kernel, adapter, name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("call", VLLM + SGLANG + DISPATCH, ids=str)
+@pytest.mark.parametrize("call", engine_calls.CALLS, ids=str)
 def test_a_call_does_what_the_engine_does(kernel, target, call, dtype):
     with torch.inference_mode():
         arguments = call.arguments(target.device, dtype)
@@ -102,7 +74,7 @@ def test_sglang_verifies_a_tree(kernel):
     assert windows[0, :, 0].tolist() == [[2, 3, 4], [3, 4, 5], [3, 4, 6], [4, 5, 7]]
 
 
-@pytest.mark.parametrize("call", VLLM_STEPS + SGLANG_STEPS + DISPATCH_STEPS, ids=str)
+@pytest.mark.parametrize("call", STEPS, ids=str)
 def test_parameters_need_no_no_grad(kernel, device, call):
     arguments = call.arguments(device, torch.float32)
     result = call.ours(kernel)(**arguments | {"weight": torch.nn.Parameter(arguments["weight"])})
@@ -123,17 +95,8 @@ def test_a_call_is_one_launch_and_allocates_only_its_result(kernel, gpu, call):
     assert bytes_allocated(gpu, step) <= (0 if result is arguments["x"] else result.nbytes)
 
 
-def test_drafts_into_a_float32_pool_take_the_fast_kernel(kernel, gpu):
-    call = call_of(engine_calls.vllm_drafts, pool_dtype=torch.float32)
-    arguments = call.arguments(gpu, torch.bfloat16)
-    with kernel.routes.record(gpu) as launches:
-        result = call.ours(kernel)(**arguments)
-    assert [each.kernel for each in launches] == ["fast_draft"]
-    check(call, result, arguments, torch.bfloat16)
-
-
 @pytest.mark.gpu
-@pytest.mark.parametrize("call", VLLM_STEPS + SGLANG_STEPS + DISPATCH_STEPS, ids=str)
+@pytest.mark.parametrize("call", STEPS, ids=str)
 def test_a_cuda_graph_captures_it(kernel, call):
     function = call.ours(kernel)
     function(**call.arguments("cuda", torch.bfloat16))  # A first call may load code.
@@ -144,7 +107,7 @@ def test_a_cuda_graph_captures_it(kernel, call):
     check(call, result, arguments, torch.bfloat16)
 
 
-@pytest.mark.parametrize("call", SGLANG_STEPS + DISPATCH_STEPS, ids=str)
+@pytest.mark.parametrize("call", [*SGLANG_STEPS, STEPS[-1]], ids=str)
 def test_sglangs_functions_compile_whole(kernel, device, call):
     torch.compiler.reset()
     compiled = torch.compile(call.ours(kernel), fullgraph=True, dynamic=True, backend="aot_eager")
@@ -168,7 +131,7 @@ def test_vllm_rounds_the_largest_float16_to_a_finite_bfloat16(kernel, device, ki
     assert (result.dtype, result.item(), pool[1].item()) == (x.dtype, 32768, 65536)
 
 
-@pytest.mark.parametrize("call", VLLM_STEPS + SGLANG_STEPS + DISPATCH_STEPS, ids=str)
+@pytest.mark.parametrize("call", STEPS, ids=str)
 def test_a_list_or_a_wrong_rank_gets_an_error_that_names_it(kernel, call):
     arguments = call.arguments("cpu", torch.float32)
     for name, tensor in arguments.items():
@@ -201,7 +164,7 @@ def test_a_list_or_a_wrong_rank_gets_an_error_that_names_it(kernel, call):
         (SGLANG_STEPS[0], {"output_split_size": 5}, ValueError, "output_split_size"),
         (SGLANG_STEPS[2], {"activation": "relu"}, NotImplementedError, "activation"),
         (SGLANG_STEPS[4], {"retrieve_parent_token": None}, TypeError, "parents_out"),
-        (DISPATCH_STEPS[0], {"activation": "relu"}, NotImplementedError, "activation"),
+        (STEPS[-1], {"activation": "relu"}, NotImplementedError, "activation"),
     ],
     ids=lambda value: str(value) if isinstance(value, (Call, str)) else "",
 )

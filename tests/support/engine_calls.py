@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from support import engine_oracle
 from support.memory import Memory
 from support.oracle import assert_same
 
@@ -164,20 +165,6 @@ def sglang_verify(maker, pool="channel_first", windows="contiguous", tree=False,
     return arguments
 
 
-def dispatch_prefill(maker, x="channel_first", pool=True, flags=True, lengths=False):
-    arguments = sglang_prefill(maker, flags=flags)
-    del arguments["output_split_size"]
-    if not lengths:
-        del arguments["seq_lens_cpu"]
-    if not pool:
-        arguments["conv_states"] = None
-    if x == "channel_first":
-        arguments["x"] = maker.randn(arguments["x"].shape, maker.dtype)
-    if x == "batched":
-        arguments |= {"x": maker.randn((6, CHANNELS, 5), maker.dtype), "query_start_loc": None}
-    return arguments
-
-
 def dispatch_decode(maker, length=0, spare=0, ring=False):
     return maker.filter | {
         "x": maker.rows(4, length) if length else maker.tokens(4),
@@ -268,25 +255,35 @@ SGLANG = [
         {"tree": True, "windows": None},
     ),
 ]
-DISPATCH = [
-    *_calls(
-        "_sglang_dispatch",
-        PREFILL,
-        dispatch_prefill,
-        _LFM | {"flags": False, "lengths": True},
-        {"pool": False},
-        {"x": "channel_last"},
-        {"x": "channel_last", "lengths": True},
-        {"x": "batched"},
-    ),
-    *_calls(
-        "_sglang_dispatch",
-        UPDATE,
-        dispatch_decode,
-        _LFM | {"length": 3, "spare": 2},
-        {"spare": 2, "ring": True},
-    ),
+DISPATCH = _calls(
+    "_sglang_dispatch",
+    UPDATE,
+    dispatch_decode,
+    _LFM | {"length": 3, "spare": 2},
+    {"spare": 2, "ring": True},
+)
+CALLS = VLLM + SGLANG + DISPATCH
+
+
+def call_of(make, **options):
+    like = next(call for call in CALLS if call.make is make)
+    return Call(like.adapter, like.function, make, options)
+
+
+# One of each kind, as models make them.
+VLLM_STEPS = [
+    call_of(vllm_prefill, spare=2),
+    call_of(vllm_decode, table=True, spare=2),
+    call_of(vllm_drafts),
 ]
+SGLANG_STEPS = [
+    call_of(sglang_prefill, flags=False),
+    call_of(sglang_prefill, split=16, pool="paged"),
+    call_of(sglang_decode),
+    call_of(sglang_verify, windows="overlapping"),
+    call_of(sglang_verify, tree=True),
+]
+STEPS = [*VLLM_STEPS, *SGLANG_STEPS, DISPATCH[0]]
 
 
 def _storage(tensor):
@@ -316,6 +313,14 @@ def assert_same_effects(got, want, defined, tolerance):
                 torch.testing.assert_close(_storage(tensor), _storage(theirs), **close)
             else:
                 assert_same(_storage(tensor), _storage(theirs), name)
+
+
+def check(call, result, arguments, dtype):
+    """Against the oracle."""
+    want = engine_oracle.run(call, dtype)
+    # vLLM rounds its results to the pool's dtype too.
+    eps = max(torch.finfo(each).eps for each in (dtype, call.options.get("pool_dtype", dtype)))
+    assert_same_effects((result, arguments), want, ~want[0].isnan(), max(eps, 1e-5))
 
 
 def count_operators(kernel, monkeypatch):

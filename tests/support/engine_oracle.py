@@ -26,32 +26,28 @@ def _sequence(x, slot, weight, bias, activation, accepted=None, parents=None):
     return oracle.ACTIVATIONS["silu" if activation else None](total).T, taps[..., 1:]
 
 
-def _prefill(x, out, pool, filters, offsets, slots, flags, pad):
-    for index, (begin, end) in enumerate(pairwise(offsets.tolist())):
-        slot = index if slots is None else int(slots[index])
-        if begin < end and slot != pad:
-            if flags is None or not flags[index]:
-                pool[slot, :, : filters[0].shape[1] - 1] = 0
-            out[:, begin:end] = _sequence(x[:, begin:end], pool[slot], *filters)[0]
-    return out
-
-
 def _filters(given):
     return given["weight"], given["bias"], given["activation"]
 
 
-def _varlen(given):
-    return given["query_start_loc"], given["cache_indices"], given["has_initial_state"]
+def _prefill(x, out, pool, pad, given):
+    slots, flags = given["cache_indices"], given["has_initial_state"]
+    for index, (begin, end) in enumerate(pairwise(given["query_start_loc"].tolist())):
+        slot = index if slots is None else int(slots[index])
+        if begin < end and slot != pad:
+            if flags is None or not flags[index]:
+                pool[slot, :, : given["weight"].shape[1] - 1] = 0
+            out[:, begin:end] = _sequence(x[:, begin:end], pool[slot], *_filters(given))[0]
+    return out
 
 
 def _columns(x):
     return x if x.dim() == 3 else x[..., None]
 
 
-def vllm_prefill(**given):
-    x, pool = given["x"], given["conv_states"]
-    out, rest = torch.full_like(x, torch.nan), (*_varlen(given), given["null_block_id"])
-    return _prefill(x.to(pool.dtype), out, pool, _filters(given), *rest)
+def vllm_prefill(x, conv_states, null_block_id, **given):
+    out = torch.full_like(x, torch.nan)
+    return _prefill(x.to(conv_states.dtype), out, conv_states, null_block_id, given)
 
 
 def vllm_update(x, conv_state, conv_state_indices, num_accepted_tokens, out, **given):
@@ -69,8 +65,7 @@ def vllm_update(x, conv_state, conv_state_indices, num_accepted_tokens, out, **g
 
 
 def sglang_prefill(x, conv_states, pad_slot_id, output_split_size=0, **given):
-    out = torch.full_like(x, torch.nan)
-    _prefill(x, out, conv_states, _filters(given), *_varlen(given), pad_slot_id)
+    out = _prefill(x, torch.full_like(x, torch.nan), conv_states, pad_slot_id, given)
     return out.unflatten(0, (-1, output_split_size)).mT.contiguous() if output_split_size else out
 
 
@@ -104,21 +99,6 @@ def sglang_update(x, conv_state, conv_state_indices, num_accept_tokens, pad_slot
     return out
 
 
-def dispatch_prefill(**given):
-    if given["x"].stride(-1) != 1 and "seq_lens_cpu" in given:
-        return sglang_prefill(**given)
-    x, pool, pad = given["x"].contiguous(), given["conv_states"], given["pad_slot_id"]
-    offsets, slots, flags = _varlen(given)
-    if pool is None:
-        pool = x.new_zeros(int(slots.max()) + 1, x.shape[-2], given["weight"].shape[1] - 1)
-    if offsets is not None:
-        return _prefill(x, x, pool, _filters(given), offsets, slots, flags, pad)
-    whole = torch.tensor([0, x.shape[2]])
-    for row, slot, flag in zip(x, slots[:, None], flags[:, None]):
-        _prefill(row, row, pool, _filters(given), whole, slot, flag, pad)
-    return x
-
-
 def dispatch_update(x, conv_state, cache_seqlens, conv_state_indices, **given):
     weight, bias, activation = _filters(given)
     tensors = map(oracle.exact, (x, conv_state, weight, bias))
@@ -131,7 +111,7 @@ def dispatch_update(x, conv_state, cache_seqlens, conv_state_indices, **given):
 FUNCTIONS = {
     "vllm": (vllm_prefill, vllm_update),
     "sglang": (sglang_prefill, sglang_update),
-    "_sglang_dispatch": (dispatch_prefill, dispatch_update),
+    "_sglang_dispatch": (None, dispatch_update),
 }
 
 

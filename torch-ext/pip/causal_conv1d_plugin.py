@@ -10,18 +10,23 @@ import inspect
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from inspect import Parameter
 from types import ModuleType
 from typing import Any
 
+Function = Callable[..., Any]
+
+# On any other release, the adapters are first compared with the engine's own functions.
+_TESTED = {
+    "vllm": ("0.33.0", "0.34.0", "0.35.0", "0.36.0"),
+    "sglang": ("0.5.22", "0.5.23", "1.0.1"),
+}
 _VLLM = "vllm.model_executor.layers.mamba.ops.causal_conv1d"
 _SGLANG_TRITON = "sglang.kernels.ops.mamba.causal_conv1d_triton"
 _SGLANG_DISPATCH = "sglang.srt.layers.attention.mamba.causal_conv1d"
-_FUNCTIONS = ("causal_conv1d_fn", "causal_conv1d_update")
-# SGLang's dispatching prefill hands these on to its Triton one.
-_FORWARDED = ("seq_lens_cpu", "validate_data", "block_table", "output_split_size")
-# An adapter raises these before it writes anything, so the original can still take the call.
-_REFUSALS = (NotImplementedError, TypeError, ValueError)
+# Bad arguments raise these before anything is written, so the original can still take the call.
+_REFUSALS = (AttributeError, LookupError, NotImplementedError, TypeError, ValueError)
 
 _registered: set[str] = set()
 _warned: set[str] = set()
@@ -31,38 +36,28 @@ def register_vllm() -> None:
     """The entry point in `vllm.general_plugins`."""
     if not _should_register("vllm"):
         return
-    from causal_conv1d.engines import vllm
+    from causal_conv1d import engines
 
-    if not _signatures_match("vllm", {_VLLM: vllm}):
-        return
-    for name in _FUNCTIONS:
-        original = getattr(sys.modules[_VLLM], name)
-        served = functools.partial(_hook(f"{_VLLM}.{name}", getattr(vllm, name)), original)
-        _rebind(original, functools.update_wrapper(served, original))
-    _announce("vllm")
+    engine = _Engine("vllm", _by_path(_VLLM, engines.vllm))
+    for path, hook in engine.hooks().items():
+        original = engine.originals[path]
+        _rebind(original, functools.update_wrapper(functools.partial(hook, original), original))
 
 
 def register_sglang() -> None:
     """The entry point in `sglang.srt.plugins`."""
     if not _should_register("sglang"):
         return
-    from causal_conv1d.engines import _sglang_dispatch, sglang
-
-    adapters = {_SGLANG_TRITON: sglang, _SGLANG_DISPATCH: _sglang_dispatch}
-    if not _signatures_match("sglang", adapters):
-        return
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
     from sglang.srt.utils import is_cuda
 
-    if not is_cuda():  # The dispatching pair then forwards every call to the Triton pair.
-        del adapters[_SGLANG_DISPATCH]
-    for module, adapter in adapters.items():
-        for name in _FUNCTIONS:
-            path = f"{module}.{name}"
-            forwarded = _FORWARDED if path == f"{_SGLANG_DISPATCH}.causal_conv1d_fn" else ()
-            hook = _hook(path, getattr(adapter, name), forwarded)
-            HookRegistry.register(path, hook, HookType.AROUND)
-    _announce("sglang")
+    from causal_conv1d import engines
+
+    adapters = _by_path(_SGLANG_TRITON, engines.sglang)
+    if is_cuda():  # Elsewhere its other update forwards every call to the Triton one.
+        adapters |= _by_path(_SGLANG_DISPATCH, engines._sglang_dispatch)
+    for path, hook in _Engine("sglang", adapters).hooks().items():
+        HookRegistry.register(path, hook, HookType.AROUND)
 
 
 def _should_register(engine: str) -> bool:
@@ -72,38 +67,84 @@ def _should_register(engine: str) -> bool:
     return True
 
 
+def _by_path(module: str, adapters: ModuleType) -> dict[str, Function]:
+    return {f"{module}.{name}": getattr(adapters, name) for name in adapters.__all__}
+
+
+class _Engine:
+    """An engine's functions, by path. They share a pool's layout, so we take all or none."""
+
+    def __init__(self, name: str, adapters: dict[str, Function]) -> None:
+        from causal_conv1d import __version__, engines
+
+        self.adapters, self.comparison = adapters, engines._comparison
+        self.originals: dict[str, Function] = {}
+        self.logger, self.title = _logger(name), f"causal-conv1d {__version__}"
+        version = getattr(sys.modules[name], "__version__", None)
+        self.release = f"{name} {version}"
+        self.is_on = version in _TESTED[name]
+        self.awaits_comparison = not self.is_on
+
+    def hooks(self) -> dict[str, Function]:
+        """Logs one line. There are none if an adapter doesn't fit its function."""
+        for path, adapter in self.adapters.items():
+            module, _, name = path.rpartition(".")
+            try:
+                self.originals[path] = getattr(importlib.import_module(module), name)
+                _check_fit(self.originals[path], adapter)
+            except (AttributeError, ImportError, TypeError) as error:
+                self._warn_off(path, error)
+                return {}
+        self._announce()
+        return {path: _hook(self, path) for path in self.adapters}
+
+    def takes_calls(self, x: Any) -> bool:
+        if self.awaits_comparison and self.comparison.can_run_beside(x):
+            self.awaits_comparison = False
+            for path, adapter in self.adapters.items():
+                try:
+                    self.comparison.check(self.originals[path], adapter, x)
+                except Exception as error:  # Whatever it was, the engine can do without us.
+                    self._warn_off(path, error)
+                    return False
+            self.is_on = True
+            self._announce()
+        return self.is_on
+
+    def _announce(self) -> None:
+        # An engine may load plug-ins before it sets up logging, when only a warning would be shown.
+        level = logging.INFO if self.logger.isEnabledFor(logging.INFO) else logging.WARNING
+        on = "%s is on: it serves the causal convolutions of %s"
+        waiting = "%s is untested with %s, so it will compare results first"
+        self.logger.log(level, on if self.is_on else waiting, self.title, self.release)
+
+    def _warn_off(self, path: str, error: Exception) -> None:
+        self.logger.warning("causal-conv1d is off: %s in %s: %s", path, self.release, error)
+
+
 def _logger(path: str) -> logging.Logger:
     """A child of the engine's own, which has its handlers."""
     return logging.getLogger(f"{path.partition('.')[0]}.{__name__}")
 
 
-def _announce(engine: str) -> None:
-    logger = _logger(engine)
-    # An engine may load plug-ins before it sets up logging, when only a warning would be shown.
-    level = logging.INFO if logger.isEnabledFor(logging.INFO) else logging.WARNING
-    version = sys.modules["causal_conv1d"].__version__
-    logger.log(level, "causal-conv1d %s is on: it serves %s's causal convolutions", version, engine)
-
-
-def _parameters(function: Callable[..., Any]) -> list[tuple[str, Any, Any]]:
+def _defaults(function: Function) -> dict[str, Any]:
+    """Those of its named parameters. A required one has `Parameter.empty`."""
     parameters = inspect.signature(function).parameters.values()
-    return [(each.name, each.kind, each.default) for each in parameters]
+    unnamed = Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD
+    return {each.name: each.default for each in parameters if each.kind not in unnamed}
 
 
-def _signatures_match(engine: str, adapters: dict[str, ModuleType]) -> bool:
-    """Warns if they don't. One difference rules out all, as the functions share a pool's layout."""
-    for module, adapter in adapters.items():
-        for name in _FUNCTIONS:
-            try:
-                original = getattr(importlib.import_module(module), name)
-                if _parameters(original) == _parameters(getattr(adapter, name)):
-                    continue
-                reason = f"{module}.{name} has a signature that it doesn't know"
-            except (ImportError, AttributeError) as error:
-                reason = f"{module}.{name} can't be imported ({error})"
-            _logger(engine).warning("causal-conv1d is off: %s", reason)
-            return False
-    return True
+def _check_fit(original: Function, adapter: Function) -> None:
+    """Shared parameters must have one default, and any other must be optional."""
+    if original.__name__ != adapter.__name__:  # as on vLLM's CPU platform
+        raise TypeError(f"it stands for {original.__name__}")
+    theirs, ours = _defaults(original), _defaults(adapter)
+    for name, default in (theirs | ours).items():
+        if name in theirs and name in ours:
+            if theirs[name] != default:
+                raise TypeError(f"the parameter {name} has another default")
+        elif default is Parameter.empty:
+            raise TypeError(f"the required parameter {name} is {'gone' if name in ours else 'new'}")
 
 
 def _warn_once(path: str, reason: str) -> None:
@@ -112,29 +153,31 @@ def _warn_once(path: str, reason: str) -> None:
         _logger(path).warning("causal-conv1d leaves some calls to %s: %s", path, reason)
 
 
-def _hook(
-    path: str, adapter: Callable[..., Any], forwarded: Iterable[str] = ()
-) -> Callable[..., Any]:
+def _hook(engine: _Engine, path: str) -> Function:
     """Returns `hook(original, *arguments, **keywords)`, which torch.compile can trace."""
     import torch
 
-    named = [
-        name for name, kind, _ in _parameters(adapter) if kind != inspect.Parameter.VAR_KEYWORD
-    ]
-    known = frozenset([*named, *forwarded])
+    from causal_conv1d import engines
+
+    function, adapter = engine.originals[path], engine.adapters[path]
+    is_handed_back = engines._handed_back.RULES.get(adapter, lambda _: False)
+    spec, defaults = inspect.getfullargspec(inspect.unwrap(function)), _defaults(function)
+    positional, shared = tuple(spec.args), frozenset(defaults.keys() & _defaults(adapter))
+    unset = None if spec.varkw else Parameter.empty  # for a keyword that the engine doesn't name
     # Dynamo then logs as it traces, and keeps the graph whole.
     warn = torch.compiler.assume_constant_result(_warn_once)
 
-    def hook(original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        ours = keywords
-        for name in keywords:
-            if name not in known:
-                if keywords[name] is not None:
-                    warn(path, f"it doesn't know the keyword {name}")
-                    return original(*arguments, **keywords)
-                ours = {key: value for key, value in keywords.items() if key in known}
+    def hook(original: Function, /, *arguments: Any, **keywords: Any) -> Any:
+        call = dict(zip(positional, arguments)) | keywords
+        # The engine has its own errors for a surplus or doubled argument.
+        if len(call) < len(arguments) + len(keywords) or not engine.takes_calls(call.get("x")):
+            return original(*arguments, **keywords)
         try:
-            return adapter(*arguments, **ours)
+            for name in [name for name in call if name not in shared]:
+                if call.pop(name) is not defaults.get(name, unset):
+                    raise TypeError(f"it doesn't know the argument {name}")
+            if not is_handed_back(call):
+                return adapter(**call)
         except _REFUSALS as error:
             is_traced = torch.compiler.is_compiling()  # A message may hold symbolic sizes.
             warn(path, "it can't take their arguments" if is_traced else str(error))

@@ -1,4 +1,4 @@
-"""The two functions of SGLang 1.0's `sglang.kernels.ops.mamba.causal_conv1d_triton`."""
+"""The two functions of SGLang's `sglang.kernels.ops.mamba.causal_conv1d_triton`."""
 
 from typing import Any
 

@@ -1,17 +1,16 @@
-"""The two functions of vLLM 0.35's `vllm.model_executor.layers.mamba.ops.causal_conv1d`."""
+"""The two functions of vLLM's `vllm.model_executor.layers.mamba.ops.causal_conv1d`."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _core, _draft, _functions, _run
+from .. import _core, _draft, _functions
 from . import _common
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
 
-_ArgumentError, _Update = _core.checks.ArgumentError, _core.calls.Update
-_16_BIT = torch.float16, torch.bfloat16
+_ArgumentError = _core.checks.ArgumentError
 
 
 @_common.adapter(x=(2,))
@@ -61,11 +60,12 @@ def causal_conv1d_update(
     null_block_id: int | None = 0,
     validate_data: bool = False,
     out: Tensor | None = None,
+    enable_pdl: bool = False,
 ) -> Tensor:
     """Decodes `x`: (B, D), (B, D, L), or with `query_start_loc` (T, D).
 
-    Without `out` it overwrites an `x` that has the pool's dtype. `max_query_len` and
-    `validate_data` are ignored.
+    Without `out` it overwrites an `x` that has the pool's dtype. `max_query_len`,
+    `validate_data` and `enable_pdl` are ignored.
     """
     history = _checked_history(weight)
     activation = _common.activation_name(activation)
@@ -74,26 +74,18 @@ def causal_conv1d_update(
         raise _ArgumentError("conv_state_indices must be given, got None")
     if slots.dim() == 2:  # a block table
         slots = slots.select(1, 0)
-    is_plain = num_accepted_tokens is None and query_start_loc is None
     if out is not None and (out.shape != x.shape or out.dtype != x.dtype):
         _core.checks.check_tensor("out", out, x.shape, x, (x.dtype,))
-    tokens, dtype, pool_dtype = x, x.dtype, conv_state.dtype
-    if dtype != pool_dtype:
-        if pool_dtype == torch.float32 and dtype in _16_BIT and out is None and not is_plain:
-            tokens = x.float()  # The fast kernel for drafts needs one type throughout.
-        else:
-            tokens = _rounded(x, pool_dtype)
-        if out is None and tokens is x:  # The caller's must survive.
-            tokens = x.clone()
-    is_widened = tokens is not x and tokens.dtype != dtype
+    tokens = _rounded(x, conv_state.dtype)
+    if out is None and tokens is x and x.dtype != conv_state.dtype:  # The caller's must survive.
+        tokens = x.clone()
+    is_widened = tokens.dtype != x.dtype
     result = tokens if out is None else out.float() if is_widened else out
 
-    if is_plain:
+    if num_accepted_tokens is None and query_start_loc is None:
         pool, slots = _common.front(conv_state, history), _common.first(x.shape[0], slots)
-        # As `causal_conv1d_update` would build it, which takes more host time.
-        code = _core.activations.CODES[activation]
-        options = _functions.pool_options(null_block_id, result, None)
-        _run.pool.run(_Update(tokens, pool, weight, bias, None, slots, code, 1, *options))
+        options: Any = {"conv_state_indices": slots, "pad_slot_id": null_block_id, "out": result}
+        _functions.causal_conv1d_update(tokens, pool, weight, bias, activation, **options)
     else:
         is_varlen = query_start_loc is not None
         sequences = slots.shape[0] if is_varlen else x.shape[0]
@@ -112,7 +104,7 @@ def causal_conv1d_update(
         )
     if not is_widened:
         return result
-    return result.to(dtype) if out is None else out.copy_(result)
+    return result.to(x.dtype) if out is None else out.copy_(result)
 
 
 def _checked_history(weight: Tensor) -> int:

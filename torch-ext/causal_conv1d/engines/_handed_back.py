@@ -1,0 +1,42 @@
+"""The calls that the plug-in leaves to an engine, whose own kernel is as fast or faster."""
+
+import os
+from typing import Any
+
+import torch
+
+from . import sglang, vllm
+
+
+def _vllm_update(call: dict[str, Any]) -> bool:
+    pool = call["conv_state"]
+    # A channel-first slot with room for drafts would move an element at a time.
+    is_scattered = pool.stride(1) not in (1, call["weight"].shape[1] - 1)
+    if call.get("num_accepted_tokens") is None and call.get("query_start_loc") is None:
+        return is_scattered
+    return is_scattered or pool.dtype == torch.float32 or pool.dtype != call["x"].dtype
+
+
+def _sglang_prefill(call: dict[str, Any]) -> bool:
+    """Whether SGLang may choose AMD's own kernel, from AITER."""
+    return (
+        torch.version.hip is not None
+        and os.environ.get("SGLANG_USE_AITER", "").lower() in ("1", "on", "true", "y", "yes")
+        and torch.cuda.get_device_properties(call["x"].device).gcnArchName.startswith("gfx95")
+    )
+
+
+def _sglang_update(call: dict[str, Any]) -> bool:
+    is_chain = call.get("retrieve_next_token") is None and (
+        call.get("intermediate_conv_window") is not None
+        or call.get("num_accept_tokens") is not None
+    )
+    return is_chain or call["conv_state"].dtype != call["x"].dtype
+
+
+# By adapter. Each takes a call's arguments by name.
+RULES = {
+    vllm.causal_conv1d_update: _vllm_update,
+    sglang.causal_conv1d_fn: _sglang_prefill,
+    sglang.causal_conv1d_update: _sglang_update,
+}
