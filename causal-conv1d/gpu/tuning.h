@@ -40,9 +40,6 @@ constexpr int kGenericLoadsInFlight = 8;
 constexpr int kTokensInFlight = 4;
 constexpr int kMaxStagedOutputs = 24;  // the longest output that goes through shared memory
 
-// Drafts. The most steps of sliding windows that go through shared memory.
-constexpr int kMaxSlidingSteps = 16;
-
 // The auxiliary kernels, and the sums over a block.
 constexpr int kPartialSumsInFlight = 16, kStateColumnsInFlight = 4, kIndicesInFlight = 8;
 constexpr int kCopyTileSize = 64;  // channels, and tokens

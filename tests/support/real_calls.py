@@ -29,7 +29,6 @@ SEQ_IDX, CU_SEQLENS = 1, 2  # the key `varlen`
 FAST, UNMASKED = range(2)  # `path`
 FIRST, LAST = range(2)  # `pool`
 BY_COLUMN, AS_MATRIX, BY_ELEMENT = range(3)  # a draft's `pool`
-NO_WINDOWS, ANY_WINDOWS, SLIDING = range(3)  # `windows`
 FILTER, POOL = 1, 2  # `float32`
 FUSION_KEYS = {"Gated": 1, "Residual": 2, "Split": 3}  # `fusion`
 BFLOAT, HALF, FLOAT = torch.bfloat16, torch.float16, torch.float32
@@ -83,19 +82,6 @@ def block_table(count):
     """A column of vLLM's. Block 0 is the null block, which pads a graph's batch."""
     table = torch.arange(count, dtype=torch.int32)[:, None].repeat(1, 4)
     return {"conv_state_indices": table[:, 0], "pad_slot_id": 0}
-
-
-def sliding_windows(batch, steps, channels, history=3, spare=0):
-    lines = empty(batch, channels, steps + spare + history - 1)
-    return lines.unfold(2, history, 1).transpose(1, 2)
-
-
-def contiguous_windows(batch, steps, channels):
-    return empty(batch, steps, channels, 3)
-
-
-def transposed_windows(batch, steps, channels):
-    return empty(batch, steps, 3, channels).mT
 
 
 def filter_for(kernel, x, width=4, weight_dtype=None, fusion=UNFUSED, **options):
@@ -178,13 +164,13 @@ def vllm_drafts(kernel, batch, channels, width=4, pool=vllm_pool, **options):
 
 
 @deferred
-def sglang_drafts(kernel, batch, channels, windows, pool=contiguous_pool, tree=False, **options):
-    x, rows = projection(batch, channels, 4), torch.arange(batch, dtype=torch.int32)
-    options |= {"windows": windows(batch, 4, channels), "window_indices": rows}
-    if tree:
-        names = "first_child", "next_sibling", "parents_out"
-        options |= {name: torch.full((batch, 4), -1) for name in names}
-    state = pool(options["windows"].shape[3])(batch, channels)
+def sglang_tree(kernel, batch, channels, pool=contiguous_pool, **options):
+    """Of 4 tokens, with windows that are laid out as the pool is."""
+    x, state = projection(batch, channels, 4), pool(3)(batch, channels)
+    options["windows"] = pool(3)(4 * batch, channels).unflatten(0, (batch, 4))
+    options["window_indices"] = torch.arange(batch, dtype=torch.int32)
+    for name in ("first_child", "next_sibling", "parents_out"):
+        options[name] = torch.full((batch, 4), -1)
     kernel._draft.engine_draft(x, state, **in_order(batch), **filter_for(kernel, x, **options))
 
 
@@ -332,38 +318,21 @@ VLLM = {
     "decodes in place": update(256, 8192, vllm_pool(3, drafts=3), block_table).launches(
         decode(columns=3, pool=LAST, one_token=1)
     ),
-    "verifies drafts": vllm_drafts(64, 8192).launches(
-        fast_draft(width=4, pool=BY_COLUMN, windows=NO_WINDOWS)
-    ),
-    "verifies drafts in its other layout": vllm_drafts(64, 8192, pool=contiguous_pool).launches(
+    "verifies drafts": vllm_drafts(64, 8192).launches(fast_draft(width=4, pool=BY_COLUMN, trees=0)),
+    "its adapter drafts on a contiguous pool": vllm_drafts(64, 8192, pool=contiguous_pool).launches(
         fast_draft(pool=BY_ELEMENT)
     ),
-    "LFM2 verifies drafts": vllm_drafts(64, 2048, width=3).launches(
-        fast_draft(width=3, windows=NO_WINDOWS)
-    ),
-    "LFM3 verifies drafts": vllm_drafts(64, 2048, width=7).launches(
-        fast_draft(width=7, windows=NO_WINDOWS)
-    ),
+    "LFM2 verifies drafts": vllm_drafts(64, 2048, width=3).launches(fast_draft(width=3, trees=0)),
+    "LFM3 verifies drafts": vllm_drafts(64, 2048, width=7).launches(fast_draft(width=7, trees=0)),
     "Kimi verifies drafts": vllm_drafts(64, 12288, weight_dtype=FLOAT).launches(
-        fast_draft(width=4, float32_filter=1, windows=NO_WINDOWS)
+        fast_draft(width=4, float32_filter=1, trees=0)
     ),
 }
 SGLANG = {
-    "verifies a chain, with windows": sglang_drafts(64, 8192, sliding_windows).launches(
-        fast_draft(width=4, pool=AS_MATRIX, windows=SLIDING)
+    "verifies a tree": sglang_tree(64, 8192).launches(fast_draft(width=4, pool=AS_MATRIX, trees=1)),
+    "Kimi verifies a tree": sglang_tree(64, 12288, transposed_pool, weight_dtype=FLOAT).launches(
+        fast_draft(width=4, pool=BY_COLUMN, float32_filter=1)
     ),
-    "verifies an adaptive chain, with steps to spare": sglang_drafts(
-        64, 8192, partial(sliding_windows, spare=4)
-    ).launches(fast_draft(width=4, pool=AS_MATRIX, windows=SLIDING)),
-    "LFM2 verifies a chain": sglang_drafts(
-        64, 2048, partial(sliding_windows, history=2), width=3
-    ).launches(fast_draft(width=3, pool=AS_MATRIX, windows=SLIDING)),
-    "verifies a tree": sglang_drafts(64, 8192, contiguous_windows, tree=True).launches(
-        fast_draft(width=4, pool=AS_MATRIX, windows=ANY_WINDOWS)
-    ),
-    "Kimi verifies a tree": sglang_drafts(
-        64, 12288, transposed_windows, transposed_pool, tree=True, weight_dtype=FLOAT
-    ).launches(fast_draft(width=4, pool=BY_COLUMN, float32_filter=1)),
     "prefills": prefill(4, 8192, 8192, contiguous_pool(3)).launches(
         fast_forward(channels=4, varlen=CU_SEQLENS, stateless=0)
     ),

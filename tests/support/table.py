@@ -853,14 +853,6 @@ def window_drafts(draw):
             yield draw.draft(8, 4, "cl", dtype=torch.bfloat16, **form | change)
 
 
-def sliding_drafts(draw):
-    """SGLang's chains. A block stages up to 16 steps, and copies them as vectors if it has all."""
-    for width, tokens, spare in product((3, 4), (2, 3, 4, 5, 9, 16, 17), (0, 0, 1, 3)):
-        options = MATRIX | {"width": width, "dtype": draw.choice(DTYPES[:2]), "tree": None}
-        options |= {"windows": "sliding_cf", "spare_steps": spare, "out": draw.choice([None, "x"])}
-        yield draw.draft(draw.choice([4, 12, 516]), tokens, "cl", **options)
-
-
 def long_ragged_trees(draw):
     """A block holds the parents of up to 128 tokens. The windows bound a ragged one's length."""
     for longest, windows in (128, "cf"), (128, "cl"), (129, "cf"):

@@ -28,8 +28,8 @@ struct Args {
 };
 
 // An instance's template keys, which plan.h lists, and what follows from them.
-template <typename Element, int kWidth, ColumnAccess kPool, bool kFloatFilter,
-          WindowKind kWindowKind, Fusion kFusion = Fusion::kNone>
+template <typename Element, int kWidth, ColumnAccess kPool, bool kFloatFilter, bool kTrees,
+          Fusion kFusion = Fusion::kNone>
 struct TraitsOf {
   using T = Element;
   using Weight = std::conditional_t<kFloatFilter, float, T>;
@@ -37,23 +37,19 @@ struct TraitsOf {
   static constexpr bool kIsVectorized = kWidth != kAnyWidth;
   static constexpr int kTaps = kIsVectorized ? kWidth : kWideStencil, kColumns = kTaps - 1;
   static constexpr int kChannels = fast_draft_channels(kWidth);
-  static constexpr bool kHasWindows = kWindowKind != WindowKind::kNone;
-  static constexpr bool kMayBranch = kWindowKind == WindowKind::kAny;
+  static constexpr bool kMayBranch = kTrees;  // and may have windows
   // A tree's step is much code, so only the instance for SGLang's usual pool unrolls its loop.
   static constexpr int kUnrolledSteps =
       kMayBranch && kPool != ColumnAccess::kAsMatrix ? 1 : kTokensInFlight;
   static constexpr int kMinBlocks =
-      kFastDraftMinBlocks<(kWidth == kNarrowStencil && !kHasWindows && kFusion == Fusion::kNone)>;
+      kFastDraftMinBlocks<(kWidth == kNarrowStencil && !kTrees && kFusion == Fusion::kNone)>;
 
   using Hooks = FusionHooks<kFusion, T, kChannels>;
   using Slot = Columns<T, kColumns, kChannels, kPool>;
   using State = typename Slot::State;
   using Tree = SharedTree<kMayBranch>;
   using NewSlot = SlotWriter<T, kColumns, kChannels, kPool>;
-  using Windows = WindowWriter<kWindowKind, T, kColumns, kChannels, kPool>;
-
-  static_assert(kWindowKind != WindowKind::kSliding || kPool == ColumnAccess::kAsMatrix,
-                "a thread past the last channel would write the slot in SlotWriter's constructor");
+  using Windows = WindowWriter<T, kColumns, kChannels, kPool>;
 };
 
 // Computes an index's address while the previous kernel drains. nvcc would sink it below pdl_wait.
@@ -69,15 +65,17 @@ template <typename Traits>
 CONV_DEVICE DraftFinder::Indices load_indices(const DraftFinder& finder,
                                               const typename Traits::Tree& tree, uint32_t index,
                                               bool prefetches) {
-  auto indices = finder.locate<Traits::kHasWindows>(index);
+  auto indices = finder.locate<Traits::kMayBranch>(index);
   auto links = tree.locate_links(index, finder.entry_length());
   prepare_load(indices.begin, prefetches);
   prepare_load(indices.end, prefetches);
   prepare_load(indices.slot, prefetches);
   prepare_load(indices.count, prefetches);
-  if (Traits::kHasWindows) prepare_load(indices.window_row, prefetches);
-  if (Traits::kMayBranch) prepare_load(links.child, prefetches);
-  if (Traits::kMayBranch) prepare_load(links.sibling, prefetches);
+  if constexpr (Traits::kMayBranch) {
+    prepare_load(indices.window_row, prefetches);
+    prepare_load(links.child, prefetches);
+    prepare_load(links.sibling, prefetches);
+  }
   pdl_wait();
   pdl_launch_dependents();
 
@@ -210,7 +208,6 @@ class PathStencil {
     return hooks.step(stencil_, x.of, activation, taps);
   }
 
-  // Adds the token to the state. Inside `step`, nvcc would emit more code for sliding windows.
   CONV_DEVICE void push(const typename Hooks::Token& input) { state_.push(input); }
   CONV_DEVICE const State& state() const { return state_; }
 
@@ -220,21 +217,11 @@ class PathStencil {
   State state_;
 };
 
-// A thread past the last channel stays only for the barriers of a tree or of sliding windows. It
-// repeats the work of the block's first thread, but writes no tensor.
-struct Thread {
-  uint32_t block_channel;  // the first of its block
-  bool has_channel;
-  uint32_t channel;
-};
-
 // The whole block calls it, for a live sequence.
 template <typename Traits>
 CONV_DEVICE void convolve(const Args& args, const typename Traits::Hooks& hooks,
                           const typename Traits::Tree& tree, const DraftSequence& sequence,
-                          Thread thread) {
-  const bool has_channel = thread.has_channel;
-  const uint32_t channel = thread.channel;
+                          uint32_t channel, bool has_channel) {
   // The second stall: the first tokens, the history, the filter and the parents.
   Tokens<Traits> tokens(args, hooks, sequence, channel);
   tokens.fill_queue(0);
@@ -244,14 +231,13 @@ CONV_DEVICE void convolve(const Args& args, const typename Traits::Hooks& hooks,
   PathStencil<Traits> path(args, channel);
   end_loads();
   tree.fill_parents(sequence);
-  if (!has_channel && Traits::kMayBranch) return;
+  if (!has_channel) return;
   const typename Traits::State initial = slot.unpack(stored);
   path.unpack_filter();
   if (CONV_RARELY(tree.has_wrong_parent(sequence))) return tokens.put_skipped(Status::kBadSlot);
 
   typename Traits::NewSlot new_slot(slot, initial, sequence.write_column);
   typename Traits::Windows windows(args.windows, history, sequence.window_row, channel);
-  windows.begin(initial);
   path.resume_from(initial);
   const Activation given = hooks.compiled(args.filter.activation);
   // SGLang's trees are faster if nvcc hoists, and have the registers for it.
@@ -267,21 +253,18 @@ CONV_DEVICE void convolve(const Args& args, const typename Traits::Hooks& hooks,
 
         // A chain runs the whole queue, even past its last token, and only masks the stores. With
         // no branch between them the steps overlap, which hides latency where an SM has few warps.
-        const bool stores = Traits::kMayBranch || (token < sequence.length && has_channel);
+        const bool stores = Traits::kMayBranch || token < sequence.length;
         tokens.put_output(path.step(hooks, tokens.front(), activation), stores);
         const auto input = hooks.prologue(tokens.front().of);
         new_slot.put(input, stores);
         path.push(input);
-        if (stores) windows.put(token, path.state());
+        if constexpr (Traits::kMayBranch) windows.put(token, path.state());
         const bool may_stop = Traits::kMayBranch || turn == kTokensInFlight - 1;
         if (++token >= sequence.length && may_stop) return;
       }
     }
   });
-  if (has_channel) new_slot.finish();
-  constexpr uint32_t kBlockChannels = kThreads * Traits::kChannels;
-  windows.finish(sequence.length, thread.block_channel,
-                 min(args.channels - thread.block_channel, kBlockChannels));
+  new_slot.finish();
 }
 
 template <typename Traits>
@@ -291,9 +274,11 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, Traits::kMinBlocks)
   const uint32_t block_channel = first_thread * Traits::kChannels;
   const uint32_t own_channel = block_channel + threadIdx.x * Traits::kChannels;
   const bool has_channel = own_channel < args.channels;
-  if (!has_channel && !Traits::kHasWindows) return;
-  const Thread thread = {block_channel, has_channel, has_channel ? own_channel : block_channel};
-  const typename Traits::Hooks hooks(args.fusion, thread.channel);
+  // A thread past the last channel stays only for a tree's barriers. It loads what the block's
+  // first thread does, but writes no channel.
+  if (!has_channel && !Traits::kMayBranch) return;
+  const uint32_t channel = has_channel ? own_channel : block_channel;
+  const typename Traits::Hooks hooks(args.fusion, channel);
   const typename Traits::Tree tree(args.tree);
   const SequenceFinder& sequences = args.finder.sequences();
 
@@ -303,17 +288,16 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, Traits::kMinBlocks)
   const auto indices =
       load_indices<Traits>(args.finder, tree, index, /*prefetches=*/own_channel == 0);
   next_end.load();
-  DraftSequence sequence = args.finder.find<Traits::kHasWindows>(indices);
+  DraftSequence sequence = args.finder.find<Traits::kMayBranch>(indices);
   if (sequence.length == 0) return;
   const bool is_live = sequence.status == Status::kLive;
   const bool looks_right = sequences.sees_right_offsets(indices, next_end);
-  if (is_live) convolve<Traits>(args, hooks, tree, sequence, thread);
+  if (is_live) convolve<Traits>(args, hooks, tree, sequence, channel, has_channel);
   if (is_live && looks_right) return;
   // The rare cases come last, to keep their code out of the way. NaN may replace the outputs.
   sequences.check_offsets(sequence, indices);
   if (sequence.status == Status::kLive || skips_output(sequence.status, args.keeps_padding)) return;
-  if (has_channel)
-    Tokens<Traits>(args, hooks, sequence, thread.channel).put_skipped(sequence.status);
+  if (has_channel) Tokens<Traits>(args, hooks, sequence, channel).put_skipped(sequence.status);
 }
 
 }  // namespace
@@ -333,7 +317,7 @@ void launch(const FastDraft& plan, const Call& call, const Workspace& workspace)
                      {conv.filter, conv.filter.dilation},
                      DraftTree(call.drafts),
                      {windows.values, windows.step_stride, plan.scatters_windows,
-                      windows_overlap(windows, conv.filter.history()), plan.sliding_columns},
+                      windows_overlap(windows, conv.filter.history())},
                      FusionArgs(call)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
     return fast_draft_kernel<TraitsOf<TypeOf<decltype(type)>, keys...>>;

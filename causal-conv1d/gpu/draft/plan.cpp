@@ -9,18 +9,6 @@ ColumnAccess window_access(const Windows& windows, int columns, int channels) {
   return column_access(every_step, columns, channels);
 }
 
-// The cheapest kind that serves the call.
-WindowKind window_kind(const Call& call, int channels) {
-  const Windows& windows = call.drafts.windows;
-  const int history = call.conv.filter.history();
-  if (call.drafts.parents) return WindowKind::kAny;
-  if (!windows.is_given) return WindowKind::kNone;
-  const bool slides =
-      windows_overlap(windows, history) && windows.steps <= kMaxSlidingSteps &&
-      vectorizes_matrix(windows.values, static_cast<int>(windows.steps) + history - 1, channels);
-  return slides ? WindowKind::kSliding : WindowKind::kAny;
-}
-
 // The keys of the instance for the call's own width and layout, if there is one.
 std::optional<Keys> vectorized_keys(const Call& call) {
   const Conv& conv = call.conv;
@@ -35,8 +23,9 @@ std::optional<Keys> vectorized_keys(const Call& call) {
     return {};
   const ColumnAccess pool = column_access(conv.states.values, filter.history(), channels);
   if (pool == ColumnAccess::kAsMatrix && conv.states.columns != filter.history()) return {};
-  for (const WindowKind windows : {window_kind(call, channels), WindowKind::kAny}) {
-    const Keys keys(conv.x.dtype, filter.width, pool, is_float_filter, windows, call.fusion());
+  const bool needs_trees = call.drafts.parents || call.drafts.windows.is_given;
+  for (const bool trees : {needs_trees, true}) {
+    const Keys keys(conv.x.dtype, filter.width, pool, is_float_filter, trees, call.fusion());
     if (FastDraft::Compiled::has(keys)) return keys;
   }
   return {};
@@ -66,13 +55,11 @@ std::optional<FastDraft> FastDraft::plan(const Call& call, const Device&, const 
   // SharedTree's table has an entry for each thread.
   if (call.drafts.parents && DraftFinder(conv, call.drafts).max_length() > kThreads) return {};
 
-  const Keys keys = vectorized_keys(call).value_or(Keys(
-      conv.x.dtype, kAnyWidth, ColumnAccess::kByElement, false, WindowKind::kAny, call.fusion()));
+  const Keys keys = vectorized_keys(call).value_or(
+      Keys(conv.x.dtype, kAnyWidth, ColumnAccess::kByElement, false, true, call.fusion()));
   const int channels = fast_draft_channels(keys[0]);
   FastDraft launch = with_grid<FastDraft>(conv, channels);
   launch.keys = keys;
-  if (window_kind(call, channels) == WindowKind::kSliding)
-    launch.sliding_columns = FastDivmod(windows.values.channel_stride);
   launch.scatters_windows = channels > 1 && window_access(windows, history, channels) !=
                                                 column_access(pool, history, channels);
   return launch;

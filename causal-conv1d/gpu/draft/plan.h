@@ -14,13 +14,6 @@ namespace causal_conv1d::gpu {
 constexpr Options kDraftOptions =
     kDilation | kCuSeqlens | kStates | kVarlenStates | kSlots | kKeepsPadding;
 
-// What an instance can do with `windows`. Only kAny takes a tree.
-enum class WindowKind {
-  kNone,
-  kAny,
-  kSliding,  // they overlap, and a row is one aligned run, as SGLang lays out a chain's
-};
-
 // The width of the instance that takes any filter with a history of up to 7, and any strides.
 constexpr int kAnyWidth = 0;
 
@@ -32,28 +25,24 @@ CONV_INLINE constexpr int fast_draft_channels(int width) {
 struct FastDraft : MainLaunch {
   static constexpr const char* kName = "fast_draft";
   static constexpr Options kSupports = kDraftOptions | kFused | kInPlace;
-  static constexpr const char* kKeyNames = "width pool float32_filter windows fusion";
+  // An instance for trees also takes windows, with a tree or a chain.
+  static constexpr const char* kKeyNames = "width pool float32_filter trees fusion";
   template <int kWidth, bool kFloatFilter = false, Fusion kFusion = Fusion::kNone>
-  using Chains =
-      Instance<k16Bit, kWidth, ColumnAccess::kByColumn, kFloatFilter, WindowKind::kNone, kFusion>;
+  using Chains = Instance<k16Bit, kWidth, ColumnAccess::kByColumn, kFloatFilter, false, kFusion>;
   using Compiled = InstanceList<
       // vLLM: most models, LFM2, LFM3, and Kimi and GLM
       Chains<4>, Chains<3>, Chains<7>, Chains<4, true>,
-      // SGLang's chains: most models, and LFM2
-      Instance<k16Bit, 4, ColumnAccess::kAsMatrix, false, WindowKind::kSliding>,
-      Instance<k16Bit, 3, ColumnAccess::kAsMatrix, false, WindowKind::kSliding>,
-      // SGLang's trees, and the chains of Kimi and GLM
-      Instance<k16Bit, 4, ColumnAccess::kAsMatrix, false, WindowKind::kAny>,
-      Instance<k16Bit, 4, ColumnAccess::kByColumn, true, WindowKind::kAny>,
-      // float32 models, and vLLM's channel-first pool
-      Instance<kAnyType, kAnyWidth, ColumnAccess::kByElement, false, WindowKind::kAny>,
+      // SGLang's trees: most models, and Kimi and GLM
+      Instance<k16Bit, 4, ColumnAccess::kAsMatrix, false, true>,
+      Instance<k16Bit, 4, ColumnAccess::kByColumn, true, true>,
+      // causal_conv1d_draft on a contiguous pool, in float32 or with dilation
+      Instance<kAnyType, kAnyWidth, ColumnAccess::kByElement, false, true>,
       // LFM2, LFM3, and Qwen3-Next with its kin
       Chains<3, false, Fusion::kGated>, Chains<7, false, Fusion::kGated>,
       Chains<4, false, Fusion::kSplit>>;
 
   FastDivmod blocks_per_sequence;
-  FastDivmod sliding_columns;  // those that a channel's sliding windows share
-  bool scatters_windows;       // their layout is not the pool's, so they are stored by elements
+  bool scatters_windows;  // their layout is not the pool's, so they are stored by elements
 
   static std::optional<FastDraft> plan(const Call&, const Device&, const Tuning&);
 };
