@@ -3,7 +3,7 @@
 from functools import partial
 
 from ..harness import Suite
-from . import convolution, cpu, engines, fusions, layers, models, sweeps, tuning
+from . import convolution, cpu, engines, fusions, layers, models, neighbours, steps, sweeps, tuning
 
 SUITES = {
     "kernel": Suite(convolution.models_calls),
@@ -16,6 +16,8 @@ SUITES = {
     "fused-training": Suite(fusions.training),
     "fused-serving": Suite(fusions.serving),
     "engines": Suite(engines.cases),
+    "neighbours": Suite(neighbours.cases, report=steps.report),
+    "steps": Suite(steps.cases, report=steps.report),
     "layers": Suite(layers.cases, device=None),
     "models": Suite(models.cases, device=None),
     "tuning": Suite(tuning.cases, report=tuning.report),

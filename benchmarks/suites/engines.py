@@ -54,9 +54,9 @@ class EngineCall(NamedTuple):
         columns = len(self.lengths) * (2 * HISTORY + self.spare_columns + windows)
         return (2 * sum(self.lengths) + columns) * LAYER.channels * LAYER.dtype.itemsize
 
-    def draw(self) -> Arguments:
+    def draw(self, layer: Workload | None = None) -> Arguments:
         """The keyword arguments of the engine's function."""
-        drawn = on_pool(LAYER, self.engine, self.lengths, self.spare_columns).draw()
+        drawn = on_pool(layer or LAYER, self.engine, self.lengths, self.spare_columns).draw()
         x, count = drawn.x[0].T, len(self.lengths)
         normal = partial(torch.randn, dtype=LAYER.dtype)
         indices = partial(torch.tensor, dtype=torch.int32)

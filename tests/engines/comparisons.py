@@ -38,10 +38,9 @@ on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="sets the engi
 @contextlib.contextmanager
 def plugin_log(engine):
     """Yields a list that receives the plug-in's messages."""
-    messages, handler = [], logging.Handler()
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logger = logging.getLogger(f"{engine}.causal_conv1d_plugin")
-    with mock.patch.object(logger, "handlers", [handler]):
+    messages, logger = [], logging.getLogger(f"{engine}.causal_conv1d_plugin")
+    # A handler would be dropped when vLLM sets up logging.
+    with mock.patch.object(logger, "filters", [lambda line: messages.append(line.getMessage())]):
         yield messages
 
 
