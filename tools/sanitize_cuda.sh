@@ -11,6 +11,7 @@ for tool in ${TOOLS:-memcheck racecheck}; do
   options=(--tool "$tool" --kernel-name kns=causal_conv1d --error-exitcode 1 --launch-timeout 120)
   # Torch probes the driver with calls that may fail. The kernel checks its own calls.
   [[ $tool != memcheck ]] || options+=(--padding 256 --report-api-errors no)
+  options+=(--max-connections 64) # one for each of pytest's workers
   compute-sanitizer "${options[@]}" python -m pytest --quiet -m "gpu and native" "$@" \
     tests/numerics/test_cases.py \
     tests/serving/test_draft_indices.py \
