@@ -26,11 +26,10 @@ from .rows import (
 )
 
 PAGES = ROOT / "README.md", ROOT / "docs/performance.md"
-CHART = ROOT / "docs/performance.png"
-# The first card has the times and the chart. The others add a column of shares.
-CARDS = {"H100": "nvidia-h100-80gb-hbm3.json", "H200": "nvidia-h200.json"}
-MAIN_CARD, *OTHER_CARDS = CARDS
-NOT_RUN = f"The {MAIN_CARD}'s file has no run of this yet."
+CHART, CHART_SUITES = ROOT / "docs/performance.png", ("kernel", "fused-training")
+# A table or chart is of the first card that ran all its suites. The others add a column of shares.
+CARDS = {"H200": "nvidia-h200.json", "H100": "nvidia-h100-80gb-hbm3.json"}
+NOT_RUN = "No card's file has a run of this yet."
 COLOURS = {
     OURS: "#e8710a",
     "Dao-AILab": "#1f5fa8",
@@ -49,6 +48,10 @@ def suites_of(card: str) -> dict[str, Any]:
 
 def rows_of(card: str, *suites: str) -> list[Row]:
     return [Row(**row) for name in suites for row in suites_of(card).get(name, {}).get("rows", [])]
+
+
+def card_for(*suites: str) -> str:
+    return max(CARDS, key=lambda card: sum(name in suites_of(card) for name in suites))
 
 
 def lines_of(rows: Sequence[Row]) -> dict[str, list[Row]]:
@@ -72,13 +75,14 @@ def peak_text(row: Row) -> str | None:
 
 
 def suites_table(*suites: str) -> str:
-    if not (rows := rows_of(MAIN_CARD, *suites)):
+    main = card_for(*suites)
+    if not (rows := rows_of(main, *suites)):
         return NOT_RUN
     columns = {"Share": share_text, **time_columns(rows), "Peak MiB": peak_text}
-    for card in OTHER_CARDS:
+    for card in (card for card in CARDS if card != main):
         twins = {(row.name, row.which): row for row in rows_of(card, *suites)}
         columns[f"Share, {card}"] = lambda row, t=twins: share_text(t.get((row.name, row.which)))
-    return table("Workload", lines_of(rows), columns)
+    return table(f"On an {main}", lines_of(rows), columns)
 
 
 def runs() -> str:
@@ -146,9 +150,10 @@ def headline() -> str:
 
 
 def sweeps() -> str:
-    summaries = {name: summary(rows_of(MAIN_CARD, name)) for name in ("sweep", "decode-sweep")}
     lines = [
-        f"- `{name}`: {line[2:]}" for name in summaries for line in summaries[name].splitlines()
+        f"- `{name}`, on an {card_for(name)}: {line[2:]}"
+        for name in ("sweep", "decode-sweep")
+        for line in summary(rows_of(card_for(name), name)).splitlines()
     ]
     return "\n".join(lines) or NOT_RUN
 
@@ -163,9 +168,10 @@ def current_text(page: str) -> str:
 
 
 def chart_panels() -> dict[str, list[Row]]:
-    kernel = [row for row in rows_of(MAIN_CARD, "kernel") if row.floor]
+    card = card_for(*CHART_SUITES)
+    kernel = [row for row in rows_of(card, "kernel") if row.floor]
     panels = {row.which: [each for each in kernel if each.which == row.which] for row in kernel}
-    steps = [row for row in rows_of(MAIN_CARD, "fused-training") if row.which == "step"]
+    steps = [row for row in rows_of(card, "fused-training") if row.which == "step"]
     return panels | ({"fused training step": steps} if steps else {})
 
 
@@ -192,7 +198,7 @@ def draw_chart() -> None:
         axes.set(title=title, xlabel="% of the speed of memory")
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(f"NVIDIA {MAIN_CARD}")
+    figure.suptitle(f"NVIDIA {card_for(*CHART_SUITES)}")
     figure.legend(bars.values(), bars, loc="outside lower center", ncols=len(bars), frameon=False)
     figure.savefig(CHART, dpi=110, metadata={"Source": chart_digest()})
 
