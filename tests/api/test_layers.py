@@ -49,13 +49,16 @@ def test_offsets_count_through_the_rows(convolve, name):
 
 
 @pytest.mark.parametrize("rows", [1, 2])
-def test_the_layer_that_sees_the_cache_takes_the_rest_for_padding(kernel, device, rows):
+def test_offsets_that_may_skip_the_padding_must_have_one_sample_a_row(kernel, device, rows):
     conv1d = torch.nn.Conv1d(1, 1, 3, bias=False, device=device)
     conv1d.weight.data = torch.tensor([[[100.0, 10, 1]]], device=device)
-    x, offsets = torch.arange(1.0, 7, device=device), torch.tensor([0, 3, 5], device=device)
-    layer = kernel.layers.causal_conv1d_forward()
-    out = layer(conv1d, x.view(rows, 1, -1), None, 0, cu_seq_lens_q=offsets)
-    assert out.flatten().tolist() == [1, 12, 123, 4, 45, 0]
+    x = torch.tensor([0.0, 1, 2, 3] * rows, device=device).view(rows, 1, 4)
+    layer, offsets = kernel.layers.causal_conv1d_forward(), torch.arange(rows + 1, device=device)
+    out = layer(conv1d, x, None, 0, cu_seq_lens_q=3 * offsets)
+    assert out.flatten().tolist() == [0, 1, 12, 123] * rows
+    if device == "cpu":  # A GPU asserts.
+        with pytest.raises(ValueError, match="end at the number of tokens"):
+            layer(conv1d, x, None, 0, cu_seq_lens_q=torch.tensor([0, 1, 3, 6][: rows + 2]))
 
 
 @pytest.mark.parametrize("name", ["cu_seqlens", "cu_seq_lens_q"])
@@ -63,7 +66,7 @@ def test_boundaries_that_cannot_be_honoured_raise(convolve, device, name):
     with pytest.raises(TypeError, match=f"{name} must be a tensor"):
         convolve([1, 2, 3], **{name: (0, 3)})
     # The first may mean padding at the end, or an input from a cache at the start.
-    for offsets in ([0, 1, 2], [0, 2, 4], [1, 3], [0, 4, 3]) if device == "cpu" else ():
+    for offsets in ([0, 1, 2], [0, 2, 4], [1, 2, 3], [0, 4, 3]) if device == "cpu" else ():
         with pytest.raises(ValueError, match=f"{name} must start at 0"):
             convolve([1, 2, 3], **{name: offsets})
 

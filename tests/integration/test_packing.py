@@ -80,16 +80,13 @@ def test_a_scan_that_takes_marks_gets_its_own(name, pair, device):
     logits = model.eval()(ids, position_ids=positions).logits  # Training would fuse Mamba2's scan.
     assert_match(logits_and_gradients(model, logits), one_at_a_time(stock, ids, lengths))
     offsets = marks_for(lengths, device)["cu_seq_lens_q"]
-    flash = {
-        "cu_seq_lens_q": offsets,
-        "cu_seq_lens_k": offsets,
-        "max_length_q": 5,
-        "max_length_k": 5,
-    }
-    assert torch.equal(model(ids, position_ids=positions, use_cache=False, **flash).logits, logits)
+    flash = {"position_ids": positions, "use_cache": False, "max_length_q": 5, "max_length_k": 5}
+    flash |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    assert torch.equal(model(ids, **flash).logits, logits)
     assert shapes == [(1, 14)] * 2
-    flash["cu_seq_lens_q"] = offsets[[0, 1, 3, 4]]  # The other marks still end the first row.
-    assert torch.equal(model(ids, position_ids=positions, use_cache=False, **flash).logits, logits)
+    for kept in ([0, 1, 3, 4], [0, 1, 2, 3]):  # The other marks still end each row.
+        got = model(ids, **flash | {"cu_seq_lens_q": offsets[kept]}).logits
+        assert torch.equal(got, logits)
 
 
 @pytest.mark.parametrize("start", [0, 2])

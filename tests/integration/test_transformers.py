@@ -52,6 +52,10 @@ FIRST = """
 import causal_conv1d
 assert "transformers.integrations.hub_kernels" not in sys.modules
 """
+WRAPPED = """
+resolve = transformers.integrations.hub_kernels.resolve_internal_import
+assert resolve(package, "causal_conv1d_fn").__wrapped__ is package.causal_conv1d_fn
+"""
 OWN_ENTRY = """
 class Own:
     def load(self):
@@ -64,7 +68,7 @@ kernels.register_kernel_mapping({"causal_conv1d_forward": {"cpu": Own()}})
     ("before", "after", "switch", "count"),
     [
         pytest.param("", "", "", 5, id="pip install"),
-        pytest.param(FIRST, "package.register()", "", 5, id="imported first, then register"),
+        pytest.param(FIRST, WRAPPED, "", 5, id="imported first"),
         pytest.param("", "", "0", 0, id="turned off"),
         pytest.param(OWN_ENTRY, "", "", 0, id="an entry of the user"),
     ],
@@ -203,7 +207,7 @@ def without_the_layer(kernel, device, install, monkeypatch):
         monkeypatch.setattr(hub, "resolve_internal_import", hub.resolve_internal_import)
         monkeypatch.setenv("CAUSAL_CONV1D_TRANSFORMERS", "0")
         install()
-        kernel._offer_to_transformers()
+        kernel._OfferOnImport().find_spec()
         for name in ("causal_conv1d_fn", "causal_conv1d_update"):
             decorate = hub.use_kernel_func_from_hub_with_fallback(name, "causal_conv1d")
             monkeypatch.setattr(file, name, decorate(lambda *args, **kwargs: None))

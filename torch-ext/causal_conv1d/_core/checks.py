@@ -155,14 +155,14 @@ def _are_ordered(offsets: Tensor) -> Tensor:
     return (offsets[0] == 0) & (offsets[1:] >= offsets[:-1]).all()
 
 
-def check_offsets(offsets: Tensor, x: Tensor, name: str = "cu_seqlens") -> int:
+def check_offsets(offsets: Tensor, x: Tensor) -> int:
     """`x` is (1, channels, tokens) or (tokens, channels). Returns the number of sequences."""
-    sequences = _count_sequences(name, offsets, x)
+    sequences = _count_sequences("cu_seqlens", offsets, x)
     batch_size, tokens = (x.shape[0], x.shape[2]) if x.dim() == 3 else (1, x.shape[0])
     if is_known(batch_size != 1):
-        raise ArgumentError(f"x must have a batch size of 1 with {name}, got {batch_size}")
+        raise ArgumentError(f"x must have a batch size of 1 with cu_seqlens, got {batch_size}")
     if _has_readable_values(offsets) and not (_are_ordered(offsets) and int(offsets[-1]) <= tokens):
-        raise ArgumentError(f"{name} {_ORDER} {tokens} or before, got {offsets}")
+        raise ArgumentError(f"cu_seqlens {_ORDER} {tokens} or before, got {offsets}")
     return sequences
 
 

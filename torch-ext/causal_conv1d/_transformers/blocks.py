@@ -9,12 +9,10 @@ from torch import Tensor, nn
 
 from .._core.checks import ArgumentError
 from . import convolution, lfm
-from .packing import IN_PACKED_CALL, KEYWORD, MARKS, MASKS, Packing
+from .packing import BUILD, IN_PACKED_CALL, KEYWORD, MARKS, MASKS, Packing
 
 # What a block convolves with. The last is Inkling2's, which this kernel doesn't replace.
 FUNCTIONS = ("causal_conv1d_forward", "causal_conv1d_fn", "dynamic_causal_conv1d_forward")
-# Marks a call as ours: an attribute of its filter module, or a keyword if it gets only a weight.
-BUILD = "causal_conv1d_build"
 
 # The scans that keep samples apart, unless they run in PyTorch: their module and their keyword.
 _SCANS = {

@@ -17,6 +17,7 @@ from .._core.fusion import UNFUSED
 from .._core.modes import is_exporting, is_known
 from .._fusions import Gated
 from .._ops import ops
+from .packing import BUILD
 
 
 def causal_conv1d_fn(
@@ -29,7 +30,7 @@ def causal_conv1d_fn(
 ) -> Tensor:
     """`hidden_states` may start with inputs from a cache. They join the first sequence."""
     x = hidden_states
-    seq_idx, offsets = _boundaries(x, kwargs, may_pad=False)
+    seq_idx, offsets = _boundaries(x, kwargs, is_checked=False)
     if offsets is not None:
         seq_idx = ids_of_rows(offsets, x)
     elif isinstance(seq_idx, Tensor) and seq_idx.dim() == 2:
@@ -81,8 +82,9 @@ def causal_conv1d_forward(
     x, weight, bias = hidden_states, conv1d.weight.squeeze(1), conv1d.bias
     dilation, fuse = kwargs.get("dilation", 1), kwargs.get("fuse")
     history = (weight.shape[1] - 1) * dilation
-    seq_idx, cu_seqlens = _boundaries(x, kwargs, may_pad=True)
     is_served = suits_kernel(x, weight)
+    # After `use_in` the backbone checks the offsets, against the padding mask too.
+    seq_idx, cu_seqlens = _boundaries(x, kwargs, is_checked=hasattr(conv1d, BUILD))
     if cu_seqlens is not None and not (is_served and is_known(x.shape[0] == 1)):
         seq_idx, cu_seqlens = ids_of_rows(cu_seqlens, x), None
     if not is_served:
@@ -134,10 +136,12 @@ def _activate(out: Tensor, name: str | None) -> Tensor:
     return out if name is None else sys.modules["transformers.activations"].ACT2FN[name](out)
 
 
-def _boundaries(
-    x: Tensor, keywords: dict[str, Any], may_pad: bool
-) -> tuple[Tensor | None, Tensor | None]:
-    """Returns `seq_idx` and offsets, of which at least one is None."""
+def _boundaries(x: Tensor, keywords: Any, is_checked: bool) -> tuple[Any, Any]:
+    """Returns `seq_idx` and offsets, of which at least one is None.
+
+    Offsets that end early may leave out the inputs from a cache, or the padding as FlashAttention's
+    do, and nothing here tells which columns those are. With one sample in each row that is no harm.
+    """
     if keywords.get("initial_states") is not None or keywords.get("return_final_states"):
         raise TypeError(
             "the layer takes neither initial_states nor return_final_states: "
@@ -145,17 +149,12 @@ def _boundaries(
         )
     name = "cu_seq_lens_q" if keywords.get("cu_seqlens") is None else "cu_seqlens"
     offsets = keywords.get(name)
-    if keywords.get("seq_idx") is not None or offsets is None:
-        return keywords.get("seq_idx"), None
-    # With one sample in each row there is nothing to cut. The offsets could only mislead, as they
-    # leave out the inputs from a cache, and FlashAttention's leave out the padding too.
     is_unpacked = isinstance(offsets, Tensor) and is_known(offsets.numel() == x.shape[0] + 1)
-    is_ignored = is_unpacked and (not may_pad or "max_length_q" in keywords)
-    if may_pad and is_known(x.shape[0] == 1):  # The kernel takes these, with no launch to check.
-        checks.check_offsets(offsets, x, name)
-    else:
-        checks.check_flat_offsets(name, offsets, x, may_pad or is_ignored)
-    return None, None if is_ignored else offsets
+    if keywords.get("seq_idx") is not None or offsets is None or is_unpacked:
+        return keywords.get("seq_idx"), None
+    if not (is_checked and is_known(x.shape[0] == 1)):
+        checks.check_flat_offsets(name, offsets, x)
+    return None, offsets
 
 
 def _initial_states(state: Tensor, history: int, cu_seqlens: Tensor | None) -> Tensor:

@@ -83,15 +83,25 @@ def _resolve_to_stand_in(resolve: Any, *args: Any, **kwargs: Any) -> Any:
     return call
 
 
-def offer_to_transformers() -> None:
-    """Does nothing unless transformers is loading its models. A user's own entry comes first."""
-    hub: Any = sys.modules.get("transformers.integrations.hub_kernels")
-    if resolve := getattr(hub, "resolve_internal_import", None):
-        hub.resolve_internal_import = functools.partial(_resolve_to_stand_in, resolve)
-    is_loading = hub and sys.modules.get("kernels")
-    if not is_loading or os.environ.get("CAUSAL_CONV1D_TRANSFORMERS") == "0":
-        return
-    mapping = sys.modules["kernels"].register_kernel_mapping.__globals__.get("_KERNEL_MAPPING")
-    outermost = contextvars.Context()  # The import may happen inside `use_kernel_mapping`.
-    if mapping is not None and _WHOLE not in outermost.run(mapping.get):
-        outermost.run(_offer, _WHOLE)
+class OfferOnImport:
+    """A finder for `sys.meta_path` that finds nothing, and only waits for transformers to load."""
+
+    is_waiting = True
+
+    def find_spec(self, *_: object) -> None:
+        hub: Any = sys.modules.get("transformers.integrations.hub_kernels")
+        if not (self.is_waiting and hasattr(hub, "use_kernel_func_from_hub_with_fallback")):
+            return
+        self.is_waiting = False
+        if resolve := getattr(hub, "resolve_internal_import", None):
+            hub.resolve_internal_import = functools.partial(_resolve_to_stand_in, resolve)
+        if not sys.modules.get("kernels") or os.environ.get("CAUSAL_CONV1D_TRANSFORMERS") == "0":
+            return
+        mapping = sys.modules["kernels"].register_kernel_mapping.__globals__.get("_KERNEL_MAPPING")
+        outermost = contextvars.Context()  # The import may happen inside `use_kernel_mapping`.
+        if mapping is not None and _WHOLE not in outermost.run(mapping.get):  # A user's own stays.
+            outermost.run(_offer, _WHOLE)
+
+    def install(self) -> None:
+        self.find_spec()
+        sys.meta_path.insert(0, self)

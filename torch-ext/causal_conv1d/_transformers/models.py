@@ -12,7 +12,7 @@ from .. import _conv1d
 from .._core.checks import ArgumentError
 from . import packing
 from .backbones import WITHOUT_KEYWORDS, Backbone, is_older_than
-from .blocks import BUILD, FUNCTIONS, Block, file_of
+from .blocks import FUNCTIONS, Block, file_of
 
 
 def use_in(model: nn.Module) -> dict[str, tuple[str, ...]]:
@@ -46,7 +46,7 @@ def use_in(model: nn.Module) -> dict[str, tuple[str, ...]]:
         _change_class(modules[name], Block, function)
         for child in modules[name].children():
             if any(isinstance(part, nn.Conv1d) for part in child.modules()):
-                setattr(child, BUILD, __package__)
+                setattr(child, packing.BUILD, __package__)
         for layer in _around(modules, name):
             if isinstance(modules[layer.rpartition(".")[0]], nn.ModuleList):
                 packing.ride_in_mask(modules[layer])

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 KEYWORD = "causal_conv1d_packing"
+# Marks a call as ours: an attribute of its filter module, or a keyword if it gets only a weight.
+BUILD = "causal_conv1d_build"
 MASKS = ("conv_mask", "attention_mask")
 FLASH_MARKS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 MARKS = ("seq_idx", "cu_seqlens", "cu_seqlens_cpu", *FLASH_MARKS)
