@@ -70,9 +70,10 @@ def test_an_activation_without_code_does_not_compile(kernel, compiled):
     backend = importlib.import_module("._backends.triton", kernel.__name__)
     conv = kernel._core.calls.Conv(zeros(1, 8, 8), zeros(8, 2), None, None, None, None, 99, 1)
     with pytest.raises(triton.CompilationError):
-        backend.forward(conv)
+        backend.forward(conv, torch.empty_like(conv.x))
     with pytest.raises(triton.CompilationError):
-        backend.backward(conv, conv.x, None, zeros(1, 8, 8), zeros(8, 2), None, None)
+        call = kernel._core.calls.Backward(*conv[:8], [conv.x])
+        backend.backward(call, kernel._core.results.new_gradients(call))
 
 
 def scratch_bytes(compiled, folder):

@@ -207,7 +207,7 @@ def without_the_layer(kernel, device, install, monkeypatch):
         monkeypatch.setattr(hub, "resolve_internal_import", hub.resolve_internal_import)
         monkeypatch.setenv("CAUSAL_CONV1D_TRANSFORMERS", "0")
         install()
-        kernel._OfferOnImport().find_spec()
+        kernel._offer_to_transformers()
         for name in ("causal_conv1d_fn", "causal_conv1d_update"):
             decorate = hub.use_kernel_func_from_hub_with_fallback(name, "causal_conv1d")
             monkeypatch.setattr(file, name, decorate(lambda *args, **kwargs: None))

@@ -18,13 +18,13 @@ from ._module import CausalConv1d
 from ._run import autograd as _autograd
 from ._run import ops as _registered_ops
 from ._sequence_parallel import causal_conv1d_sequence_parallel
-from ._transformers.mapping import OfferOnImport as _OfferOnImport
+from ._transformers.mapping import offer_to_transformers as _offer_to_transformers
 from ._transformers.mapping import register
 from ._transformers.models import use_in
 
 _registered_ops.register(_autograd.save, _autograd.backward)
 if __name__ == "causal_conv1d":  # The pip package, which transformers' model files import.
-    _OfferOnImport().install()
+    _offer_to_transformers()
 
 # The Dao-AILab release whose interface this is, so that pins on it hold, then our hub version.
 __version__ = "1.7.0+hub.3"

@@ -1,6 +1,5 @@
 """Runs a depthwise `nn.Conv1d` on this kernel. Pickles of a model name `conv_forward`."""
 
-import functools
 import inspect
 from typing import Any
 
@@ -25,25 +24,19 @@ def is_convertible(module: Any) -> bool:
     return _is_causal(module) and all({"forward", "_conv_forward"} & {*names} for names in calls)
 
 
-def convert(conv: nn.Conv1d) -> None:
-    """The class stays, as parametrizations and FSDP swap it, and quantizers look it up."""
-    vars(conv).setdefault("_conv_forward", functools.partial(conv_forward, conv))
-
-
 def conv_forward(conv: nn.Conv1d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not (_is_causal(conv) and _suits_kernel(x, weight)):
+    dilation, history = conv.dilation[0], (weight.shape[2] - 1) * conv.dilation[0]
+    is_padded = conv.padding == (history,)
+    is_served = _is_causal(conv) and _suits_kernel(x, weight)
+    if not (is_served and (is_padded or is_known(x.shape[2] > history))):
         return nn.Conv1d._conv_forward(conv, x, weight, bias)
-    dilation, device = conv.dilation[0], x.device.type
-    history = (weight.shape[2] - 1) * dilation
-    if torch.is_autocast_enabled(device):  # The kernel reads the weight in any dtype.
-        x = x.to(torch.get_autocast_dtype(device))
+    if torch.is_autocast_enabled(x.device.type):  # The kernel reads the weight in any dtype.
+        x = x.to(torch.get_autocast_dtype(x.device.type))
     # The output takes the layout of `x`, and PyTorch's is always contiguous.
-    if conv.padding == (history,):
+    if is_padded:
         states, x = None, nn.functional.pad(x, (0, history)).contiguous()
-    elif is_known(x.shape[2] > history):
-        states, x = x.contiguous().split_with_sizes((history, x.shape[2] - history), 2)
     else:
-        return nn.Conv1d._conv_forward(conv, x, weight, bias)  # It raises.
+        states, x = x.contiguous().split_with_sizes((history, x.shape[2] - history), 2)
     return causal_conv1d_fn(x, weight.squeeze(1), bias, None, states, dilation=dilation)
 
 

@@ -61,7 +61,7 @@ class CausalConv1d(nn.Conv1d):
     def new_state(self, batch: int) -> Tensor:
         """The zero state of `batch` sequences, with the device and dtype of the weight."""
         check_range("batch", batch, 0)  # Its result would freeze a traced size.
-        shape = (batch, self.channels, self._history())
+        shape = (batch, self.channels, self.padding[0])
         like_weight: dict[str, Any] = {"device": self.weight.device, "dtype": self.weight.dtype}
         return torch.empty_permuted(shape, (0, 2, 1), **like_weight).zero_()
 
@@ -87,8 +87,12 @@ class CausalConv1d(nn.Conv1d):
         axes = ("tokens",) if is_flat else ("batch", "length")
         checks.check_tensor("x", x, (*axes, channels), x)
         if is_flat:
-            if cu_seqlens is None:
-                _check_one_state(state)
+            rows = state.shape[0] if isinstance(state, Tensor) and state.dim() == 3 else 1
+            if cu_seqlens is None and is_known(rows > 1):  # A decode step of shape (B, D).
+                raise ArgumentError(
+                    f"a 2-D x is one sequence, but state has {rows}: "
+                    "for one token of each, pass x[:, None]"
+                )
             x = x[None]
             if isinstance(seq_idx, Tensor) and seq_idx.dim() == 1:
                 seq_idx = seq_idx[None]
@@ -104,9 +108,6 @@ class CausalConv1d(nn.Conv1d):
             f"{self.channels}, kernel_size={self.kernel_size[0]}, bias={self.bias is not None}, "
             f"activation={self.activation!r}, dilation={self.dilation[0]}, fuse={self.fuse}"
         )
-
-    def _history(self) -> int:
-        return (self.kernel_size[0] - 1) * self.dilation[0]
 
     def _convolve(
         self, x: Tensor, state: Tensor | None, seq_idx: Tensor | None, cu_seqlens: Tensor | None
@@ -137,9 +138,10 @@ class CausalConv1d(nn.Conv1d):
 
     def _check_state(self, state: Tensor, x: Tensor, cu_seqlens: Tensor | None) -> None:
         sequences = x.shape[0] if cu_seqlens is None else checks.check_offsets(cu_seqlens, x)
-        shape = (sequences, self.channels, self._history())
+        shape = (sequences, self.channels, self.padding[0])
         checks.check_tensor("state", state, shape, x, written=True)
-        if state.requires_grad or _has_tangent(state):
+        has_tangent = is_transformed() and forward_ad.unpack_dual(state).tangent is not None
+        if state.requires_grad or has_tangent:
             raise ArgumentError(
                 "state must not require grad or have a tangent, as it is overwritten. To learn "
                 "a state, pass it to causal_conv1d_fn as initial_states."
@@ -148,16 +150,3 @@ class CausalConv1d(nn.Conv1d):
             raise ArgumentError(
                 f"state must hold the {x.dtype} values of x exactly, got {state.dtype}"
             )
-
-
-def _has_tangent(state: Tensor) -> bool:
-    return is_transformed() and forward_ad.unpack_dual(state).tangent is not None
-
-
-def _check_one_state(state: Tensor | None) -> None:
-    """A decode step of shape (B, D) would otherwise be blamed on its state."""
-    if isinstance(state, Tensor) and state.dim() == 3 and is_known(state.shape[0] > 1):
-        raise ArgumentError(
-            f"a 2-D x is one sequence, but state has {state.shape[0]}: "
-            "for one token of each, pass x[:, None]"
-        )

@@ -4,8 +4,6 @@ Its arguments changed from release to release. All are positional, and their num
 apart. As with a C++ function, nothing here is recorded by autograd.
 """
 
-import functools
-import inspect
 from typing import Any
 
 import torch
@@ -34,18 +32,13 @@ _UPDATE_FORMS = (
 
 
 def _call(function: Any, forms: tuple[str, ...], values: tuple[Any, ...]) -> Any:
-    """Calls one of `cpp_functions` with the arguments of a form. One that it lacks is None."""
+    """Calls one of `cpp_functions`, which has the third form. What a form lacks is None."""
     for form in forms:
         if form.count(" ") + 1 == len(values):
-            given = dict(zip(form.replace("silu", "silu_activation").split(), values))
-            return function(*map(given.get, _parameters(function)))
+            given = dict(zip(form.split(), values))
+            return function(*map(given.get, forms[2].split()))
     wanted = " or ".join(f"({form.replace(' ', ', ')})" for form in forms)
     raise TypeError(f"the function takes {wanted}, got {len(values)} arguments")
-
-
-@functools.cache
-def _parameters(function: Any) -> tuple[str, ...]:
-    return tuple(inspect.signature(function).parameters)
 
 
 @torch.no_grad()

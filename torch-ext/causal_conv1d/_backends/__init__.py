@@ -5,14 +5,15 @@ import importlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from typing import Literal
 
 import torch
 
 from .._core.slow import warn_slow
-from . import fake, native
+from . import native
 from .interface import Backend, PythonBackend, Unavailable
 
-FAKE = PythonBackend("fake", fake)
+FAKE = PythonBackend("fake", None)  # For tensors that hold no values: it only allocates.
 
 _forced: list[str] = []
 # Loading a backend registers kernels and may warn, which threads must not do twice.
@@ -33,9 +34,7 @@ def choose(device: torch.device) -> tuple[Backend, list[str]]:
     """Returns the fastest backend that runs on `device`, and why each faster one does not."""
     with _loading:
         if _forced:
-            if _forced[-1] == "pytorch":
-                return native.PYTORCH, []
-            return (_load_triton if _forced[-1] == "triton" else native.NativeBackend)(device), []
+            return _load_triton(device) if _forced[-1] == "triton" else native.PYTORCH, []
         reasons: list[str] = []
         loaders: list[Callable[[torch.device], Backend]] = [native.NativeBackend]
         for load in [*loaders, _load_triton] if device.type == "cuda" else loaders:
@@ -76,10 +75,8 @@ def backend_for(device: torch.device | str | int, dtype: torch.dtype = torch.flo
 
 
 @contextlib.contextmanager
-def forced(name: str) -> Iterator[None]:
-    """For tests: every device uses the backend `name`, in every thread."""
-    if name not in ("cpu", "cuda", "rocm", "triton", "pytorch"):
-        raise ValueError(f"name must be that of a backend, got {name!r}")
+def forced(name: Literal["triton", "pytorch"]) -> Iterator[None]:
+    """For tests: every device uses that slower backend, in every thread."""
     _forced.append(name)
     BACKENDS.clear()
     try:

@@ -31,16 +31,11 @@ def sequence_of_tokens(offsets: Tensor, tokens: int) -> Tensor:
     return torch.searchsorted(offsets[1:], positions, right=True)
 
 
-def ids_of_tokens(cu_seqlens: Tensor, tokens: int) -> Tensor:
-    """The `seq_idx` that cuts the tokens as `cu_seqlens` does."""
-    ids = sequence_of_tokens(safe_offsets(cu_seqlens, tokens), tokens)
-    return torch.where(ids < cu_seqlens.shape[0] - 1, ids, -1).unsqueeze(0)
-
-
 def ids_of_rows(offsets: Tensor, x: Tensor) -> Tensor:
     """The `seq_idx` for offsets that count through all the rows of `x`."""
     batch_size, _, length = x.shape
-    return ids_of_tokens(offsets, batch_size * length).view(batch_size, length)
+    ids = sequence_of_tokens(safe_offsets(offsets, batch_size * length), batch_size * length)
+    return torch.where(ids < offsets.shape[0] - 1, ids, -1).view(batch_size, length)
 
 
 def unpadded_lengths(seq_idx: Tensor) -> Tensor:

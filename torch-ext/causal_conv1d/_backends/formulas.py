@@ -3,11 +3,13 @@
 Arguments are already checked. Results are float32, or float64 where an input is, and in any layout.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .._core.activations import GRADIENTS, IDENTITY, VALUES
-from .._core.calls import Conv, PoolCall, VarlenStates
+from .._core.calls import Backward, Conv, PoolCall, VarlenStates
 from .._core.modes import is_known
 from .._core.results import Gradients
 from .boundaries import offsets_are_wrong, safe_offsets, unpadded_lengths
@@ -17,10 +19,6 @@ from .timeline import Batched, concatenate, nan_where, select, timeline_for, zer
 def precision(*tensors: Tensor | None) -> torch.dtype:
     is_double = any(tensor is not None and tensor.dtype == torch.float64 for tensor in tensors)
     return torch.float64 if is_double else torch.float32
-
-
-def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return None if tensor is None else tensor.to(dtype)
 
 
 def taps(call: Conv | PoolCall, dtype: torch.dtype) -> list[tuple[int, Tensor]]:
@@ -37,6 +35,12 @@ def tap_sums(call: Conv | PoolCall, timeline: Batched, inputs: Tensor) -> Tensor
     return sums
 
 
+def grouped_sums(call: Conv, timeline: Batched, inputs: Tensor) -> Tensor:
+    """`tap_sums` of an unpacked float32 call as one op, for which an exporter has a kernel."""
+    weight, bias = call.weight.float()[:, None], None if call.bias is None else call.bias.float()
+    return torch.conv1d(inputs, weight, bias, dilation=call.dilation, groups=weight.shape[0])
+
+
 def activate(sums: Tensor, activation: int, in_place: bool = False) -> Tensor:
     return sums if activation == IDENTITY else VALUES[activation](sums, in_place)
 
@@ -50,15 +54,15 @@ def final_states(call: Conv) -> Tensor:
         steps = begins + torch.arange(tokens.shape[2], device=x.device)
         timeline = Batched(history, call.seq_idx.gather(1, steps))
         tokens = x.gather(2, steps.unsqueeze(1).expand_as(tokens))
-    return timeline.last_states(timeline.join(_cast(call.initial_states, dtype), tokens.to(dtype)))
+    return timeline.last_states(timeline.join(call.initial_states, tokens.to(dtype)))
 
 
-def conv(call: Conv, with_final: bool) -> tuple[Tensor, Tensor | None]:
+def conv(call: Conv, with_final: bool, sums: Any = tap_sums) -> tuple[Tensor, Tensor | None]:
     """Returns the output and the final states."""
     dtype = precision(call.x, call.weight, call.bias, call.initial_states)
     timeline = timeline_for(call, has_states=with_final or call.initial_states is not None)
-    inputs = timeline.join(_cast(call.initial_states, dtype), call.x.to(dtype))
-    out = activate(tap_sums(call, timeline, inputs), call.activation)
+    inputs = timeline.join(call.initial_states, call.x.to(dtype))
+    out = activate(sums(call, timeline, inputs), call.activation)
     out = timeline.tokens(select(timeline.mask(0), out))
     states = timeline.last_states(inputs) if with_final else None
     if call.cu_seqlens is None or call.seq_idx is not None:
@@ -67,21 +71,13 @@ def conv(call: Conv, with_final: bool) -> tuple[Tensor, Tensor | None]:
     return nan_where(is_wrong, out), None if states is None else nan_where(is_wrong, states)
 
 
-def grouped_conv(call: Conv, with_final: bool) -> tuple[Tensor, Tensor | None]:
-    """`conv` of an unpacked float32 call as one op, for which an exporter's target has a kernel."""
-    timeline = Batched(call.history())
-    inputs = timeline.join(_cast(call.initial_states, torch.float32), call.x.float())
-    weight, bias = call.weight.float().unsqueeze(1), _cast(call.bias, torch.float32)
-    sums = torch.conv1d(inputs, weight, bias, dilation=call.dilation, groups=weight.shape[0])
-    return activate(sums, call.activation), timeline.last_states(inputs) if with_final else None
-
-
-def gradients(call: Conv, dout: Tensor, dfinal: Tensor | None, with_dinitial: bool) -> Gradients:
+def gradients(backward: Backward) -> Gradients:
     """Written out, as autograd is off inside an op and would keep a copy of `x` for each tap."""
+    call, (dout,), dfinal = backward.forward(), backward.douts, backward.dfinal_states
     dtype = precision(call.x, call.weight, call.bias, call.initial_states, dfinal)
-    has_states = with_dinitial or call.initial_states is not None or dfinal is not None
+    has_states = backward.with_dinitial or call.initial_states is not None or dfinal is not None
     timeline = timeline_for(call, has_states)
-    inputs = timeline.join(_cast(call.initial_states, dtype), call.x.to(dtype))
+    inputs = timeline.join(call.initial_states, call.x.to(dtype))
 
     dsums = select(timeline.mask(0), timeline.outputs(dout.to(dtype)))
     if call.activation != IDENTITY:
@@ -105,7 +101,7 @@ def gradients(call: Conv, dout: Tensor, dfinal: Tensor | None, with_dinitial: bo
         timeline.tokens(timeline.shifted(dinputs, 0)),
         torch.stack(dtaps, 1),
         None if call.bias is None else dsums.sum((0, 2)),
-        timeline.first_states(dinputs) if with_dinitial else None,
+        timeline.first_states(dinputs) if backward.with_dinitial else None,
     )
 
 

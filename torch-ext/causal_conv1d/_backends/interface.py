@@ -66,11 +66,10 @@ class Backend(abc.ABC):
 
 
 class PythonBackend(Backend):
-    """`module` has a function for each kind of call, as pytorch.py does. It gets no options."""
+    """`module` has a function that fills the results of each kind of call. It gets no options."""
 
     def __init__(self, name: str, module: object) -> None:
-        self.name = name
-        self._functions = {call: getattr(module, kind.name) for call, kind in KINDS.items()}
+        self.name, self._module = name, module
         self.plain_forward = lambda *fields: self.serve(Conv(*fields))[0]
         self.plain_update = lambda *fields: self.serve(Update(*fields))[0]
         self.varlen_states = lambda *fields: self.serve(VarlenStates(*fields))[0]
@@ -80,13 +79,18 @@ class PythonBackend(Backend):
         is_fused = getattr(call, "fuse", UNFUSED) is not UNFUSED
         if is_fused or getattr(call, "outs", None) or getattr(call, "pad_slot_id", -1) >= 0:
             return []
-        function = self._functions[type(call)]
+        fill = getattr(self._module, KINDS[type(call)].name) if self._module else lambda *_: None
         with _allowing_writes(call):
             if isinstance(call, Backward):
-                gradients = results.new_gradients(call)
-                function(call.forward(), call.douts[0], call.dfinal_states, *gradients)
+                fill(call, gradients := results.new_gradients(call))
                 return [each for each in gradients if each is not None]
+            x, states = call.x, []
+            if isinstance(call, VarlenStates):
+                out = results.new_states(x, call.cu_seqlens.shape[0] - 1, call.state_len, x.dtype)
+            else:
+                out = torch.empty_like(x)
             if isinstance(call, Conv) and call.final_dtype is not None:
-                states = results.new_conv_states(call, call.final_dtype)
-                return [function(replace(call, final_states_out=states)), states]
-            return [function(call)]
+                states = [results.new_conv_states(call, call.final_dtype)]
+                call = replace(call, final_states_out=states[0])
+            fill(call, out)
+            return [out, *states]

@@ -1,13 +1,12 @@
 """The ops that change a pool, in PyTorch's own ops. What formulas.py says holds here too."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._core.calls import Draft, PoolCall, Prefill, Update
+from .._core.calls import Draft, Prefill, Update
 from .._core.modes import is_exporting_onnx, is_known
 from .boundaries import offsets_are_wrong, safe_offsets, sequence_of_tokens
 from .formulas import activate, precision, tap_sums, taps
@@ -119,13 +118,6 @@ def _columns_of_history(call: Draft, lengths: Tensor, spare: int) -> tuple[Tenso
     return (counts, -lengths) if call.counts is None else (counts - 1, torch.full_like(lengths, -1))
 
 
-def _fits_windows(call: Draft, lengths: Tensor) -> Tensor:
-    if call.windows is None:
-        return torch.ones_like(lengths, dtype=torch.bool)
-    rows = _given_or_own(call.window_indices, lengths.shape[0], lengths.device)
-    return (rows < call.windows.shape[0]) & (lengths <= call.windows.shape[1])
-
-
 def draft(call: Draft) -> Tensor:
     """Every input is an entry of one table, and a token's taps follow links back through it."""
     x, pool, device = call.x, call.conv_state, call.x.device
@@ -147,7 +139,10 @@ def draft(call: Draft) -> Tensor:
     read_columns, write_columns = _columns_of_history(call, lengths, spare)
     fits_slot = (read_columns >= 0) & (read_columns <= spare) & (write_columns + lengths <= spare)
     has_wrong_offsets = offsets_are_wrong(given_offsets, tokens, slots.is_padding)
-    is_live = slots.is_live & fits_slot & _fits_windows(call, lengths) & ~has_wrong_offsets
+    is_live = slots.is_live & fits_slot & ~has_wrong_offsets
+    if call.windows is not None:
+        rows, sizes = _given_or_own(call.window_indices, sequences, device), call.windows.shape
+        is_live = is_live & (rows < sizes[0]) & (lengths <= sizes[1])
 
     # The table holds the tokens, and then every column of each sequence's slot.
     table = torch.cat([x.to(dtype).mT.flatten(0, 1), slots.states.mT.flatten(0, 1)])
@@ -186,8 +181,7 @@ def draft(call: Draft) -> Tensor:
     out = torch.where(is_token_live[:, None], activate(sums, call.activation), filler[:, None])
 
     if call.windows is not None and history > 0:
-        rows = _given_or_own(call.window_indices, sequences, device)[sequence_of]
-        sizes = call.windows.shape
+        rows = rows[sequence_of]
         places = rows.clamp(0, sizes[0] - 1), steps.clamp(0, sizes[1] - 1)
         windows = table[torch.stack(by_lag[history - 1 :: -1], 1)].mT
         writes = [(call.windows, windows)]
@@ -206,8 +200,6 @@ def draft(call: Draft) -> Tensor:
     return out.view(batch_size, length, channels).mT
 
 
-_FORMULAS: dict[type, Callable[[Any], Tensor]] = {Update: update, Prefill: prefill, Draft: draft}
-
-
-def run(call: PoolCall) -> Tensor:
-    return _FORMULAS[type(call)](call)
+def run(call: Any) -> Tensor:
+    formulas: Any = {Update: update, Prefill: prefill, Draft: draft}
+    return formulas[type(call)](call)

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from .._core.calls import Conv, PoolCall, VarlenStates
+from .._core.calls import Backward, Conv, PoolCall, VarlenStates
 from .._core.results import Gradients
-from . import fake, formulas, pool_formulas
+from . import formulas, pool_formulas
 
 
-def _convolve_in_place(conv: Conv) -> Tensor:
+def _convolve_in_place(conv: Conv, out: Tensor) -> Tensor:
     """For a batch with no boundaries. Time goes by passes over memory, and this makes the fewest.
 
     A 16-bit F.conv1d would round before the activation, and a float32 one may use TF32.
@@ -17,40 +17,39 @@ def _convolve_in_place(conv: Conv) -> Tensor:
     x, length, history = conv.x.to(dtype), conv.x.shape[2], conv.history()
     bias = x.new_zeros(()) if conv.bias is None else conv.bias.to(dtype).unsqueeze(1)
     *older, (_, newest) = formulas.taps(conv, dtype)
-    sums = torch.addcmul(bias, x, newest, out=torch.empty_like(conv.x, dtype=dtype))
+    sums = out if out.dtype == dtype else torch.empty_like(out, dtype=dtype)
+    torch.addcmul(bias, x, newest, out=sums)
     for lag, tap in older:
         sums[..., lag:].addcmul_(x[..., : max(length - lag, 0)], tap)
         if conv.initial_states is not None:
             sums[..., :lag].addcmul_(conv.initial_states[..., history - lag :][..., :length], tap)
-    return formulas.activate(sums, conv.activation, in_place=True).to(conv.x.dtype)
+    return formulas.activate(sums, conv.activation, in_place=True)
 
 
-def forward(conv: Conv) -> Tensor:
+def forward(conv: Conv, out: Tensor) -> None:
     with_final = conv.final_states_out is not None
     if conv.seq_idx is None and conv.cu_seqlens is None:
-        out = _convolve_in_place(conv)
+        values = _convolve_in_place(conv, out)
         final_states = formulas.final_states(conv) if with_final else None
     else:
         values, final_states = formulas.conv(conv, with_final)
-        out = torch.empty_like(conv.x).copy_(values)
+    out.copy_(values)
     if conv.final_states_out is not None and final_states is not None:
         conv.final_states_out.copy_(final_states)
-    return out
 
 
-def backward(conv: Conv, dout: Tensor, dfinal_states: Tensor | None, *results: Tensor) -> None:
-    with_dinitial = Gradients(*results).dinitial_states is not None
-    for result, value in zip(results, formulas.gradients(conv, dout, dfinal_states, with_dinitial)):
+def backward(call: Backward, results: Gradients) -> None:
+    for result, value in zip(results, formulas.gradients(call)):
         if result is not None and value is not None:
             result.copy_(value)
 
 
-def update(call: PoolCall) -> Tensor:
-    return torch.empty_like(call.x).copy_(pool_formulas.run(call))
+def update(call: PoolCall, out: Tensor) -> None:
+    out.copy_(pool_formulas.run(call))
 
 
 prefill = draft = update
 
 
-def varlen_states(call: VarlenStates) -> Tensor:
-    return fake.varlen_states(call).copy_(formulas.varlen_states(call))
+def varlen_states(call: VarlenStates, out: Tensor) -> None:
+    out.copy_(formulas.varlen_states(call))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._core.calls import Conv
 from .._core.modes import is_known
-from .boundaries import ids_of_tokens, safe_offsets, sequence_of_tokens, unpadded_lengths
+from .boundaries import ids_of_rows, safe_offsets, sequence_of_tokens, unpadded_lengths
 
 
 def select(mask: Tensor | None, values: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ class Batched:
         return (self.shifted(self.ids, lag) == ids) & (ids >= 0)
 
     def join(self, states: Tensor | None, tokens: Tensor) -> Tensor:
-        before = zero_columns(tokens, self.columns) if states is None else states
+        before = zero_columns(tokens, self.columns) if states is None else states.to(tokens.dtype)
         return concatenate(before, tokens, like=tokens)
 
     def tokens(self, outputs: Tensor) -> Tensor:
@@ -121,7 +121,9 @@ class Varlen(Batched):
     def join(self, states: Tensor | None, tokens: Tensor) -> Tensor:
         inputs = tokens.new_zeros(1, tokens.shape[1], self.columns + self._is_real.shape[0])
         inputs = inputs.index_copy(2, self._outputs + self.columns, tokens)
-        return inputs if states is None else inputs.index_copy(2, self._first, self._flat(states))
+        if states is None:
+            return inputs
+        return inputs.index_copy(2, self._first, self._flat(states.to(tokens.dtype)))
 
     def tokens(self, outputs: Tensor) -> Tensor:
         return outputs.index_select(2, self._outputs)
@@ -152,4 +154,4 @@ def timeline_for(conv: Conv, has_states: bool) -> Batched:
     if has_states:
         return Varlen(conv.history(), conv.cu_seqlens, conv.x.shape[2])
     # Ids keep the sequences apart without a gap for each.
-    return Batched(conv.history(), ids_of_tokens(conv.cu_seqlens, conv.x.shape[2]))
+    return Batched(conv.history(), ids_of_rows(conv.cu_seqlens, conv.x))

@@ -68,12 +68,8 @@ def _differentiate(call: Backward) -> Gradients:
             return _with_unused_outputs(call)
     # Only the formulas can be differentiated again, or batched. Autograd rounds their results.
     if torch.is_grad_enabled() or is_transformed() or is_batched(call.douts, call.dfinal_states):
-        return compose_gradients(call, lambda conv: formulas.conv(conv, False), _by_formula)
+        return compose_gradients(call, lambda conv: formulas.conv(conv, False), formulas.gradients)
     return gradients(call)
-
-
-def _by_formula(call: Backward) -> Gradients:
-    return formulas.gradients(call.forward(), call.douts[0], call.dfinal_states, call.with_dinitial)
 
 
 def _with_unused_outputs(call: Backward) -> Gradients:

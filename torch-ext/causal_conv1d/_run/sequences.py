@@ -88,8 +88,8 @@ def _for_onnx(conv: Conv) -> list[Tensor]:
         return compose(conv, _for_onnx)
     is_packed = conv.seq_idx is not None or conv.cu_seqlens is not None
     is_double = formulas.precision(*conv.inputs()) == torch.float64
-    formula = formulas.conv if is_packed or is_double else formulas.grouped_conv
-    out, states = formula(conv, conv.final_dtype is not None)
+    sums = formulas.tap_sums if is_packed or is_double else formulas.grouped_sums
+    out, states = formulas.conv(conv, conv.final_dtype is not None, sums)
     # The states are copied, as a later call may refuse to write to a view.
     finals = [] if states is None else [states.to(conv.final_dtype, copy=True)]
     return [out.to(conv.x.dtype), *finals]

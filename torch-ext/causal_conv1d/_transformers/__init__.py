@@ -1,5 +1,3 @@
 """Fits the convolution into transformers' models, without importing transformers."""
 
-from . import convolution
-
-__all__ = ["convolution"]
+from . import convolution as convolution

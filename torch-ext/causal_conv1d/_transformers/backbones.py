@@ -1,5 +1,6 @@
 """Runs a backbone, the model that holds the layers, so that a packed batch is right or raises."""
 
+import functools
 import inspect
 import re
 import sys
@@ -89,6 +90,7 @@ class _Call:
 
     def __init__(self, backbone: Backbone, model: Any, given: Any, tokens: Tensor) -> None:
         self.backbone, self.given, self.tokens = backbone, given, tokens
+        self.has = functools.partial(marks.has, given)
         self.blocks, self.has_cache = model._convolving_blocks, self.has(*_CACHES)
         self.config = getattr(model.config, "text_config", model.config)
         self.is_outer = self.config is not model.config and bool(self.blocks)
@@ -98,9 +100,6 @@ class _Call:
         may_cache = may_cache and not (is_checkpointed and torch.is_grad_enabled())
         wants_cache = self.has("use_cache") or getattr(self.config, "use_cache", False)
         self.makes_cache = may_cache and wants_cache and given.get("use_cache") is not False
-
-    def has(self, *names: str) -> bool:
-        return marks.has(self.given, *names)
 
     def obstacle(self) -> str | None:
         """Why this call can't be right if it is packed."""

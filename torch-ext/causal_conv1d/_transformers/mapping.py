@@ -26,23 +26,21 @@ class ThisBuild:
     def load(self) -> Any:
         return getattr(importlib.import_module("..layers", __package__), self.layer_name)
 
-    def is_fit(self) -> bool:
-        """Whether the layer would neither slow a model nor make `kernels` raise."""
-        name, modules = self.layer_name, sys.modules.copy()
-        found = [vars(v).get(name) for k, v in modules.items() if v and ".modeling_" in k]
-        theirs = [function for function in found if hasattr(function, "kernel_layer_name")]
-        is_native = backend_for("cpu" if self.device == "cpu" else "cuda") == self.device
-        return is_native and all(convolution.fits(name, function) for function in theirs)
-
 
 class _Offer(dict):
-    """A repository by mode, which looks empty to `kernels` while it isn't fit.
+    """A repository by mode. It looks empty where it would slow a model or make `kernels` raise.
 
     That can't be settled on import, when no model file has loaded and no GPU may be touched.
     """
 
     def __contains__(self, mode: object) -> bool:
-        return super().__contains__(mode) and self[mode].is_fit()
+        if not super().__contains__(mode):
+            return False
+        name, device, modules = self[mode].layer_name, self[mode].device, sys.modules.copy()
+        found = [vars(v).get(name) for k, v in modules.items() if v and ".modeling_" in k]
+        theirs = [function for function in found if hasattr(function, "kernel_layer_name")]
+        is_native = backend_for("cpu" if device == "cpu" else "cuda") == device
+        return is_native and all(convolution.fits(name, function) for function in theirs)
 
 
 def _offer(name: str, **devices: Any) -> None:
@@ -83,7 +81,7 @@ def _resolve_to_stand_in(resolve: Any, *args: Any, **kwargs: Any) -> Any:
     return call
 
 
-class OfferOnImport:
+class _OfferOnImport:
     """A finder for `sys.meta_path` that finds nothing, and only waits for transformers to load."""
 
     is_waiting = True
@@ -102,6 +100,7 @@ class OfferOnImport:
         if mapping is not None and _WHOLE not in outermost.run(mapping.get):  # A user's own stays.
             outermost.run(_offer, _WHOLE)
 
-    def install(self) -> None:
-        self.find_spec()
-        sys.meta_path.insert(0, self)
+
+def offer_to_transformers() -> None:
+    sys.meta_path.insert(0, finder := _OfferOnImport())
+    finder.find_spec()

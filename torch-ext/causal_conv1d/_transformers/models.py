@@ -40,23 +40,19 @@ def use_in(model: nn.Module) -> dict[str, tuple[str, ...]]:
     for name in (*blocks, *backbones):
         _check_unwrapped(name, modules[name])
 
-    for name in convs:
-        _conv1d.convert(modules[name])
+    for conv in (modules[name] for name in convs):  # Parametrizations and FSDP swap its class.
+        vars(conv).setdefault("_conv_forward", functools.partial(_conv1d.conv_forward, conv))
     for name, function in blocks.items():
         _change_class(modules[name], Block, function)
         for child in modules[name].children():
             if any(isinstance(part, nn.Conv1d) for part in child.modules()):
                 setattr(child, packing.BUILD, __package__)
-        for layer in _around(modules, name):
+        for layer in _around(name):
             if isinstance(modules[layer.rpartition(".")[0]], nn.ModuleList):
                 packing.ride_in_mask(modules[layer])
     for name, held in backbones.items():
         _change_class(modules[name], Backbone)
         modules[name]._convolving_blocks = tuple(held)
-        for key, hook in list(modules[name]._forward_pre_hooks.items()):
-            if isinstance(hook, packing.MarkSequences):
-                del modules[name]._forward_pre_hooks[key]
-                modules[name]._forward_pre_hooks_with_kwargs.pop(key, None)
     served = (name for name in blocks if not hasattr(modules[name], "_kernel_repo"))
     replaced = {name: modules[name]._causal_conv1d.replaced for name in served}
     replaced |= dict.fromkeys(convs, "Conv1d._conv_forward")
@@ -71,45 +67,34 @@ def _function_of(module: nn.Module) -> str | None:
 
 def _is_called_directly(modules: dict[str, Any], name: str) -> bool:
     """A block only reads the weight of its `nn.Conv1d`."""
-    listed = (vars(modules[outer]).get("_kernel_funcs", ()) for outer in _around(modules, name))
+    listed = (vars(modules[outer]).get("_kernel_funcs", ()) for outer in _around(name))
     is_causal = _conv1d.is_convertible(modules[name])
     return is_causal and not any(each in FUNCTIONS for names in listed for each in names)
 
 
-def _around(modules: dict[str, Any], name: str) -> list[str]:
+def _around(name: str) -> list[str]:
     """The modules that hold `name`, innermost first."""
     path = name.split(".") if name else []
     return [".".join(path[:end]) for end in reversed(range(len(path)))]
 
 
-def _backbones_around(modules: dict[str, Any], name: str) -> list[str]:
-    """The innermost transformers model, and any outer one that would lose a batch's marks."""
-    names = [n for n in _around(modules, name) if hasattr(type(modules[n]), "base_model_prefix")]
-    return names[:1] + [
-        outer
-        for outer in names[1:]
-        if modules[outer].config.model_type in WITHOUT_KEYWORDS
-        or "create_causal_mask" in inspect.unwrap(type(modules[outer]).forward).__code__.co_names
-    ]
-
-
 def _backbones(modules: dict[str, Any], blocks: Any, convs: list[str]) -> dict[str, list[Any]]:
     """The models that look for packed samples, and their blocks. One with none refuses them."""
+    models = {name: m for name, m in modules.items() if hasattr(type(m), "base_model_prefix")}
     backbones: dict[str, list[Any]] = {}
-    for name in blocks:
-        for outer in _backbones_around(modules, name):
-            backbones.setdefault(outer, []).append(modules[name])
+    for name in blocks:  # Its innermost model, and any outer one that would lose a batch's marks.
+        for depth, outer in enumerate(n for n in _around(name) if n in models):
+            code = inspect.unwrap(type(models[outer]).forward).__code__
+            drops_keywords = models[outer].config.model_type in WITHOUT_KEYWORDS
+            if depth == 0 or drops_keywords or "create_causal_mask" in code.co_names:
+                backbones.setdefault(outer, []).append(modules[name])
     # No boundaries reach an `nn.Conv1d`, and a language model beside an audio tower is untested.
-    backbones |= {outer: [] for n in convs for outer in _around(modules, n) if outer in backbones}
-    around_blocks = {outer for name in blocks for outer in _around(modules, name)}
-    for name, module in modules.items() if convs else ():
-        is_base = hasattr(type(module), "base_model_prefix") and module.base_model is module
-        is_covered = name in around_blocks or backbones.keys() & _around(modules, name)
-        if (
-            is_base
-            and not is_covered
-            and "input_ids" in inspect.signature(module.forward).parameters
-        ):
+    backbones |= {outer: [] for n in convs for outer in _around(n) if outer in backbones}
+    around_blocks = {outer for name in blocks for outer in _around(name)}
+    for name, model in models.items() if convs else ():
+        takes_tokens = "input_ids" in inspect.signature(model.forward).parameters
+        is_covered = name in around_blocks or backbones.keys() & _around(name)
+        if takes_tokens and model.base_model is model and not is_covered:
             backbones[name] = []
     return backbones
 
@@ -163,8 +148,10 @@ def _new_block(cls: type) -> Any:
 
     def restore(model: nn.Module, state: dict[str, Any]) -> None:
         nn.Module.__setstate__(model, state)
-        is_old = any(type(h) is packing.MarkSequences for h in model._forward_pre_hooks.values())
-        if is_old or any(hasattr(module, "_causal_conv1d") for module in model.modules()):
+        old = [k for k, h in model._forward_pre_hooks.items() if type(h) is packing.MarkSequences]
+        for key in old:
+            del model._forward_pre_hooks[key], model._forward_pre_hooks_with_kwargs[key]
+        if old or any(hasattr(module, "_causal_conv1d") for module in model.modules()):
             use_in(model)
 
     sys.modules["transformers.modeling_utils"].PreTrainedModel.__setstate__ = restore

@@ -88,4 +88,4 @@ def ride_in_mask(layer: nn.Module) -> None:
 
 
 class MarkSequences:
-    """The hook in pickles of d91fbc0. `use_in` removes it as they load."""
+    """The hook in pickles of d91fbc0, which is removed as they load."""

@@ -10,12 +10,12 @@ import torch
 import triton
 from torch import Tensor
 
-from ..._core.calls import Conv, PoolCall, Update
+from ..._core.calls import Backward, Conv, PoolCall, Update
 from ..._core.modes import EAGER_TYPES, is_zero_tensor
 from ..._core.results import Gradients
 from ..._core.slow import warn_float64, warn_slow
 from .. import formulas, pytorch
-from ..boundaries import ids_of_tokens, offsets_are_wrong, unpadded_lengths
+from ..boundaries import ids_of_rows, offsets_are_wrong, unpadded_lengths
 from ..interface import Unavailable
 from ..timeline import Batched, nan_where, select
 from .conv import backward_kernel, forward_kernel
@@ -52,7 +52,7 @@ def _declines(x: Tensor, option: str) -> bool:
     return True
 
 
-def _is_unsupported(call: Conv | Update, *others: Tensor | None) -> bool:
+def _is_unsupported(call: Any, *others: Tensor | None, has_states: bool = False) -> bool:
     x, width = call.x, call.weight.shape[1]
     tensors = [value for value in (*call, *others) if isinstance(value, Tensor)]
     if any(tensor.dtype == torch.float64 for tensor in tensors):
@@ -67,14 +67,8 @@ def _is_unsupported(call: Conv | Update, *others: Tensor | None) -> bool:
         return _declines(x, f"an axis longer than {_MAX_SIZE}")
     if any(type(tensor) not in EAGER_TYPES or tensor.is_neg() for tensor in tensors):
         return _declines(x, "tensor subclasses and lazily negated tensors")
-    return False
-
-
-def _has_varlen_states(conv: Conv, *states: Tensor | None) -> bool:
-    is_varlen = conv.cu_seqlens is not None and conv.seq_idx is None
-    if is_varlen and any(tensor is not None for tensor in (conv.initial_states, *states)):
-        return _declines(conv.x, "cu_seqlens with states")
-    return False
+    is_varlen = has_states and call.cu_seqlens is not None and call.seq_idx is None
+    return is_varlen and _declines(x, "cu_seqlens with states")
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:
@@ -91,7 +85,7 @@ def _small_inputs(conv: Conv) -> tuple[Tensor | None, ...]:
     if ids is None and conv.cu_seqlens is not None:
         # Wrong offsets make every output NaN through the weights, which saves a pass over them.
         is_wrong = offsets_are_wrong(conv.cu_seqlens, conv.x.shape[2])
-        ids = torch.where(is_wrong, 0, ids_of_tokens(conv.cu_seqlens, conv.x.shape[2]))
+        ids = torch.where(is_wrong, 0, ids_of_rows(conv.cu_seqlens, conv.x))
         weight = nan_where(is_wrong, weight)
     return *map(_contiguous, (weight, conv.bias, ids)), _contiguous_states(conv.initial_states)
 
@@ -144,23 +138,24 @@ def _launch(kernel: Any, plan: Plan, large: tuple[Tensor, ...], *small: Tensor |
         )
 
 
-def forward(conv: Conv) -> Tensor:
-    final_states_out = conv.final_states_out
-    if _is_unsupported(conv) or _has_varlen_states(conv, final_states_out):
-        return pytorch.forward(conv)
+def forward(conv: Conv, out: Tensor) -> None:
+    has_states = conv.initial_states is not None or conv.final_states_out is not None
+    if _is_unsupported(conv, has_states=has_states):
+        return pytorch.forward(conv, out)
     plan = _plan("forward", conv)
-    out = torch.empty_like(conv.x)
     large = _in_layout(conv.x, plan, is_read=True), _in_layout(out, plan, is_read=False)
     _launch(forward_kernel, plan, large, *_small_inputs(conv))
-    if final_states_out is not None:
-        final_states_out.copy_(formulas.final_states(conv))
-    return out if large[1] is out else out.copy_(large[1])
+    if conv.final_states_out is not None:
+        conv.final_states_out.copy_(formulas.final_states(conv))
+    out.copy_(large[1])  # Nothing, unless that is a temporary.
 
 
-def backward(conv: Conv, dout: Tensor, dfinal: Tensor | None, *results: Tensor) -> None:
-    dx, dweight, dbias, dinitial = Gradients(*results)
-    if _is_unsupported(conv, dout, dfinal, *results) or _has_varlen_states(conv, dfinal, dinitial):
-        return pytorch.backward(conv, dout, dfinal, *results)
+def backward(call: Backward, results: Gradients) -> None:
+    conv, (dout,), dfinal = call.forward(), call.douts, call.dfinal_states
+    dx, dweight, dbias, dinitial = results
+    has_states = any(each is not None for each in (conv.initial_states, dfinal, dinitial))
+    if _is_unsupported(conv, dout, dfinal, *results, has_states=has_states):
+        return pytorch.backward(call, results)
     x, plan, lengths = conv.x, _plan("backward", conv), None
     if dfinal is not None and conv.seq_idx is not None:
         _, is_kept = Batched(conv.history(), conv.seq_idx).last_columns()
@@ -170,8 +165,7 @@ def backward(conv: Conv, dout: Tensor, dfinal: Tensor | None, *results: Tensor) 
     states = _contiguous_states(dfinal), _contiguous_states(dinitial)
     partials = x.new_empty((_chunks(x, plan), plan.width + 1, x.shape[1]), dtype=torch.float32)
     _launch(backward_kernel, plan, large, *_small_inputs(conv), lengths, *states, partials)
-    if large[2] is not dx:
-        dx.copy_(large[2])
+    dx.copy_(large[2])
     # Torch adds in a fixed order, which atomic additions would not.
     sums = partials.sum(0)
     dweight.copy_(sums[:-1].T)
@@ -179,15 +173,13 @@ def backward(conv: Conv, dout: Tensor, dfinal: Tensor | None, *results: Tensor) 
         dbias.copy_(sums[-1])
 
 
-def update(call: Update) -> Tensor:
+def update(call: Update, out: Tensor) -> None:
     x, pool, weight, bias, cache_seqlens, slots, activation, dilation, *_ = call
     columns = pool.shape[2]
     if columns > _MAX_STATE_COLUMNS:
         _declines(x, f"a conv_state of over {_MAX_STATE_COLUMNS} columns")
-        return pytorch.update(call)
-    if pool.numel() == 0 or _is_unsupported(call):
-        return pytorch.update(call)
-    out = torch.empty_like(x)
+    if columns > _MAX_STATE_COLUMNS or pool.numel() == 0 or _is_unsupported(call):
+        return pytorch.update(call, out)
     batch_size, channels, length = (*x.shape, 1)[:3]
     block, threads = UPDATE_TILE
     with torch.cuda.device_of(x):
@@ -201,12 +193,11 @@ def update(call: Update) -> Tensor:
             *(weight.shape[1], dilation, activation),
             num_warps=threads // _warp_size(x.device),
         )
-    return out
 
 
-def prefill(call: PoolCall) -> Tensor:
+def prefill(call: PoolCall, out: Tensor) -> None:
     _declines(call.x, f"causal_conv1d_{type(call).__name__.lower()}")
-    return pytorch.prefill(call)
+    pytorch.prefill(call, out)
 
 
 draft = prefill
