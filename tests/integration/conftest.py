@@ -17,6 +17,7 @@ def _exact_and_offline(monkeypatch):
         monkeypatch.setattr(torch.version, "cuda", None)
         monkeypatch.setattr(torch.version, "hip", None)
     torch.manual_seed(0)
+    torch.compiler.reset()
 
 
 @pytest.fixture
@@ -32,15 +33,35 @@ def nothing_else_installed(monkeypatch):
 @pytest.fixture
 def pair(kernel, device):
     """A function that returns a stock model, given or by its name, and a copy after `use_in`."""
-    from tiny_models import tiny_model  # The other libraries' tests need no transformers.
+    from model_runs import Pair  # The other libraries' tests need no transformers.
+    from tiny_models import tiny_model
 
-    def pair(name):
-        stock = tiny_model(name, device) if isinstance(name, str) else name.to(device)
-        model = copy.deepcopy(stock)
-        kernel.use_in(model)
-        return stock, model
+    def pair(name, **settings):
+        stock = tiny_model(name, device, **settings) if isinstance(name, str) else name.to(device)
+        kernel.use_in(model := copy.deepcopy(stock))
+        return Pair(stock, model)
 
     return pair
+
+
+@pytest.fixture
+def ids(device):
+    """A packed row."""
+    from model_runs import LENGTHS, tokens
+
+    return tokens(device, sum(LENGTHS), rows=1)
+
+
+@pytest.fixture
+def marks(device):
+    from model_runs import LENGTHS, marks_for
+
+    return marks_for(LENGTHS, device)
+
+
+@pytest.fixture
+def positions(marks):
+    return marks["position_ids"]
 
 
 @pytest.fixture

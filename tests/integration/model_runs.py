@@ -1,6 +1,7 @@
 """What the tests do with a transformers model. Each run returns its results by name."""
 
 import dataclasses
+from typing import NamedTuple
 
 import torch
 from kernels import Mode, kernelize, use_kernel_mapping
@@ -85,7 +86,8 @@ def turns(model, inputs):
 
 
 def assert_match(got, want):
-    """Float32 rounding, grown by the layers after the convolution."""
+    """Float32 rounding, grown by the layers after the convolution. Each is a tensor or a dict."""
+    got, want = ({"out": each} if torch.is_tensor(each) else each for each in (got, want))
     assert got.keys() == want.keys()
     for name, tensor in want.items():
         assert got[name].shape == tensor.shape, name
@@ -93,19 +95,14 @@ def assert_match(got, want):
         assert error <= 2e-4 * size + 1e-6, f"{name} is off by {error}, in values up to {size}"
 
 
-def convolutions(model, dilated=True):
-    filters = [module for module in model.modules() if isinstance(module, torch.nn.Conv1d)]
-    return sum(dilated or conv.dilation == (1,) for conv in filters if conv.groups > 1)
+class Pair(NamedTuple):
+    stock: torch.nn.Module
+    model: torch.nn.Module  # on this kernel
 
+    def assert_same(self, run, *args, **kwargs):
+        assert_match(run(self.model, *args, **kwargs), run(self.stock, *args, **kwargs))
 
-def compile_forward(model, backend):
-    """Returns the names of the ops in the graphs, filled as they are traced."""
-    traced = set()
-
-    def record(graph, inputs):
-        traced.update(str(node.target).partition(".")[2] for node in graph.graph.nodes)
-        return torch._dynamo.lookup_backend(backend)(graph, inputs)
-
-    torch.compiler.reset()
-    model.forward = torch.compile(model.forward, backend=record)
-    return traced
+    def assert_apart(self, logits, ids, lengths=LENGTHS):
+        """`logits` and their gradients are those that the samples of `ids` get alone."""
+        want = one_at_a_time(self.stock, ids, lengths)
+        assert_match(logits_and_gradients(self.model, logits), want)

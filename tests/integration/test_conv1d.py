@@ -3,12 +3,12 @@
 import copy
 import pickle
 
-import accelerate
 import peft
 import pytest
 import torch
 import transformers
-from model_runs import LENGTHS, assert_match, generate, logits_and_gradients, marks_for, tokens
+from accelerate import hooks
+from model_runs import assert_match, generate, logits_and_gradients, tokens
 from tiny_models import DIRECT, GROUPED, config_of, tiny_model
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
@@ -24,10 +24,6 @@ OTHERS = """cohere_asr_v2 convbert data2vec deberta_v2 fastspeech2_conformer gra
 
 def depthwise(width=5, cls=nn.Conv1d, **options):
     return cls(8, 8, width, **{"groups": 8} | options)
-
-
-def is_depthwise(module):
-    return isinstance(module, nn.Conv1d) and 1 < module.groups == module.in_channels
 
 
 def run(model, x, *others):
@@ -47,55 +43,49 @@ def test_the_search_finds_no_new_model():
 
 @pytest.mark.parametrize("name", DIRECT)
 def test_each_model(name, pair, kernel, device, calls):
-    (stock, model), shape = pair(name), DIRECT[name][1]
-    x = torch.randn(shape, device=device) if shape else tokens(device)
+    (stock, model), ones = pair(name), torch.ones(2, 40, device=device)
+    features = torch.randn(2, 40, 112 if name == "fun_asr_nano" else 16, device=device)
     inputs = {
-        "fun_asr_nano": [x, x.new_ones(x.shape[:2])],
-        "gemma3n": [x, x.new_zeros(x.shape[:2], dtype=torch.bool)],
-        "phi4_multimodal": [x, None],
-        "qwen3_omni_moe": [x[None]],
-    }.get(name, [x])
-    filters = [n for n, m in stock.named_modules() if is_depthwise(m)]
+        "fun_asr_nano": [features, ones],
+        "gemma3n": [features, ones == 0],
+        "muse_spark": [features[..., 0]],
+        "phi4_multimodal": [features, None],
+        "qwen3_omni_moe": [tokens(device)[None]],
+        "vibevoice_acoustic_tokenizer": [features[:, :1]],
+    }.get(name, [tokens(device) if model.can_generate() else features])
+    convs = {n: m for n, m in stock.named_modules() if isinstance(m, nn.Conv1d)}
+    filters = [name for name, conv in convs.items() if 1 < conv.groups == conv.in_channels]
     assert kernel.use_in(model) == dict.fromkeys(filters, ("Conv1d._conv_forward",))
     assert_match(run(model.eval(), *inputs), run(stock.eval(), *inputs))
     assert calls["forward"] == len(filters) == calls["backward"]
     if model.can_generate():
-        assert_match(generate(model, x), generate(stock, x))
+        assert_match(generate(model, *inputs), generate(stock, *inputs))
 
 
 @pytest.mark.parametrize("name", ["recurrent_gemma", "zaya", "audio tower", "added to LFM2"])
-def test_a_packed_batch_raises(name, kernel, device):
+def test_a_packed_batch_raises(name, kernel, ids, marks, device):
     if name == "audio tower":
-        text = config_of(transformers.Gemma4TextConfig, vocab_size_per_layer_input=96)
-        audio = tiny_model("gemma4", device).config
+        text, audio = config_of(transformers.Gemma4TextConfig), tiny_model("gemma4", device).config
         config = transformers.Gemma4Config(text_config=text, audio_config=audio)
         model = transformers.Gemma4Model(config).to(device)
     else:
         model = tiny_model(name.replace("added to LFM2", "lfm2"), device)
         model.model.layers[0].canon = depthwise()
-    ids = tokens(device, sum(LENGTHS), rows=1)
     mask = (torch.ones_like(ids).cumsum(1) > 3).long()
     padded = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1) * mask}
     want = model.eval()(ids, **padded)[0][:, 3:]
     kernel.use_in(model)
-    assert_match({"out": model(ids, **padded)[0][:, 3:]}, {"out": want})
-    for keyword, mark in marks_for(LENGTHS, device).items():
+    assert_match(model(ids, **padded)[0][:, 3:], want)
+    for keyword, mark in marks.items():
         with pytest.raises(ValueError, match="mixes tokens: don't pack"):
             model(ids, **{keyword: mark})
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"width": 1},
-        {"width": 31, "bias": False},
-        {"padding": "valid", "dilation": 3},
-        {"padding_mode": "reflect"},
-        {"padding": 4},
-        {"padding": 48, "dilation": 12},
-    ],
-    ids=str,
-)
+UNPADDED = [{"width": 1}, {"width": 31, "bias": False}, {"padding": "valid", "dilation": 3}]
+PADDED = [{"padding_mode": "reflect"}, {"padding": 4}, {"padding": 48, "dilation": 12}]
+
+
+@pytest.mark.parametrize("options", UNPADDED + PADDED, ids=str)
 def test_results_and_strides(options, pair, x, calls):
     stock, conv = pair(depthwise(**options))
     for each in (x, x.mT.contiguous().mT, x[:1, :, 2:33], x[:0]):
@@ -143,19 +133,13 @@ def test_other_calls_are_left_to_pytorch(pair, kernel, x, calls):
     assert torch.equal(conv(x), stock(x)) and not calls
 
 
-def with_lora(model):
-    config = peft.LoraConfig(r=8, target_modules="0", init_lora_weights=False)
-    return peft.inject_adapter_in_model(config, model)
-
-
+LORA = peft.LoraConfig(r=8, target_modules="0", init_lora_weights=False)
 CHANGES = {
     "hook": lambda model: model[0].register_forward_hook(lambda _, args, out: 2 * out),
     "weight norm": lambda model: parametrizations.weight_norm(model[0]),
     "weight norm, removed": lambda model: parametrize.remove_parametrizations(model[1], "weight"),
-    "LoRA": with_lora,
-    "device hook": lambda model: accelerate.hooks.add_hook_to_module(
-        model[0], accelerate.hooks.ModelHook()
-    ),
+    "LoRA": lambda model: peft.inject_adapter_in_model(LORA, model),
+    "device hook": lambda model: hooks.add_hook_to_module(model[0], hooks.ModelHook()),
 }
 
 
@@ -175,9 +159,7 @@ def test_it_lives_with(change, is_changed_first, kernel, x, device, calls):
     assert calls["forward"] >= 2
 
 
-def compiled(conv):
-    torch.compiler.reset()
-    return torch.compile(conv, backend="aot_eager", fullgraph=True, dynamic=True)
+compiled = torch.compile(backend="aot_eager", fullgraph=True, dynamic=True)
 
 
 @pytest.mark.parametrize("padding", [0, 4])

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.utils._pytree import tree_leaves
 
 from support.memory import Memory
 from support.oracle import assert_close
@@ -50,10 +51,15 @@ def problem(width=4, layout="cl", rows=ROWS):
 
 
 def results_and_gradients(conv, leaves, **options):
-    results = conv(**leaves, **options, activation="silu", return_final_states=True)
+    results = tree_leaves(conv(**leaves, **options, activation="silu", return_final_states=True))
     return *results, *torch.autograd.grad(
-        results, list(leaves.values()), [r.detach() for r in results]
+        results, [*leaves.values()], [r.detach() for r in results]
     )
+
+
+def assert_all_close(results, wanted):
+    for got, want in zip(results, wanted, strict=True):
+        assert_close(got.full_tensor() if isinstance(got, DTensor) else got, want)
 
 
 def cuts_between_ranks(mesh, placements):
@@ -72,7 +78,7 @@ def filter_traffic(mesh, placements, plain_filter):
     return [(collective, (channels,)), (collective, (channels, 4))]
 
 
-def check_dtensor(kernel, mesh, placements, conv=None, ragged=False, plain_filter=False):
+def check_dtensor(kernel, mesh, placements, ragged=False, plain_filter=False):
     leaves, ids, _ = problem(rows=1 if ragged else ROWS)
     options = {"cu_seqlens": torch.tensor([0, 2, 2, 9, 20, 28])} if ragged else {"seq_idx": ids}
     leaves["initial_states"] = Memory("cpu", 1).values(ROWS, CHANNELS, 3).requires_grad_()
@@ -86,14 +92,13 @@ def check_dtensor(kernel, mesh, placements, conv=None, ragged=False, plain_filte
         else:
             sharded[name] = distribute_tensor(tensor, mesh, placements)
     with Traffic() as traffic:
-        results = results_and_gradients(conv or kernel.causal_conv1d_fn, sharded, **options)
+        results = results_and_gradients(kernel.causal_conv1d_fn, sharded, **options)
     assert sorted(traffic.sent) == filter_traffic(mesh, placements, plain_filter)
     with Traffic() as control:  # An empty list means something only if a gather would show.
         sharded["x"].full_tensor()
     assert bool(control.sent) == any(p.is_shard() for p in cuts_between_ranks(mesh, placements))
     assert all(result.placements == tuple(placements) for result in results[:3])
-    for got, want in zip(results, wanted, strict=True):
-        assert_close(got.full_tensor() if isinstance(got, DTensor) else got, want)
+    assert_all_close(results, wanted)
 
 
 def dtensors(kernel, ranks):
@@ -116,34 +121,19 @@ def dtensors(kernel, ranks):
         kernel.causal_conv1d_fn(distribute_tensor(x, mesh, [Shard(2)]), weight)
 
 
-def fused_dtensors(kernel, ranks):
-    mesh = init_device_mesh("cpu", (ranks,))
+def fused_and_compiled_dtensors(kernel, ranks):
+    mesh, conv = init_device_mesh("cpu", (ranks,)), kernel.causal_conv1d_fn
     fuses = [kernel.Gated(), kernel.Residual(), kernel.Split((4, 3), l2norm=(2, None))]
     for fuse, placement in product(fuses, [Shard(0), Shard(1)]):
-        x, weight, _ = problem()[0].values()
-        if fuse == kernel.Gated():
-            x = Memory("cpu").randn((ROWS, 3 * CHANNELS, LENGTH), x.dtype, "cl").requires_grad_()
+        x = Memory("cpu").randn((ROWS, fuse._slices * CHANNELS, LENGTH), torch.float32, "cl")
+        leaves = problem()[0] | {"x": x.requires_grad_()}
+        sharded = leaves | {"x": distribute_tensor(x, mesh, [placement])}
+        assert_all_close(*(results_and_gradients(conv, x, fuse=fuse) for x in (sharded, leaves)))
 
-        def run(x, weight=weight, fuse=fuse):
-            results = kernel.causal_conv1d_fn(x, weight, return_final_states=True, fuse=fuse)
-            results = torch.utils._pytree.tree_leaves(results)
-            return *results, *torch.autograd.grad(results, (x, weight), results)
-
-        for got, want in zip(run(distribute_tensor(x, mesh, [placement])), run(x), strict=True):
-            assert_close(got.full_tensor() if isinstance(got, DTensor) else got, want)
-
-
-def compiled_dtensors(kernel, ranks):
-    mesh = init_device_mesh("cpu", (ranks,))
-    conv = torch.compile(kernel.causal_conv1d_fn, fullgraph=True, backend="aot_eager")
-    leaves, *_ = problem(rows=2 * ranks)
-    wanted = results_and_gradients(kernel.causal_conv1d_fn, leaves)
-    sharded = {
-        name: distribute_tensor(tensor, mesh, [Shard(0) if name == "x" else Replicate()])
-        for name, tensor in leaves.items()
-    }
-    for got, want in zip(results_and_gradients(conv, sharded), wanted, strict=True):
-        assert_close(got.full_tensor(), want)
+    compiled, leaves = torch.compile(conv, fullgraph=True, backend="aot_eager"), problem(rows=6)[0]
+    cuts = {"x": Shard(0), "weight": Replicate(), "bias": Replicate()}
+    sharded = {name: distribute_tensor(leaves[name], mesh, [cut]) for name, cut in cuts.items()}
+    assert_all_close(results_and_gradients(compiled, sharded), results_and_gradients(conv, leaves))
 
 
 def check_split(kernel, lengths, width, dilation, layout, with_ids, group=None):
@@ -182,8 +172,7 @@ def split_sequences(kernel, ranks):
         check_split(kernel, (13, 17), 4, 1, "cl", True, last_two)
     else:
         with pytest.raises(ValueError, match="group must"):
-            check = kernel.causal_conv1d_sequence_parallel
-            check(**problem()[0], group=last_two)
+            kernel.causal_conv1d_sequence_parallel(**problem()[0], group=last_two)
 
 
 def rounded_once(kernel, ranks):
@@ -222,8 +211,12 @@ def sharded_module(kernel, ranks):
         assert torch.equal(got, want[own]) and torch.equal(state, states[own])
         got.square().sum().backward()
         (want.square().sum() / ranks).backward()
-    for got, want in zip(sharded.parameters(), whole.parameters(), strict=True):
-        assert_close(got.grad.full_tensor(), want.grad)
+    assert_all_close(*([each.grad for each in conv.parameters()] for conv in (sharded, whole)))
+
+    kernel.use_in(plain := torch.nn.Conv1d(CHANNELS, CHANNELS, 4, groups=CHANNELS))
+    want = torch.autograd.grad(plain(x.mT).square().sum() / ranks, plain.weight)
+    fully_shard(plain, mesh=init_device_mesh("cpu", (ranks,)))(x[own].mT).square().sum().backward()
+    assert_all_close([plain.weight.grad], want)
 
 
 def run_rank(rank, ranks, store):
@@ -233,8 +226,8 @@ def run_rank(rank, ranks, store):
     dist.init_process_group("gloo", f"file://{store}", patience, ranks, rank)
     backend = None if torch.cuda.is_available() else "cpu"
     kernel = get_kernel("kernels-community/causal-conv1d", version=3, backend=backend)
-    checks = (split_sequences, rounded_once, dtensors, fused_dtensors, compiled_dtensors)
-    for check in (*checks, sharded_module):
+    checks = split_sequences, rounded_once, dtensors, fused_and_compiled_dtensors, sharded_module
+    for check in checks:
         check(kernel, ranks)
     dist.barrier()
     dist.destroy_process_group()

@@ -1,11 +1,8 @@
 """`use_in` on every model of transformers that calls the convolution, against the stock model."""
 
-import copy
-
 import pytest
 import torch
 from model_runs import (
-    LENGTHS,
     NEW_TOKENS,
     assert_match,
     generate,
@@ -16,7 +13,7 @@ from model_runs import (
     train,
     turns,
 )
-from tiny_models import EVERY_MODEL, MULTIMODAL, tiny_model
+from tiny_models import EVERY_MODEL, MULTIMODAL
 from torch.nn.functional import pad
 
 pytestmark = pytest.mark.usefixtures("nothing_else_installed")
@@ -24,20 +21,15 @@ pytestmark = pytest.mark.usefixtures("nothing_else_installed")
 LANGUAGE_MODELS = [name for name in EVERY_MODEL if name != "liquid_codec"]
 
 
-def inputs_for(model, device, length=11, rows=2):
-    if model.can_generate():
-        return tokens(device, length, rows)
-    return torch.randn(rows, model.quantizer_out_proj.in_features, length, device=device)
-
-
 def test_the_search_finds_the_models():
     assert {"lfm2", "mamba2", "qwen3_5"} <= set(LANGUAGE_MODELS) and len(LANGUAGE_MODELS) >= 27
 
 
 @pytest.mark.parametrize("name", EVERY_MODEL)
-def test_results_and_calls(name, device, kernel, calls):
-    stock = tiny_model(name, device)
-    model, inputs = copy.deepcopy(stock), inputs_for(stock, device)
+def test_results_and_calls(name, pair, device, kernel, calls):
+    (stock, model), inputs = pair(name), tokens(device)
+    if not model.can_generate():
+        inputs = torch.randn(2, model.quantizer_out_proj.in_features, 11, device=device)
     replaced = kernel.use_in(model)
     filters = [n for n, m in model.named_modules() if type(m) is torch.nn.Conv1d and m.groups > 1]
     assert list(replaced) == [each.rpartition(".")[0] for each in filters]
@@ -64,9 +56,8 @@ def test_results_and_calls(name, device, kernel, calls):
         assert calls["update"] >= NEW_TOKENS - 1
 
 
-def ways_to_mark(device, is_multimodal):
+def ways_to_mark(marks, is_multimodal):
     """Yields keywords, and the numbers of padding tokens before and after the samples."""
-    marks = marks_for(LENGTHS, device)
     positions, ids = marks["position_ids"], marks["seq_idx"]
     yield marks | {"attention_mask": torch.ones_like(ids)}, (0, 0)
     yield {"position_ids": positions, "use_cache": False}, (0, 0)
@@ -84,13 +75,13 @@ def ways_to_mark(device, is_multimodal):
 
 
 @pytest.mark.parametrize("name", [*LANGUAGE_MODELS, *(f"multimodal {each}" for each in MULTIMODAL)])
-def test_each_packed_sample_gets_what_it_gets_alone(name, pair, device):
-    (stock, model), ids = pair(name), tokens(device, sum(LENGTHS), rows=1)
+def test_each_packed_sample_gets_what_it_gets_alone(name, pair, ids, marks):
+    stock, model = pair(name)
     want = one_at_a_time(stock.train(), ids)
     leaky = stock(ids, use_cache=False).logits
     assert (leaky - want["logits"]).abs().max() > 0.01 * leaky.abs().max(), "a leak wouldn't show"
 
-    ways = ways_to_mark(device, is_multimodal="qwen3_5" in name or "qwen4" in name)
+    ways = ways_to_mark(marks, is_multimodal="qwen3_5" in name or "qwen4" in name)
     for index, (keywords, (before, after)) in enumerate(ways):
         logits = model.train(index % 2 == 0)(input_ids=pad(ids, (before, after)), **keywords).logits
         assert_match(logits_and_gradients(model, logits[:, before:][:, : ids.shape[1]]), want)

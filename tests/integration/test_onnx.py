@@ -68,69 +68,61 @@ def prefill(kernel, x, cu_seqlens, conv):
     return kernel.causal_conv1d_prefill(x, pool, **conv, cu_seqlens=cu_seqlens), pool
 
 
+BATCHED = [with_states, in_a_buffer, with_ids, update, prompt_then_update, gated_then_split]
 VARLEN = [with_offsets, varlen_with_states, prefill]
 
 
 def inputs_for(call, batch_size, length):
     if call in VARLEN:
         return torch.randn(1, length, CHANNELS), torch.tensor([0, length // 3, length])
-    x, states = (
-        torch.randn(batch_size, length, CHANNELS),
-        torch.randn(batch_size, CHANNELS, HISTORY),
-    )
+    x = torch.randn(batch_size, length, CHANNELS)
+    states = torch.randn(batch_size, CHANNELS, HISTORY)
     return x, torch.randint(-1, 2, x.shape[:2]) if call is with_ids else states
 
 
-@pytest.mark.parametrize("dynamo", [True, False])
-@pytest.mark.parametrize(
-    "call",
-    [with_states, in_a_buffer, with_ids, update, prompt_then_update, gated_then_split, *VARLEN],
-)
-def test_export(kernel, tmp_path, call, dynamo):
-    model, path = Model(kernel, call).eval(), tmp_path / "model.onnx"
-    batch, length = ({} if call in VARLEN else {0: "batch"}), {1: "length"}
-    axes = {"x": batch | length, "other": batch | (length if call is with_ids else {})}
-    options = {"dynamic_shapes" if dynamo else "dynamic_axes": axes, "input_names": list(axes)}
-    torch.onnx.export(model, inputs_for(call, 2, 9), path, dynamo=dynamo, **options)
-    nodes = onnx.load(path).graph.node
-    assert {node.domain for node in nodes} == {""}
-    if call is with_states:
-        kinds = [node.op_type for node in nodes]
-        assert kinds.count("Conv") == 1 and "Add" not in kinds
+@pytest.fixture(params=[True, False], ids=["dynamo", "TorchScript"])
+def export(request, tmp_path):
+    """A function that returns a model's kinds of nodes, and a function that runs them."""
 
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    def export(model, inputs, axes):
+        path, dynamo = tmp_path / "model.onnx", request.param
+        options = {"dynamic_shapes" if dynamo else "dynamic_axes": axes, "input_names": list(axes)}
+        torch.onnx.export(model.eval(), inputs, path, dynamo=dynamo, **options)
+        nodes = onnx.load(path).graph.node
+        assert {node.domain for node in nodes} == {""}
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        return [node.op_type for node in nodes], lambda *inputs: map(
+            torch.from_numpy, session.run(None, {name: x.numpy() for name, x in zip(axes, inputs)})
+        )
+
+    return export
+
+
+@pytest.mark.parametrize("call", BATCHED + VARLEN)
+def test_export(kernel, export, call):
+    batch, length = {} if call in VARLEN else {0: "batch"}, {1: "length"}
+    axes = {"x": batch | length, "other": batch | (length if call is with_ids else {})}
+    kinds, run = export(model := Model(kernel, call), inputs_for(call, 2, 9), axes)
+    if call is with_states:
+        assert kinds.count("Conv") == 1 and "Add" not in kinds
     for sizes in [(2, 9), (1, 1), (3, 2), (2, 40)]:
         inputs = inputs_for(call, *sizes)
-        results = session.run(None, {name: each.numpy() for name, each in zip(axes, inputs)})
-        for got, want in zip(results, model(*inputs), strict=True):
-            assert_close(torch.from_numpy(got), want)
+        for got, want in zip(run(*inputs), model(*inputs), strict=True):
+            assert_close(got, want)
 
 
-@pytest.mark.parametrize("dynamo", [True, False])
 @pytest.mark.parametrize("fuse", [None, "Gated"])
-def test_the_module_streams(kernel, tmp_path, fuse, dynamo):
-    class Step(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.conv = kernel.CausalConv1d(CHANNELS, fuse=fuse and getattr(kernel, fuse)())
+def test_the_module_streams(kernel, export, fuse):
+    def step(kernel, x, state, conv):
+        return model.step(x.transpose(1, 2), state := state.clone()), state
 
-        def forward(self, x, state):
-            state = state.clone()
-            return self.conv(x, state), state
-
-    model, path = Step().eval(), tmp_path / "model.onnx"
-    x, state = torch.randn(2, 9, CHANNELS * (3 if fuse else 1)), model.conv.new_state(2)
-    axes = {"x": {1: "length"}, "state": {}}
-    options = {"dynamic_shapes" if dynamo else "dynamic_axes": axes, "input_names": list(axes)}
-    torch.onnx.export(model, (x, state), path, dynamo=dynamo, **options)
-    assert {node.domain for node in onnx.load(path).graph.node} == {""}
-
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    state, outs = state.numpy(), []
-    for chunk in x.split([5, 1, 3], 1):
-        out, state = session.run(None, {"x": chunk.numpy(), "state": state})
-        outs.append(torch.from_numpy(out))
-    assert_close(torch.cat(outs, 1), model.conv(x))
+    model = Model(kernel, step)
+    model.step = kernel.CausalConv1d(CHANNELS, fuse=fuse and getattr(kernel, fuse)())
+    x, state = torch.randn(2, 9, CHANNELS * (3 if fuse else 1)), model.step.new_state(2)
+    _, run = export(model, (x, state), {"x": {1: "length"}, "other": {}})
+    for chunk, want in zip(x.split([5, 1, 3], 1), model.step(x).split([5, 1, 3], 1)):
+        out, state = run(chunk, state)
+        assert_close(out, want)
 
 
 WRITES = {

@@ -1,7 +1,9 @@
 """Packed batches after `use_in`: each way of keeping samples apart, and what raises."""
 
 import sys
+from pathlib import Path
 
+import kernels
 import pytest
 import torch
 import transformers
@@ -16,25 +18,11 @@ from model_runs import (
     train,
     with_layers,
 )
-from tiny_models import IMAGE_TOKEN, new_model, tiny_model
+from tiny_models import IMAGE_TOKEN, new_model
+from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import pad
 
 pytestmark = pytest.mark.usefixtures("nothing_else_installed")
-
-
-@pytest.fixture
-def ids(device):
-    return tokens(device, sum(LENGTHS), rows=1)
-
-
-@pytest.fixture
-def marks(device):
-    return marks_for(LENGTHS, device)
-
-
-@pytest.fixture
-def positions(marks):
-    return marks["position_ids"]
 
 
 def with_a_scan_that_takes_marks(model, device):
@@ -74,12 +62,11 @@ def with_a_scan_that_takes_marks(model, device):
 
 @pytest.mark.parametrize("name", ["qwen3_5", "kimi_linear", "bamba"])
 def test_a_scan_that_takes_marks_gets_its_own(name, pair, device):
-    (stock, model), lengths, ids = pair(name), [4, 3, 2, 5], tokens(device, 7)
-    shapes = with_a_scan_that_takes_marks(model, device)
-    positions = marks_for(lengths, device, rows=2)["position_ids"]
+    models, lengths, ids = pair(name), [4, 3, 2, 5], tokens(device, 7)
+    shapes = with_a_scan_that_takes_marks(model := models.model, device)
+    positions, _, offsets, _ = marks_for(lengths, device, rows=2).values()
     logits = model.eval()(ids, position_ids=positions).logits  # Training would fuse Mamba2's scan.
-    assert_match(logits_and_gradients(model, logits), one_at_a_time(stock, ids, lengths))
-    offsets = marks_for(lengths, device)["cu_seq_lens_q"]
+    models.assert_apart(logits, ids, lengths)
     flash = {"position_ids": positions, "use_cache": False, "max_length_q": 5, "max_length_k": 5}
     flash |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
     assert torch.equal(model(ids, **flash).logits, logits)
@@ -96,62 +83,46 @@ def test_the_collator(option, start, pair, ids, device):
     collate = transformers.DataCollatorWithFlattening(**options, position_ids_start=start)
     batch = collate([{"input_ids": sample} for sample in ids[0].cpu().split(LENGTHS)])
     batch = {k: v.to(device) if torch.is_tensor(v) else v for k, v in batch.items()}
-    stock, model = pair("qwen3_5")
-    assert_match(logits_and_gradients(model, model(**batch).logits), one_at_a_time(stock, ids))
+    models = pair("qwen3_5")
+    models.assert_apart(models.model(**batch).logits, ids)
 
 
 def test_positional_ids_that_rows_share(pair, positions, device):
-    (stock, model), ids = pair("lfm2"), tokens(device, sum(LENGTHS), rows=3)
-    logits = model.lm_head(model.model.forward(ids, None, positions)[0])
-    assert_match(logits_and_gradients(model, logits), one_at_a_time(stock, ids, LENGTHS * 3))
+    models, ids = pair("lfm2"), tokens(device, sum(LENGTHS), rows=3)
+    hidden = models.model.model.forward(ids, None, positions)[0]
+    models.assert_apart(models.model.lm_head(hidden), ids, LENGTHS * 3)
 
 
 def test_ids_that_run_on_beside_another_mark(pair, ids, marks):
-    stock, model = pair("lfm2")
-    steps = torch.arange(ids.shape[1], device=ids.device)[None]
-    got = train(model, ids, position_ids=steps, seq_idx=marks["seq_idx"])
-    assert_match(got, one_at_a_time(stock, ids))
+    models, steps = pair("lfm2"), torch.ones_like(ids).cumsum(1) - 1
+    out = models.model(ids, position_ids=steps, seq_idx=marks["seq_idx"], use_cache=False)
+    models.assert_apart(out.logits, ids)
 
 
-@pytest.mark.parametrize(
-    ("name", "mark"),
-    [
-        ("position_ids", [[0, 1, 2, 0, 0, 0, 1]]),
-        ("cu_seq_lens_q", [0, 5, 7]),
-        ("cu_seq_lens_q", [0, 3, 5]),  # FlashAttention's offsets skip the padding.
-    ],
-)
-def test_padding_between_samples(name, mark, pair, device):
-    (stock, model), ids = pair("qwen3_5"), tokens(device, 7, rows=1)
-    mask = torch.tensor([[1, 1, 1, 0, 0, 1, 1]], device=device)
-    logits = model(ids, attention_mask=mask, **{name: mask.new_tensor(mark)}).logits
-    logits = logits[:, mask[0] == 1]
-    want = one_at_a_time(stock, ids[:, mask[0] == 1], [3, 2])
-    assert_match(logits_and_gradients(model, logits), want)
+@pytest.mark.parametrize("mark", [[[0, 1, 2, 0, 0, 0, 1]], [0, 5, 7], [0, 3, 5]], ids=str)
+def test_padding_between_samples(mark, pair, device):
+    """FlashAttention's offsets, the last here, skip the padding."""
+    models, ids = pair("qwen3_5"), tokens(device, 7, rows=1)
+    mask, mark = ids.new_tensor([[1, 1, 1, 0, 0, 1, 1]]), ids.new_tensor(mark)
+    keywords = {"position_ids" if mark.dim() == 2 else "cu_seq_lens_q": mark}
+    logits = models.model(ids, attention_mask=mask, **keywords).logits
+    models.assert_apart(logits[:, mask[0] == 1], ids[:, mask[0] == 1], [3, 2])
 
 
 @pytest.mark.parametrize("mark", ["seq_idx", "three rows", "four rows"])
 def test_samples_with_images(mark, pair, device):
-    (stock, model), texts = pair("multimodal qwen3_5"), tokens(device, 9)
+    (stock, model), texts = (models := pair("multimodal qwen3_5")), tokens(device, 9)
     texts[0, 1:7] = texts[1, :6] = IMAGE_TOKEN
     pixels, grids = torch.randn(2, 24, 24, device=device), texts.new_tensor([[1, 4, 6], [1, 6, 4]])
 
     def inputs(ids, pixels, grids):
-        types = (ids == IMAGE_TOKEN).int()
-        return {
-            "input_ids": ids,
-            "pixel_values": pixels,
-            "image_grid_thw": grids,
-            "mm_token_type_ids": types,
-        }
+        images = {"pixel_values": pixels, "image_grid_thw": grids}
+        return {"input_ids": ids, "mm_token_type_ids": (ids == IMAGE_TOKEN).int(), **images}
 
     samples = [inputs(texts[[i]], pixels[i], grids[[i]]) for i in range(2)]
     alone = torch.cat([stock(**sample).logits for sample in samples], 1)
-    assert_match({"logits": model(**samples[1]).logits}, {"logits": alone[:, 9:]})
-    assert_match(
-        generate(model, samples[0].pop("input_ids"), **samples[0]),
-        generate(stock, texts[:1], **samples[0]),
-    )
+    assert_match(model(**samples[1]).logits, alone[:, 9:])
+    models.assert_same(generate, samples[0].pop("input_ids"), **samples[0])
 
     marks = marks_for([9, 9], device)
     rows = stock.model.get_rope_index(texts, texts == IMAGE_TOKEN, grids)[0].view(3, 1, 18)
@@ -193,10 +164,9 @@ def test_unpacked_calls_keep_their_results_and_their_cache(name, pair, device):
     ):
         got, want = (each(ids, **options) for each in (model, stock))
         # A GPU's attention gives anything at left padding, which sees no token.
-        assert_match({"logits": got.logits[mask == 1]}, {"logits": want.logits[mask == 1]})
+        assert_match(got.logits[mask == 1], want.logits[mask == 1])
         assert type(got.cache) is type(want.cache)
-    one_sample = model(ids, **marks_for([11, 11], device, rows=2))
-    assert_match({"logits": one_sample.logits}, {"logits": stock(ids).logits})
+    assert_match(model(ids, **marks_for([11, 11], device, rows=2)).logits, stock(ids).logits)
 
 
 def test_what_cannot_be_right_raises(pair, ids, marks, positions, device):
@@ -220,41 +190,33 @@ def test_what_cannot_be_right_raises(pair, ids, marks, positions, device):
             model(ids, cu_seqlens=marks["cu_seqlens"][1:])
 
 
-def test_inkling_past_the_length_where_it_scales_attention(kernel, ids, marks):
-    model = new_model("inkling", log_scaling_n_floor=16).to(ids.device)
-    kernel.use_in(model)
+def test_inkling_past_the_length_where_it_scales_attention(pair, ids, marks):
     with pytest.raises(ValueError, match="pack rows of at most 16 tokens"):
-        model(ids, **marks)
+        pair("inkling", log_scaling_n_floor=16).model(ids, **marks)
 
 
-def test_an_unknown_model_runs_only_unpacked(kernel, pair, ids, positions):
+def test_an_unknown_model_runs_only_unpacked(pair, ids, positions):
     class Later(transformers.Lfm2Model):
         def forward(self, input_ids, position_ids=None):
             return super().forward(input_ids, position_ids=position_ids)[0].cumsum(1)
 
-    model = Later(pair("lfm2")[0].config).to(ids.device)
-    want = model(ids)
-    kernel.use_in(model)
-    assert_match({"out": model(ids, torch.ones_like(ids).cumsum(1))}, {"out": want})
-    with pytest.raises(
-        ValueError, match="use_in doesn't know how this version of Later mixes tokens"
-    ):
+    stock, model = pair(Later(pair("lfm2").stock.config))
+    assert_match(model(ids, torch.ones_like(ids).cumsum(1)), stock(ids))
+    with pytest.raises(ValueError, match="doesn't know how this version of Later mixes tokens"):
         model(ids, positions)
 
 
-def test_a_model_that_leaks_in_an_older_transformers(kernel, ids, marks, monkeypatch):
+def test_a_model_that_leaks_in_an_older_transformers(kernel, pair, ids, marks, monkeypatch):
     monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.27.0")
-    model = tiny_model("granitemoehybrid", ids.device)
-    kernel._transformers.models._subclass.cache_clear()
-    kernel.use_in(model)
-    kernel._transformers.models._subclass.cache_clear()
+    models = kernel._transformers.models
+    monkeypatch.setattr(models, "_subclass", models._subclass.__wrapped__)  # Without its cache.
     with pytest.raises(ValueError, match="this version of GraniteMoeHybridModel"):
-        model(ids, **marks)
+        pair("granitemoehybrid").model(ids, **marks)
 
 
 def test_a_layer_that_hands_down_less(pair, ids, positions, monkeypatch):
-    (stock, model), handed = pair("lfm2"), ["attention_mask"]
-    cls = type(model.model.layers[0])
+    models, handed = pair("lfm2"), ["attention_mask"]
+    cls = type(models.model.model.layers[0])
     stock_forward = cls.forward
 
     def forward(self, x, **kwargs):
@@ -262,37 +224,53 @@ def test_a_layer_that_hands_down_less(pair, ids, positions, monkeypatch):
         return stock_forward(self, x, **{name: kwargs[name] for name in names})
 
     monkeypatch.setattr(cls, "forward", forward)
-    assert_match(train(model, ids, position_ids=positions), one_at_a_time(stock, ids))
+    models.assert_apart(models.model(ids, position_ids=positions, use_cache=False).logits, ids)
     handed.clear()
     with pytest.raises(ValueError, match="boundaries of a packed batch don't reach Lfm2ShortConv"):
-        model(ids, position_ids=positions)
+        models.model(ids, position_ids=positions)
 
 
-def compiled(model, **options):
-    torch.compiler.reset()
-    model.compile(backend="aot_eager" if options else "eager", **options)
-    return model
-
-
-@pytest.mark.parametrize(
-    "names", [["position_ids"], ["position_ids", "seq_idx", "cu_seq_lens_q"]], ids=str
-)
+@pytest.mark.parametrize("names", ["position_ids", "position_ids seq_idx cu_seq_lens_q"])
 def test_a_model_without_a_scan_compiles_whole(names, pair, ids, marks):
-    stock, model = pair("lfm2")
-    got = train(compiled(model, fullgraph=True), ids, **{name: marks[name] for name in names})
-    assert_match(got, one_at_a_time(stock, ids))
+    models, keywords = pair("lfm2"), {name: marks[name] for name in names.split()}
+    models.model.compile(backend="aot_eager", fullgraph=True)
+    models.assert_apart(models.model(ids, **keywords, use_cache=False).logits, ids)
 
 
 @pytest.mark.parametrize("name", ["lfm2", "mamba2"])
 def test_a_compiled_model_with_default_settings(name, pair, ids, positions):
-    stock, model = pair(name)
-    logits = compiled(model)(ids, position_ids=positions).logits
-    assert_match(logits_and_gradients(model, logits), one_at_a_time(stock, ids))
+    (models := pair(name)).model.compile(backend="eager")
+    models.assert_apart(models.model(ids, position_ids=positions).logits, ids)
 
 
 def test_a_whole_graph_that_would_regroup(pair, ids, positions, device):
-    (stock, model), steps = pair("mamba2"), torch.ones_like(ids).cumsum(1)
-    assert_match(train(compiled(model, fullgraph=True), ids, position_ids=steps), train(stock, ids))
+    (models := pair("mamba2")).model.compile(backend="aot_eager", fullgraph=True)
+    models.assert_same(train, ids, position_ids=torch.ones_like(ids).cumsum(1))
     if device == "cpu":  # An assert would stop a GPU for good.
         with pytest.raises(RuntimeError, match="compile without fullgraph=True"):
-            train(model, ids, position_ids=positions)
+            train(models.model, ids, position_ids=positions)
+
+
+def run_rank(rank, store, build):
+    model, ids, lengths = new_model("jamba"), tokens("cpu", 12), [[8, 3, 1], [12]]
+    want = one_at_a_time(model, ids, lengths[0] + lengths[1])
+    kernels.get_local_kernel(build).use_in(model)
+
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    mesh = torch.distributed.init_device_mesh("cpu", (2,))
+    # A block's projection is a unit of its own, so an extra call on one rank would be unmatched.
+    for name, module in reversed(list(model.named_modules())):
+        if name.endswith("in_proj") or isinstance(module, transformers.GradientCheckpointingLayer):
+            fully_shard(module, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+
+    positions = marks_for(lengths[rank], "cpu")["position_ids"]
+    logits = model(ids[rank, None], position_ids=positions).logits
+    (2 * logits.sin().sum()).backward()  # FSDP takes the mean over the ranks.
+    got = {name: each.grad.full_tensor() for name, each in model.named_parameters()}
+    assert_match(got | {"logits": logits}, want | {"logits": want["logits"][rank, None]})
+    torch.distributed.destroy_process_group()
+
+
+def test_fsdp2_on_ranks_with_different_numbers_of_samples(kernel, tmp_path):
+    torch.multiprocessing.spawn(run_rank, (tmp_path / "store", Path(kernel.__path__[0])), nprocs=2)

@@ -18,10 +18,8 @@ from model_runs import (
     NEW_TOKENS,
     Repository,
     assert_match,
-    compile_forward,
     generate,
     logits_and_gradients,
-    marks_for,
     one_at_a_time,
     tokens,
     train,
@@ -29,21 +27,10 @@ from model_runs import (
     with_layers,
 )
 from tiny_models import new_model, tiny_model
-from torch.utils._python_dispatch import TorchDispatchMode
 
 pytestmark = pytest.mark.usefixtures("nothing_else_installed")
 
 gated_and_not = pytest.mark.parametrize("name", ["lfm2", "qwen3_5"])
-
-
-class Ops(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = set()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.names.add(func.overloadpacket.__name__)
-        return func(*args, **kwargs or {})
 
 
 def test_returns_what_it_replaced_and_the_same_again(kernel, device):
@@ -64,9 +51,14 @@ def test_returns_what_it_replaced_and_the_same_again(kernel, device):
         assert len(model.model.layers[0]._forward_pre_hooks) == 1
 
 
-def test_a_name_is_no_model(kernel):
+def test_what_it_refuses(kernel, device, monkeypatch):
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got str"):
         kernel.use_in("LiquidAI/LFM2-350M")
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.24.1")
+    for name in ("lfm2", "zaya"):
+        with pytest.raises(ValueError, match=r"needs transformers 5\.25 or later, got 5\.24\.1"):
+            kernel.use_in(tiny_model(name, device))
+    assert kernel.use_in(tiny_model("wav2vec2_bert", device))  # It takes no tokens.
 
 
 def test_a_saved_model_loads_as_a_stock_one(pair, device, calls, tmp_path):
@@ -87,12 +79,8 @@ def test_other_hub_kernels_stay_through_train_and_eval(name, kernel, device, cal
             return type(self).forward(self, hidden_states)
 
     model = tiny_model(name, device)
-    layer_name = (
-        model.model.layers[0]
-        .get_submodule("ffn_norm" if name == "lfm2" else "input_layernorm")
-        .kernel_layer_name
-    )
-    mapping = {layer_name: {device: Repository(Norm)}}
+    norm = getattr(model.model.layers[0], "ffn_norm" if name == "lfm2" else "input_layernorm")
+    mapping = {norm.kernel_layer_name: {device: Repository(Norm)}}
     model.kernel_config = transformers.KernelConfig(mapping, inherit_mapping=False)
     model.set_use_kernels(True)
     kernel.use_in(model)
@@ -103,9 +91,7 @@ def test_other_hub_kernels_stay_through_train_and_eval(name, kernel, device, cal
 
 
 @gated_and_not
-def test_it_comes_before_the_default_hub_convolution(
-    name, kernel, device, calls, monkeypatch, tmp_path
-):
+def test_it_comes_before_a_hub_convolution(name, kernel, device, calls, monkeypatch, tmp_path):
     """`from_pretrained` kernelizes by default, and again at each `train()` and `eval()`."""
     hub_calls = []
 
@@ -155,15 +141,6 @@ def test_a_copy_keeps_a_later_subclass(pair):
     assert type(copy.deepcopy(block)) is type(block)
 
 
-@pytest.mark.parametrize(("name", "run"), [("lfm2", generate), ("qwen3_5", train)])
-def test_compiled(name, run, pair, device, calls):
-    (stock, model), ids = pair(name), tokens(device, length=5)
-    traced = compile_forward(model, "aot_eager" if name == "lfm2" else "eager")
-    assert_match(run(model, ids), run(stock, ids))
-    assert any("conv" in op and "conv1d" not in op for op in traced)
-    assert calls.total() == (2 if run is train else NEW_TOKENS)
-
-
 @pytest.mark.parametrize("name", ["lfm2", "lfm2_moe", "lfm3"])
 def test_lfm_blocks_are_fused(name, pair, kernel, device, monkeypatch):
     fusions = []
@@ -192,9 +169,9 @@ def test_a_second_turn_joins_nothing_and_stays_channel_last(kernel, device):
     cache = transformers.DynamicCache(config=tiny_model("lfm2", device).config)
     for _ in range(2):
         x = torch.randn(2, 16, 8, device=device).mT.requires_grad_()
-        with Ops() as ops:
+        with torch.profiler.profile() as profile:
             out = kernel.layers.causal_conv1d_forward()(conv1d, x, cache, 0)
-        assert "cat" not in ops.names
+        assert "aten::cat" not in {event.name for event in profile.events()}
         assert out.mT.is_contiguous() and out._base is None
         assert torch.autograd.grad(out, x, torch.ones_like(out))[0].mT.is_contiguous()
 
@@ -204,14 +181,12 @@ def test_gradients_cross_turns(compiled, lengths, pair, device):
     def run(model):
         cache, ids = transformers.DynamicCache(config=model.config), tokens(device)
         block, x = model.model.layers[0].conv, model.model.embed_tokens(ids)
-        if compiled and model is not stock:
-            torch.compiler.reset()
+        if compiled and model is models.model:
             block = torch.compile(block, fullgraph=True, backend="aot_eager")
         out = torch.cat([block(part, cache=cache) for part in x.split(lengths, 1)], 1)
         return logits_and_gradients(model, out)
 
-    stock, model = pair("lfm2")
-    assert_match(run(model), run(stock))
+    (models := pair("lfm2")).assert_same(run)
 
 
 @gated_and_not
@@ -225,18 +200,15 @@ def test_a_cache_that_records_its_past(name, pair, device):
             cache.crop(-rejected)
         return results
 
-    stock, model = pair(name)
-    assert_match(run(model), run(stock))
+    pair(name).assert_same(run)
 
 
 @pytest.mark.parametrize("options", [{"num_beams": 2}, {"cache_implementation": "static"}], ids=str)
 @gated_and_not
 def test_generation_from_a_padded_batch(name, options, pair, device):
-    (stock, model), ids = pair(name), tokens(device)
-    mask = torch.ones_like(ids)
+    mask = torch.ones_like(ids := tokens(device))
     mask[1, :9] = 0
-    options = options | {"attention_mask": mask, "disable_compile": True}
-    assert_match(generate(model, ids, **options), generate(stock, ids, **options))
+    pair(name).assert_same(generate, ids, attention_mask=mask, disable_compile=True, **options)
 
 
 def test_assisted_generation(pair, device, calls):
@@ -250,10 +222,7 @@ def test_a_cache_continues_into_the_first_packed_sequence(keyword, kernel, devic
     conv1d = torch.nn.Conv1d(1, 1, 3, bias=False, device=device)
     conv1d.weight.data = torch.tensor([[[100.0, 10, 1]]], device=device)
     cache = transformers.DynamicCache(config=tiny_model("lfm2", device).config)
-    layer, x = (
-        kernel.layers.causal_conv1d_forward(),
-        torch.arange(1.0, 6, device=device)[None, None],
-    )
+    layer, x = kernel.layers.causal_conv1d_forward(), torch.arange(1.0, 6).to(device)[None, None]
     boundaries = [[0, 0, 1, 1, 1]] if keyword == "seq_idx" else [0, 2, 5]
     layer(conv1d, x, cache, 0)
     out = layer(conv1d, x, cache, 0, **{keyword: torch.tensor(boundaries, device=device)})
@@ -262,36 +231,34 @@ def test_a_cache_continues_into_the_first_packed_sequence(keyword, kernel, devic
 
 @pytest.mark.parametrize("name", ["lfm2", "qwen3_5", "mamba", "jamba"])
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
-def test_a_copy_uses_the_kernel_and_its_own_weights(name, duplicate, pair, device, calls):
-    (stock, model), ids = pair(name), tokens(device, sum(LENGTHS), rows=1)
+def test_a_copy_uses_the_kernel_and_its_own_weights(name, duplicate, pair, ids, positions, calls):
+    stock, model = pair(name)
     twin, want = duplicate(model), one_at_a_time(stock, ids)
     for parameter in model.parameters():
         torch.nn.init.zeros_(parameter)
     assert not calls
-    assert_match(train(twin, ids, position_ids=marks_for(LENGTHS, device)["position_ids"]), want)
+    assert_match(train(twin, ids, position_ids=positions), want)
     assert calls["forward"] == calls["backward"] > 0
 
 
-def test_a_new_hook_on_an_unpickled_model(pair, device, monkeypatch):
-    (stock, model), ids, seen = pair("mamba"), tokens(device, sum(LENGTHS), rows=1), []
+def test_a_new_hook_on_an_unpickled_model(pair, ids, positions, monkeypatch):
+    (stock, model), seen = pair("mamba"), []
     (ours,) = model.backbone.layers[0]._forward_pre_hooks
     monkeypatch.setattr(torch.utils.hooks.RemovableHandle, "next_id", ours)  # As in a new process.
     model = pickle.loads(pickle.dumps(model))
     model.backbone.layers[0].register_forward_pre_hook(lambda layer, args: seen.append(None))
-    got = train(model, ids, position_ids=marks_for(LENGTHS, device)["position_ids"])
-    assert_match(got, one_at_a_time(stock, ids))
+    assert_match(train(model, ids, position_ids=positions), one_at_a_time(stock, ids))
     assert len(seen) == 1 and len(model.backbone.layers[0]._forward_pre_hooks) == 2
 
 
 @pytest.mark.parametrize("name", ["lfm2", "mamba"])
 @torch.no_grad()
-def test_offloaded_weights(name, kernel, device, calls):
-    model, ids = tiny_model(name, device).eval(), tokens(device, sum(LENGTHS), rows=1)
+def test_offloaded_weights(name, kernel, ids, marks, device, calls):
+    model = tiny_model(name, device).eval()
     want = torch.cat([model(sample).logits for sample in ids.split(LENGTHS, 1)], 1)
     accelerate.cpu_offload(model, execution_device=torch.device(device))
     kernel.use_in(model)
-    got = model(ids, seq_idx=marks_for(LENGTHS, device)["seq_idx"]).logits
-    assert_match({"logits": got}, {"logits": want})
+    assert_match(model(ids, seq_idx=marks["seq_idx"]).logits, want)
     assert calls["forward"]
 
 
@@ -304,7 +271,7 @@ def test_offloaded_weights(name, kernel, device, calls):
         ("apply_mask_to_padding_states", "return hidden_states", "return 2 * hidden_states", False),
     ],
 )
-def test_a_later_lfm_block(name, old, new, is_fused, kernel, device, monkeypatch, tmp_path):
+def test_a_later_lfm_block(name, old, new, is_fused, kernel, pair, device, monkeypatch, tmp_path):
     file, path = transformers.models.lfm2.modeling_lfm2, tmp_path / "later.py"
     source = inspect.getsource(getattr(file, name))
     assert old in source
@@ -313,24 +280,19 @@ def test_a_later_lfm_block(name, old, new, is_fused, kernel, device, monkeypatch
     monkeypatch.setattr(file, "Lfm2ShortConv", block_class)
     monkeypatch.setattr(file, name, None)
     exec(compile(path.read_text(), path, "exec"), vars(file))
-    stock = new_model("lfm2").to(device)
-    model = copy.deepcopy(stock)
     with contextlib.nullcontext() if is_fused else pytest.warns(RuntimeWarning, match="unfused"):
-        (replaced,) = kernel.use_in(model).values()
+        models = pair(new_model("lfm2"))
+    (replaced,) = kernel.use_in(models.model).values()
     assert replaced == ("Lfm2ShortConv.forward" if is_fused else "causal_conv1d_forward",)
-    assert_match(train(model, tokens(device)), train(stock, tokens(device)))
+    models.assert_same(train, tokens(device))
 
 
 @gated_and_not
 @pytest.mark.parametrize("is_patched_first", [False, True])
-def test_a_trainers_patch_of_the_block_runs(
-    name, is_patched_first, kernel, device, calls, monkeypatch
-):
-    model, ids, shapes = tiny_model(name, device), tokens(device, sum(LENGTHS), rows=1), []
+def test_a_trainers_patch_runs(name, is_patched_first, kernel, ids, positions, calls, monkeypatch):
+    model, shapes = tiny_model(name, ids.device), []
     want = one_at_a_time(model, ids)
-    cls = next(
-        type(m) for m in model.modules() if "causal_conv1d_fn" in vars(m).get("_kernel_funcs", ())
-    )
+    cls = type(getattr(model.model.layers[0], "conv" if name == "lfm2" else "linear_attn"))
     stock_forward = cls.forward
 
     @functools.wraps(stock_forward)
@@ -341,24 +303,23 @@ def test_a_trainers_patch_of_the_block_runs(
     steps = [lambda: kernel.use_in(model), lambda: monkeypatch.setattr(cls, "forward", forward)]
     for step in steps[:: -1 if is_patched_first else 1]:
         step()
-    assert_match(train(model, ids, position_ids=marks_for(LENGTHS, device)["position_ids"]), want)
+    assert_match(train(model, ids, position_ids=positions), want)
     assert calls["forward"] == len(shapes) > 0
 
 
-def test_a_block_that_a_hub_kernel_replaces(kernel, device, calls):
+def test_a_block_that_a_hub_kernel_replaces(kernel, ids, marks, device, calls):
     """As Qwen3.5's is on GB10 and Strix Halo."""
 
     class Whole(torch.nn.Module):
         def forward(self, hidden_states, cache=None, attention_mask=None, **kwargs):
             return hidden_states
 
-    model, ids = tiny_model("qwen3_5", device), tokens(device, sum(LENGTHS), rows=1)
-    with_layers(model, device, Qwen3_5GatedDeltaNet=Whole)
+    model = with_layers(tiny_model("qwen3_5", device), device, Qwen3_5GatedDeltaNet=Whole)
     want = train(model, ids)
     assert kernel.use_in(model) == {}
     assert_match(train(model, ids, position_ids=torch.arange(sum(LENGTHS))[None].to(device)), want)
     with pytest.raises(ValueError, match=r"replaces whole blocks .* pass use_kernels=False"):
-        model(ids, **marks_for(LENGTHS, device))
+        model(ids, **marks)
     assert not calls
 
 
@@ -378,7 +339,5 @@ def test_an_adapter_on_the_filter(name, conv, pair, device, calls):
     assert calls == {"forward": 1, "backward": 1}
 
 
-def test_an_old_transformers_is_refused(kernel, device, monkeypatch):
-    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.24.1")
-    with pytest.raises(ValueError, match=r"needs transformers 5\.25 or later, got 5\.24\.1"):
-        kernel.use_in(tiny_model("lfm2", device))
+def test_the_pickles_of_each_release_load_and_give_the_same_results(check_released):
+    check_released("models.pt", "pickles.py", "models")

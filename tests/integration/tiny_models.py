@@ -20,38 +20,34 @@ def _search(pattern):
 EVERY_MODEL = _search(rb"causal_conv1d_(forward|fn)\(")
 GROUPED = set(_search(rb"Conv1d\((?:[^()]|\([^()]*\))*groups=")) - set(EVERY_MODEL)
 
+
+def _by_name(names_by_value):
+    return {name: value for value, names in names_by_value.items() for name in names.split()}
+
+
 # A model takes those that its configuration has.
-SETTINGS = {
-    "initializer_range": 0.2,
-    "use_associative_scan": False,
-    "router_aux_loss_coef": 0.0,
-    "vocab_size": 96,
-    "unpadded_vocab_size": 96,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-} | {
-    name: size
-    for size, names in {
-        1: "n_group topk_group n_groups first_k_dense_replace num_dense_layers",
-        2: """num_hidden_layers num_attention_heads num_key_value_heads swa_num_attention_heads
-            swa_num_key_value_heads linear_num_heads linear_num_key_heads linear_num_value_heads
-            num_experts num_local_experts n_routed_experts num_experts_per_tok hc_count hc_mult
-            conf_num_hidden_layers speech_encoder_layers num_layers num_blocks""",
-        4: "num_heads mamba_n_heads mamba_num_heads",
-        8: """state_size ssm_state_size mamba_d_state chunk_size mamba_chunk_size hc_lowrank
-            linear_head_dim linear_key_head_dim linear_value_head_dim context_size decoder_dim
-            subsampling_conv_channels nemo_conv_channels""",
-        16: """head_dim swa_head_dim mamba_head_dim v_head_dim qk_nope_head_dim index_head_dim
-            indexer_head_dim kv_lora_rank q_lora_rank moe_intermediate_size
-            shared_intermediate_size shared_expert_intermediate_size
-            num_mel_bins input_feat_size input_dim input_size feature_projection_input_dim""",
-        24: "index_n_heads indexer_n_heads",  # With few, a top-k has ties, which look like leaks.
-        32: """hidden_size intermediate_size hidden_dim ext_pw_out_channel
-            depthwise_separable_out_channel speech_encoder_intermediate_size""",
-    }.items()
-    for name in names.split()
+SIZES = {
+    0: "pad_token_id",
+    1: "bos_token_id n_group topk_group n_groups first_k_dense_replace num_dense_layers",
+    2: """eos_token_id num_hidden_layers num_attention_heads num_key_value_heads num_layers
+        num_blocks swa_num_attention_heads swa_num_key_value_heads linear_num_heads hc_count hc_mult
+        linear_num_key_heads linear_num_value_heads num_experts num_local_experts n_routed_experts
+        num_experts_per_tok conf_num_hidden_layers speech_encoder_layers""",
+    4: "num_heads mamba_n_heads mamba_num_heads",
+    8: """state_size ssm_state_size mamba_d_state chunk_size mamba_chunk_size hc_lowrank
+        linear_head_dim linear_key_head_dim linear_value_head_dim context_size decoder_dim
+        subsampling_conv_channels nemo_conv_channels""",
+    16: """head_dim swa_head_dim mamba_head_dim v_head_dim qk_nope_head_dim index_head_dim
+        indexer_head_dim kv_lora_rank q_lora_rank moe_intermediate_size shared_intermediate_size
+        shared_expert_intermediate_size num_mel_bins input_feat_size input_dim input_size
+        feature_projection_input_dim""",
+    24: "index_n_heads indexer_n_heads",  # With few, a top-k has ties, which look like leaks.
+    32: """hidden_size intermediate_size hidden_dim ext_pw_out_channel
+        depthwise_separable_out_channel speech_encoder_intermediate_size""",
+    96: "vocab_size unpadded_vocab_size vocab_size_per_layer_input",
 }
+SETTINGS = {"initializer_range": 0.2, "use_associative_scan": False, "router_aux_loss_coef": 0.0}
+SETTINGS |= _by_name(SIZES)
 
 ONE_LAYER = {"num_hidden_layers": 1}
 LFM = {"layer_types": ["conv", "full_attention"]}
@@ -95,52 +91,35 @@ OWN_SETTINGS = {
 
 
 # Each multimodal model, and the model that it holds for text.
-MULTIMODAL = {
-    name: name
-    for name in [
-        "inkling",
-        "inkling2",
-        "inkling2_loop",
-        "qwen3_5",
-        "qwen3_5_moe",
-        "qwen4",
-        "qwen4_exp",
-        "qwen4_moe",
-    ]
-} | {"lfm2_vl": "lfm2", "lfm3_vl": "lfm3", "nemotron_h_omni": "nemotron_h"}
+_OWN_TEXT = "inkling inkling2 inkling2_loop qwen3_5 qwen3_5_moe qwen4 qwen4_exp qwen4_moe"
+MULTIMODAL = {name: name for name in _OWN_TEXT.split()}
+MULTIMODAL |= {"lfm2_vl": "lfm2", "lfm3_vl": "lfm3", "nemotron_h_omni": "nemotron_h"}
 MULTIMODAL |= dict.fromkeys(["minicpm_ocr", "minicpmv4_6", "minicpmv4_7"], "qwen3_5")
 IMAGE_TOKEN = 95
 
 # For the towers of a multimodal model, and what joins them to the text.
-TOWER = {"image_token_id": IMAGE_TOKEN, "insert_layer_id": 0} | {
-    name: size
-    for size, names in {
-        1: "depth num_hidden_layers num_heads num_attention_heads num_key_value_heads",
-        2: "patch_size video_temporal_patch_size",
-        16: """hidden_size intermediate_size projection_intermediate_size projector_hidden_size
-            vision_hidden_size image_size max_img_size num_patches num_position_embeddings""",
-        32: "out_hidden_size text_hidden_size",
-    }.items()
-    for name in names.split()
+TOWER_SIZES = {
+    1: "depth num_hidden_layers num_heads num_attention_heads num_key_value_heads",
+    2: "patch_size video_temporal_patch_size",
+    16: """hidden_size intermediate_size projection_intermediate_size projector_hidden_size
+        vision_hidden_size image_size max_img_size num_patches num_position_embeddings""",
+    32: "out_hidden_size text_hidden_size",
 }
+TOWER = _by_name(TOWER_SIZES) | {"image_token_id": IMAGE_TOKEN, "insert_layer_id": 0}
 
-# The models that call a causal depthwise nn.Conv1d: the tested class, and its input's shape.
-DIRECT = {
-    "fun_asr_nano": ("Encoder", (2, 9, 112)),
-    "gemma3n": ("AudioEncoder", (2, 40, 16)),
-    "gemma4": ("AudioModel", (2, 40, 16)),
-    "granite_speech": ("CTCEncoder", (2, 16, 16)),
-    "granite_speech_plus": ("CTCEncoder", (2, 16, 16)),
-    "muse_spark": ("AudioModel", (2, 24)),
-    "nemotron_asr_streaming": ("Encoder", (2, 40, 16)),
-    "phi4_multimodal": ("AudioModel", (2, 40, 16)),
-    "qwen3_omni_moe": ("Code2Wav", None),
-    "recurrent_gemma": ("ForCausalLM", None),
-    "seamless_m4t_v2": ("SpeechEncoder", (2, 40, 16)),
-    "vibevoice_acoustic_tokenizer": ("EncoderModel", (2, 1, 24)),
-    "wav2vec2_bert": ("BertModel", (2, 40, 16)),
-    "zaya": ("ForCausalLM", None),
+# The models that call a causal depthwise nn.Conv1d, by how the name of the tested class ends.
+DIRECT_CLASSES = {
+    "Encoder": "fun_asr_nano nemotron_asr_streaming",
+    "AudioEncoder": "gemma3n",
+    "AudioModel": "gemma4 muse_spark phi4_multimodal",
+    "CTCEncoder": "granite_speech granite_speech_plus",
+    "Code2Wav": "qwen3_omni_moe",
+    "ForCausalLM": "recurrent_gemma zaya",
+    "SpeechEncoder": "seamless_m4t_v2",
+    "EncoderModel": "vibevoice_acoustic_tokenizer",
+    "BertModel": "wav2vec2_bert",
 }
+DIRECT = _by_name(DIRECT_CLASSES)
 
 
 def config_of(cls, common=SETTINGS, **settings):
@@ -168,7 +147,7 @@ def new_model(name, **settings):
     folder = name.removeprefix("multimodal ")
     text = folder if folder == name else MULTIMODAL[folder]
     kinds = ("ForCausalLM", "ForConditionalGeneration", "DecoderModel")
-    cls = _model_class(text, DIRECT[text][:1] if text in DIRECT else kinds)
+    cls = _model_class(text, [DIRECT[text]] if text in DIRECT else kinds)
     own = OWN_SETTINGS.get(text, {} if text in DIRECT else HYBRID)
     settings = own | {"experts_implementation": "batched_mm"} | settings
     config_class = cls.config_class.sub_configs.get("text_config", cls.config_class)
@@ -192,5 +171,5 @@ def new_model(name, **settings):
 _built = functools.cache(new_model)
 
 
-def tiny_model(name, device):
-    return copy.deepcopy(_built(name)).to(device)
+def tiny_model(name, device, **settings):
+    return copy.deepcopy(_built(name, **settings)).to(device)
