@@ -1,6 +1,6 @@
 """Checks the installed `causal_conv1d` against what a release's pip package pickled.
 
-    python pickles.py modules                # each `CausalConv1d`
+    python pickles.py modules                # each `CausalConv1d`, and an `nn.Conv1d`
     python pickles.py models                 # transformers' models after `use_in`
     python pickles.py modules --save COMMIT  # at a new release, under the oldest supported torch
 
@@ -24,6 +24,8 @@ def modules():
         x = torch.randn(2, 6, 24 if fuse == package.Gated() else 8)
         yield conv, {"x": x, "state": conv.new_state(2).normal_()}
     yield package.CausalConv1d(8, bias=False), {"x": torch.randn(6, 8)}
+    package.use_in(conv := torch.nn.Conv1d(8, 8, 3, groups=8))
+    yield conv, {"input": torch.randn(2, 8, 6)}
 
 
 def models():

@@ -61,7 +61,7 @@ class CausalConv1d(nn.Conv1d):
     def new_state(self, batch: int) -> Tensor:
         """The zero state of `batch` sequences, with the device and dtype of the weight."""
         check_range("batch", batch, 0)  # Its result would freeze a traced size.
-        shape = (batch, self.channels, self.padding[0])
+        shape: Any = (batch, self.channels, self.padding[0])
         like_weight: dict[str, Any] = {"device": self.weight.device, "dtype": self.weight.dtype}
         return torch.empty_permuted(shape, (0, 2, 1), **like_weight).zero_()
 
