@@ -8,10 +8,11 @@ from __future__ import annotations
 import argparse
 import random
 import re
+import struct
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,7 +32,7 @@ CARDS = {
     "10.0": ("capability=100 sm_count=148 bytes_per_sm_cycle=30", 0x360, 0x380),
 }
 # The benchmarks' calls, as the arguments of sass/calls.cu.
-ROWS = {
+ROWS: dict[str, tuple[Any, ...]] = {
     "qwen3-next": (4, 8192, 4096, 4, 1, "bias", "silu"),
     "packed-16k": (1, 8192, 16384, 4, 24, "bias", "silu", "seq_idx"),
     "packed-16k, cu_seqlens": (1, 8192, 16384, 4, 24, "bias", "silu", "cu_seqlens"),
@@ -93,7 +94,7 @@ def count(row: str, arch: str, launch: Launch, listing: str) -> dict[tuple[int, 
     cuts = sorted(random.Random(0).sample(range(1, length), sequences - 1))
     ids = np.searchsorted(cuts, np.arange(length), side="right")
     _, sizes_at, argument_at = CARDS[arch]
-    constants = bytes(sizes_at) + np.int32([THREADS, 1, 1, launch.blocks, 1, 1]).tobytes()
+    constants = bytes(sizes_at) + struct.pack("6i", THREADS, 1, 1, launch.blocks, 1, 1)
     # Neighbouring blocks have neighbouring channels, so the sample takes each place in turn.
     places = np.arange(SAMPLED_BLOCKS)
     blocks = (2 * places + 1) * launch.blocks // (2 * SAMPLED_BLOCKS)

@@ -183,8 +183,8 @@ class Warps:
         elif name == "SHF":
             most = 64 if has("U64") or has("S64") else 32
             kind = np.int64 if has("S32") or has("S64") else np.uint64
-            both, bits = kind(c << 32 | a), kind(b % most if has("W") else np.minimum(b, most))
-            value = np.int64(both << bits if has("L") else both >> bits) >> 32 * has("HI")
+            both, shift = kind(c << 32 | a), kind(b % most if has("W") else np.minimum(b, most))
+            value = np.int64(both << shift if has("L") else both >> shift) >> 32 * has("HI")
         elif name in ("LOP3", "PLOP3"):
             value = look_up(int(d), a, b, c)
             flags = [value != 0] if name == "LOP3" else [value & 1]
