@@ -17,14 +17,6 @@ def _triton_version() -> str:
     return importlib.metadata.version(names[0]) if names else "not installed"
 
 
-def _devices() -> list[torch.device]:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None:
-        return [torch.device("cpu")]
-    indices = range(torch.accelerator.device_count())
-    return [torch.device("cpu"), *(torch.device(accelerator.type, index) for index in indices)]
-
-
 def _describe(device: torch.device) -> str:
     if device.type == "cuda":
         architecture = _backends.libraries.architecture_of(device)
@@ -58,7 +50,8 @@ def main() -> int:
     python = platform.python_version()
     print(f"Python {python}, torch {torch.__version__}, Triton {_triton_version()}")
     failures = 0
-    for device in _devices():
+    count = torch.accelerator.device_count() if torch.accelerator.is_available() else 0
+    for device in map(torch.device, ["cpu", *range(count)]):
         backend, reasons = _backends.choose(device)
         print(f"{_describe(device)}: {backend.name} backend")
         for reason in reasons:

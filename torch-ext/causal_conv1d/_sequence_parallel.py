@@ -172,5 +172,4 @@ class _ConvAcrossRanks(torch.autograd.Function):
         begin = max(length - history, 0)
         tail = halo.gradients(conv, dout, begin, length).dx[..., history:]
         dx[..., begin:] = tail + _return_gradient(head.dx[..., :history], length, ctx.group)
-        by_name = {"x": dx, "weight": dweight, "bias": dbias}
-        return None, *(by_name.get(name) for name in Conv._fields)
+        return None, dx, dweight, dbias, *(None for _ in Conv._fields[3:])

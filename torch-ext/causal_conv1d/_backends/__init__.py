@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Literal
 
 import torch
@@ -36,8 +36,7 @@ def choose(device: torch.device) -> tuple[Backend, list[str]]:
         if _forced:
             return _load_triton(device) if _forced[-1] == "triton" else native.PYTORCH, []
         reasons: list[str] = []
-        loaders: list[Callable[[torch.device], Backend]] = [native.NativeBackend]
-        for load in [*loaders, _load_triton] if device.type == "cuda" else loaders:
+        for load in (native.NativeBackend, _load_triton)[: 2 if device.type == "cuda" else 1]:
             try:
                 return load(device), reasons
             except Unavailable as reason:

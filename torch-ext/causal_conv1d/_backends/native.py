@@ -9,7 +9,6 @@ from torch import Tensor
 
 from .._core.calls import Conv, Update, VarlenStates
 from .._core.kinds import KINDS, check
-from .._core.modes import entry_point
 from .._core.slow import warn_float64
 from . import libraries, pytorch
 from .interface import Backend, PythonBackend
@@ -59,7 +58,7 @@ def _bare_op(namespace: str, name: str) -> Callable[..., Any]:
         op.library = torch.library.Library(namespace, "IMPL")
         # Skips torch's wrapper for a missing autograd kernel, which costs time on every call.
         op.library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    return entry_point(op)
+    return getattr(op, "_op", op)  # The C++ function under the op's two layers of Python.
 
 
 def _after_refusal(call: Any, error: type[Exception], message: str) -> list[Tensor]:

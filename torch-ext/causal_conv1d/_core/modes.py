@@ -191,8 +191,3 @@ def is_sealed_view(tensor: Tensor) -> bool:
     if is_dynamo_compiling() or tensor._base is None or _creation_meta is None:
         return False
     return _creation_meta(tensor).name != "DEFAULT"
-
-
-def entry_point(op: Any) -> Any:
-    """The C++ function that lies under an op's two layers of Python."""
-    return getattr(op, "_op", op)

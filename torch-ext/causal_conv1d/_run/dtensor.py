@@ -64,9 +64,8 @@ def on_shards(path: Callable[[Conv], list[Tensor]], conv: Conv) -> list[Tensor]:
     for shard in states:
         sequences = x.shape[0] if conv.cu_seqlens is None else shard.shape[0]
         channels, columns = x.shape[1], shard.shape[2]
-        results.append(
-            joined(shard, (sequences, channels, columns), (columns * channels, 1, channels))
-        )
+        shape = sequences, channels, columns
+        results.append(joined(shard, shape, (columns * channels, 1, channels)))
     return results
 
 
@@ -74,10 +73,8 @@ def _cut_axis(placement: Any, conv: Conv) -> int | None:
     """The axis of `x` that one dimension of the mesh cuts. A partial sum is completed first."""
     if placement.is_replicate() or placement.is_partial():
         return None
-    if placement.is_shard(1):
-        return 1
-    if placement.is_shard(0) and conv.cu_seqlens is None:
-        return 0
+    if placement.is_shard(1) or (placement.is_shard(0) and conv.cu_seqlens is None):
+        return placement.dim
     raise ValueError(
         "x must be sharded over its channels or, without cu_seqlens, its batch, "
         f"got {placement!r}. To split sequences across ranks, call causal_conv1d_sequence_parallel."

@@ -54,7 +54,7 @@ class Backbone:
         if not call.has("attention_mask") and call.needs_no_host():
             # The check comes afterwards, so that a GPU doesn't stand idle while the host makes it.
             starts = marks.trusted(given, tokens)
-            out = self._run(model, call.packed(starts, given.get("cu_seq_lens_q")))
+            out = self._run(model, call.packed(starts))
             if marks.agree(given, tokens, starts):
                 return out
         return self._run(model, call.on_host())
@@ -130,8 +130,8 @@ class _Call:
             needs.add("cu_seq_lens_q")
         return needs <= {"seq_idx"} or (None not in needs and all(map(self.has, FLASH_MARKS)))
 
-    def packed(self, starts: Tensor, offsets: Any, bounds: Any = None) -> dict[str, Any]:
-        packing = Packing(starts, offsets, bounds)
+    def packed(self, starts: Tensor, bounds: Any = None) -> dict[str, Any]:
+        packing = Packing(starts, self.given.get("cu_seq_lens_q"), bounds)
         name = "attention_mask" if self.config.model_type in WITHOUT_KEYWORDS else KEYWORD
         return {**self.given, "use_cache": False, KEYWORD: packing, name: packing}
 
@@ -163,10 +163,8 @@ class _Call:
         if is_plain_mask:
             self.given["attention_mask"] = None  # Attention ignores position_ids beside any mask.
         if "position_ids" in self.backbone.parameters:
-            self.given["position_ids"] = marks.restarted(
-                self.given.get("position_ids"), found.starts
-            )
-        return self.packed(found.starts, offsets, bounds)
+            self.given["position_ids"] = marks.restarted(self.given, found.starts)
+        return self.packed(found.starts, bounds)
 
     def traced(self) -> dict[str, Any]:
         """Cuts on the device if it can. Else it breaks the graph, or asserts there is no cut."""
@@ -174,7 +172,7 @@ class _Call:
             starts = marks.trusted(self.given, self.tokens)
             self.is_right = marks.agree(self.given, self.tokens, starts)
             torch._assert_async(self.is_right, "the marks must agree, and " + _TREE)
-            return self.packed(starts, self.given.get("cu_seq_lens_q"))
+            return self.packed(starts)
         if not self.has_cache and torch.compiler.is_dynamo_compiling() and may_break_graph():
             return torch.compiler.disable(_Call.on_host)(self)
         found = marks.find(self.given, self.tokens, self.has_cache or self.makes_cache)

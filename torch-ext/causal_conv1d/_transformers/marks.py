@@ -119,14 +119,14 @@ def _read_mask(mask: Any, tokens: Tensor) -> tuple[Tensor, list[Tensor], Tensor]
     return real.expand_as(tokens), [(first * is_plain).expand_as(tokens)], is_plain
 
 
-def restarted(positions: Tensor | None, starts: Tensor) -> Tensor:
+def restarted(given: dict[str, Any], starts: Tensor) -> Tensor:
     """Position ids at which attention cuts exactly at `starts`: the given ones, if they do."""
     columns = torch.arange(starts.shape[1], device=starts.device)
     text = columns - (columns * starts).cummax(1)[0]
-    if positions is None:
+    if (positions := given.get("position_ids")) is None:
         return text
-    given = text_row(positions).to(text.device)
-    text = torch.where(((given.diff() != 1) == starts[:, 1:]).all(), given, text)
+    own = text_row(positions).to(text.device)
+    text = torch.where(((own.diff() != 1) == starts[:, 1:]).all(), own, text)
     if positions.dim() < 3 or len(positions) == 1:
         return text
     return torch.cat([text[None], positions[-3:].to(text.device).expand(3, *text.shape)])

@@ -26,8 +26,10 @@ def use_in(model: nn.Module) -> dict[str, tuple[str, ...]]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     modules: dict[str, Any] = dict(model.named_modules())
-    blocks = {name: each for name, module in modules.items() if (each := _function_of(module))}
-    convs = [name for name in modules if _is_called_directly(modules, name)]
+    listed = {name: each for name, module in modules.items() if (each := _function_of(module))}
+    blocks = {n: f for n, f in listed.items() if f == FUNCTIONS[2] or file_of(type(modules[n]), f)}
+    own = (name for name in modules if not listed.keys() & _around(name))  # Blocks call no Conv1d.
+    convs = [name for name in own if _conv1d.is_convertible(modules[name])]
     backbones = _backbones(modules, blocks, convs)
     if (blocks or backbones) and is_older_than(5, 25):  # The first with causal_conv1d_forward.
         version = sys.modules["transformers"].__version__
@@ -61,15 +63,7 @@ def use_in(model: nn.Module) -> dict[str, tuple[str, ...]]:
 
 def _function_of(module: nn.Module) -> str | None:
     """What a module convolves with, among the functions that it lists for `kernels`."""
-    name = next((n for n in FUNCTIONS if n in vars(module).get("_kernel_funcs", ())), None)
-    return name if name not in FUNCTIONS[:2] or file_of(type(module), name) else None
-
-
-def _is_called_directly(modules: dict[str, Any], name: str) -> bool:
-    """A block only reads the weight of its `nn.Conv1d`."""
-    listed = (vars(modules[outer]).get("_kernel_funcs", ()) for outer in _around(name))
-    is_causal = _conv1d.is_convertible(modules[name])
-    return is_causal and not any(each in FUNCTIONS for names in listed for each in names)
+    return next((n for n in FUNCTIONS if n in vars(module).get("_kernel_funcs", ())), None)
 
 
 def _around(name: str) -> list[str]:
