@@ -28,15 +28,16 @@ from .engines import vllm_module
 
 RUNS = int(os.environ.get("RUNS", 3))  # Each starts its engines anew.
 STEPS = {"decode 1": (1, 32), "decode 64": (64, 32), "prefill": (4, 2048)}  # prompts, and tokens
-LFM2_ATTENTION = 2, 5, 8, 10, 12, 14
+NEW_TOKENS = 4
 # Each model's class in transformers, and where it differs from that class's defaults.
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "LFM2-1.2B": ("Lfm2", {"hidden_size": 2048, "num_hidden_layers": 16}),
     "Mamba2-1.3B": ("Mamba2", {"hidden_size": 2048, "num_hidden_layers": 48}),
     "Qwen3.5-4B": ("Qwen3_5", {"hidden_size": 2560, "intermediate_size": 9216}),
 }
-MODELS["LFM2-1.2B"][1]["full_attn_idxs"] = LFM2_ATTENTION
+MODELS["LFM2-1.2B"][1].update(full_attn_idxs=[2, 5, 8, 10, 12, 14], conv_dim=2048, block_dim=2048)
 MODELS["Mamba2-1.3B"][1].update(num_heads=64, n_groups=1)
+MODELS["Qwen3.5-4B"][1].update(tie_word_embeddings=True, mamba_ssm_dtype="float32")
 # With these, vLLM needs neither FlashAttention nor FlashInfer, and little of the card's memory.
 PORTABLE_SETTINGS = {
     "dtype": "bfloat16",
@@ -57,11 +58,14 @@ def new_process() -> ProcessPoolExecutor:
 
 
 def graph_of(call: timing.Call) -> torch.cuda.CUDAGraph:
-    """The one that `call` replays most."""
+    """That of the decode steps in `call`. It must have held all the requests at once."""
     graphs = torch.cuda.CUDAGraph
     with mock.patch.object(graphs, "replay", autospec=True, side_effect=graphs.replay) as replay:
         call()
-    return Counter(each.args[0] for each in replay.call_args_list).most_common(1)[0][0]
+    ((graph, steps),) = Counter(each.args[0] for each in replay.call_args_list).most_common(1)
+    if steps != NEW_TOKENS - 1:
+        raise RuntimeError(f"{NEW_TOKENS} tokens took {steps} replays of the decode graph")
+    return graph
 
 
 @cache
@@ -72,7 +76,7 @@ def engine(model: str, build: Path | None) -> Any:
     config_class = getattr(import_module("transformers"), f"{name}ForCausalLM").config_class
     settings = PORTABLE_SETTINGS | {"load_format": "dummy", "enable_prefix_caching": False}
     settings |= {"max_num_seqs": 64, "max_model_len": 4096, "max_num_batched_tokens": 8192}
-    settings |= {"kv_cache_memory_bytes": 6 << 30, "cudagraph_capture_sizes": [1, 64]}
+    settings |= {"kv_cache_memory_bytes": 5 << 30, "cudagraph_capture_sizes": [1, 64]}
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         config_class(architectures=[f"{name}ForCausalLM"], **sizes).save_pretrained(folder)
@@ -90,7 +94,7 @@ def time_steps(model: str, build: Path | None) -> dict[str, float]:
     llm, times = engine(model, build), {}
     for step, (count, length) in STEPS.items():
         sampling = vllm_module("sampling_params").SamplingParams(
-            max_tokens=1 if step == "prefill" else 4, temperature=0, ignore_eos=True
+            max_tokens=1 if step == "prefill" else NEW_TOKENS, temperature=0, ignore_eos=True
         )
         prompts = [{"prompt_token_ids": [3 + index] * length} for index in range(count)]
         generate = partial(llm.generate, prompts, sampling, use_tqdm=False)

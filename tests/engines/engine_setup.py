@@ -2,8 +2,8 @@
 
 import os
 
-import huggingface_hub
 import torch
+from huggingface_hub import constants as hub
 
 
 def prepare():
@@ -17,8 +17,7 @@ def prepare():
         HF_HUB_DISABLE_TELEMETRY="1",
         GLOO_SOCKET_IFNAME="lo",
     )
-    hub = huggingface_hub.constants  # It has read its variables already.
-    hub.HF_HUB_OFFLINE = hub.HF_HUB_DISABLE_TELEMETRY = True
+    hub.HF_HUB_OFFLINE = hub.HF_HUB_DISABLE_TELEMETRY = True  # It has read its variables already.
     os.environ.update(CAUSAL_CONV1D_PLUGIN="1", VLLM_TRITON_FORCE_FIRST_CONFIG="1")
     if not torch.cuda.is_available():
         # vLLM keeps Triton on without a GPU only if none is meant to be visible.

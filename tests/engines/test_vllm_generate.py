@@ -31,17 +31,16 @@ VOCABULARY, TOP = 64, 20
 CHUNK, NEW_TOKENS = (256, 24) if ON_GPU else (16, 3)
 
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 128, "tie_word_embeddings": False}
-HYBRID = SIZES | {"num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 256}
+HYBRID = SIZES | {"num_hidden_layers": 3, "num_attention_heads": 2, "num_key_value_heads": 2}
+HYBRID |= {"intermediate_size": 256}
 MAMBA = {"n_groups": 1, "chunk_size": 16}
 CONFIGS = {
     "Mamba2": SIZES | MAMBA | {"num_hidden_layers": 1, "num_heads": 4, "state_size": 16},
-    "NemotronH": HYBRID | MAMBA | {"mamba_num_heads": 4, "ssm_state_size": 16},
-    "Lfm2": HYBRID | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
-    "Qwen3_5": HYBRID | {"num_hidden_layers": 3, "head_dim": 128},
+    "NemotronH": HYBRID | MAMBA | {"mamba_num_heads": 4, "hybrid_override_pattern": "M*M"},
+    "Lfm2": HYBRID | {"full_attn_idxs": [1], "conv_dim": 128, "block_dim": 128},
+    "Qwen3_5": HYBRID | {"full_attention_interval": 2, "linear_num_key_heads": 1},
 }
-CONFIGS["NemotronH"]["hybrid_override_pattern"] = "M*-M"
-CONFIGS["Qwen3_5"]["layer_types"] = ["linear_attention", "full_attention", "linear_attention"]
-CONFIGS["Qwen3_5"] |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+CONFIGS["Qwen3_5"]["linear_num_value_heads"] = 2
 NGRAMS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 
 
@@ -55,7 +54,7 @@ def tiny_model(name):
             weight.normal_(std=0.5)
         elif weight.dim() == 2:
             is_output = path.endswith(("out_proj.weight", "o_proj.weight"))
-            weight.normal_(std=1 if "embed" in path else (0.4 if is_output else 1) / 128**0.5)
+            weight.normal_(std=1 if "embed" in path else (0.2 if is_output else 1) / 128**0.5)
     return model.bfloat16().float()
 
 
@@ -170,7 +169,9 @@ ENGINES = [(name, mode) for name in CONFIGS for mode in ("prefix_caching", "draf
 @pytest.mark.parametrize(
     ("name", "mode"), [ENGINES[0], *(pytest.param(*e, marks=pytest.mark.gpu) for e in ENGINES[1:])]
 )
-def test_a_whole_engine_is_as_accurate_as_transformers(kernel, name, mode, tmp_path):
+def test_it_is_as_accurate_as_transformers(kernel, name, mode, tmp_path, monkeypatch):
+    for package in ("causal_conv1d", "fla", "mamba_ssm"):  # transformers would run their kernels
+        monkeypatch.setitem(sys.modules, package, None)
     model, has_drafts, has_control = tiny_model(name), mode == "drafts", (name, mode) == ENGINES[0]
     rounded = copy.deepcopy(model).bfloat16()
     rounded.save_pretrained(tmp_path)
