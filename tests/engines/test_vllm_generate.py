@@ -133,9 +133,7 @@ def run_engine(build, folder, has_drafts, has_control):
         text = torch.randint(VOCABULARY, (3 * CHUNK,), generator=torch.Generator().manual_seed(0))
         # A lost history shows only in a prompt that ends just past a chunk or a cached block.
         edges = [[text[: block + past].tolist()] for past in (2, 1, 3)]
-        mixed = [
-            part.tolist() for part in text.split([3, CHUNK // 2, CHUNK + 9, 3 * CHUNK // 2 - 12])
-        ]
+        mixed = [part.tolist() for part in text.tensor_split([3, CHUNK // 2, 2 * CHUNK - 5])]
         answers(llm, [[[1]]])  # keeps the plug-in's comparison out of the counts
         with counted(kernel) as counts:
             run = SimpleNamespace(answers=answers(llm, [*edges, mixed if ON_GPU else mixed[:2]]))

@@ -36,9 +36,7 @@ def register_vllm() -> None:
     """The entry point in `vllm.general_plugins`."""
     if not _should_register("vllm"):
         return
-    from causal_conv1d import engines
-
-    engine = _Engine("vllm", _by_path(_VLLM, engines.vllm))
+    engine = _Engine("vllm", {_VLLM: "vllm"})
     for path, hook in engine.hooks().items():
         original = engine.originals[path]
         _rebind(original, functools.update_wrapper(functools.partial(hook, original), original))
@@ -51,11 +49,9 @@ def register_sglang() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
     from sglang.srt.utils import is_cuda
 
-    from causal_conv1d import engines
-
-    adapters = _by_path(_SGLANG_TRITON, engines.sglang)
+    adapters = {_SGLANG_TRITON: "sglang"}
     if is_cuda():  # Elsewhere its other update forwards every call to the Triton one.
-        adapters |= _by_path(_SGLANG_DISPATCH, engines._sglang_dispatch)
+        adapters[_SGLANG_DISPATCH] = "_sglang_dispatch"
     for path, hook in _Engine("sglang", adapters).hooks().items():
         HookRegistry.register(path, hook, HookType.AROUND)
 
@@ -67,17 +63,19 @@ def _should_register(engine: str) -> bool:
     return True
 
 
-def _by_path(module: str, adapters: ModuleType) -> dict[str, Function]:
-    return {f"{module}.{name}": getattr(adapters, name) for name in adapters.__all__}
-
-
 class _Engine:
     """An engine's functions, by path. They share a pool's layout, so we take all or none."""
 
-    def __init__(self, name: str, adapters: dict[str, Function]) -> None:
+    def __init__(self, name: str, adapters: dict[str, str]) -> None:
+        """`adapters` names the module of `causal_conv1d.engines` for each of the engine's."""
         from causal_conv1d import __version__, engines
 
-        self.adapters, self.comparison = adapters, engines._comparison
+        self.comparison, self.handed_back = engines._comparison, engines._handed_back.RULES
+        self.adapters = {
+            f"{theirs}.{function}": getattr(getattr(engines, ours), function)
+            for theirs, ours in adapters.items()
+            for function in getattr(engines, ours).__all__
+        }
         self.originals: dict[str, Function] = {}
         self.logger, self.title = _logger(name), f"causal-conv1d {__version__}"
         version = getattr(sys.modules[name], "__version__", None)
@@ -157,10 +155,8 @@ def _hook(engine: _Engine, path: str) -> Function:
     """Returns `hook(original, *arguments, **keywords)`, which torch.compile can trace."""
     import torch
 
-    from causal_conv1d import engines
-
     function, adapter = engine.originals[path], engine.adapters[path]
-    is_handed_back = engines._handed_back.RULES.get(adapter, lambda _: False)
+    is_handed_back = engine.handed_back.get(adapter, lambda _: False)
     spec, defaults = inspect.getfullargspec(inspect.unwrap(function)), _defaults(function)
     positional, shared = tuple(spec.args), frozenset(defaults.keys() & _defaults(adapter))
     unset = None if spec.varkw else Parameter.empty  # for a keyword that the engine doesn't name

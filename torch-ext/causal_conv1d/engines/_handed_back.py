@@ -1,4 +1,4 @@
-"""The calls that the plug-in leaves to an engine, whose own kernel is as fast or faster."""
+"""The calls that the plug-in leaves to an engine, where its own kernel may be the faster."""
 
 import os
 from typing import Any
