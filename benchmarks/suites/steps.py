@@ -72,17 +72,16 @@ def graph_of(call: timing.Call) -> torch.cuda.CUDAGraph:
 def engine(model: str, build: Path | None) -> Any:
     """Without a build, the plug-in is off."""
     os.environ["CAUSAL_CONV1D_PLUGIN"] = "1" if build else "0"
-    name, sizes = MODELS[model]
-    config_class = getattr(import_module("transformers"), f"{name}ForCausalLM").config_class
     settings = PORTABLE_SETTINGS | {"load_format": "dummy", "enable_prefix_caching": False}
     settings |= {"max_num_seqs": 64, "max_model_len": 4096, "max_num_batched_tokens": 8192}
     settings |= {"kv_cache_memory_bytes": 5 << 30, "cudagraph_capture_sizes": [1, 64]}
     with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        config_class(architectures=[f"{name}ForCausalLM"], **sizes).save_pretrained(folder)
-        if build:
+        if build:  # before transformers imports the installed package
             sys.modules["causal_conv1d"] = get_local_kernel(build)
             launches = stack.enter_context(sys.modules["causal_conv1d"].routes.record())
+        (name, sizes), folder = MODELS[model], stack.enter_context(tempfile.TemporaryDirectory())
+        config_class = getattr(import_module("transformers"), f"{name}ForCausalLM").config_class
+        config_class(architectures=[f"{name}ForCausalLM"], **sizes).save_pretrained(folder)
         llm = vllm_module("entrypoints.llm").LLM(folder, skip_tokenizer_init=True, **settings)
     if build and not launches:
         raise RuntimeError("the plug-in is off: install the package, or read vLLM's log")
