@@ -53,10 +53,11 @@ def test_an_alias_and_a_second_import(in_new_process):
         assert causal_conv1d_fwd_function(x, x[0], None, None, None, None, False).sum() == 3
         use(sys.modules["causal_conv1d.causal_conv1d_interface"])
 
+        backend = kernel.backend_for("cpu")
         for _ in range(2):
             for name in [name for name in sys.modules if "causal_conv1d" in name]:
                 del sys.modules[name]
-            backend, kernel = kernel.backend_for("cpu"), load()
+            kernel = load()
             gc.collect()
             assert kernel.backend_for("cpu") == backend
             use(kernel)
