@@ -23,10 +23,9 @@ if [[ $CAUSAL_CONV1D_BACKENDS == *cuda* ]]; then
   export CUDA_HOME=$root/.build/wheel/cuda NVCC_CCBIN=$CXX
   [[ -e $CUDA_HOME/bin/nvcc ]] || conda_create "$CUDA_HOME" cuda-nvcc-impl=12.9
 fi
-# The systems of manylinux_2_28 have an older C++ library than g++ 13 needs.
-export LDFLAGS="-static-libstdc++ -s ${LDFLAGS:-}"
 sysroot=$("$CXX" -print-sysroot)
-export HIPFLAGS="--offload-compress --sysroot=${sysroot@Q} ${HIPFLAGS:-}"
+export HIPFLAGS="--offload-compress --sysroot=${sysroot@Q} ${HIPFLAGS:-}" LDFLAGS="-s ${LDFLAGS:-}"
+CXX+=" -static-libstdc++" # The systems of manylinux_2_28 have an older one than g++ 13 needs.
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -45,6 +44,7 @@ PYTHON
 auditwheel repair --plat "manylinux_2_28_$machine" --only-plat --wheel-dir "$1" \
   --exclude 'libtorch*' --exclude 'libamdhip64*' "$work"/*.whl
 
+# This nvcc may spill where CI's doesn't. --only leaves out the import, which needs all of torch.
 if [[ $CAUSAL_CONV1D_BACKENDS == *cuda* && $TORCH_CUDA_ARCH_LIST == *9.0* ]]; then
-  cd "$root" && python -m tools.check_registers # Another nvcc may spill where CI's doesn't.
+  cd "$root" && python -m tools.check_cuda 9.0 --only . --out .build/wheel/check
 fi

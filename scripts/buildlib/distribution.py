@@ -27,9 +27,7 @@ SOURCE_PATTERNS = (
     "LICENSE",
     "README.md",
     "*.toml",
-    "scripts/*.*",
     "scripts/buildlib/*.*",
-    "scripts/requirements/*",
     "torch-ext/**/*.py",
     f"{PACKAGE}/py.typed",
 )

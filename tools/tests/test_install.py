@@ -101,10 +101,9 @@ def checkout(sdist, tmp_path):
     return folder
 
 
-def test_an_sdist_builds_a_wheel_with_the_native_library(tmp_path, sdist):
-    builder = Machine(tmp_path)
-    builder.variables["CAUSAL_CONV1D_BACKENDS"] = "cpu"
-    builder.pip("wheel", "--no-deps", sdist)
+def test_an_sdist_builds_a_wheel_with_the_native_library(machine, tmp_path, sdist):
+    machine.variables["CAUSAL_CONV1D_BACKENDS"] = "cpu"
+    machine.pip("wheel", "--no-deps", sdist)
     (wheel,) = tmp_path.glob("causal_conv1d-*-cp39-abi3-*.whl")
     for installer in ("pip", "uv"):
         machine = Machine(tmp_path / installer)

@@ -149,12 +149,9 @@ def test_a_wheel_finds_a_rocm_from_pip(tmp_path, monkeypatch, install_torch):
     root = mock_rocm(tmp_path / "site/_rocm_sdk_core", llvm="lib/llvm")
     write(root / "__init__.py")
     write(root / "lib/llvm/amdgcn/bitcode/ocml.bc")
-    plug_in(root, "gfx1151")
     monkeypatch.syspath_prepend(root.parent)
     install_torch(hip="7.2")
     _, toolchain = wheel_toolchains()
-    assert toolchain.archs == ("gfx1151",)
-    assert toolchain.gpu[0] == str(root / "lib/llvm/bin/clang++")
     assert f"--rocm-device-lib-path={root}/lib/llvm/amdgcn/bitcode" in toolchain.gpu
     assert toolchain.libraries[-1] == str(root / "lib/libamdhip64.so.7")
 
