@@ -8,7 +8,7 @@ from . import convolution, cpu, engines, fusions, layers, models, neighbours, st
 SUITES = {
     "kernel": Suite(convolution.models_calls),
     "packed": Suite(partial(convolution.beside_peers, convolution.PACKED)),
-    "filters": Suite(partial(convolution.beside_peers, convolution.FILTERS)),
+    "filters": Suite(convolution.filters),
     "ragged": Suite(partial(convolution.beside_peers, convolution.RAGGED)),
     "backends": Suite(convolution.backends),
     "sweep": Suite(sweeps.sequences),

@@ -18,6 +18,7 @@ from torch import Tensor
 from ..harness import Bench, Case, within
 from ..timing import Call, host_timer
 from ..workload import Inputs, Workload, call_of, case_of, cases_of, through_package
+from .cudnn import cudnn
 
 MODELS = [
     Workload("mamba2-2.7b", 8, 5376, 2048, pitch=10576),
@@ -69,6 +70,16 @@ FILTERS = both_layouts(
     Workload("W=4 packed odd", 1, 2047, 16383).packed(24),
     *(Workload(f"W={width}", 4, 1024, 4096, width=width) for width in (8, 9, 32, 256)),
 )
+wide = partial(Workload, activation=None)
+WIDE_FILTERS = [
+    *both_layouts(
+        wide("parakeet", 64, 1024, 500, width=9),
+        wide("granite-speech", 16, 2048, 1000, width=15),
+        wide("w2v-bert", 32, 1024, 750, width=31),
+        wide("streaming", 64, 1024, 16, width=31, states=True),
+    ),
+    wide("hyena", 1, 4096, 8192, channel_last=False, width=128),
+]
 RAGGED = both_layouts(
     varlen("24 sequences", 1, 4096, 16384, states=True).packed(24),
     varlen("240 sequences", 1, 4096, 163840, states=True).packed(240),
@@ -191,6 +202,11 @@ def models_calls(_: Bench) -> Iterator[Case]:
 
 def beside_peers(workloads: list[Workload], _: Bench) -> Iterator[Case]:
     return cases_of(workloads, PEERS)
+
+
+def filters(_: Bench) -> Iterator[Case]:
+    yield from cases_of(FILTERS, PEERS)
+    yield from cases_of(WIDE_FILTERS, {"cuDNN": cudnn, "F.conv1d": conv1d})
 
 
 def backends(bench: Bench) -> Iterator[Case]:

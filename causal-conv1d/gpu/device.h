@@ -49,6 +49,7 @@ struct Device {
 
   bool is_amd() const { return family == Family::kCdna || family == Family::kRdna; }
   bool has_async_copy() const { return !is_amd() && code_capability >= 80; }
+  bool has_tensor_cores() const { return has_async_copy(); }  // mma.m16n8k16 came with it
 
   // CUDA limits the blocks of a grid. HIP limits its threads, and may silently cut a larger one.
   int64_t max_blocks(int threads) const { return is_amd() ? UINT32_MAX / threads : INT32_MAX; }

@@ -77,8 +77,7 @@ inline int resident_blocks(const ChannelFirstBackward& launch, const Device& dev
   const bool is_bounded = is_async && static_cast<Path>(launch.keys[1]) == Path::kFast;
   const int registers = is_bounded  ? bounded_registers(kChannelFirstBackwardMinBlocks, device)
                         : taps == 4 ? 96
-                        : taps == 8 ? 128
-                                    : 168;
+                                    : 128;
   const int dsum_bytes = 4 * std::min(taps, kMaxVecBytes / size_of(launch.keys.dtype));
   const int thread_bytes =
       is_async ? kRoundsInFlight * (dsum_bytes + 2 * kMaxVecBytes) : 2 * dsum_bytes;

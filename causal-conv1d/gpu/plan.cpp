@@ -39,7 +39,8 @@ class Planner {
         return Planner(copied, device_, tuning_, forced_, plan_).choose_main_kernel();
       }
       return choose_among<ChannelLastFastBackward, ChannelLastBackward, ChannelFirstBackward,
-                          StagedBackward, GenericBackward>(tuning_.brief_backward_tokens);
+                          ChannelFirstWide<true>, TensorCore<true>, StagedBackward,
+                          GenericBackward>(tuning_.brief_backward_tokens);
     }
     if (call_.op == Op::kDraft) return consider<FastDraft>(true) || consider<GeneralDraft>(true);
     if (call_.op == Op::kUpdate) {
@@ -47,23 +48,21 @@ class Planner {
       if (consider<FastDecode>(is_decode) || consider<GeneralDecode>(is_decode)) return true;
     }
     return choose_among<ChannelLastFastForward, ChannelLastForward, ChannelFirstForward,
-                        StagedForward, GenericForward>(tuning_.brief_forward_tokens);
+                        ChannelFirstWide<false>, TensorCore<false>, StagedForward, GenericForward>(
+        tuning_.brief_forward_tokens);
   }
 
   // The first kernel that is preferred for the call, and that can serve it, wins.
-  template <typename Fast, typename ChannelLast, typename ChannelFirst, typename Staged,
-            typename Generic>
+  template <typename Fast, typename ChannelLast, typename ChannelFirst, typename Windows,
+            typename Matrices, typename Staged, typename Generic>
   bool choose_among(int brief_tokens) {
     const Conv& conv = call_.conv;
     const bool along_time = runs_along_time();
     const bool is_brief = conv.cu_seqlens && conv.length <= brief_tokens * conv.sequences;
     const bool fills_tiles = token_count(conv) >= tuning_.min_staged_tokens * conv.sequences;
-    // The channel-first kernels step over every lag up to the oldest, and the staged ones only
-    // over the taps.
-    const bool is_sparse = call_.op != Op::kBackward && conv.filter.history() >= kWideStencil &&
-                           conv.length >= tuning_.sparse_staged_tokens;
-    return consider<Staged>(along_time && is_sparse && fills_tiles) ||
-           consider<ChannelFirst>(along_time) || consider<Fast>(!along_time) ||
+    const bool fills_matrices = conv.length * conv.filter.width >= tuning_.min_tensor_core_products;
+    return consider<ChannelFirst>(along_time) || consider<Matrices>(along_time && fills_matrices) ||
+           consider<Windows>(along_time) || consider<Fast>(!along_time) ||
            consider<ChannelLast>(!along_time || is_brief) ||
            consider<Staged>(along_time && fills_tiles) || consider<Generic>(true);
   }

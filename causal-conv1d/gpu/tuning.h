@@ -24,6 +24,11 @@ constexpr int kVecsInFlight = 4;    // of a forward thread
 constexpr int kFastThreadVecs = 3;  // a forward thread's work on the fast path, else one per tap
 constexpr int kRoundsInFlight = 4;  // of the backward, with cp.async
 
+// Wide, channel-first: a thread's most vectors of a tile. Shared memory is scarce on AMD's cards.
+constexpr int kWideForwardVecs = kBuiltForAmd ? 4 : 8, kWideBackwardVecs = kBuiltForAmd ? 2 : 4;
+constexpr int kMinWideLanes = 8;     // of a channel
+constexpr int kPiecesInFlight = 16;  // of a tensor that is aligned unlike the result
+
 // Staged.
 constexpr int kLaneQuads = 8;  // loads in flight, for each tensor
 constexpr int kLaneBatch = 4;  // results that a thread computes before it stores any
@@ -57,6 +62,18 @@ template <Fusion kFusion>
 constexpr int kChannelLastForwardMinBlocks = kFusion == Fusion::kNone ? 5 : 4;
 constexpr int kChannelLastBackwardMinBlocks = 3;
 constexpr int kChannelFirstBackwardMinBlocks = 8;  // on the fast path
+template <int kTaps>
+constexpr int kWindowForwardMinBlocks = kTaps <= 16 ? 7 : 5;
+template <int kTaps>
+constexpr int kWindowBackwardMinBlocks = kTaps <= 10   ? 5
+                                         : kTaps <= 16 ? 4
+                                                       : 3;
+template <int kReach>  // with the higher bounds, 8.0 spills
+constexpr int kTensorCoreForwardMinBlocks = kReach <= 8 && kCodeCapability >= 90 ? 5 : 4;
+template <int kReach>
+constexpr int kTensorCoreBackwardMinBlocks = kReach > 8              ? 2
+                                             : kCodeCapability >= 90 ? 4
+                                                                     : 3;
 // 0 sets no bound. The fused multi-token kernels need one, or ptxas spills to fit more.
 template <bool kOneToken, Fusion kFusion>
 constexpr int kFastDecodeMinBlocks = kOneToken || kFusion == Fusion::kNone ? 0 : 3;
@@ -75,7 +92,7 @@ constexpr int kGeneralDecodeMinBlocks = kWeights == 4 ? 12 : 8;
 struct ResidentBlocks {
   int channel_last_forward;
   int channel_last_backward[2];   // up to 8 weights a thread, and more
-  int channel_first_backward[3];  // 4, 8 and 12 taps
+  int channel_first_backward[2];  // 4 and 8 taps
   int staged_forward, staged_backward;
   int generic_backward;
   int filter_gradient;
@@ -90,14 +107,15 @@ struct Tuning {
   int issue_bound_elements = 8;
   // An input with fewer threads than this for each SM gets smaller tiles. 0 turns that off.
   int fill_threads = kThreads;
-  ResidentBlocks resident = {5, {4, 3}, {8, 6, 4}, 7, 4, 5, 12};
+  ResidentBlocks resident = {5, {4, 3}, {8, 6}, 7, 4, 5, 12};
 
   // The choice of kernel.
   int min_channel_first_tokens = 4;  // shorter sequences share a sector with the next channel's
   // The channel-last kernels also take channel-first sequences that average no more tokens.
   int brief_forward_tokens = 4, brief_backward_tokens = 12;
-  int min_staged_tokens = 128;      // on average: below it, beginning a tile is most of the work
-  int sparse_staged_tokens = 2048;  // from here, staging wins a forward with a history of 8 to 11
+  int min_staged_tokens = 128;  // on average: below it, beginning a tile is most of the work
+  // Of a sequence's tokens and the taps. Tensor cores take a whole tile, however little is in it.
+  int min_tensor_core_products = 8192;
   int min_copied_dout_extent = 32;  // tokens and channels, for a copy into the layout of `dx`
   // A decode thread takes its tokens serially, and a forward in parallel but perhaps in two
   // launches. So decode keeps longer calls where channels alone fill the card or the state is long.
@@ -142,11 +160,16 @@ struct Tuning {
   int channel_first_fill_blocks = 8;  // for each SM, before a forward thread takes more vectors
   int short_sequence_lanes = 4;       // that a forward keeps, so that their loads still coalesce
   // A long band amortises its setup, and a short one shortens the tail of the last wave.
-  int max_band_rounds = 16, max_wide_band_rounds = 32;
+  int max_band_rounds = 16;
   int second_launch_rounds = 3, float_second_launch_rounds = 7;  // what it costs, in rounds
   int short_sequence_vecs = 8;  // below it, a channel has no more lanes than a sequence has vectors
+  int short_window_vecs = 48;   // above it, twice the least lanes keep their stores in whole lines
+  // A backward through a longer history is left to the generic kernel, on chunks this short.
+  int chunk_histories = 4, max_chunk_history = 16;
 
   // Tiles for each block.
+  int window_forward_tiles = 2, wide_band_tiles = 8;
+  int wide_fill_blocks = 3;  // a block takes fewer where an SM would otherwise have under this many
   int staged_forward_tiles = 2, staged_backward_tiles = 16, masked_staged_backward_tiles = 2;
   int staged_waves = 2;            // a block takes fewer where the grid would otherwise be smaller
   int generic_backward_waves = 4;  // few, to keep the partial sums small
@@ -186,8 +209,8 @@ struct Cdna : Amd {
   constexpr Cdna() {
     issue_bound_elements = 0;  // always
     fill_threads = 4 * 64;
-    resident = {4, {8, 4}, {8, 5, 4}, 4, 1, 1, 12};  // on gfx942
-    backward_block_width = 64;                       // so that a wavefront stays in one tile
+    resident = {4, {8, 4}, {8, 5}, 4, 1, 1, 12};  // on gfx942
+    backward_block_width = 64;                    // so that a wavefront stays in one tile
   }
 };
 
@@ -196,7 +219,7 @@ struct Cdna : Amd {
 struct Rdna : Amd {
   constexpr Rdna() {
     fill_threads = 4 * 32;
-    resident = {8, {12, 8}, {16, 10, 8}, 8, 3, 3, 16};  // on gfx1201
+    resident = {8, {12, 8}, {16, 10}, 8, 3, 3, 16};  // on gfx1201
   }
 };
 

@@ -59,6 +59,8 @@ def test_a_real_call_keeps_its_route(planner, name):
 @pytest.mark.parametrize("card", CARDS)
 def test_no_real_call_falls_to_a_general_kernel_or_is_composed(planner, card):
     for name, (call, *_) in REAL_CALLS.items():
+        if name.startswith("Hyena") and CARDS[card].get("capability", 0) < 80:
+            continue  # It needs NVIDIA's tensor cores.
         launches = launches_of(planner, "cpu", call, **CARDS[card])
         assert not [each for each in launches if re.match("gener|staged", each.kernel)], name
         assert name not in FUSED_CALLS or are_fused(launches), name
@@ -134,6 +136,7 @@ FORCED = [
     ("channel_last", Conv((2, 8, 70), "cf", ids="padded", **WITH_STATES)),
     ("channel_last", Update((3, 8, 2), slots=(2, -1, 0), ring=(1, 5, -2), spare_columns=3)),
     ("channel_first", Conv((2, 8, 3), "cf", **WITH_STATES)),
+    ("channel_first_wide", Conv((2, 8, 3), "cf", width=1)),
     ("staged", Conv((2, 8, 70), "cf")),
     ("staged", Conv((1, 8, 20), "cf", lengths=(3, 0, 1, 12), **WITH_STATES)),
     ("generic", Conv((2, 8, 70), "cl", **WITH_STATES)),

@@ -63,6 +63,17 @@ def test_forward_and_backward(kernel, target, layout, width, dilation, cut_by, a
     assert_close(got, wanted)
 
 
+@pytest.mark.parametrize("width", [9, 13, 19, 31, 40, 130])
+@each_layout
+def test_a_wide_filter(kernel, native, layout, width):
+    """It is padded up to a window or a matrix. The last input reaches only one tap's gradient."""
+    memory, shape = Memory(native.device), (1, 8, 1000)
+    x = spoiled(memory, shape, layout, range(3), (-1, -3, 300))
+    dout = spoiled(memory, shape, layout, range(3, 6), (-1, 170, 300))
+    arguments = {"x": x, "weight": memory.randn((8, width))}
+    assert_close(*beside_the_oracle(kernel.causal_conv1d_fn, arguments, [dout]))
+
+
 @pytest.mark.parametrize(("tokens", "token_layout"), [(1, "cl"), (6, "cl"), (6, "cf")])
 @pytest.mark.parametrize("ring", [False, True])
 @each_layout

@@ -17,7 +17,7 @@ CHANNELS, LENGTH = 24, CUTS[-1]
 
 each_layout = pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 each_filter = pytest.mark.parametrize(
-    ("width", "dilation"), [(3, 1), (4, 1), (7, 1), (4, 3), (7, 2), (12, 1)]
+    ("width", "dilation"), [(3, 1), (4, 1), (7, 1), (4, 3), (7, 2), (12, 1), (31, 1)]
 )
 
 

@@ -21,6 +21,11 @@ fast_forward = launch("channel_last_fast_forward")
 fast_backward = launch("channel_last_fast_backward")
 forward, backward = launch("channel_last_forward"), launch("channel_last_backward")
 first_forward, first_backward = launch("channel_first_forward"), launch("channel_first_backward")
+wide_forward, wide_backward = (
+    launch("channel_first_wide_forward"),
+    launch("channel_first_wide_backward"),
+)
+tensor_forward, tensor_backward = launch("tensor_core_forward"), launch("tensor_core_backward")
 decode, fast_draft = launch("fast_decode"), launch("fast_draft")
 SUM, COPY = Step("filter_gradient", {}), Step("copy_dout", {})
 MASKS, SAVE = Step("tap_masks", {}), Step("save_states", {})
@@ -123,6 +128,17 @@ def conv(kernel, batch, channels, length, layout=projection, dout=None, **option
 
 SAME = object()  # as a `dout`: the output's own layout
 train = partial(conv, dout=SAME)
+
+
+@deferred
+def conv1d(kernel, batch, channels, length, width, trains=True, dtype=BFLOAT, **options):
+    """What `use_in` makes of an unpadded nn.Conv1d: its first columns are the initial states."""
+    padded = empty(batch, channels, width - 1 + length, dtype=dtype).requires_grad_(trains)
+    states, x = padded.split((width - 1, length), 2)
+    options |= {"initial_states": states, "activation": None}
+    out = kernel.causal_conv1d_fn(x, **filter_for(kernel, x, width, **options))
+    if trains:
+        torch.autograd.grad(out, padded, torch.empty_like(out))
 
 
 @deferred
@@ -237,6 +253,35 @@ TRANSFORMERS = {
     ),
     "LFM3 decodes": update(4, 2048, contiguous_pool(7), width=7).launches(
         decode(width=7, columns=7)
+    ),
+}
+SPEECH = {
+    "w2v-BERT trains": conv1d(32, 1024, 750, 31).launches(
+        wide_forward(taps=32), tensor_backward(reach=2), SUM
+    ),
+    "w2v-BERT trains in float32": conv1d(8, 1024, 749, 31, dtype=FLOAT).launches(
+        wide_forward(taps=32), wide_backward(taps=32)
+    ),
+    "Nemotron ASR trains under autocast": conv1d(64, 1024, 500, 9, weight_dtype=FLOAT).launches(
+        wide_forward(taps=10), wide_backward(taps=10), SUM
+    ),
+    "Nemotron ASR streams": conv1d(1, 1024, 14, 9, trains=False).launches(wide_forward(taps=10)),
+    "VibeVoice trains": conv1d(4, 128, 24000, 7).launches(
+        wide_forward(taps=10), tensor_backward(reach=2), SUM
+    ),
+    "a chunk, keeping its state": conv(
+        64,
+        1024,
+        16,
+        empty,
+        width=15,
+        initial_states=projection(64, 1024, 14),
+        return_final_states=True,
+    ).launches(wide_forward(taps=16)),
+}
+HYENA = {
+    "trains": train(1, 4096, 8192, empty, width=128, activation=None).launches(
+        tensor_forward(reach=8), tensor_backward(reach=8)
     ),
 }
 MAMBA_SSM = {
@@ -392,7 +437,7 @@ FUSED_CALLS = {
     for what, pinned in fused_calls(*shape)
 }
 LIBRARIES = {"transformers": TRANSFORMERS, "mamba_ssm": MAMBA_SSM, "fla": FLA, "Megatron": MEGATRON}
-LIBRARIES |= {"vLLM": VLLM, "SGLang": SGLANG}
+LIBRARIES |= {"vLLM": VLLM, "SGLang": SGLANG, "speech": SPEECH, "Hyena": HYENA}
 REAL_CALLS = {
     f"{library}: {what}": pinned
     for library, calls in LIBRARIES.items()

@@ -486,6 +486,54 @@ def wide_fast_prefills(draw):
             yield draw.conv((1, 8, 70), "cl", **options, **states)
 
 
+def wide_filters(draw):
+    """At and between the sizes of the windows in registers."""
+    ends = [(False, None), (False, None), (True, None), (True, "new"), (True, "aliased")]
+    widths = [(9, 10), (11, 15, 16), (17, 24), (25, 31, 32)]
+    for window, dtype, layout in product(widths, DTYPES, MAIN_LAYOUTS):
+        for width, length in zip(
+            draw.choices(window, k=2), (draw.randint(4, 33), 250), strict=True
+        ):
+            options = dict(zip(("initial", "final"), draw.choice(ends), strict=True))
+            options |= {"width": width, "dtype": dtype, "activation": draw.choice([None, "silu"])}
+            options |= {"weight_dtype": draw.choice([None, torch.float32]), "ids": None}
+            variant = layout + draw.choice(["", "", "_slice", "_by2", "_odd", "_offset"])
+            shape = draw.choice([1, 3]), draw.choice([6, 20]), length + draw.choice([0, 0, 1, 6])
+            yield draw.conv(shape, variant, **options)
+    for width, layout in product((9, 15, 31), MAIN_LAYOUTS):  # a stream's chunks, and its pool
+        for length in (8, 32):
+            yield Conv((2, 72, length), layout, width=width, initial=True, final="aliased")
+        yield draw.update((2, 8, 16), layout, width=width, slots=None, ring=None)
+
+
+def wide_channel_first(draw):
+    """Several tiles in a sequence or in a band, and `x` as the end of a padded tensor."""
+    stateful = {"initial": True, "final": "new", "ids": None}
+    for (width, dilation), dtype in zip([(9, 1), (4, 3), (16, 1), (31, 1)], DTYPES * 2):
+        taps = {"width": width, "dilation": dilation, "dtype": dtype}
+        yield draw.conv((2, 2, 8195), draw.choice(["cf", "cf_offset"]), **taps, **stateful)
+        yield draw.conv((67, 9, 21), "cf", dout_layout="cf_odd", **taps, **stateful)
+    for width, length in product((7, 9, 15, 31, 32), (500, 750)):
+        padded = Strides(4 * (length + width - 1), length + width - 1, 1, width - 1)
+        options = {"dout_layout": "cf", "state_layout": "cf_odd", "activation": None}
+        yield Conv((2, 4, length), padded, width=width, initial=True, **options)
+
+
+def tensor_cores(draw):
+    """A tile has 1152 tokens. A backward with an activation has another kernel."""
+    widths = [(17, 32), (33, 64), (65, 128), (129, 256)]
+    for choices, dtype in product(widths, DTYPES[:2]):
+        for width, length in zip(choices, (draw.choice([1149, 1152, 1160]), 700), strict=True):
+            options = {"width": width, "dtype": dtype, "activation": None, "ids": None}
+            if dtype == torch.bfloat16:
+                options["weight_dtype"] = draw.choice([None, torch.float16, torch.float32])
+            yield draw.conv((1, 4, length), draw.choice(["cf", "cf_by2", "cf_odd"]), **options)
+    yield Conv((2, 5, 2400), "cf", width=40, activation=None, initial=True, final="aliased")
+    yield Conv((35, 1, 130), "cf", width=33, activation=None)
+    yield Conv((1, 4, 140), "cf", width=200, initial=True, final="aliased")
+    yield Conv((1, 4, 140), "cf", torch.float16, width=40, weight_dtype=torch.float32)
+
+
 def types(draw):
     for dtype, other in product(DTYPES, DTYPES):
         mix = {"dtype": dtype, "weight_dtype": other}
@@ -521,7 +569,7 @@ def instantiations(draw):
     alignments = ["cl", "cl_by2", "cl_odd", "cf", "cf_by2", "cf_odd"]
     for dtype, width, layout in product(DTYPES, (4, 8), alignments):
         yield draw.conv((2, 8, 88), layout, dtype=dtype, width=width - draw.choice([0, 1]))
-    for dtype, length, dilation in product(DTYPES, (45, 48), (1, 3)):
+    for dtype, length, dilation in product(DTYPES, (45, 48), (1, 2)):
         yield Conv((2, 8, length), "cf", dtype, dilation=dilation)
     for dtype, width in product(DTYPES, (3, 4, 7)):
         for layout, dout_layout in (("cl", None), ("cl_by2", None), ("cl", "cf")):
@@ -534,7 +582,7 @@ def instantiations(draw):
         yield Conv((1, 64, 48), "cl", dtype, **options)  # a small input's tiles
         yield Conv((1, 8, 48), "cl", dtype, width=2, **options)
     for dtype, width, ids in product(DTYPES, (4, 8), (None, "rare")):
-        yield Conv((1, 8, 150), "cf_offset", dtype, width=width, ids=ids)
+        yield Conv((1, 8, 150), "cf_offset", dtype, width=width, dilation=1 if ids else 5, ids=ids)
         yield Conv((1, 8, 40), "cf", dtype, width=width - 1, ids=ids)
 
 

@@ -100,7 +100,7 @@ StateGradients StateGradients::plan(const Conv& conv) {
     filter.dilation = filter.history();
     filter.width = 2;
   }
-  launch.keys = {conv.x.dtype, filter.width <= kNarrowStencil ? kNarrowStencil : kWidestStencil};
+  launch.keys = {conv.x.dtype, stencil_for(filter.width)};
   launch.grid = ItemGrid(conv.channels, kThreads);
   launch.blocks = launch.grid.blocks(2 * conv.sequences * filter.dilation);
   return launch;

@@ -113,7 +113,7 @@ struct StateGradients : Launch {
   static constexpr const char* kName = "state_gradients";
   static constexpr const char* kKeyNames = "taps";
   using Compiled =
-      InstanceList<Instance<kAnyType, kNarrowStencil>, Instance<kAnyType, kWidestStencil>>;
+      InstanceList<Instance<kAnyType, kNarrowStencil>, Instance<kAnyType, kWideStencil>>;
 
   Filter filter;
   ItemGrid grid;

@@ -70,7 +70,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads,
       dsums[kSize + i] = later[i / kSharedDsums][i % kSharedDsums];
     float dinputs[kSize] = {};
     gradients.add_to_inputs(dsums, masks, dinputs);
-    store_vec(dx[place], bounds, dinputs);
+    store_vec(dx[place], bounds, Vec<T, kSize>::round(dinputs));
   };
   const auto run = [&](Activation activation) {
     gradients.activation = activation;

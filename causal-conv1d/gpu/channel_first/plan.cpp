@@ -7,21 +7,31 @@
 namespace causal_conv1d::gpu {
 namespace {
 
+constexpr int64_t kMaxIndex = 1 << 30;  // the kernels count in 32 bits
+
 int vec_size(const Conv& conv) { return kMaxVecBytes / size_of(conv.x.dtype); }
 
 // The most that any sequence has.
-int64_t vecs_per_sequence(const Conv& conv) {
+int64_t vecs_per_sequence(const Conv& conv, const View& view) {
   const int size = vec_size(conv);
-  return ceil_div(conv.length + (vectorizes_time(conv.x, size) ? 0 : size - 1), size);
+  return ceil_div(conv.length + (vectorizes_time(view, size) ? 0 : size - 1), size);
+}
+
+// A small input gives each thread fewer than `most` vectors, so that it still fills the card.
+int64_t filling_vecs(const Conv& conv, int64_t sequence_vecs, int most, const Device& device,
+                     const Tuning& tuning) {
+  const int64_t threads =
+      int64_t{device.sm_count} * tuning.channel_first_fill_blocks * tuning.fill_threads;
+  const int64_t vecs = conv.batch_size * conv.channels * sequence_vecs;
+  return threads ? std::clamp<int64_t>(vecs / threads, 1, most) : most;
 }
 
 bool fits_vectors(const Conv& conv, std::initializer_list<View> views) {
-  constexpr int64_t kMaxIndex = 1 << 30;  // the kernels count in 32 bits
   const int size = vec_size(conv);
-  if (conv.filter.history() >= kWidestStencil) return false;
+  if (conv.filter.history() >= kWideStencil) return false;
   if (is_varlen(conv) && conv.filter.dilation > 1) return false;
   if (conv.batch_size * (conv.length + 2 * size) > kMaxIndex) return false;
-  if (conv.batch_size * conv.channels * vecs_per_sequence(conv) > INT32_MAX) return false;
+  if (conv.batch_size * conv.channels * vecs_per_sequence(conv, conv.x) > INT32_MAX) return false;
   return std::all_of(views.begin(), views.end(), [&](const View& view) {
     // Each sequence starts at the same place in a vector as that of `x` does.
     const bool lines_up = (view.batch_stride - conv.x.batch_stride) % size == 0 &&
@@ -39,13 +49,12 @@ Path path_of(const Conv& conv) {
 
 ChannelFirstBackward::Tiling backward_tiling(const Conv& conv, int taps, int64_t wave,
                                              const Tuning& tuning) {
-  const int max_rounds =
-      taps <= kWideStencil ? tuning.max_band_rounds : tuning.max_wide_band_rounds;
-  const int64_t sequence_vecs = vecs_per_sequence(conv), vecs = conv.batch_size * sequence_vecs;
+  const int64_t sequence_vecs = vecs_per_sequence(conv, conv.x),
+                vecs = conv.batch_size * sequence_vecs;
 
   // A small input gives each thread fewer vectors, so that it still fills the card.
   const int64_t thread_vecs =
-      std::clamp<int64_t>(vecs * conv.channels / kThreads / wave, 1, max_rounds);
+      std::clamp<int64_t>(vecs * conv.channels / kThreads / wave, 1, tuning.max_band_rounds);
   // Short sequences of neighbouring channels adjoin in memory, so few lanes each stay coalesced.
   const int64_t max_lanes = sequence_vecs < tuning.short_sequence_vecs ? sequence_vecs : kThreads;
   // A vector's history must lie in its own round or in the coming one.
@@ -55,7 +64,7 @@ ChannelFirstBackward::Tiling backward_tiling(const Conv& conv, int taps, int64_t
 
   // The bands fill whole waves of blocks, as nearly as they can.
   const int64_t all_rounds = ceil_div(vecs, 1 << grid.lane_bits), across = grid.blocks(1);
-  const int64_t waves = ceil_div(all_rounds * across, max_rounds * wave);
+  const int64_t waves = ceil_div(all_rounds * across, tuning.max_band_rounds * wave);
   const int64_t bands = std::max<int64_t>((waves * wave + across / 2) / across, 1);
   int64_t rounds = ceil_div(all_rounds, bands);
   // One band needs no second launch to add up its sums, and that is worth a few rounds.
@@ -115,6 +124,36 @@ Staged plan_staged(const Conv& conv, int halo, int max_tiles, const Device& devi
   return launch;
 }
 
+// Gives each channel `lanes` threads, and tiles of `vecs` vectors.
+template <typename Kernel>
+std::optional<Kernel> plan_wide(const Call& call, int taps, int lanes, int64_t vecs,
+                                int max_band_tiles, const Device& device, const Tuning& tuning) {
+  const Conv& conv = call.conv;
+  const View &dout = call.gradients.dout, &states = conv.states.values;
+  if (conv.x.time_stride != 1 || call.result().time_stride != 1 ||
+      (dout && dout.time_stride != 1) || (states && states.dtype != conv.x.dtype) ||
+      std::max(token_count(conv), conv.channels) > kMaxIndex)
+    return {};
+  // The gradients of states are summed one by one, which is most of the work on a short chunk.
+  const int history = conv.filter.history();
+  if ((call.gradients.dinitial || call.gradients.dfinal) && history > tuning.max_chunk_history &&
+      conv.length < tuning.chunk_histories * history)
+    return {};
+  Kernel launch = {};
+  launch.grid = ChannelGrid(conv, ceil_log2(lanes, kThreads));
+  launch.vecs = static_cast<int>(vecs);
+  launch.sequence_tiles = FastDivmod(ceil_div(vecs_per_sequence(conv, call.result()), vecs));
+  launch.tiles = static_cast<int>(conv.batch_size * launch.sequence_tiles.value);
+  const int64_t filling =
+      launch.grid.blocks(launch.tiles) / device.sm_count / tuning.wide_fill_blocks;
+  launch.bands = ceil_div(int64_t{launch.tiles}, std::clamp<int64_t>(filling, 1, max_band_tiles));
+  launch.band_tiles = ceil_div(launch.tiles, static_cast<int>(launch.bands));
+  launch.blocks = launch.grid.blocks(launch.bands);
+  // A sequence in one tile has staged its initial state before it overwrites that.
+  launch.handles_states = dout || (launch.sequence_tiles.value == 1 && conv.states.columns <= taps);
+  return launch;
+}
+
 }  // namespace
 
 std::optional<ChannelFirstForward> ChannelFirstForward::plan(const Call& call, const Device& device,
@@ -122,12 +161,9 @@ std::optional<ChannelFirstForward> ChannelFirstForward::plan(const Call& call, c
   const Conv& conv = call.conv;
   if (!fits_vectors(conv, {conv.x, call.out})) return {};
   const int taps = stencil_for(conv.filter.history() + 1);
-  const int64_t pairs = conv.batch_size * conv.channels, vecs = vecs_per_sequence(conv);
-  // A small input gives each thread fewer vectors, so that it still fills the card.
-  const int64_t filling =
-      int64_t{device.sm_count} * tuning.channel_first_fill_blocks * tuning.fill_threads;
-  const int64_t thread_vecs = std::clamp<int64_t>(filling ? pairs * vecs / filling : INT64_MAX, 1,
-                                                  max_thread_vecs(taps, path_of(conv)));
+  const int64_t pairs = conv.batch_size * conv.channels, vecs = vecs_per_sequence(conv, conv.x);
+  const int64_t thread_vecs =
+      filling_vecs(conv, vecs, max_thread_vecs(taps, path_of(conv)), device, tuning);
   const int64_t lanes = std::max(ceil_div(vecs, thread_vecs),
                                  std::min<int64_t>(ceil_div(vecs, 2), tuning.short_sequence_lanes));
   const bool channels_are_inner = conv.x.channel_stride <= conv.x.batch_stride;
@@ -179,5 +215,51 @@ std::optional<StagedBackward> StagedBackward::plan(const Call& call, const Devic
   launch.reads_reach_masks = static_cast<bool>(conv.seq_idx);
   return launch;
 }
+
+template <bool kBackward>
+auto ChannelFirstWide<kBackward>::plan(const Call& call, const Device& device, const Tuning& tuning)
+    -> std::optional<ChannelFirstWide> {
+  const Conv& conv = call.conv;
+  const int history = conv.filter.history();
+  const int taps = history < kMinWindow ? kMinWindow : (history / 8 + 1) * 8;
+  if (taps > kMaxWindow) return {};
+  const TapMask mask = FilterLayout(conv.filter, conv.filter.dilation).taps;
+  const int64_t vecs = vecs_per_sequence(conv, call.result());
+  const int64_t thread_vecs =
+      filling_vecs(conv, vecs, kBackward ? kWideBackwardVecs : kWideForwardVecs, device, tuning);
+  const int least = vecs > tuning.short_window_vecs ? 2 * kMinWideLanes : kMinWideLanes;
+  const int lanes = std::max(1 << ceil_log2(ceil_div(vecs, thread_vecs), kThreads), least);
+  // A long sequence has equal tiles, which keep whole groups of lanes busy.
+  const int64_t tiles = ceil_div(vecs, thread_vecs * lanes);
+  const int64_t tile_vecs = tiles == 1 ? vecs : ceil_div(vecs, tiles * kLaneGroup) * kLaneGroup;
+  const int band = kBackward ? tuning.wide_band_tiles : tuning.window_forward_tiles;
+  auto launch = plan_wide<ChannelFirstWide>(call, taps, lanes, tile_vecs, band, device, tuning);
+  if (!launch || sure_taps(taps) & ~mask) return {};
+  launch->keys = {conv.x.dtype, taps};
+  launch->taps = mask;
+  return launch;
+}
+
+template <bool kBackward>
+auto TensorCore<kBackward>::plan(const Call& call, const Device& device, const Tuning& tuning)
+    -> std::optional<TensorCore> {
+  const Conv& conv = call.conv;
+  const Filter& filter = conv.filter;
+  // A weight of another type is cut into terms, which would underflow in float16.
+  const bool holds_weights =
+      conv.x.dtype == DType::kBFloat16 || filter.weight.dtype == conv.x.dtype;
+  if (!device.has_tensor_cores() || !holds_weights) return {};
+  if (kBackward && filter.activation != Activation::kIdentity) return {};
+  const int taps = std::max(1 << ceil_log2(filter.width, kMaxWidth), kMaxWindow);
+  auto launch = plan_wide<TensorCore>(call, taps, kLaneGroup, kMatrixVecs, tuning.wide_band_tiles,
+                                      device, tuning);
+  if (launch) launch->keys = {conv.x.dtype, taps / 16};
+  return launch;
+}
+
+template struct ChannelFirstWide<false>;
+template struct ChannelFirstWide<true>;
+template struct TensorCore<false>;
+template struct TensorCore<true>;
 
 }  // namespace causal_conv1d::gpu

@@ -13,7 +13,7 @@ namespace causal_conv1d::gpu {
 // These kernels have few issue slots to spare, so a call pays only for the options that it has.
 enum class Path {
   kFast,      // 4 taps, no dilation and no states
-  kUnmasked,  // any filter with a history of up to 11, and states
+  kUnmasked,  // any filter with a history of up to 7, and states
   kMasked,    // packed sequences too, with no dilation
 };
 
@@ -30,8 +30,8 @@ struct ChannelFirstForward : MainLaunch {
   static constexpr const char* kKeyNames = "taps path";
   using Compiled =
       InstanceList<Instance<kAnyType, 4, Path::kFast>, Instance<kAnyType, 4, Path::kUnmasked>,
-                   Instance<kAnyType, 8, Path::kUnmasked>, Instance<kAnyType, 12, Path::kUnmasked>,
-                   Instance<kAnyType, 4, Path::kMasked>, Instance<kAnyType, 8, Path::kMasked>>;
+                   Instance<kAnyType, 8, Path::kUnmasked>, Instance<kAnyType, 4, Path::kMasked>,
+                   Instance<kAnyType, 8, Path::kMasked>>;
 
   // A few neighbouring lanes share each (batch, channel) pair. The pairs follow the order of
   // memory, in which either index may be the inner one.
@@ -53,8 +53,7 @@ struct ChannelFirstBackward : MainLaunch {
   using Compiled = InstanceList<
       Instance<kAnyType, 4, Path::kFast, true>, Instance<kAnyType, 4, Path::kFast, false>,
       Instance<kAnyType, 4, Path::kUnmasked, false>, Instance<kAnyType, 8, Path::kUnmasked, false>,
-      Instance<kAnyType, 12, Path::kUnmasked, false>, Instance<kAnyType, 4, Path::kMasked, false>,
-      Instance<kAnyType, 8, Path::kMasked, false>>;
+      Instance<kAnyType, 4, Path::kMasked, false>, Instance<kAnyType, 8, Path::kMasked, false>>;
 
   // A channel's vectors are numbered through the whole batch, and cut into bands. In a round, each
   // of the channel's lanes takes one.
@@ -69,9 +68,9 @@ struct ChannelFirstBackward : MainLaunch {
   static std::optional<ChannelFirstBackward> plan(const Call&, const Device&, const Tuning&);
 };
 
-// The staged kernels take the other channel-first calls: up to 8 taps at any dilation, tensors that
-// are aligned unlike each other, ReLU, and varlen batches with states. A block owns a few channels
-// over a range of the scheduler, and goes through it tile by tile.
+// The staged kernels take the other channel-first calls of up to 8 taps: a long dilation, ReLU, and
+// packed sequences with states or unlike alignments. A block owns a few channels over a range of
+// the scheduler, and goes through it tile by tile.
 //
 // A channel has whole groups of lanes. A thread's accesses are a group apart, so their offsets are
 // constants. A group need not be a warp.
@@ -108,6 +107,52 @@ struct StagedBackward : StagedLaunch {
       kDilation | kSeqIdx | kCuSeqlens | kStates | kVarlenStates | kOtherActivation;
 
   static std::optional<StagedBackward> plan(const Call&, const Device&, const Tuning&);
+};
+
+// The wide kernels take speech encoders' filters, and on tensor cores Hyena's. They stage vectors
+// in shared memory, so each tensor may have any alignment. A channel's tiles are numbered through
+// the whole batch, and cut into bands.
+struct WideLaunch : MainLaunch {
+  ChannelGrid grid;
+  int vecs;  // of a tile
+  FastDivmod sequence_tiles;
+  int tiles, band_tiles;
+  TapMask taps;  // of a window in registers
+};
+
+constexpr int kMinWindow = 10, kMaxWindow = 32;
+
+// The taps that every filter in a window has. Only the smallest window takes the holes of dilation.
+CONV_INLINE constexpr TapMask sure_taps(int window) {
+  return window == kMinWindow ? 1 : (TapMask{2} << (window - 8)) - 1;
+}
+
+template <bool kBackward>
+struct ChannelFirstWide : WideLaunch {
+  static constexpr const char* kName =
+      kBackward ? "channel_first_wide_backward" : "channel_first_wide_forward";
+  static constexpr Options kSupports = kDilation | kStates;
+  static constexpr const char* kKeyNames = "taps";
+  using Compiled = InstanceList<Instance<kAnyType, kMinWindow>, Instance<kAnyType, 16>,
+                                Instance<kAnyType, 24>, Instance<kAnyType, kMaxWindow>>;
+
+  static std::optional<ChannelFirstWide> plan(const Call&, const Device&, const Tuning&);
+};
+
+// A warp's matrix has 16 rows. With an odd number of vectors each, they start in different banks.
+constexpr int kRowVecs = 9, kMatrixVecs = 16 * kRowVecs;
+
+template <bool kBackward>
+struct TensorCore : WideLaunch {
+  static constexpr const char* kName = kBackward ? "tensor_core_backward" : "tensor_core_forward";
+  static constexpr Options kSupports = kStates;
+  static constexpr const char* kKeyNames = "reach";  // the most taps, in blocks of 16
+  // They add in another order, and a forward of up to 32 taps must stream bit for bit.
+  using Compiled =
+      InstanceList<Instance<kBackward ? kNvidia16Bit : CompiledFor{}, 2>, Instance<kNvidia16Bit, 4>,
+                   Instance<kNvidia16Bit, 8>, Instance<kNvidia16Bit, 16>>;
+
+  static std::optional<TensorCore> plan(const Call&, const Device&, const Tuning&);
 };
 
 }  // namespace causal_conv1d::gpu

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../common/element.h"
+#include "../common/kernel.h"
 #include "../common/simd.h"
 #include "../common/tap_masks.h"
 
@@ -18,8 +19,7 @@ struct VecBounds {
 };
 
 template <typename T>
-CONV_DEVICE void store_vec(T* target, VecBounds bounds, const float (&values)[kVecSize<T>]) {
-  const auto vec = Vec<T, kVecSize<T>>::round(values);
+CONV_DEVICE void store_vec(T* target, VecBounds bounds, const Vec<T, kVecSize<T>>& vec) {
   if (bounds.covers(kVecSize<T>)) return vec.store_whole(target);
   const uint32_t inside = bounds.inside();
 #pragma unroll
@@ -137,7 +137,7 @@ struct VecFilter : FilterRegisters<kTaps, 1> {
     // With two branches, AMD's compiler stalls between the loads of the weights and the bias.
     if constexpr (kBuiltForAmd) with_activation(activation, apply);
     if constexpr (!kBuiltForAmd) with_silu_or_identity(activation, apply);
-    store_vec(out, bounds, outputs);
+    store_vec(out, bounds, Vec<T, kSize>::round(outputs));
   }
 
   template <typename Masks>
@@ -172,8 +172,12 @@ struct VecGradients : VecFilter<T, kTaps> {
         this->clear_padding(dsums, i, masks);
       }
     });
-    if (owns && bounds.covers(kSize)) return add_to_filter(inputs, dsums, masks);
-    if (bounds.covers(kSize)) return;
+    // A warp that has an end of a sequence runs both ways. For a wide filter that costs more than
+    // always taking the second.
+    if (kTaps <= kWideStencil && bounds.covers(kSize)) {
+      if (owns) add_to_filter(inputs, dsums, masks);
+      return;
+    }
     const uint32_t inside = bounds.inside();
 #pragma unroll
     for (int i = 0; i < kSize; ++i) dsums[i] = inside >> i & 1 ? dsums[i] : 0.0f;
@@ -201,11 +205,14 @@ struct VecGradients : VecFilter<T, kTaps> {
   template <typename Masks>
   CONV_DEVICE void add_to_filter(const VecInputs<T, kTaps>& inputs, const float (&dsums)[kReach],
                                  const Masks& masks) {
+    // nvcc would branch around each token of a wide filter. Interleaved, they get predicates.
+    constexpr int kTogether = kTaps > kWideStencil && !kBuiltForAmd ? 4 : 1;
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) {
-      dfilter[kTaps][0] += dsums[i];
+    for (int first = 0; first < kSize; first += kTogether) {
 #pragma unroll
-      for (int lag = 0; lag < kTaps; ++lag) {
+      for (int n = 0; n < kTaps * kTogether; ++n) {
+        const int i = first + n % kTogether, lag = n / kTogether;
+        if (lag == 0) dfilter[kTaps][0] += dsums[i];
         if (masks(i, lag)) dfilter[lag][0] = fmaf(inputs[i - lag], dsums[i], dfilter[lag][0]);
       }
     }

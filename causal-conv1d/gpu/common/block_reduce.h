@@ -17,16 +17,15 @@ struct ThreadGroup {
   }
 };
 
+// Shared memory. The extra float in each row avoids bank conflicts.
+template <int kRows, int kColumns>
+using ReduceSpace = float[kColumns][kRows][kThreads + 1];
+
 // Adds up `values` over each group. Its threads share the rows of the result, and call
 // `take(row, sums)` for theirs. The whole block calls it, once.
-//
-// Each `Owner` has a shared array of its own. In an unoptimised build nvcc puts an array at one
-// offset in all kernels that use it, and the gap before it can overflow shared memory.
-template <typename Owner = void, int kRows, int kColumns, typename Take>
-CONV_DEVICE void block_reduce(ThreadGroup group, const float (&values)[kRows][kColumns],
-                              Take take) {
-  // The extra float in each row avoids bank conflicts.
-  __shared__ float exchange[kColumns][kRows][kThreads + 1];
+template <int kRows, int kColumns, typename Take>
+CONV_DEVICE void block_reduce(ReduceSpace<kRows, kColumns>& exchange, ThreadGroup group,
+                              const float (&values)[kRows][kColumns], Take take) {
 #pragma unroll
   for (int i = 0; i < kRows * kColumns; ++i)
     exchange[i % kColumns][i / kColumns][threadIdx.x] = values[i / kColumns][i % kColumns];
@@ -58,6 +57,15 @@ CONV_DEVICE void block_reduce(ThreadGroup group, const float (&values)[kRows][kC
     }
     take(row, sums);
   }
+}
+
+// Each `Owner` has a shared array of its own. In an unoptimised build nvcc puts an array at one
+// offset in all kernels that use it, and the gap before it can overflow shared memory.
+template <typename Owner = void, int kRows, int kColumns, typename Take>
+CONV_DEVICE void block_reduce(ThreadGroup group, const float (&values)[kRows][kColumns],
+                              Take take) {
+  __shared__ ReduceSpace<kRows, kColumns> exchange;
+  block_reduce(exchange, group, values, take);
 }
 
 }  // namespace causal_conv1d::gpu

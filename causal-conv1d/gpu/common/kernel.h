@@ -74,12 +74,10 @@ struct MainLaunch : Launch {
 
 // The sizes of a Stencil. Each serves any filter of up to that many taps.
 constexpr int kNarrowStencil = 4, kWideStencil = 8;
-constexpr int kWidestStencil = 12;  // only channel-first
+constexpr int kNoStencil = 12;  // for a wider filter: no instantiation has it
 
 constexpr int stencil_for(int taps) {
-  return taps <= kNarrowStencil ? kNarrowStencil
-         : taps <= kWideStencil ? kWideStencil
-                                : kWidestStencil;
+  return taps <= kNarrowStencil ? kNarrowStencil : taps <= kWideStencil ? kWideStencil : kNoStencil;
 }
 
 }  // namespace causal_conv1d::gpu

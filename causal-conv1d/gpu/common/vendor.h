@@ -13,6 +13,10 @@
 #include <cuda_runtime.h>
 #endif
 
+#if defined(CONV_EMULATED)
+#include <tensor_cores.h>
+#endif
+
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -292,6 +296,46 @@ struct AsyncCopy {
   static CONV_DEVICE void wait() {
 #if CONV_AMPERE
     asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+  }
+};
+#endif
+
+// Products of small 16-bit matrices, whose elements are spread over a warp as PTX's ldmatrix and
+// mma.m16n8k16 define. All 32 lanes call these, and only where Device::has_tensor_cores.
+#if defined(CONV_EMULATED)
+using emulator::TensorCores;
+#else
+struct TensorCores {
+  // Four matrices of 8 x 8 from shared memory. Each lane names one row.
+  template <bool kTransposed>
+  static CONV_DEVICE void load(uint32_t (&to)[4], [[maybe_unused]] const void* row) {
+    to[0] = to[1] = to[2] = to[3] = 0;
+#if CONV_AMPERE
+#define CONV_LDMATRIX(form)                                                               \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                       \
+               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(row)))                \
+               : "memory")
+    if constexpr (kTransposed) CONV_LDMATRIX(".trans");
+    if constexpr (!kTransposed) CONV_LDMATRIX("");
+#endif
+  }
+
+  // Adds `a` (16 x 16) times `b` (16 x 8, in two words) to `sums`.
+  template <typename T>
+  static CONV_DEVICE void multiply_add([[maybe_unused]] const uint32_t (&a)[4],
+                                       [[maybe_unused]] const uint32_t* b,
+                                       [[maybe_unused]] float (&sums)[4]) {
+#if CONV_AMPERE
+#define CONV_MMA(type)                                                           \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+               ".f32 "                                                           \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+    if constexpr (std::is_same_v<T, Half>) CONV_MMA("f16");
+    if constexpr (!std::is_same_v<T, Half>) CONV_MMA("bf16");
 #endif
   }
 };
