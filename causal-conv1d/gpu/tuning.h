@@ -68,11 +68,11 @@ template <int kTaps>
 constexpr int kWindowBackwardMinBlocks = kTaps <= 10   ? 5
                                          : kTaps <= 16 ? 4
                                                        : 3;
-template <int kReach>  // with the higher bounds, 8.0 spills
-constexpr int kTensorCoreForwardMinBlocks = kReach <= 8 && kCodeCapability >= 90 ? 5 : 4;
+template <int kReach>  // with Hopper's bounds, other cards spill
+constexpr int kTensorCoreForwardMinBlocks = kReach <= 8 && kCodeCapability == 90 ? 5 : 4;
 template <int kReach>
 constexpr int kTensorCoreBackwardMinBlocks = kReach > 8              ? 2
-                                             : kCodeCapability >= 90 ? 4
+                                             : kCodeCapability == 90 ? 4
                                                                      : 3;
 // 0 sets no bound. The fused multi-token kernels need one, or ptxas spills to fit more.
 template <bool kOneToken, Fusion kFusion>

@@ -12,9 +12,9 @@ constexpr int64_t kMaxIndex = 1 << 30;  // the kernels count in 32 bits
 int vec_size(const Conv& conv) { return kMaxVecBytes / size_of(conv.x.dtype); }
 
 // The most that any sequence has.
-int64_t vecs_per_sequence(const Conv& conv, const View& view) {
+int64_t vecs_per_sequence(const Conv& conv) {
   const int size = vec_size(conv);
-  return ceil_div(conv.length + (vectorizes_time(view, size) ? 0 : size - 1), size);
+  return ceil_div(conv.length + (vectorizes_time(conv.x, size) ? 0 : size - 1), size);
 }
 
 // A small input gives each thread fewer than `most` vectors, so that it still fills the card.
@@ -31,7 +31,7 @@ bool fits_vectors(const Conv& conv, std::initializer_list<View> views) {
   if (conv.filter.history() >= kWideStencil) return false;
   if (is_varlen(conv) && conv.filter.dilation > 1) return false;
   if (conv.batch_size * (conv.length + 2 * size) > kMaxIndex) return false;
-  if (conv.batch_size * conv.channels * vecs_per_sequence(conv, conv.x) > INT32_MAX) return false;
+  if (conv.batch_size * conv.channels * vecs_per_sequence(conv) > INT32_MAX) return false;
   return std::all_of(views.begin(), views.end(), [&](const View& view) {
     // Each sequence starts at the same place in a vector as that of `x` does.
     const bool lines_up = (view.batch_stride - conv.x.batch_stride) % size == 0 &&
@@ -49,8 +49,7 @@ Path path_of(const Conv& conv) {
 
 ChannelFirstBackward::Tiling backward_tiling(const Conv& conv, int taps, int64_t wave,
                                              const Tuning& tuning) {
-  const int64_t sequence_vecs = vecs_per_sequence(conv, conv.x),
-                vecs = conv.batch_size * sequence_vecs;
+  const int64_t sequence_vecs = vecs_per_sequence(conv), vecs = conv.batch_size * sequence_vecs;
 
   // A small input gives each thread fewer vectors, so that it still fills the card.
   const int64_t thread_vecs =
@@ -124,6 +123,18 @@ Staged plan_staged(const Conv& conv, int halo, int max_tiles, const Device& devi
   return launch;
 }
 
+// A forward is limited by memory, which is faster where a warp's store fills whole sectors.
+int wide_alignment(const Call& call) { return kMaxVecBytes * (call.op == Op::kBackward ? 1 : 2); }
+
+// The most that any sequence has, from the aligned address before its result.
+int64_t wide_vecs(const Call& call) {
+  const View& view = call.result();
+  const int size = size_of(view.dtype), alignment = wide_alignment(call);
+  const int64_t starts = reinterpret_cast<intptr_t>(view.data) | view.batch_stride * size |
+                         view.channel_stride * size | alignment;
+  return ceil_div(call.conv.length * size + alignment - (starts & -starts), kMaxVecBytes);
+}
+
 // Gives each channel `lanes` threads, and tiles of `vecs` vectors.
 template <typename Kernel>
 std::optional<Kernel> plan_wide(const Call& call, int taps, int lanes, int64_t vecs,
@@ -140,9 +151,10 @@ std::optional<Kernel> plan_wide(const Call& call, int taps, int lanes, int64_t v
       conv.length < tuning.chunk_histories * history)
     return {};
   Kernel launch = {};
+  launch.alignment = wide_alignment(call);
   launch.grid = ChannelGrid(conv, ceil_log2(lanes, kThreads));
   launch.vecs = static_cast<int>(vecs);
-  launch.sequence_tiles = FastDivmod(ceil_div(vecs_per_sequence(conv, call.result()), vecs));
+  launch.sequence_tiles = FastDivmod(ceil_div(wide_vecs(call), vecs));
   launch.tiles = static_cast<int>(conv.batch_size * launch.sequence_tiles.value);
   const int64_t filling =
       launch.grid.blocks(launch.tiles) / device.sm_count / tuning.wide_fill_blocks;
@@ -161,7 +173,7 @@ std::optional<ChannelFirstForward> ChannelFirstForward::plan(const Call& call, c
   const Conv& conv = call.conv;
   if (!fits_vectors(conv, {conv.x, call.out})) return {};
   const int taps = stencil_for(conv.filter.history() + 1);
-  const int64_t pairs = conv.batch_size * conv.channels, vecs = vecs_per_sequence(conv, conv.x);
+  const int64_t pairs = conv.batch_size * conv.channels, vecs = vecs_per_sequence(conv);
   const int64_t thread_vecs =
       filling_vecs(conv, vecs, max_thread_vecs(taps, path_of(conv)), device, tuning);
   const int64_t lanes = std::max(ceil_div(vecs, thread_vecs),
@@ -224,7 +236,7 @@ auto ChannelFirstWide<kBackward>::plan(const Call& call, const Device& device, c
   const int taps = history < kMinWindow ? kMinWindow : (history / 8 + 1) * 8;
   if (taps > kMaxWindow) return {};
   const TapMask mask = FilterLayout(conv.filter, conv.filter.dilation).taps;
-  const int64_t vecs = vecs_per_sequence(conv, call.result());
+  const int64_t vecs = wide_vecs(call);
   const int64_t thread_vecs =
       filling_vecs(conv, vecs, kBackward ? kWideBackwardVecs : kWideForwardVecs, device, tuning);
   const int least = vecs > tuning.short_window_vecs ? 2 * kMinWideLanes : kMinWideLanes;

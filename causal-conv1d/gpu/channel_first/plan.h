@@ -117,7 +117,8 @@ struct WideLaunch : MainLaunch {
   int vecs;  // of a tile
   FastDivmod sequence_tiles;
   int tiles, band_tiles;
-  TapMask taps;  // of a window in registers
+  int alignment;  // of a tile of the result, in bytes
+  TapMask taps;   // of a window in registers
 };
 
 constexpr int kMinWindow = 10, kMaxWindow = 32;

@@ -15,6 +15,15 @@ constexpr int kRowTokens = kRowVecs * 8, kWarps = kThreads / kLaneGroup;
 template <typename T, int kReach, int kHalo>
 using WarpThread = WideThread<T, 16 * kReach, kLaneGroup, kWarps * kMatrixVecs, kHalo + 1>;
 
+// The next tile's copy can't start until this one has been consumed, but it can come as far as L2.
+template <typename T, typename Thread>
+CONV_DEVICE void prefetch_after(const WideTile<T>& tile, const Thread& thread, const View& view) {
+  if (tile.index + 1 == thread.band_end) return;
+  const WideTile<T> next = thread.tile(tile.index + 1);
+  const int token = max(next.first + thread.lane * (kMatrixVecs * 8 / kLaneGroup), 0);
+  if (token < next.end) prefetch(view.at<T>(next.batch, thread.channel, 0) + token);
+}
+
 // A warp's filter and results, in shared memory.
 template <typename T, int kReach>
 struct alignas(kMaxVecBytes) Convolution {
@@ -104,7 +113,8 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kTensorCoreForwardMinBlocks<kReach>
   auto& own = convolutions[thread.channel_in_block];
   T* inputs = thread.part_of(x);
   own.clear_missing_taps(thread.lane, filter.width);
-  const auto convolve = [&](const WideTile<T>&) {
+  const auto convolve = [&](const WideTile<T>& tile) {
+    prefetch_after(tile, thread, args.conv.x);
     own.template compute<-1>(opaque(thread.lane), filter, inputs, thread.bias, filter.activation);
   };
   const auto store_out = [&](const WideTile<T>& tile) { own.store(thread.lane, tile, tile.end); };
@@ -173,6 +183,8 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kTensorCoreBackwardMinBlocks<kReach
   own.clear_missing_taps(lane, filter.width);
   float dweight[kReach + 1][4] = {}, dbias[4] = {};
   const auto multiply = [&](const WideTile<T>& tile) {
+    prefetch_after(tile, thread, args.conv.x);
+    prefetch_after(tile, thread, args.gradients.dout);
     add_to_filter(opaque(lane), inputs, douts, dweight, dbias);
     own.template compute<1>(opaque(lane), filter, douts, 0.0f, Activation::kIdentity);
     thread.store_state_gradients(tile, own.weights(),

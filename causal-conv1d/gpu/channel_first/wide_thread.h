@@ -30,8 +30,8 @@ void launch_wide(const Kernel& plan, const Call& call, const Workspace& space, K
 // A part of one channel of one sequence.
 template <typename T>
 struct WideTile {
-  int batch;
-  int first, end;  // tokens. The first vector may stick out of the sequence
+  int index, batch;
+  int first, end;  // tokens. The first vectors may lie before the sequence
   T* result;       // at `first`
 };
 
@@ -68,9 +68,9 @@ struct WideThread {
     const int batch = plan.sequence_tiles.quotient(index),
               nth = plan.sequence_tiles.remainder(index);
     T* row = args.result.at<T>(batch, channel, 0);
-    const int misalignment = reinterpret_cast<uintptr_t>(row) / sizeof(T) % kSize;
+    const int misalignment = (reinterpret_cast<uintptr_t>(row) & (plan.alignment - 1)) / sizeof(T);
     const int first = nth * plan.vecs * kSize - misalignment;
-    return {batch, first, min(first + plan.vecs * kSize, length), opaque(row + first)};
+    return {index, batch, first, min(first + plan.vecs * kSize, length), opaque(row + first)};
   }
 
   // Stages the weights by lag, and then each tile of the band. It calls `consume(tile)`, and after
