@@ -8,19 +8,25 @@ namespace causal_conv1d {
 // The values are the `activation` argument of the ops.
 enum class Activation : int32_t { kIdentity, kSilu, kRelu, kCount };
 
+// `value`, or 0 where `sum` is at most 0. So a NaN is kept.
+template <typename Real>
+CONV_INLINE Real if_positive(Real sum, Real value) {
+  return sum <= 0.0f ? Real{} : value;
+}
+
 // An activation that a switch doesn't list would run as the identity.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic error "-Wswitch"
 
-// `Math::sigmoid` is the backend's own, as each processor has a different fast way to it.
-// `Real` is a float, or a vector of them.
+// `Math` is the backend's own, as each processor has a different fast way to a sigmoid. `Real` is a
+// float, or a vector of them. Multiply-adds are written out, so that both round alike.
 template <typename Math, typename Real>
 CONV_INLINE Real activate(Activation activation, Real sum) {
   switch (activation) {
     case Activation::kSilu:
       return sum * Math::sigmoid(sum);
     case Activation::kRelu:
-      return sum <= 0.0f ? Real{} : sum;  // keeps a NaN
+      return if_positive(sum, sum);
     case Activation::kIdentity:
     case Activation::kCount:
       break;
@@ -35,10 +41,10 @@ CONV_INLINE Real activation_gradient(Activation activation, Real sum, Real dout)
     case Activation::kSilu: {
       const Real sigmoid = Math::sigmoid(sum);
       const Real scaled = dout * sigmoid;
-      return scaled + scaled * (sum - sum * sigmoid);
+      return Math::multiply_add(scaled, Math::multiply_add(-sum, sigmoid, sum), scaled);
     }
     case Activation::kRelu:
-      return sum <= 0.0f ? Real{} : dout;
+      return if_positive(sum, dout);
     case Activation::kIdentity:
     case Activation::kCount:
       break;

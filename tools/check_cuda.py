@@ -29,10 +29,12 @@ BUDGETS = {
     "channel_last_fast_forward<__*, 4, 2, 16, 0, *, 0>": 8,
     "channel_last_fast_forward<__*, 4, 2, 16, *, [02]>": 6,
     "channel_last_fast_forward<__*, 4, 2, 16, [02], false, 1>": 5,
-    "channel_last_fast_forward<__*, 4, ?, 16, *>": 4,
+    "channel_last_fast_forward<__*, 4, 4, 16, [02], *>": 5,
+    "channel_last_fast_forward<__*, [47], ?, 16, *>": 4,
     "channel_last_fast_forward<*>": 3,
-    "channel_last_fast_backward<__*, [34], 2, ?, *, [02]>": 4,
-    "channel_last_fast_backward<*>": 3,
+    "channel_last_fast_backward<__*, [34], 2, ?, *, [02], false>": 4,
+    "channel_last_fast_backward<*, [34], ?, ?, *>": 3,
+    "channel_last_fast_backward<*>": 2,
     "channel_last_forward<*, 0>": 5,
     "channel_last_forward<*>": 4,
     "channel_last_backward<*, 0>": 3,
@@ -46,7 +48,7 @@ BUDGETS = {
 # Hopper's plans were timed with one figure for each kernel, and these instances fall short of it.
 SHORT_ON_HOPPER = (
     "channel_first_backward<__*, ?, 2, false>",
-    "channel_last_*backward<__*, ?, 2, *1>",
+    "channel_last_*backward<__*, ?, 2, *1[>,]*",
     "channel_last_forward<*, [13]>",
     "staged_*",
 )

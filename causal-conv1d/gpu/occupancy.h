@@ -45,29 +45,54 @@ inline int resident_blocks(const ChannelLastForward& launch, const Device& devic
 }
 
 // `streams` are the slices of `x`, and `dout`.
-inline int channel_last_backward_blocks(const Keys& keys, int streams, int other_bytes,
+inline int channel_last_backward_blocks(const Keys& keys, int streams, int other_bytes, int bound,
                                         const Device& device, const Tuning& tuning) {
   const int taps = keys[0], channels = keys[1];
   const int shared = pipeline_bytes(channels * streams, keys.dtype, device) +
                      block_reduce_bytes(channels * (taps + 1)) + other_bytes;
-  return fitting_blocks(tuning.resident.channel_last_backward[taps * channels > 8],
-                        bounded_registers(kChannelLastBackwardMinBlocks, device), shared, device);
+  const int tuned = bound < kChannelLastBackwardMinBlocks && !device.is_amd()
+                        ? bound
+                        : tuning.resident.channel_last_backward[taps * channels > 8];
+  return fitting_blocks(tuned, bounded_registers(bound, device), shared, device);
 }
 
 inline int resident_blocks(const ChannelLastFastBackward& launch, const Device& device,
                            const Tuning& tuning) {
   const Keys& keys = launch.keys;
+  const Fusion fusion = static_cast<Fusion>(keys[4]);
   const int douts = keys[3] ? 2 : 1;  // a transposed one takes twice the room
   const int offset_bytes =
       static_cast<Varlen>(keys[2]) == Varlen::kCuSeqlens ? 4 * kMaxSharedOffsets : 0;
-  return channel_last_backward_blocks(keys, traits_of(static_cast<Fusion>(keys[4])).slices + douts,
-                                      offset_bytes, device, tuning);
+  return channel_last_backward_blocks(
+      keys, traits_of(fusion).slices + douts, offset_bytes,
+      fast_backward_min_blocks(keys[0] * keys[1], fusion, device.code_capability), device, tuning);
 }
 
 inline int resident_blocks(const ChannelLastBackward& launch, const Device& device,
                            const Tuning& tuning) {
   const int slices = traits_of(static_cast<Fusion>(launch.keys[2])).slices;
-  return channel_last_backward_blocks(launch.keys, slices + 1, 0, device, tuning);
+  return channel_last_backward_blocks(launch.keys, slices + 1, 0, kChannelLastBackwardMinBlocks,
+                                      device, tuning);
+}
+
+// The wide kernels hold the weights of a block's lanes, and the backward its sums too.
+inline int wide_blocks(int bound, int other_bytes, const Keys& keys, const Device& device) {
+  const int shared = std::max(keys[0], kSmallWindow) * (kWideLanes * keys[1] + 2) * 4 + other_bytes;
+  return fitting_blocks(bound, bounded_registers(bound, device), shared, device);
+}
+
+inline int resident_blocks(const ChannelLastWideForward& launch, const Device& device,
+                           const Tuning&) {
+  const Keys& keys = launch.keys;
+  return wide_blocks(wide_forward_min_blocks(keys[0] * keys[1]),
+                     pipeline_bytes(keys[1], keys.dtype, device), keys, device);
+}
+
+inline int resident_blocks(const ChannelLastWideBackward& launch, const Device& device,
+                           const Tuning&) {
+  const Keys& keys = launch.keys;
+  const int bound = wide_backward_min_blocks(keys[0] * keys[1], static_cast<Activation>(keys[2]));
+  return wide_blocks(bound, block_reduce_bytes((keys[0] + 1) * keys[1]), keys, device);
 }
 
 inline int resident_blocks(const ChannelFirstBackward& launch, const Device& device,

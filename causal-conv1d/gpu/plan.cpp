@@ -38,23 +38,23 @@ class Planner {
         copied.gradients.dout = plan_.copy_dout->copy;
         return Planner(copied, device_, tuning_, forced_, plan_).choose_main_kernel();
       }
-      return choose_among<ChannelLastFastBackward, ChannelLastBackward, ChannelFirstBackward,
-                          ChannelFirstWide<true>, TensorCore<true>, StagedBackward,
-                          GenericBackward>(tuning_.brief_backward_tokens);
+      return choose_among<ChannelLastFastBackward, ChannelLastBackward, ChannelLastWideBackward,
+                          ChannelFirstBackward, ChannelFirstWide<true>, TensorCore<true>,
+                          StagedBackward, GenericBackward>(tuning_.brief_backward_tokens);
     }
     if (call_.op == Op::kDraft) return consider<FastDraft>(true) || consider<GeneralDraft>(true);
     if (call_.op == Op::kUpdate) {
       const bool is_decode = call_.conv.length <= max_decode_tokens();
       if (consider<FastDecode>(is_decode) || consider<GeneralDecode>(is_decode)) return true;
     }
-    return choose_among<ChannelLastFastForward, ChannelLastForward, ChannelFirstForward,
-                        ChannelFirstWide<false>, TensorCore<false>, StagedForward, GenericForward>(
-        tuning_.brief_forward_tokens);
+    return choose_among<ChannelLastFastForward, ChannelLastForward, ChannelLastWideForward,
+                        ChannelFirstForward, ChannelFirstWide<false>, TensorCore<false>,
+                        StagedForward, GenericForward>(tuning_.brief_forward_tokens);
   }
 
   // The first kernel that is preferred for the call, and that can serve it, wins.
-  template <typename Fast, typename ChannelLast, typename ChannelFirst, typename Windows,
-            typename Matrices, typename Staged, typename Generic>
+  template <typename Fast, typename ChannelLast, typename ChannelLastWide, typename ChannelFirst,
+            typename Windows, typename Matrices, typename Staged, typename Generic>
   bool choose_among(int brief_tokens) {
     const Conv& conv = call_.conv;
     const bool along_time = runs_along_time();
@@ -64,7 +64,8 @@ class Planner {
     return consider<ChannelFirst>(along_time) || consider<Matrices>(along_time && fills_matrices) ||
            consider<Windows>(along_time) || consider<Fast>(!along_time) ||
            consider<ChannelLast>(!along_time || is_brief) ||
-           consider<Staged>(along_time && fills_tiles) || consider<Generic>(true);
+           consider<ChannelLastWide>(!along_time) || consider<Staged>(along_time && fills_tiles) ||
+           consider<Generic>(true);
   }
 
   template <typename Kernel>

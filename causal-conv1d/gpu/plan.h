@@ -16,10 +16,11 @@ namespace causal_conv1d::gpu {
 
 using MainKernel =
     std::variant<ChannelLastFastForward, ChannelLastFastBackward, ChannelLastForward,
-                 ChannelLastBackward, ChannelFirstForward, ChannelFirstBackward,
-                 ChannelFirstWide<false>, ChannelFirstWide<true>, TensorCore<false>,
-                 TensorCore<true>, StagedForward, StagedBackward, GenericForward, GenericBackward,
-                 FastDecode, GeneralDecode, FastDraft, GeneralDraft>;
+                 ChannelLastBackward, ChannelLastWideForward, ChannelLastWideBackward,
+                 ChannelFirstForward, ChannelFirstBackward, ChannelFirstWide<false>,
+                 ChannelFirstWide<true>, TensorCore<false>, TensorCore<true>, StagedForward,
+                 StagedBackward, GenericForward, GenericBackward, FastDecode, GeneralDecode,
+                 FastDraft, GeneralDraft>;
 
 // The launches, in order. Those that write scratch give its size.
 struct Plan {

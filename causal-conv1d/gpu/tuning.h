@@ -52,15 +52,26 @@ constexpr int kFoldBits = 3;       // a thread first adds up 2^kFoldBits terms o
 
 // NVIDIA's launch bounds, in blocks for each SM. They cap a kernel's registers at what its main
 // loop needs. Otherwise its rare branches would set the count, and lower the occupancy.
-template <int kWeights, bool kIsVarlen, bool kHasOffsets, Fusion kFusion>
-constexpr int kFastForwardMinBlocks = kWeights > 16                   ? 3
-                                      : kWeights > 8                  ? 4
+// With no bound, which is 0, ptxas orders the tokens so as to save registers, and never spills.
+// Four channels are faster so.
+template <int kTaps, int kChannels, bool kIsVarlen, bool kHasOffsets, Fusion kFusion>
+constexpr int kFastForwardMinBlocks = kCodeCapability != 90 || (kChannels == 4 && kTaps < 8) ? 0
+                                      : kTaps == 8                    ? (kChannels == 4 ? 3 : 4)
                                       : traits_of(kFusion).slices > 1 ? (kHasOffsets ? 5 : 4)
                                       : kIsVarlen || kFusion != Fusion::kNone ? 6
                                                                               : 8;
 template <Fusion kFusion>
 constexpr int kChannelLastForwardMinBlocks = kFusion == Fusion::kNone ? 5 : 4;
 constexpr int kChannelLastBackwardMinBlocks = 3;
+// The fast backward's 7 taps of four channels need more registers, and so does a norm but on 9.0.
+CONV_INLINE constexpr int fast_backward_min_blocks(int weights, Fusion fusion, int capability) {
+  return weights > 16 || (traits_of(fusion).lanes > 1 && capability != 90) ? 2 : 3;
+}
+// The wide kernels' windows grow with their weights, and SiLU's backward has a second one.
+CONV_INLINE constexpr int wide_forward_min_blocks(int weights) { return weights > 32 ? 3 : 4; }
+CONV_INLINE constexpr int wide_backward_min_blocks(int weights, Activation activation) {
+  return weights > 32 || activation != Activation::kIdentity ? 2 : 3;
+}
 constexpr int kChannelFirstBackwardMinBlocks = 8;  // on the fast path
 template <int kTaps>
 constexpr int kWindowForwardMinBlocks = kTaps <= 16 ? 7 : 5;
@@ -103,8 +114,9 @@ struct Tuning {
   // The card.
   int sector_bytes = 32;  // the least that memory writes without reading first
   int cache_line_bytes = 128;
-  // From this many elements of bandwidth for each SM cycle, instructions limit the backward.
-  int issue_bound_elements = 8;
+  // From this many elements of bandwidth for each SM cycle, instructions limit the backward: a
+  // little as on an H200, or by far as on a B200.
+  int issue_bound_elements = 8, starved_elements = 12;
   // An input with fewer threads than this for each SM gets smaller tiles. 0 turns that off.
   int fill_threads = kThreads;
   ResidentBlocks resident = {5, {4, 3}, {8, 6}, 7, 4, 5, 12};
@@ -136,11 +148,12 @@ struct Tuning {
   // The fast backward: a tile's steps, which are its tokens and the halo after them.
   int backward_steps = 24, float_backward_steps = 16;
   int issue_bound_steps = 32, issue_bound_varlen_steps = 40;
+  int starved_steps = 96, starved_lfm3_steps = 48;
   int narrow_backward_steps = 48;  // under 8 bytes a token, beginning a tile costs more
   int transposed_dout_steps = 32;
   int max_whole_sequence = 128;      // tokens that stay in one tile
   int backward_thread_steps = 96;    // over all of a thread's tiles, to amortise its partial sums
-  int max_small_thread_steps = 144;  // where a small input is spread over one wave
+  int max_small_thread_steps = 200;  // where a small input is spread over one wave
   int backward_block_width = 32;     // threads across channels; the rest stack tiles
   int min_backward_block_width = 8;
   int min_tapered_waves = 3, tapered_waves = 2;
@@ -155,6 +168,11 @@ struct Tuning {
   int small_forward_blocks = 2;  // for each SM, where the input is too small for such tiles
   int max_backward_steps = 128, max_narrow_backward_steps = 256;
   int tile_start_steps = 8;  // what beginning a backward tile costs, besides its filter
+
+  // Wide filters, channel-last: tokens in a tile, and what beginning one costs.
+  int wide_forward_windows = 8;  // the most, in lengths of its window
+  int max_wide_backward_tokens = 512, max_whole_wide_tokens = 64;
+  int wide_forward_start_tokens = 16, wide_backward_start_tokens = 24;
 
   // Channel-first.
   int channel_first_fill_blocks = 8;  // for each SM, before a forward thread takes more vectors

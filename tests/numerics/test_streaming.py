@@ -91,6 +91,23 @@ def test_outputs(kernel, target, layout, width, dilation, dtype):
         compare(run(), whole, way)
 
 
+@pytest.mark.parametrize("width", [4, 7, 15])
+def test_paired_channels_get_the_bits_of_single_ones(kernel, gpu, width):
+    """CDNA, Blackwell and the emulator take two channels an instruction where `x` is aligned."""
+    memory = Memory(gpu)
+    values, dout, weight = (
+        memory.values(2, 8, 80),
+        memory.values(2, 8, 80),
+        memory.randn((8, width)),
+    )
+    results = []
+    for layout in ("cl", "cl_odd"):
+        x = memory.place(values, torch.float32, layout).requires_grad_()
+        out = kernel.causal_conv1d_fn(x, weight, activation="silu")
+        results.append([out, *torch.autograd.grad(out, x, memory.place(dout, x.dtype, layout))])
+    assert_same(*results)
+
+
 @pytest.mark.parametrize(("fusion", "channels", "width"), MODELS, ids=str)
 @each_layout
 def test_outputs_of_fused_kernels(kernel, native, fusion, channels, width, layout):

@@ -25,6 +25,8 @@ wide_forward, wide_backward = (
     launch("channel_first_wide_forward"),
     launch("channel_first_wide_backward"),
 )
+last_wide_forward = launch("channel_last_wide_forward")
+last_wide_backward = launch("channel_last_wide_backward")
 tensor_forward, tensor_backward = launch("tensor_core_forward"), launch("tensor_core_backward")
 decode, fast_draft = launch("fast_decode"), launch("fast_draft")
 SUM, COPY = Step("filter_gradient", {}), Step("copy_dout", {})
@@ -208,7 +210,7 @@ TRANSFORMERS = {
         SUM,
     ),
     "Qwen3.5 trains under autocast": train(4, 6144, 2048, weight_dtype=FLOAT).launches(
-        fast_forward(tokens=16, stateless=0), fast_backward(channels=4), SUM
+        fast_forward(tokens=16, stateless=1), fast_backward(channels=4), SUM
     ),
     "Mamba trains in float32": train(4, 1536, 1024, of=3072, dtype=FLOAT).launches(
         fast_forward(channels=2, tokens=8, stateless=1), fast_backward(channels=2), SUM
@@ -216,8 +218,8 @@ TRANSFORMERS = {
     "LFM2 trains": train(8, 2048, 4096, width=3).launches(
         fast_forward(taps=4, tokens=16), fast_backward(width=3, channels=4), SUM
     ),
-    "LFM3 trains": train(8, 2048, 4096, width=7).launches(
-        fast_forward(taps=8, channels=4), fast_backward(width=7, transposed_dout=0), SUM
+    "LFM3 trains": train(8, 2048, 4096, width=7, activation=None).launches(
+        fast_forward(taps=7, channels=4), fast_backward(width=7, channels=4), SUM
     ),
     "LFM3 trains with use_cache": train(8, 2048, 1001, width=7, dout=empty).launches(
         fast_forward(taps=8), fast_backward(width=7, transposed_dout=1), SUM
@@ -268,6 +270,15 @@ SPEECH = {
     "Nemotron ASR streams": conv1d(1, 1024, 14, 9, trains=False).launches(wide_forward(taps=10)),
     "VibeVoice trains": conv1d(4, 128, 24000, 7).launches(
         wide_forward(taps=10), tensor_backward(reach=2), SUM
+    ),
+    "Nemotron ASR trains channel-last": train(64, 1024, 500, width=9, activation=None).launches(
+        last_wide_forward(taps=9), last_wide_backward(taps=16, channels=2), SUM
+    ),
+    "w2v-BERT trains channel-last": train(32, 1024, 750, width=31, activation=None).launches(
+        last_wide_forward(taps=32, channels=2), last_wide_backward(taps=32), SUM
+    ),
+    "it streams channel-last": update(8, 1024, transposed_pool(30), tokens=16, width=31).launches(
+        last_wide_forward(taps=32, channels=2)
     ),
     "a chunk, keeping its state": conv(
         64,

@@ -506,6 +506,17 @@ def wide_filters(draw):
         yield draw.update((2, 8, 16), layout, width=width, slots=None, ring=None)
 
 
+def wide_channel_last(draw):
+    """Each instance, tiles that a state reaches past, and blocks with idle lanes or tiles."""
+    for width, layout, dtype in product((9, 16, 17), ("cl", "cl_odd"), DTYPES):
+        for activation in (None, "silu"):
+            yield Conv((1, 6, 75), layout, dtype, width=width, activation=activation)
+    for width, length in product((9, 12, 32), (1, 3, 9, 100)):
+        options = {"width": width, "initial": True, "activation": draw.choice([None, "silu"])}
+        yield Conv((5, 70, length), "cl", final=draw.choice(["new", "aliased"]), **options)
+        yield draw.update((2, 8, length), "cl", width=width, slots=None, ring=None)
+
+
 def wide_channel_first(draw):
     """Several tiles in a sequence or in a band, and `x` as the end of a padded tensor."""
     stateful = {"initial": True, "final": "new", "ids": None}
@@ -577,6 +588,7 @@ def instantiations(draw):
         for layout in alignments[:3]:
             yield Conv((2, 8, 40), layout, dtype, width=width, dilation=2)
         yield Conv((2, 6, 40), "cl", dtype, width=width, dilation=2)
+        yield Conv((2, 8, 48), "cl", dtype, width=width, activation=None)
     varlen = [{}, {"ids": "rare"}, {"lengths": (30, 18)}]
     for dtype, options in product(DTYPES, varlen):
         yield Conv((1, 64, 48), "cl", dtype, **options)  # a small input's tiles
@@ -696,6 +708,9 @@ def fused_instantiations(draw):
         types = {"dtype": dtype, "index_dtype": torch.int32}
         for varlen in ({}, {"ids": "padded"}, {"lengths": (15, 0, 2, 26)}):
             yield draw.fused_conv(form, 1, draw.choice([44, 48]), **types, **varlen)
+            # Split has instances with and without a bias, and with and without states.
+            for own in ({}, {"bias": False}, {"initial": True}) if form[0] == "heads" else ():
+                yield FusedConv((1, 384, 48), fusion=QKV, **own, **types, **varlen)
         yield draw.fused_conv(form, 2, 11, **types)  # too short for the fast kernels
         # The pools of transformers, SGLang and vLLM.
         for pool, spare_columns in (("cf", 1), ("cf", 0), ("cl", 0)):

@@ -65,14 +65,22 @@ def decode(name: str, batch: int, channels: int) -> Rows:
 
 
 IDS = (torch.arange(16384) // 683).int()[None]
-speech = partial(training, channel_last=False, activation=None)
+SPEECH = {9: (64, 1024, 500), 15: (16, 2048, 1000), 31: (32, 1024, 750)}  # by width
 WORKLOADS = {
     "Channel-last": partial(training, batch=4, channels=8192, length=4096),
     "Packed": partial(training, batch=1, channels=8192, length=16384, seq_idx=IDS),
     "Channel-first": partial(training, batch=8, channels=5120, length=2048, channel_last=False),
-    "Channel-first W=9": partial(speech, batch=64, channels=1024, length=500, width=9),
-    "Channel-first W=15": partial(speech, batch=16, channels=2048, length=1000, width=15),
-    "Channel-first W=31": partial(speech, batch=32, channels=1024, length=750, width=31),
+    **{
+        f"Channel-{side} W={width}": partial(
+            training,
+            **dict(zip(("batch", "channels", "length"), shape)),
+            channel_last=side == "last",
+            width=width,
+            activation=None,
+        )
+        for side in ("last", "first")
+        for width, shape in SPEECH.items()
+    },
     "Decode": partial(decode, batch=1024, channels=8192),
 }
 QKV = kernel.Split((2048, 2048, 4096), l2norm=(128, 128, None))

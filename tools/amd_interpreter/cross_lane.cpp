@@ -1,4 +1,5 @@
 // Instructions in which a lane reads another lane's register, or depends on its own number.
+#include <cstdio>
 #include <utility>
 
 #include "decode.h"
@@ -67,10 +68,14 @@ Step decode_permute(Instruction& instruction) {
 // Only the form in which each lane trades with the one whose number differs in one bit.
 Step decode_swizzle(Instruction& instruction) {
   std::string pattern = instruction.take("offset");
-  if (!remove_prefix(pattern, "swizzle(SWAP,")) throw Unknown{};
+  int mask = 0, group = 1, source = 0;
+  if (std::sscanf(pattern.c_str(), "swizzle(SWAP,%d)", &mask) != 1 &&
+      std::sscanf(pattern.c_str(), "swizzle(BROADCAST,%d,%d)", &group, &source) != 2)
+    throw Unknown{};
   const auto [target, data] = sources_of<2>(instruction, 0);
-  return [=, mask = std::stoi(pattern)](Wave& wave) {
-    wave.write(target, gather(wave, data.index, [&](int lane) { return lane ^ mask; }));
+  return [=](Wave& wave) {
+    const auto source_of = [&](int lane) { return (lane / group * group + source) ^ mask; };
+    wave.write(target, gather(wave, data.index, source_of));
   };
 }
 

@@ -48,8 +48,9 @@ struct Thread {
   void* resume[5];
   std::unique_ptr<char[]> stack;
   bool has_finished;
-  int shuffle_xor;  // while it waits at a shuffle, and otherwise 0
-  float shuffled;
+  bool waits_at_shuffle;
+  int source_lane;
+  float offered, received;
   std::deque<PendingCopy> copies;
   int committed_groups;
 };
@@ -101,19 +102,19 @@ void resume(Thread& thread) {
 // Exchanges the values of a group of lanes, if they wait at a shuffle.
 bool complete_shuffle(Thread* lanes) {
   const auto waits_like_first = [&](const Thread& lane) {
-    return lane.shuffle_xor == lanes->shuffle_xor;
+    return lane.waits_at_shuffle == lanes->waits_at_shuffle;
   };
   if (!std::all_of(lanes, lanes + kShuffleLanes, waits_like_first)) {
     std::fputs("\nemulator: only some of a group's lanes came to a shuffle", stderr);
     print_position();
     std::_Exit(1);
   }
-  const int mask = lanes->shuffle_xor;
-  for (int lane = 0; lane < kShuffleLanes; ++lane) {
-    if (lane < (lane ^ mask)) std::swap(lanes[lane].shuffled, lanes[lane ^ mask].shuffled);
-    lanes[lane].shuffle_xor = 0;
+  if (!lanes->waits_at_shuffle) return false;
+  for (Thread* lane = lanes; lane < lanes + kShuffleLanes; ++lane) {
+    lane->received = lanes[lane->source_lane].offered;
+    lane->waits_at_shuffle = false;
   }
-  return mask != 0;
+  return true;
 }
 
 // Runs a group of lanes until each is at a barrier or has finished. Returns whether any is left.
@@ -196,12 +197,13 @@ int __syncthreads_or(int predicate) {
   return emulator::vote;
 }
 
-float __shfl_xor_sync(unsigned, float value, int mask) {
+float __shfl_sync(unsigned, float value, int source, int width) {
   emulator::Thread& thread = *emulator::current;
-  thread.shuffled = value;
-  thread.shuffle_xor = mask;
+  thread.offered = value;
+  thread.source_lane = threadIdx.x % emulator::kShuffleLanes / width * width + source;
+  thread.waits_at_shuffle = true;
   emulator::yield();
-  return thread.shuffled;
+  return thread.received;
 }
 
 const char* cudaGetErrorString(cudaError_t error) {

@@ -97,7 +97,7 @@ class Warps:
             return complement + (operand[0] == "-")
         if operand[-1] == "]":  # an address
             terms = operand[operand.rindex("[") + 1 : -1].split("+")
-            return sum(self.read(term.removesuffix(".64"), ".64" in term) for term in terms)
+            return sum(self.read(t.removesuffix(".64"), ".64" in t or "0x" in t) for t in terms)
         if operand not in self.registers and not READS_AS_ZERO.fullmatch(operand):
             raise BuildError(f"tools/sass/warps.py lacks the operand {operand}")
         return self.registers[operand] | (self.registers[nth(operand, 1)] << 32 if pair else 0)

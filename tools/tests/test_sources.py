@@ -29,7 +29,7 @@ def test_an_activation_without_code_does_not_compile(tmp_path):
     )
     (tmp_path / "new.cpp").write_text(f"""{header}
         using namespace causal_conv1d;
-        struct Math {{ static float sigmoid(float); }};
+        struct Math {{ static float sigmoid(float), multiply_add(float, float, float); }};
         auto *value = activate<Math, float>;
         auto *gradient = activation_gradient<Math, float>;
     """)

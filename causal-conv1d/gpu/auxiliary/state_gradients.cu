@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads) state_gradients_kernel(const Args ar
     for (int lag = 0; conv.seq_idx && taps >> lag != 0; ++lag) {
       if (!same_id(conv, sequence.batch, position - lag * dilation, position)) taps &= ~(1 << lag);
     }
-    stencil.step(conv.filter.activation, taps, &douts[i], false, [](auto&...) {});
+    stencil.step(conv.filter.activation, taps, &douts[i], false);
     results[i] = stencil.dinputs[kTaps - 1][0];
   }
 #pragma unroll

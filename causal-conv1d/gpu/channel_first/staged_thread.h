@@ -61,7 +61,7 @@ class StagedThread : public StagedLane {
     stencil.filter = filter;
 #pragma unroll
     for (int lag = 0; lag < kTaps; ++lag)
-      stencil.inputs[lag][0] = newest[lag == 0 ? 0 : direction * args_.tiling.distances[lag]];
+      stencil.inputs[lag] = {newest[lag == 0 ? 0 : direction * args_.tiling.distances[lag]]};
     return stencil;
   }
 

@@ -4,6 +4,7 @@
 //
 // The matrices have zeros, which would spread a NaN or an infinity. So a sum that comes out as NaN
 // is worked out again, tap by tap.
+#include "../common/lanes.h"
 #include "wide_thread.h"
 
 namespace causal_conv1d::gpu {
@@ -201,7 +202,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kTensorCoreBackwardMinBlocks<kReach
 #pragma unroll
   for (int i = 0; i < 4 * (kReach + 1); ++i)
     table[lane % 4 * 2 + i % 2][i / 4 * 16 + 15 - lane / 4 - i % 4 / 2 * 8] = dweight[i / 4][i % 4];
-  const float bias_total = sum_of_lanes<4>(dbias[0] + dbias[1]);
+  const float bias_total = scattered_total<4>({dbias[0] + dbias[1]});
   __syncthreads();
 #pragma unroll 1
   for (int lag = lane - 1; lag < filter.width; lag += kLaneGroup) {  // -1 is the bias

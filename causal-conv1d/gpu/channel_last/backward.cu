@@ -74,7 +74,7 @@ CONV_DEVICE void tile_backward(
       with_silu_or_identity(hooks.compiled(conv.filter.activation), [&](Activation activation) {
 #pragma unroll
         for (int i = 0; i < kChunkTokens; ++i) {
-          stencil.step(hooks, chunk.tokens[i], activation, taps,
+          stencil.step(hooks, chunk[i], activation, taps,
                        i < kChunkTokens - kDelay || done + i < tokens);
           const auto finished = stencil.dx(hooks, kDelay);
           char* target = dx.take();
@@ -84,7 +84,7 @@ CONV_DEVICE void tile_backward(
     } else {
 #pragma unroll 1
       for (int i = 0; i < min(outputs - done, kChunkTokens); ++i, chunk.drop_first()) {
-        stencil.step(hooks, chunk.tokens[0], hooks.compiled(conv.filter.activation), masks[i],
+        stencil.step(hooks, chunk[0], hooks.compiled(conv.filter.activation), masks[i],
                      done + i < tokens);
         store_gradient(done + i - kDelay, kDelay);
       }

@@ -8,6 +8,7 @@
 #include "../../index_words.h"
 #include "../common/filter.h"
 #include "../common/indexing.h"
+#include "../common/lanes.h"
 #include "../common/padding.h"
 #include "plan.h"
 
@@ -65,8 +66,7 @@ class Boundaries<Varlen::kSeqIdx, kTaps, kTokens> {
   CONV_DEVICE explicit Boundaries(const VarlenIndex& index) : seq_idx_(index.seq_idx) {}
 
   CONV_DEVICE void load(uint32_t batch, int first) {
-    const int32_t* ids =
-        static_cast<const int32_t*>(seq_idx_.data) + batch * seq_idx_.batch_stride + first;
+    const int32_t* ids = ids_at(batch, first);
 #pragma unroll
     for (int i = -kHistory; i < kTokens; ++i) ids_[kHistory + i] = ids[i < 0 ? max(i, -first) : i];
   }
@@ -80,9 +80,8 @@ class Boundaries<Varlen::kSeqIdx, kTaps, kTokens> {
     int32_t differences = 0;
 #pragma unroll
     for (int i = 1; i < kHistory + kTokens; ++i) differences |= ids_[i] ^ ids_[0];
-    // Unpinned, AMD's compiler makes it a comparison and a select for each id.
-    differences = pinned(differences);
-    return ids_[0] >= 0 && differences == 0;
+    // Left to see it, a compiler makes a comparison of each id. Padding differs in its sign.
+    return opaque(differences | (ids_[0] & INT32_MIN)) == 0;
   }
 
   CONV_DEVICE TokenMasks<kTaps> masks() const {
@@ -96,11 +95,47 @@ class Boundaries<Varlen::kSeqIdx, kTaps, kTokens> {
     return masks;
   }
 
- private:
+ protected:
   static constexpr int kHistory = kTaps - 1;
+
+  CONV_DEVICE const int32_t* ids_at(uint32_t batch, int token) const {
+    const uint32_t offset = batch * static_cast<uint32_t>(seq_idx_.batch_stride) + token;
+    return opaque(static_cast<const int32_t*>(seq_idx_.data) + offset);
+  }
 
   const IndexView& seq_idx_;
   int32_t ids_[kHistory + kTokens];
+};
+
+// The same where 32 lanes have the same tokens, as a norm's do. Each then holds only one id.
+template <int kTaps, int kTokens>
+class LaneBoundaries : public Boundaries<Varlen::kSeqIdx, kTaps, kTokens> {
+ public:
+  using Base = Boundaries<Varlen::kSeqIdx, kTaps, kTokens>;
+  using Base::Base;
+
+  CONV_DEVICE void load(uint32_t batch, int first) {
+    const int nth = min(static_cast<int>(threadIdx.x % 32 / (32 / kSlots)), kIds - 1);
+    own_ = *this->ids_at(batch, max(first - Base::kHistory + nth, 0));
+  }
+
+  CONV_DEVICE bool none_in_reach() const {
+    return all_lanes(own_ == bit_cast<int32_t>(broadcast<32, 0>(bit_cast<float>(own_))) &&
+                     own_ >= 0);
+  }
+
+  CONV_DEVICE TokenMasks<kTaps> masks() {
+    float ids[kSlots];
+    gather_results<32>(bit_cast<float>(own_), ids);
+    copy_bytes<sizeof this->ids_>(this->ids_, ids);
+    return Base::masks();
+  }
+
+ private:
+  static constexpr int kIds = Base::kHistory + kTokens, kSlots = 16;
+  static_assert(kIds <= kSlots);
+
+  int32_t own_;
 };
 
 // On a busy card, each step of a binary search in global memory would take as long as loading the
@@ -129,7 +164,10 @@ class Boundaries<Varlen::kCuSeqlens, kTaps, kTokens, kSlots> {
     own_slot_.load();
   }
 
-  CONV_DEVICE void load(uint32_t, int first) { first_ = first; }
+  CONV_DEVICE void load(uint32_t, int first) {
+    if (first < first_) clear_end_ = 0;
+    first_ = first;
+  }
 
   template <bool kChecks>
   CONV_DEVICE bool share() {
@@ -156,11 +194,16 @@ class Boundaries<Varlen::kCuSeqlens, kTaps, kTokens, kSlots> {
     return !CONV_RARELY(__syncthreads_or(is_suspect || has_many())) || !are_wrong();
   }
 
-  // Also finds the first token's sequence, for `masks`.
+  // A run needs no search if it follows a clear one within its sequence. Any other finds its first
+  // token's sequence, for `masks`.
   CONV_DEVICE bool none_in_reach() {
+    if (static_cast<uint32_t>(first_) < clear_end_) return true;
     sequence_ = last_start_up_to(first_, sequences_ + 1, [&](int i) { return offsets_[i]; });
-    return sequence_ < sequences_ && start_of(sequence_) <= 1 - kTaps &&
-           start_of(sequence_ + 1) >= kTokens && status_of(sequence_) == Status::kLive;
+    const bool is_clear = sequence_ < sequences_ && start_of(sequence_) <= 1 - kTaps &&
+                          start_of(sequence_ + 1) >= kTokens &&
+                          status_of(sequence_) == Status::kLive;
+    clear_end_ = is_clear ? offsets_[sequence_ + 1] - kTokens + 1 : 0;
+    return is_clear;
   }
 
   CONV_DEVICE TokenMasks<kTaps> masks() const {
@@ -215,7 +258,8 @@ class Boundaries<Varlen::kCuSeqlens, kTaps, kTokens, kSlots> {
   }
 
   const VarlenIndex& index_;
-  int sequences_, first_, sequence_;
+  int sequences_, first_ = 0, sequence_;
+  uint32_t clear_end_ = 0;  // runs from the last clear one up to here are clear too
   // This thread's part of the offsets, and the first of its slots, until it shares them.
   int32_t own_[kEach] = {};
   uint32_t own_high_word_ = 0, before_own_ = 0;  // of the first

@@ -32,28 +32,47 @@ struct ThreadTile {
   CONV_DEVICE bool has_halo() const { return tokens < steps; }  // unless it ends its sequence
 };
 
-// An index past the last gives a tile with no steps.
-CONV_DEVICE ThreadTile tile_at(const Tiling& tiling, uint32_t index) {
-  const FastDivmod& per_sequence = tiling.tiles_per_sequence;
-  const uint32_t batch = per_sequence.quotient(index), nth = per_sequence.remainder(index);
-  const bool ends_sequence = nth + 1 == per_sequence.value;
-  const int tokens = ends_sequence ? tiling.steps : tiling.tokens;
-  const int shortfall = tiling.first_shortfall;
-  ThreadTile tile = nth == 0
-                        ? ThreadTile{batch, 0, tokens - shortfall, tiling.first_steps}
-                        : ThreadTile{batch, nth * tiling.tokens - shortfall, tokens, tiling.steps};
-  if (index >= tiling.tiles) tile.steps = 0;
-  return tile;
-}
+// A thread's tiles, one from each round. After its last come tiles with no steps.
+class TileQueue {
+ public:
+  CONV_DEVICE TileQueue(const Tiling& tiling, int64_t thread)
+      : tiling_(tiling),
+        thread_(static_cast<uint32_t>(thread)),
+        index_(thread_),
+        round_size_(tiling.threads) {}
+
+  CONV_DEVICE ThreadTile pop() {
+    const bool exists = thread_ < round_size_ && index_ < tiling_.tiles;
+    const ThreadTile tile = exists ? tile_at(index_) : ThreadTile{};
+    index_ += round_size_;
+    round_size_ -= min(round_size_, tiling_.taper);
+    return tile;
+  }
+
+ private:
+  CONV_DEVICE ThreadTile tile_at(uint32_t index) const {
+    const FastDivmod& per_sequence = tiling_.tiles_per_sequence;
+    const uint32_t batch = per_sequence.quotient(index), nth = per_sequence.remainder(index);
+    const int tokens = nth + 1 == per_sequence.value ? tiling_.steps : tiling_.tokens;
+    const int shortfall = tiling_.first_shortfall;
+    return nth == 0 ? ThreadTile{batch, 0, tokens - shortfall, tiling_.first_steps}
+                    : ThreadTile{batch, nth * tiling_.tokens - shortfall, tokens, tiling_.steps};
+  }
+
+  const Tiling& tiling_;
+  uint32_t thread_, index_, round_size_;
+};
 
 template <typename T, int kWidth, int kChannels, Varlen kVarlen, bool kTransposedDout,
-          Fusion kFusion = Fusion::kNone>
-__global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
+          Fusion kFusion = Fusion::kNone, bool kLacksBias = false>
+__global__ void CONV_LAUNCH_BOUNDS(kThreads, fast_backward_min_blocks(kWidth* kChannels, kFusion,
+                                                                      kCodeCapability))
     channel_last_fast_backward_kernel(const Args args) {
   constexpr int kDelay = kWidth - 1;
   constexpr TapMask kAllTaps = (1 << kWidth) - 1;
   using Hooks = FusionHooks<kFusion, T, kChannels>;
   using Slices = typename Hooks::Slices;
+  constexpr int kGroup = Hooks::kBackwardGroup;
   const Tiling& tiling = args.tiling;
   const ItemCell cell = cell_in(tiling.grid, blockIdx.x);
   const uint32_t channel = static_cast<uint32_t>(cell.group) * kChannels;
@@ -66,101 +85,109 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastBackwardMinBlocks)
     if (kTransposedDout) dout.step = static_cast<int>(args.dout.channel_stride * sizeof(T));
     return dout;
   };
-  // `next` is the tile that the pipeline is fetching. It moves on before the current one ends.
-  uint32_t next_index =
-      cell.item < tiling.threads ? static_cast<uint32_t>(cell.item) : tiling.tiles;
-  uint32_t round_size = tiling.threads;  // the threads that get a tile in `next`'s round
-  ThreadTile next = tile_at(tiling, next_index);
+  // The pipeline fetches `next`, and moves on to it before the current tile ends.
+  TileQueue queue(tiling, cell.item);
+  ThreadTile next = queue.pop();
   Slices next_history[kDelay];  // newest first
   const auto load_next_history = [&] {
     TokenCursor x = cursor(args.x, next).before();
 #pragma unroll
     for (int age = 0; age < kDelay; ++age) {
       const char* source = x.take();
-      next_history[age] = next.steps > 0 && age < next.first ? hooks.load(source) : Slices{};
+      next_history[age] = age < next.first ? hooks.load(source) : Slices{};
     }
   };
   pdl_wait();
   pdl_launch_dependents();
 
-  Boundaries<kVarlen, kNarrowStencil, kChunkTokens> boundaries(args.varlen);
-  // Without cp.async, waiting for a chunk's ids would wait for the pipeline's loads too. So they
-  // are loaded a chunk ahead, with its tokens.
-  constexpr bool kIdsAhead = !AsyncCopy::kAvailable;
-  if (kIdsAhead && next.steps > 0) boundaries.load(next.batch, next.first);
-  // A later load would queue behind the pipeline's, so a vectorizable filter is loaded first.
+  // A load would queue behind the pipeline's, so these come first.
+  std::conditional_t<kVarlen == Varlen::kSeqIdx && traits_of(kFusion).lanes == 32,
+                     LaneBoundaries<kWidth, kChunkTokens>,
+                     Boundaries<kVarlen, kWidth, kChunkTokens>>
+      boundaries(args.varlen);
+  boundaries.load(next.batch, next.first);
   const bool loads_raw_filter = args.layout.vectorizes && args.filter.weight.dtype == kDTypeOf<T>;
   RawFilter<T, kWidth, kChannels> raw = {};
   if (loads_raw_filter) raw = raw.load(args.filter.weight.data, args.filter.bias.data, channel);
   load_next_history();
-  TokenPipeline<T, kChannels, 2, Hooks::kSlices, kTransposedDout> pipeline(
+  // Three blocks of 16 weights have registers for a whole chunk only in the plainest code for 9.0.
+  constexpr bool kIsCrowded =
+      kWidth * kChannels == 16 && (kGroup > 1 || kVarlen != Varlen::kNone || kCodeCapability != 90);
+  constexpr Feed kFeed = kTransposedDout ? Feed::kLastTransposed
+                         : kIsCrowded    ? Feed::kInPlace
+                                         : Feed::kPlain;
+  TokenPipeline<T, kChannels, 2, Hooks::kSlices, kFeed> pipeline(
       {cursor(args.x, next), dout_cursor(next)}, hooks.slice_bytes, next.steps);
   FusedGradientStencil<Hooks, kWidth, kChannels> stencil = {};
   if (loads_raw_filter) stencil.filter.unpack(raw);
   if (!loads_raw_filter) stencil.filter.template load<T>(args.filter, args.layout, channel);
+  stencil.filter.pair_up();
+  for (float& bias : stencil.filter.biases) bias = kLacksBias ? 0.0f : bias;
   boundaries.template share</*kChecks=*/false>();
 
+  const auto run_tile = [&](const ThreadTile tile, Activation activation) {
+  // The stencil still holds the previous tile's gradients. They leave it in the first kDelay
+  // steps, which store nothing.
+#pragma unroll
+    for (int age = kDelay - 1; age >= 0; --age) stencil.push(hooks.prologue(next_history[age].of));
+    TokenCursor dx = cursor(args.dx, tile).moved(-kDelay);
+    const auto store_dx = [&](int age, bool is_own) {
+      const Slices finished = stencil.dx(hooks, age);
+      char* target = dx.take();
+      if (is_own) hooks.store(finished, target);
+    };
+#pragma unroll 1
+    for (int done = 0; done < tile.steps; done += kChunkTokens) {
+      if (pipeline.has_fetched_all()) {
+        next = queue.pop();
+        load_next_history();
+        pipeline.continue_with({cursor(args.x, next), dout_cursor(next)}, next.steps);
+      }
+      const int owned = tile.tokens - done;
+      // An inner chunk is neither a tile's first nor its last.
+      const auto finish = [&](int i, bool is_inner) {
+        store_dx(kDelay, is_inner || ((i >= kDelay || done > 0) && i - kDelay < owned));
+        // Halfway, the chunk has freed enough registers for the next one's ids.
+        if (i != kChunkTokens / 2) return;
+        // The `max` only tells the compiler that a following chunk's history is in the sequence.
+        const int following = max(static_cast<int>(tile.first) + done + kChunkTokens, kChunkTokens);
+        const bool ends_tile = !is_inner && done + kChunkTokens == tile.steps;
+        boundaries.load(ends_tile ? next.batch : tile.batch, ends_tile ? next.first : following);
+      };
+      pipeline.with_next([&](auto chunk) {
+        const auto unmasked = [&](bool is_inner) {
+          stencil.template steps<kChunkTokens>(
+              hooks, chunk, activation, [&](int) { return kAllTaps; },
+              is_inner ? kChunkTokens : owned, [&](int i) { finish(i, is_inner); });
+        };
+        if (boundaries.none_in_reach()) {
+          // On Blackwell each test of ownership is a branch, so it has a copy without them.
+          const bool is_inner = kCodeCapability / 10 == 10 && done > 0 && owned > kChunkTokens;
+          return is_inner ? unmasked(true) : unmasked(false);
+        }
+        // This runs so rarely that its instruction cache misses dominate, so it stays rolled. Not
+        // on AMD, whose compiler would then copy the whole stencil after every unmasked chunk.
+        constexpr int kUnrolled = kBuiltForAmd ? kChunkTokens : 1;
+        const auto masks = boundaries.masks();
+#pragma unroll kUnrolled
+        for (int at = 0; at < kChunkTokens; at += kGroup, chunk.drop_first(kGroup)) {
+          stencil.template steps<kGroup>(
+              hooks, chunk, activation, [&](int i) { return masks[at + i]; }, owned - at,
+              [&](int i) { finish(at + i, false); });
+        }
+      });
+    }
+    if (tile.has_halo()) return;
+    // The sequence has ended. No later output reads its last tokens, so their sums are complete.
+#pragma unroll
+    for (int age = kDelay - 1; age >= 0; --age) store_dx(age, true);
+  };
   loop_with_silu_or_identity(args.filter.activation, [&](Activation activation) {
     if (hooks.compiled(activation) != activation) return;  // drops this copy of the loop
 #pragma unroll 1
-    while (next.steps > 0) {
-      const ThreadTile tile = next;
-      // The stencil still holds the previous tile's gradients. They leave it in the first kDelay
-      // steps, which store nothing.
-#pragma unroll
-      for (int age = kDelay - 1; age >= 0; --age)
-        stencil.push(hooks.prologue(next_history[age].of));
-      TokenCursor dx = cursor(args.dx, tile).moved(-kDelay);
-      const auto store_dx = [&](int age, bool is_own) {
-        const Slices finished = stencil.dx(hooks, age);
-        char* target = dx.take();
-        if (is_own) hooks.store(finished, target);
-      };
-#pragma unroll 1
-      for (int done = 0; done < tile.steps; done += kChunkTokens) {
-        if (!kIdsAhead) boundaries.load(tile.batch, tile.first + done);
-        if (pipeline.has_fetched_all()) {
-          next_index += round_size;
-          round_size -= min(round_size, tiling.taper);
-          next = tile_at(tiling, cell.item < round_size ? next_index : tiling.tiles);
-          load_next_history();
-          pipeline.continue_with({cursor(args.x, next), dout_cursor(next)}, next.steps);
-        }
-        bool is_unmasked = true;
-        TokenMasks<kNarrowStencil> masks;
-        if constexpr (kIdsAhead) {
-          is_unmasked = boundaries.none_in_reach();
-          if (!is_unmasked) masks = boundaries.masks();
-          const bool is_last_chunk = done + kChunkTokens == tile.steps;
-          const uint32_t first = is_last_chunk ? next.first : tile.first + done + kChunkTokens;
-          if (!is_last_chunk || next.steps > 0)
-            boundaries.load(is_last_chunk ? next.batch : tile.batch, first);
-        }
-        auto chunk = pipeline.next();
-        const int own_left = tile.tokens - done;
-        const auto step = [&](const auto& x_and_dout, TapMask taps, int i) {
-          stencil.step(hooks, x_and_dout, activation, taps, i < own_left);
-          store_dx(kDelay, (i >= kDelay || done > 0) && i - kDelay < own_left);
-        };
-        if (kIdsAhead ? is_unmasked : boundaries.none_in_reach()) {
-#pragma unroll
-          for (int i = 0; i < kChunkTokens; ++i) step(chunk.tokens[i], kAllTaps, i);
-        } else {
-          if (!kIdsAhead) masks = boundaries.masks();
-          // This runs so rarely that its instruction cache misses dominate, so it stays rolled. Not
-          // on AMD, whose compiler would then copy the whole stencil after every unmasked chunk.
-          constexpr int kUnrolled = kBuiltForAmd ? kChunkTokens : 1;
-#pragma unroll kUnrolled
-          for (int i = 0; i < kChunkTokens; ++i, chunk.drop_first())
-            step(chunk.tokens[0], kAllTaps & masks[i], i);
-        }
-      }
-      if (tile.has_halo()) continue;
-      // The sequence has ended. No later output reads its last tokens, so their sums are complete.
-#pragma unroll
-      for (int age = kDelay - 1; age >= 0; --age) store_dx(age, true);
-    }
+    while (next.steps > 0) run_tile(next, activation);
   });
+  if (kLacksBias) stencil.dfilter[kWidth] = {};  // so that nothing computes it
   // Threads whose indices have the same low `width_bits` share their channels.
   args.filter_gradient.reduce_and_store<T>({tiling.grid.width_bits, kThreadBits}, cell.band,
                                            channel, kAllTaps, stencil.dfilter);

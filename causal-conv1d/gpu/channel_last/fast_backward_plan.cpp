@@ -24,6 +24,7 @@ class Tiler {
         token_bytes_(channels * size_of(conv_.x.dtype)),
         slices_(traits_of(call.fusion()).slices),
         is_transposed_(has_transposed_dout(call)),
+        is_normalising_(traits_of(call.fusion()).lanes > 1),
         halo_(conv_.filter.history()),
         block_width_(backward_block_width(call, tuning)),
         min_block_width_(std::max(tuning.min_backward_block_width, traits_of(call.fusion()).lanes)),
@@ -77,13 +78,23 @@ class Tiler {
     return tiling;
   }
 
-  bool is_issue_bound() const {
-    return device_.bytes_per_sm_cycle >= tuning_.issue_bound_elements * size_of(conv_.x.dtype);
+  bool has_bandwidth_for(int elements) const {
+    return device_.bytes_per_sm_cycle >= elements * size_of(conv_.x.dtype);
+  }
+  bool is_issue_bound() const { return has_bandwidth_for(tuning_.issue_bound_elements); }
+  // A norm, or four channels of 7 taps, gives a step more instructions for the same bytes.
+  bool is_heavy() const { return is_normalising_ || (channels_ == 4 && halo_ >= kNarrowStencil); }
+  // Whether instructions are the limit by far.
+  bool is_starved() const {
+    return is_heavy() ? is_issue_bound() : has_bandwidth_for(tuning_.starved_elements);
   }
 
   int preferred_steps() const {
     if (is_transposed_) return tuning_.transposed_dout_steps;
     if (slices_ * token_bytes_ < 8) return tuning_.narrow_backward_steps;
+    if (is_starved())
+      return halo_ < kNarrowStencil ? tuning_.starved_steps : tuning_.starved_lfm3_steps;
+    if (is_heavy()) return tuning_.issue_bound_steps;
     if (is_issue_bound())
       return is_varlen(conv_) ? tuning_.issue_bound_varlen_steps : tuning_.issue_bound_steps;
     return conv_.x.dtype == DType::kFloat32 && !is_varlen(conv_) ? tuning_.float_backward_steps
@@ -95,8 +106,10 @@ class Tiler {
     const bool stays_whole =
         conv_.length <= std::max(tuning_.max_whole_sequence, preferred_steps());
     const int steps = stays_whole ? static_cast<int>(steps_for(1)) : preferred_steps();
-    // A block that is one tile deep stores every thread's sums, so each needs twice the work.
-    const int thread_steps = tuning_.backward_thread_steps * (block_width_ < kThreads ? 1 : 2);
+    // A block that is one tile deep stores every thread's sums, so each needs twice the work. A
+    // starved one saves instructions by that.
+    const int thread_steps =
+        tuning_.backward_thread_steps * (block_width_ == kThreads || is_starved() ? 2 : 1);
     const int rounds = ceil_div(thread_steps, steps);
     Tiling tiling = cut(block_width_, steps, rounds);
     if (rounds > 1) taper(tiling, rounds);
@@ -140,7 +153,7 @@ class Tiler {
   const Device& device_;
   const Tuning& tuning_;
   const int channels_, token_bytes_, slices_;
-  const bool is_transposed_;
+  const bool is_transposed_, is_normalising_;
   const int halo_, block_width_, min_block_width_, blocks_per_sm_;
 };
 
@@ -152,10 +165,9 @@ std::optional<ChannelLastFastBackward> ChannelLastFastBackward::plan(const Call&
   const Conv& conv = call.conv;
   const View &dout = call.gradients.dout, &dx = call.gradients.dx;
   if (!fits_fast_kernels(conv) || !has_32_bit_steps(conv, {conv.x, dout, dx})) return {};
-  if (conv.length < Tiling::kMinSteps || conv.filter.width > kWideStencil) return {};
+  if (conv.length < Tiling::kMinSteps) return {};
   const bool is_transposed = has_transposed_dout(call);
-  const int most =
-      std::min(channels_in_8_bytes(conv), tuning.backward_weights / stencil_for(conv.filter.width));
+  const int most = std::min(channels_in_8_bytes(conv), tuning.backward_weights / kNarrowStencil);
   // Lanes that each read a line of a transposed `dout` gain more by occupancy than by wider loads.
   const int channels = is_transposed
                            ? aligned_channels(conv, {conv.x, dx}, 2)
@@ -163,9 +175,12 @@ std::optional<ChannelLastFastBackward> ChannelLastFastBackward::plan(const Call&
                                              channels_that_fill(conv, most, 2, device, tuning));
 
   ChannelLastFastBackward launch;
-  launch.keys = {conv.x.dtype,    conv.filter.width, channels,
-                 varlen_of(conv), is_transposed,     call.fusion()};
+  const bool lacks_bias = call.fusion() == Fusion::kSplit && !conv.filter.bias;
+  launch.keys = {conv.x.dtype,  conv.filter.width, channels,  varlen_of(conv),
+                 is_transposed, call.fusion(),     lacks_bias};
   if (!Compiled::has(launch.keys)) return {};
+  // A fusion's lanes share the loads of `seq_idx`, which needs them to have the same tokens.
+  if (conv.seq_idx && conv.channels % (traits_of(call.fusion()).lanes * channels) != 0) return {};
   const int blocks_per_sm = resident_blocks(launch, device, tuning);
   launch.tiling = Tiler(call, channels, blocks_per_sm, device, tuning).cheapest();
   launch.blocks = launch.tiling.grid.blocks(launch.tiling.threads);

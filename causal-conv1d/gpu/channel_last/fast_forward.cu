@@ -40,14 +40,16 @@ CONV_DEVICE uint32_t clamp_thread(uint32_t thread, uint32_t last) {
 template <typename T, int kTaps, int kChannels, int kTokens, Varlen kVarlen, bool kStateless,
           Fusion kFusion = Fusion::kNone>
 __global__ void CONV_LAUNCH_BOUNDS(
-    kThreads, (kFastForwardMinBlocks<kTaps * kChannels, kVarlen != Varlen::kNone,
+    kThreads, (kFastForwardMinBlocks<kTaps, kChannels, kVarlen != Varlen::kNone,
                                      kVarlen == Varlen::kCuSeqlens, kFusion>))
     channel_last_fast_forward_kernel(const Args args) {
   using Hooks = FusionHooks<kFusion, T, kChannels>;
   const Conv& conv = args.conv;
   const auto& tiling = args.tiling;
   constexpr bool kServesStates = kVarlen == Varlen::kCuSeqlens && !kStateless;
-  constexpr bool kExactFilter = kStateless;  // plan.h explains
+  constexpr bool kExactFilter =
+      ChannelLastFastForward::has_exact_filter(kTaps, kStateless, kFusion);
+  constexpr bool kLean = kChannels == 4 && kFusion == Fusion::kNone;  // fits a fifth block
   uint32_t block = blockIdx.x;
   if constexpr (kServesStates) {
     const auto& [count, grid, access] = args.state_blocks;
@@ -89,7 +91,7 @@ __global__ void CONV_LAUNCH_BOUNDS(
   boundaries.load(batch, first);
   typename Hooks::Slices inputs[kTokens];
 #pragma unroll
-  for (int i = 0; i < kTokens; ++i) inputs[i] = hooks.load(x.take());
+  for (int i = 0; i < kTokens; ++i) inputs[i] = hooks.load(x.take<kLean>());
   Stencil<kTaps, kChannels> stencil = {};
   begin_tile<kExactFilter>(stencil, hooks, conv, args.layout, start);
   const bool is_last_tile = first == tiling.last_tile_start;
@@ -100,32 +102,34 @@ __global__ void CONV_LAUNCH_BOUNDS(
   }
 
   const bool is_right = boundaries.template share</*kChecks=*/true>();  // a barrier, for offsets
-  if (kVarlen != Varlen::kCuSeqlens && args.syncs_stores) __syncthreads();
+  if (!kStateless && kVarlen != Varlen::kCuSeqlens && args.syncs_stores) __syncthreads();
 
   TokenCursor out = start.cursor<T>(hooks.own_part(args.out));
+  const Activation activation = ChannelLastFastForward::has_silu(kTaps)
+                                    ? hooks.compiled(conv.filter.activation)
+                                    : Activation::kIdentity;
+  const TapMask all_taps = kExactFilter ? (1 << kTaps) - 1 : args.layout.taps;
   if (!boundaries.none_in_reach() && is_right) {
     const auto masks = boundaries.masks();
-#pragma unroll
-    for (int i = 0; i < kTokens; ++i) {
-      const TapMask taps = args.layout.taps & masks[i];
-      const auto result =
-          hooks.step(stencil, inputs[i].of, hooks.compiled(conv.filter.activation), taps);
-      char* target = out.take();
+    const auto taps_of = [&](int i) { return all_taps & masks[i]; };
+    hooks.steps(stencil, inputs, activation, taps_of, [&](int i, const auto& result) {
+      char* target = out.take<kLean>();
       // A sequence's first W - 1 outputs need its state, so the state blocks write them. A partial
       // tap mask marks them, and an empty one marks padding.
+      const TapMask taps = taps_of(i);
       const bool is_left_out =
-          taps == 0 ? conv.keeps_padding : args.state_blocks.count > 0 && taps != args.layout.taps;
+          taps == 0 ? conv.keeps_padding : args.state_blocks.count > 0 && taps != all_taps;
       if (!kServesStates || !is_left_out) result.store(target);
-    }
+    });
     return;
   }
   // A NaN bias gives NaN outputs, where an exit of their own would cost registers.
   for (float& bias : stencil.filter.biases) bias = is_right ? bias : not_a_number();
-  const TapMask taps = kExactFilter ? ~TapMask{0} : unmasked_taps<kTaps>(args.layout);
-  with_silu_or_identity(hooks.compiled(conv.filter.activation), [&](Activation activation) {
-#pragma unroll
-    for (int i = 0; i < kTokens; ++i)
-      hooks.step(stencil, inputs[i].of, activation, taps).store(out.take());
+  const TapMask taps = kExactFilter ? all_taps : unmasked_taps<kTaps>(args.layout);
+  with_silu_or_identity(activation, [&](Activation constant) {
+    hooks.steps(
+        stencil, inputs, constant, [&](int) { return taps; },
+        [&](int, const auto& result) { result.store(out.take<kLean>()); });
   });
 }
 

@@ -103,12 +103,12 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastForwardMinBlocks<kFusio
       if (left >= kChunkTokens && masks.bytes == EightMasks::all(taps).bytes) {
         with_silu_or_identity(hooks.compiled(conv.filter.activation), [&](Activation activation) {
 #pragma unroll
-          for (int i = 0; i < kChunkTokens; ++i) step(chunk.tokens[i], activation, taps);
+          for (int i = 0; i < kChunkTokens; ++i) step(chunk[i].of, activation, taps);
         });
       } else {
 #pragma unroll 1
         for (int i = 0; i < min(left, kChunkTokens); ++i, chunk.drop_first())
-          step(chunk.tokens[0], hooks.compiled(conv.filter.activation), masks[i]);
+          step(chunk[0].of, hooks.compiled(conv.filter.activation), masks[i]);
       }
     }
   };

@@ -19,10 +19,11 @@ struct TokenCursor {
             static_cast<int>(view.time_stride) * dilation * static_cast<int>(sizeof(T))};
   }
 
-  // Returns the address and goes on to the next token.
+  // Returns the address and goes on to the next token. vendor.h explains kLean.
+  template <bool kLean = false>
   CONV_DEVICE char* take() {
     char* taken = address;
-    address = opaque(address + step);
+    address = advanced<kLean>(address, step);
     return taken;
   }
 
@@ -33,25 +34,54 @@ struct TokenCursor {
   CONV_DEVICE TokenCursor before() const { return {address - step, -step}; }
 };
 
+// One position of each of a pipeline's streams.
+template <typename Token, int kStreams>
+struct Streams {
+  Token of[kStreams];
+};
+
 template <typename Token, int kStreams>
 struct Chunk {
-  Token tokens[kChunkTokens][kStreams];
+  Streams<Token, kStreams> tokens[kChunkTokens];
+
+  CONV_DEVICE const Streams<Token, kStreams>& operator[](int i) const { return tokens[i]; }
 
   // Lets a rolled loop find each token at index 0, and so keep the chunk in registers.
-  CONV_DEVICE void drop_first() {
+  CONV_DEVICE void drop_first(int count = 1) {
 #pragma unroll
-    for (int i = 0; i < (kChunkTokens - 1) * kStreams; ++i)
-      tokens[i / kStreams][i % kStreams] = tokens[i / kStreams + 1][i % kStreams];
+    for (int i = count; i < kChunkTokens; ++i) tokens[i - count] = tokens[i];
   }
+};
+
+// The same, left in a thread's slots of shared memory.
+template <typename Token, int kStreams>
+struct SharedChunk {
+  const Token* first;
+
+  CONV_DEVICE Streams<Token, kStreams> operator[](int i) const {
+    Streams<Token, kStreams> tokens;
+#pragma unroll
+    for (int stream = 0; stream < kStreams; ++stream)
+      tokens.of[stream] = Token::load(first + (i * kStreams + stream) * kThreads);
+    return tokens;
+  }
+
+  CONV_DEVICE void drop_first(int count) { first += count * kStreams * kThreads; }
+};
+
+enum class Feed {
+  kPlain,
+  kInPlace,  // `with_next` leaves a chunk in its stage, and refills that afterwards
+  // The last tensor is channel-first, and its cursor steps from channel to channel. Its tiles must
+  // be whole chunks.
+  kLastTransposed,
 };
 
 // Chunks arrive in shared memory where the card has cp.async, and otherwise in registers. Each
 // thread has slots of its own, so there is no barrier.
 //
-// The first tensor has kSlices, `slice_bytes` apart, and a chunk holds a stream for each. With
-// kLastTransposed the last tensor is channel-first, and its cursor steps from channel to channel.
-// Its tiles must be whole chunks.
-template <typename T, int kChannels, int kTensors, int kSlices, bool kLastTransposed = false>
+// The first tensor has kSlices, `slice_bytes` apart, and a chunk holds a stream for each.
+template <typename T, int kChannels, int kTensors, int kSlices, Feed kFeed = Feed::kPlain>
 class TokenPipeline {
  public:
   using Token = Vec<T, kChannels>;
@@ -63,7 +93,7 @@ class TokenPipeline {
       : slice_bytes_(slice_bytes) {
     continue_with(cursors, tokens);
 #pragma unroll
-    for (int stage = 0; stage < kStages; ++stage) fetch(stage);
+    for (int i = 0; i < kStages; ++i) refill();
   }
 
   // Whether all the loads have been issued. Up to kPipelineStages chunks are then still to come.
@@ -84,42 +114,61 @@ class TokenPipeline {
 #pragma unroll
       for (int i = 0; i < kChunkTokens * kDirect; ++i) {
         const int token = i / kDirect, stream = i % kDirect;
-        chunk.tokens[token][stream] = Token::load(slot(stage_, token, stream));
+        chunk.tokens[token].of[stream] = Token::load(slot(token, stream));
       }
     }
     if constexpr (kLastTransposed)
-      transposed_.read(stage_, [&](int i, Token token) { chunk.tokens[i][kDirect] = token; });
-    fetch(stage_);
-    stage_ = stage_ + 1 == kStages ? 0 : stage_ + 1;
+      transposed_.read(stage(), [&](int i, Token token) { chunk.tokens[i].of[kDirect] = token; });
+    refill();
     return chunk;
   }
 
+  // Calls `body(chunk)` with the oldest chunk.
+  template <typename Body>
+  CONV_FLATTEN CONV_DEVICE void with_next(Body body) {
+    if constexpr (kAsync && kFeed == Feed::kInPlace) {
+      AsyncCopy::wait<kStages - 1>();
+      body(SharedChunk<Token, kStreams>{slot(0, 0)});
+      refill();
+    } else {
+      body(next());
+    }
+  }
+
  private:
+  static constexpr bool kLastTransposed = kFeed == Feed::kLastTransposed;
   static constexpr int kDirect = kStreams - kLastTransposed;  // the channel-last streams
   static constexpr bool kAsync = AsyncCopy::kAvailable && Token::kBytes >= 4;
   static constexpr int kStages = kAsync ? kPipelineStages : 1;
 
-  static CONV_DEVICE char* slot(int stage, int token, int stream) {
-    alignas(kMaxVecBytes) __shared__ Token slots[kStages][kChunkTokens][kDirect][kThreads];
-    return reinterpret_cast<char*>(&slots[stage][token][stream][threadIdx.x]);
+  static constexpr int kStageSlots = kChunkTokens * kDirect * kThreads;
+  static_assert(kStages <= 2);
+
+  CONV_DEVICE int stage() const { return kStages > 1 && first_slot_ >= kStageSlots; }
+
+  CONV_DEVICE Token* slot(int token, int stream) const {
+    alignas(kMaxVecBytes) __shared__ Token slots[kStages * kStageSlots];
+    return &slots[first_slot_] + (token * kDirect + stream) * kThreads;
   }
 
-  CONV_DEVICE void fetch(int stage) {
+  // Fetches a chunk into the current stage, and moves on to the other.
+  CONV_DEVICE void refill() {
     if (unfetched_ >= kChunkTokens) {
-      fetch_tokens(stage, kChunkTokens);
+      fetch_tokens(kChunkTokens);
       if constexpr (kLastTransposed) {
         TokenCursor& cursor = cursors_[kTensors - 1];
-        transposed_.fetch(stage, cursor.address, cursor.step);
+        transposed_.fetch(stage(), cursor.address, cursor.step);
         cursor.address += kChunkTokens * sizeof(T);
       }
     } else if (!kLastTransposed && unfetched_ > 0) {
-      fetch_tokens(stage, unfetched_);
+      fetch_tokens(unfetched_);
     }
     if constexpr (kAsync) AsyncCopy::commit_group();
     unfetched_ -= kChunkTokens;
+    first_slot_ ^= (kStages - 1) * kStageSlots;
   }
 
-  CONV_DEVICE void fetch_tokens(int stage, int count) {
+  CONV_DEVICE void fetch_tokens(int count) {
     const char* source = nullptr;
 #pragma unroll
     for (int i = 0; i < kChunkTokens * kDirect; ++i) {
@@ -128,15 +177,15 @@ class TokenPipeline {
       source =
           is_later_slice ? source + slice_bytes_ : cursors_[max(stream - kSlices + 1, 0)].take();
       if (token >= count) continue;
-      if constexpr (kAsync) AsyncCopy::start<Token::kBytes>(slot(stage, token, stream), source);
-      if constexpr (!kAsync) prefetched_.tokens[token][stream] = Token::load(source);
+      if constexpr (kAsync) AsyncCopy::start<Token::kBytes>(slot(token, stream), source);
+      if constexpr (!kAsync) prefetched_.tokens[token].of[stream] = Token::load(source);
     }
   }
 
   TokenCursor cursors_[kTensors];
   const int64_t& slice_bytes_;
   int unfetched_;
-  int stage_ = 0;
+  uint32_t first_slot_ = threadIdx.x;  // this thread's, in the current stage
   Chunk<Token, kStreams> prefetched_ = {};
   struct Nothing {};
   std::conditional_t<kLastTransposed, TransposedSource<T, kChannels, kStages>, Nothing> transposed_;

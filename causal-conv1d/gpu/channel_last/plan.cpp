@@ -123,14 +123,20 @@ std::optional<ChannelLastFastForward> ChannelLastFastForward::plan(const Call& c
   launch.channels = channels;
   launch.syncs_stores = straddles_sectors(call.out, tuning);
   // A stateless instance reaches the barrier before its loads arrive, so it can't line up stores.
-  const bool is_stateless = !(options_of(call) & (kStates | kSlots | kKeepsPadding)) &&
-                            !launch.syncs_stores && filter.width == taps &&
-                            filter.weight.dtype == conv.x.dtype &&
-                            FilterLayout(filter, 1).vectorizes;
-  const auto keys = [&](bool stateless) {
-    return Keys(conv.x.dtype, taps, channels, tokens, varlen_of(conv), stateless, fusion);
+  const bool is_stateless =
+      !(options_of(call) & (kStates | kSlots | kKeepsPadding)) && !launch.syncs_stores;
+  const DType weights = filter.weight.dtype;
+  const bool is_exact =
+      (weights == conv.x.dtype || weights == DType::kFloat32) && FilterLayout(filter, 1).vectorizes;
+  const auto try_instance = [&](int width, bool stateless) {
+    launch.keys = {conv.x.dtype, width, channels, tokens, varlen_of(conv), stateless, fusion};
+    return Compiled::has(launch.keys) &&
+           (has_silu(width) || filter.activation == Activation::kIdentity) &&
+           ((is_exact && width == filter.width) || !has_exact_filter(width, stateless, fusion));
   };
-  launch.keys = keys(is_stateless && Compiled::has(keys(true)));
+  if (!(is_stateless && try_instance(filter.width, true)) && !try_instance(filter.width, false) &&
+      !try_instance(taps, false))
+    return {};
 
   const int64_t groups = conv.channels / channels, tiles = ceil_div(conv.length, tokens);
   const int64_t threads = conv.batch_size * tiles * groups;

@@ -21,7 +21,6 @@ struct ChannelLastFastForward : MainLaunch {
   static constexpr const char* kName = "channel_last_fast_forward";
   static constexpr Options kSupports = kSeqIdx | kCuSeqlens | kStates | kVarlenStates | kSlots |
                                        kHasInitialState | kFused | kKeepsPadding;
-  // A stateless instance also needs an exact filter: vectorizable, of `taps` and of `x`'s type.
   static constexpr const char* kKeyNames = "taps channels tokens varlen stateless fusion";
   template <CompiledFor kTypes, int kChannels, int kTokens, Varlen kVarlen>
   using StatelessOrNot = InstanceList<Instance<kTypes, 4, kChannels, kTokens, kVarlen, true>,
@@ -47,13 +46,27 @@ struct ChannelLastFastForward : MainLaunch {
       Instance<kAnyType, 4, 2, kShortTileTokens, Varlen::kSeqIdx, false>,
       Instance<kAnyType, 4, 2, kShortTileTokens, Varlen::kCuSeqlens, false>,
       // LFM3's 7 taps.
+      Instance<k16Bit, 7, 4, kTileTokens, Varlen::kNone, true>,
       Instance<k16Bit, 8, 4, kTileTokens, Varlen::kNone, false>,
       Instance<kAnyType, 8, 2, kTileTokens, Varlen::kNone, false>,
       Instance<k16Bit, 8, 2, kTileTokens, Varlen::kCuSeqlens, false>,
       Instance<k16Bit, 8, 2, kTileTokens, Varlen::kNone, false, Fusion::kGated>,
       // LFM2, Canon layers, and Qwen3-Next with its kin.
       Fusing<2, kTileTokens, Fusion::kGated>, Fusing<2, kTileTokens, Fusion::kResidual>,
-      Fusing<4, kTileTokens, Fusion::kSplit>>;
+      Fusing<4, kTileTokens, Fusion::kSplit>,
+      Instance<k16Bit, 4, 4, kTileTokens, Varlen::kNone, true, Fusion::kSplit>,
+      Instance<k16Bit, 4, 4, kTileTokens, Varlen::kSeqIdx, true, Fusion::kSplit>,
+      Instance<k16Bit, 4, 4, kTileTokens, Varlen::kCuSeqlens, true, Fusion::kSplit>>;
+
+  // Whether an instance needs an exact filter: vectorizable, with all of `taps`, in float32 or in
+  // the type of `x`. The others serve any filter that fits their stencil, for more instructions.
+  static CONV_INLINE constexpr bool has_exact_filter(int taps, bool stateless, Fusion fusion) {
+    return stateless || fusion == Fusion::kSplit ||
+           (taps != kNarrowStencil && taps != kWideStencil);
+  }
+
+  // LFM3 has no activation, and SiLU's registers would cost its instance a block on each SM.
+  static CONV_INLINE constexpr bool has_silu(int taps) { return taps != 7; }
 
   struct Tiling {
     FastDivmod groups, tiles_per_sequence;
@@ -77,25 +90,29 @@ struct ChannelLastFastBackward : MainLaunch {
   static constexpr const char* kName = "channel_last_fast_backward";
   static constexpr Options kSupports = kSeqIdx | kCuSeqlens | kFused;
   // transformers sends a channel-first `dout` whenever it trains with `use_cache`.
-  static constexpr const char* kKeyNames = "width channels varlen transposed_dout fusion";
+  static constexpr const char* kKeyNames =
+      "width channels varlen transposed_dout fusion lacks_bias";
   template <CompiledFor kTypes, int kChannels, bool kTransposed>
   using EachFilter = InstanceList<Instance<kTypes, 4, kChannels, Varlen::kNone, kTransposed>,
                                   Instance<kTypes, 3, kChannels, Varlen::kNone, kTransposed>,
                                   Instance<kTypes, 4, kChannels, Varlen::kSeqIdx, kTransposed>,
                                   Instance<kTypes, 4, kChannels, Varlen::kCuSeqlens, kTransposed>>;
-  template <int kWidth, int kChannels, Fusion kFusion>
-  using Fusing =
-      InstanceList<Instance<k16Bit, kWidth, kChannels, Varlen::kNone, false, kFusion>,
-                   Instance<k16Bit, kWidth, kChannels, Varlen::kSeqIdx, false, kFusion>,
-                   Instance<k16Bit, kWidth, kChannels, Varlen::kCuSeqlens, false, kFusion>>;
+  template <int kWidth, int kChannels, Fusion kFusion, bool kLacksBias = false>
+  using Fusing = InstanceList<
+      Instance<k16Bit, kWidth, kChannels, Varlen::kNone, false, kFusion, kLacksBias>,
+      Instance<k16Bit, kWidth, kChannels, Varlen::kSeqIdx, false, kFusion, kLacksBias>,
+      Instance<k16Bit, kWidth, kChannels, Varlen::kCuSeqlens, false, kFusion, kLacksBias>>;
   using Compiled = InstanceList<EachFilter<kNvidia16Bit, 4, false>, EachFilter<kAnyType, 2, false>,
                                 EachFilter<k16Bit, 2, true>,
                                 // LFM3
+                                Instance<kNvidia16Bit, 7, 4, Varlen::kNone, false>,
                                 Instance<kNvidia16Bit, 7, 2, Varlen::kNone, false>,
                                 Instance<kNvidia16Bit, 7, 2, Varlen::kNone, true>,
                                 Instance<kNvidia16Bit, 7, 2, Varlen::kNone, false, Fusion::kGated>,
                                 // LFM2, Canon layers, and Qwen3-Next with its kin
                                 Fusing<3, 2, Fusion::kGated>, Fusing<4, 2, Fusion::kResidual>,
+                                Fusing<4, 4, Fusion::kSplit, true>,
+                                // Mamba2, which has a bias
                                 Fusing<4, 4, Fusion::kSplit>>;
 
   // A sequence here is a whole batch entry, packed or not. It is cut into tiles from its end, so
@@ -179,6 +196,54 @@ struct ChannelLastBackward : MainLaunch {
   int channels = 0;
 
   static std::optional<ChannelLastBackward> plan(const Call&, const Device&, const Tuning&);
+};
+
+// Wide filters have windows of so many taps.
+constexpr int kSmallWindow = 16, kLargeWindow = 32;
+constexpr int kWideLaneBits = 5, kWideLanes = 1 << kWideLaneBits;
+constexpr int kWideBandTiles = kThreads / kWideLanes;
+
+// A block is kWideLanes threads across the channels, and a band of kWideBandTiles tiles deep.
+struct WideTiling {
+  FastDivmod blocks_per_band, tiles_per_sequence;
+  int tokens;  // of a tile: whole chunks, unless it is the whole sequence
+  int lead;    // the positions before a sequence that its first tile has
+
+  int64_t bands(const Conv& conv) const {
+    return ceil_div(conv.batch_size * tiles_per_sequence.value, kWideBandTiles);
+  }
+  int64_t blocks(const Conv& conv) const { return bands(conv) * blocks_per_band.value; }
+};
+
+// The speech encoders' 9 to 32 taps, whole or streamed in chunks. Single channels take any strides.
+struct ChannelLastWideForward : MainLaunch {
+  static constexpr const char* kName = "channel_last_wide_forward";
+  static constexpr Options kSupports = kStates;
+  static constexpr const char* kKeyNames = "taps channels";
+  using Compiled =
+      InstanceList<Instance<k16Bit, 9, 2>,  // Parakeet and Nemotron ASR
+                   Instance<kAnyType, kSmallWindow, 2>, Instance<kAnyType, kLargeWindow, 2>,
+                   Instance<kAnyType, kLargeWindow, 1>>;
+
+  WideTiling tiling;
+
+  static std::optional<ChannelLastWideForward> plan(const Call&, const Device&, const Tuning&);
+};
+
+struct ChannelLastWideBackward : MainLaunch {
+  static constexpr const char* kName = "channel_last_wide_backward";
+  static constexpr Options kSupports = kStates;
+  static constexpr const char* kKeyNames = "taps channels activation";
+  template <Activation kActivation>
+  using EachWindow = InstanceList<Instance<kAnyType, kSmallWindow, 2, kActivation>,
+                                  Instance<kAnyType, kLargeWindow, 1, kActivation>>;
+  // Two channels of the large window only just fit in a thread's registers.
+  using Compiled = InstanceList<EachWindow<Activation::kIdentity>, EachWindow<Activation::kSilu>,
+                                Instance<kNvidia16Bit, kLargeWindow, 2, Activation::kIdentity>>;
+
+  WideTiling tiling;
+
+  static std::optional<ChannelLastWideBackward> plan(const Call&, const Device&, const Tuning&);
 };
 
 }  // namespace causal_conv1d::gpu

@@ -48,12 +48,14 @@ inline Varlen varlen_of(const Conv& conv) {
   return conv.seq_idx ? Varlen::kSeqIdx : conv.cu_seqlens ? Varlen::kCuSeqlens : Varlen::kNone;
 }
 
-// The fast kernels count in 32 bits, read `seq_idx` as contiguous int32, and need two taps.
+// The fast kernels count in 32 bits, read `seq_idx` as contiguous int32, and need 2 to 8 taps.
 inline bool fits_fast_kernels(const Conv& conv) {
   const IndexView& ids = conv.seq_idx;
   if (ids && (ids.type != IndexType::kInt32 || ids.time_stride != 1)) return false;
+  if (ids && ids.batch_stride * (conv.batch_size - 1) > INT32_MAX) return false;
   if (conv.cu_seqlens && conv.sequences >= kMaxSharedOffsets) return false;
-  return conv.filter.width > 1 && element_count(conv) <= INT32_MAX;
+  return conv.filter.width > 1 && conv.filter.width <= kWideStencil &&
+         element_count(conv) <= INT32_MAX;
 }
 
 // Whether a sector of `result` can hold the end of one token and the start of the next.

@@ -152,15 +152,15 @@ CONV_DEVICE void fill_stencil(Stencil<kTaps, kChannels>& stencil,
 }
 
 // The history is loaded first and unpacked last, so that its loads overlap the filter's.
-template <bool kVectorizedFilter = false, bool kGathers = false, typename T, int kChannels,
-          int kTaps, Fusion kFusion>
+template <bool kExactFilter = false, bool kGathers = false, typename T, int kChannels, int kTaps,
+          Fusion kFusion>
 CONV_DEVICE void begin_tile(Stencil<kTaps, kChannels>& stencil,
                             const FusionHooks<kFusion, T, kChannels>& hooks, const Conv& conv,
                             const StencilLayout& layout, const TileStart& start) {
   Vec<T, kChannels> tokens[kTaps];
   load_history<kGathers>(tokens, hooks, conv, layout, start);
-  if constexpr (kVectorizedFilter) {
-    stencil.filter.template load_vectorized<T>(conv.filter, start.channel);
+  if constexpr (kExactFilter) {
+    stencil.filter.template load_exact<T>(conv.filter, start.channel);
   } else {
     stencil.filter.template load<T>(conv.filter, layout, start.channel);
   }

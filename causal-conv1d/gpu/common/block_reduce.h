@@ -17,9 +17,10 @@ struct ThreadGroup {
   }
 };
 
-// Shared memory. The extra float in each row avoids bank conflicts.
+// Shared memory. The extra float in each row avoids bank conflicts. Four channels of 7 taps leave
+// no room for it.
 template <int kRows, int kColumns>
-using ReduceSpace = float[kColumns][kRows][kThreads + 1];
+using ReduceSpace = float[kColumns][kRows][kThreads + (kColumns < 4 || kRows < 8)];
 
 // Adds up `values` over each group. Its threads share the rows of the result, and call
 // `take(row, sums)` for theirs. The whole block calls it, once.

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "../device.h"
+#include "simd.h"
 #include "vec.h"
 
 namespace causal_conv1d::gpu {
@@ -70,11 +71,34 @@ struct FilterRegisters {
   // Most filters have the dtype T of `x`, or are float32 under autocast.
   template <typename T>
   CONV_DEVICE void load(const Filter& filter, const FilterLayout& layout, int64_t channel) {
-    if (layout.vectorizes) {
-      if (try_load_vectorized<T>(filter, channel)) return;
-      if (sizeof(T) < 4 && try_load_vectorized<float>(filter, channel)) return;
+    const bool is_loaded =
+        layout.vectorizes && (try_load_vectorized<T>(filter, channel) ||
+                              (sizeof(T) < 4 && try_load_vectorized<float>(filter, channel)));
+    if (!is_loaded) load_strided(filter, layout.taps, channel);
+    pair_up();
+  }
+
+  // Needs `layout.vectorizes`, and all the taps in one of those types.
+  template <typename T>
+  CONV_DEVICE void load_exact(const Filter& filter, int64_t channel) {
+    if (sizeof(T) == 4 || filter.weight.dtype == kDTypeOf<T>) {
+      load_vectorized<T>(filter, channel);
+    } else {
+      load_vectorized<float>(filter, channel);
     }
-    load_strided(filter, layout.taps, channel);
+    pair_up();
+  }
+
+  // Where weights come from one of several branches, ptxas keeps them in unpaired registers, and
+  // moves them for each use. An instruction on the pair settles that. For single floats it is free.
+  CONV_DEVICE void pair_up() {
+    using Channels = Simd<kChannels>;
+#pragma unroll
+    for (int c = 0; c < kChannels; c += Channels::kFloats) {
+      Channels::set(biases, c, Channels::get(biases, c) * 1.0f);
+#pragma unroll
+      for (auto& tap : weights) Channels::set(tap, c, Channels::get(tap, c) * 1.0f);
+    }
   }
 
   // Needs `layout.vectorizes`. Serves a filter of type T that lacks at most two of the taps.

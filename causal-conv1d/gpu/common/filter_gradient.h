@@ -45,10 +45,15 @@ struct FilterGradient {
 
   // Adds up the sums of the threads that share a band of these channels, and stores them. The rows
   // of `sums` are a stencil's weights by lag, and then the bias. The whole block calls it.
-  template <typename Owner = void, int kRows, int kChannels>
+  template <typename Owner = void, typename Row, int kRows>
   CONV_DEVICE void reduce_and_store(ThreadGroup group, int64_t band, int64_t channel, TapMask taps,
-                                    const float (&sums)[kRows][kChannels]) const {
-    block_reduce<Owner>(group, sums, [&](int lag, const float (&totals)[kChannels]) {
+                                    const Row (&sums)[kRows]) const {
+    constexpr int kChannels = sizeof(Row) / sizeof(float);
+    float values[kRows][kChannels];
+#pragma unroll
+    for (int i = 0; i < kRows * kChannels; ++i)
+      values[i / kChannels][i % kChannels] = sums[i / kChannels][i % kChannels];
+    block_reduce<Owner>(group, values, [&](int lag, const float (&totals)[kChannels]) {
       const bool is_bias = lag == kRows - 1;
       if (band < bands && channel < channels && (is_bias || has_tap(taps, lag)))
         store_band(band, channel, is_bias ? width : __popc(taps >> lag) - 1, totals);

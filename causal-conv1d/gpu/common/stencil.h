@@ -11,16 +11,15 @@ struct Stencil {
   using Channels = Simd<kChannels>;
 
   FilterRegisters<kTaps, kChannels> filter;
-  float inputs[kTaps][kChannels];
+  typename Channels::Array inputs[kTaps];
 
   template <typename Values>
   CONV_DEVICE void push(const Values& values) {
 #pragma unroll
-    for (int c = 0; c < kChannels; ++c) {
+    for (int lag = kTaps - 1; lag > 0; --lag) inputs[lag] = inputs[lag - 1];
 #pragma unroll
-      for (int lag = kTaps - 1; lag > 0; --lag) inputs[lag][c] = inputs[lag - 1][c];
-      inputs[0][c] = values[c];
-    }
+    for (int c = 0; c < kChannels; c += Channels::kFloats)
+      Channels::set(inputs[0], c, Channels::get(values, c));
   }
 
   // Every kernel adds in this order, the bias and then the taps from the oldest, so whole, chunked
@@ -52,46 +51,41 @@ struct Stencil {
   }
 };
 
+// Turns the gradients of some channels' outputs into those of their `sums`.
+template <int kChannels>
+CONV_DEVICE void backpropagate(Activation activation, const float (&sums)[kChannels],
+                               float (&gradients)[kChannels]) {
+  using Channels = Simd<kChannels>;
+#pragma unroll
+  for (int c = 0; c < kChannels; c += Channels::kFloats) {
+    const auto sum = Channels::get(sums, c), dout = Channels::get(gradients, c);
+    Channels::set(gradients, c, activation_gradient<Math>(activation, sum, dout));
+  }
+}
+
 // Adds up gradients as the stencil slides. An input's gradient is complete kTaps - 1 steps later.
 template <int kTaps, int kChannels>
 struct GradientStencil : Stencil<kTaps, kChannels> {
   using Channels = Simd<kChannels>;
 
   float dinputs[kTaps][kChannels];
-  float dfilter[kTaps + 1][kChannels] = {};  // the weights by lag, then the bias
+  typename Channels::Array dfilter[kTaps + 1] = {};  // the weights by lag, then the bias
 
   CONV_DEVICE void clear_dinputs() {
 #pragma unroll
     for (int i = 0; i < kTaps * kChannels; ++i) dinputs[i / kChannels][i % kChannels] = 0.0f;
   }
 
-  // Takes the gradient of the output at the newest input, which `adjust(outputs, douts)` may
-  // change. The outputs in a tile's halo are also the next tile's, and only the thread that `owns`
-  // an output adds it to the filter's gradient.
-  template <typename Values, typename Adjust>
-  CONV_DEVICE void step(Activation activation, TapMask taps, const Values& dout, bool owns,
-                        Adjust adjust) {
-    float dsums[kChannels];  // the gradient before the activation
+  // Takes the gradient of the output at the newest input. The outputs in a tile's halo are also the
+  // next tile's, and only the thread that `owns` an output adds it to the filter's gradient.
+  CONV_DEVICE void step(Activation activation, TapMask taps, const float* douts, bool owns) {
+    float sums[kChannels], dsums[kChannels];  // before the activation
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) dsums[c] = douts[c];
     with_activation(activation, [&](Activation constant) {
-      float sums[kChannels], outputs[kChannels], douts[kChannels];
       this->sum(taps, sums);
-      this->output(constant, taps, outputs);  // free: the compiler reuses its sum and sigmoid
-#pragma unroll
-      for (int c = 0; c < kChannels; ++c) douts[c] = dout[c];
-      adjust(outputs, douts);
-#pragma unroll
-      for (int c = 0; c < kChannels; c += Channels::kFloats) {
-        const auto sum = Channels::get(sums, c);
-        Channels::set(dsums, c, activation_gradient<Math>(constant, sum, Channels::get(douts, c)));
-      }
+      backpropagate(constant, sums, dsums);
     });
-    const auto add_to_weight = [&](int lag, int c) {
-      if (has_tap(taps, lag)) Channels::add_product(dfilter[lag], this->inputs[lag], dsums, c);
-    };
-    const auto add_to_bias = [&](int c) {
-      if (has_tap(taps, 0)) Channels::add(dfilter[kTaps], dsums, c);
-    };
-    // NVIDIA predicates each instruction on `owns`. AMD has no predicates, and takes one branch.
 #pragma unroll
     for (int c = 0; c < kChannels; c += Channels::kFloats) {
 #pragma unroll
@@ -99,17 +93,21 @@ struct GradientStencil : Stencil<kTaps, kChannels> {
         Channels::set(dinputs[lag], c, lag > 0 ? Channels::get(dinputs[lag - 1], c) : 0.0f);
         if (has_tap(taps, lag))
           Channels::add_product(dinputs[lag], this->filter.weights[lag], dsums, c);
-        if (!kBuiltForAmd && owns) add_to_weight(lag, c);
       }
-      if (!kBuiltForAmd && owns) add_to_bias(c);
     }
-    if (!kBuiltForAmd || !owns) return;
-    keep_branch();
+    // NVIDIA predicates instructions on single floats for free. Elsewhere one branch is cheaper.
+    if constexpr (kBuiltForAmd || Channels::kFloats > 1) {
+      if (!owns) return;
+      keep_branch();
+    }
 #pragma unroll
     for (int c = 0; c < kChannels; c += Channels::kFloats) {
 #pragma unroll
-      for (int lag = kTaps - 1; lag >= 0; --lag) add_to_weight(lag, c);
-      add_to_bias(c);
+      for (int lag = kTaps - 1; lag >= 0; --lag) {
+        if (owns && has_tap(taps, lag))
+          Channels::add_product(dfilter[lag], this->inputs[lag], dsums, c);
+      }
+      if (owns && has_tap(taps, 0)) Channels::add(dfilter[kTaps], dsums, c);
     }
   }
 };

@@ -21,6 +21,8 @@
 #include <cstring>
 #include <type_traits>
 
+#include "../../activation.h"
+
 #define CONV_DEVICE __device__ __forceinline__
 
 // Inlines a function's calls too. HIP's compiler may leave a long lambda as a call, and then keeps
@@ -35,12 +37,6 @@
 #define CONV_AMPERE 1
 #else
 #define CONV_AMPERE 0
-#endif
-
-#if defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
-#define CONV_PACKED_FLOATS 1
-#else
-#define CONV_PACKED_FLOATS 0
 #endif
 
 // The minimum of blocks for each SM caps a kernel's registers. The figures were measured on NVIDIA
@@ -93,13 +89,9 @@ CONV_DEVICE Value pinned(Value value) {
   return value;
 }
 
-// On AMD, keeps the block that calls it behind a branch, which masks lanes for free. The optimiser
-// would run it in every lane and pay a select for each result.
-CONV_DEVICE void keep_branch() {
-#if defined(__HIP_DEVICE_COMPILE__)
-  asm volatile("");
-#endif
-}
+// Keeps the block that calls it behind a branch, which masks lanes for free. The optimiser would
+// run it in every lane and pay a select for each result.
+CONV_DEVICE void keep_branch() { asm volatile(""); }
 
 // On AMD, keeps the scheduler from moving the use of one load before the issue of the next.
 CONV_DEVICE void end_loads() {
@@ -140,6 +132,22 @@ CONV_DEVICE T* opaque_shared(T* pointer) {
 #endif
 }
 
+// Moves an address in global memory. ptxas makes two instructions of a plain addition, and one of
+// the lean form, which also saves a register. That one has the longer latency, so short calls on
+// Hopper are slower with it.
+template <bool kLean>
+CONV_DEVICE char* advanced(char* address, int bytes) {
+#if defined(__CUDA_ARCH__)
+  if constexpr (kLean || __CUDA_ARCH__ / 100 == 10) {
+    asm volatile("{ .reg .b64 step; mul.wide.s32 step, %1, 1; add.s64 %0, %0, step; }"
+                 : "+l"(address)
+                 : "r"(bytes));
+    return opaque(address);
+  }
+#endif
+  return opaque(address + bytes);
+}
+
 // Where another branch stores element by element, nvcc breaks a plain 16-byte store into four.
 CONV_DEVICE void store_unbroken(FourWords* target, FourWords value) {
 #if defined(__CUDA_ARCH__)
@@ -152,43 +160,102 @@ CONV_DEVICE void store_unbroken(FourWords* target, FourWords value) {
 
 CONV_DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 
-// The floats that one instruction adds or multiplies. From CDNA 2 on that is two, but the compiler
-// seldom pairs them well by itself.
-#if CONV_PACKED_FLOATS
+// The floats that one instruction adds or multiplies. That is two from CDNA 2 on, and on
+// Blackwell's sm_100 and sm_103, but neither compiler pairs them well by itself.
+#if defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__) || \
+    (defined(CONV_EMULATED) && defined(__clang__))
 using PackedFloats = float __attribute__((ext_vector_type(2)));
 
 CONV_DEVICE PackedFloats multiply_add(PackedFloats a, PackedFloats b, PackedFloats c) {
   return __builtin_elementwise_fma(a, b, c);
 }
+#elif defined(__CUDA_ARCH__) && __CUDA_ARCH__ / 100 == 10
+// It is all assembly, as nvcc's own functions break a pair into floats between instructions.
+struct PackedFloats {
+  uint64_t bits;
+
+  PackedFloats() = default;
+  CONV_DEVICE PackedFloats(float low, float high) {
+    asm("mov.b64 %0, {%1, %2};" : "=l"(bits) : "f"(low), "f"(high));
+  }
+  CONV_DEVICE PackedFloats(float both) : PackedFloats(both, both) {}
+
+  CONV_DEVICE float operator[](int i) const {
+    float low, high;
+    asm("mov.b64 {%0, %1}, %2;" : "=f"(low), "=f"(high) : "l"(bits));
+    return i == 0 ? low : high;
+  }
+  CONV_DEVICE PackedFloats operator-() const { return {-(*this)[0], -(*this)[1]}; }
+  CONV_DEVICE PackedFloats operator+(PackedFloats other) const {
+    asm("add.rn.f32x2 %0, %1, %0;" : "+l"(other.bits) : "l"(bits));
+    return other;
+  }
+  CONV_DEVICE PackedFloats operator*(PackedFloats other) const {
+    asm("mul.rn.f32x2 %0, %1, %0;" : "+l"(other.bits) : "l"(bits));
+    return other;
+  }
+};
+
+CONV_DEVICE PackedFloats multiply_add(PackedFloats a, PackedFloats b, PackedFloats c) {
+  asm("fma.rn.f32x2 %0, %1, %2, %0;" : "+l"(c.bits) : "l"(a.bits), "l"(b.bits));
+  return c;
+}
+
+CONV_DEVICE PackedFloats if_positive(PackedFloats sum, PackedFloats value) {
+  return {causal_conv1d::if_positive(sum[0], value[0]),
+          causal_conv1d::if_positive(sum[1], value[1])};
+}
 #else
 using PackedFloats = float;
 #endif
 
-struct Math {
-  static constexpr float kLog2E = 1.4426950408889634f;
+// What activation.h needs, for a float or for PackedFloats.
+class Math {
+ public:
+  template <typename Real>
+  static CONV_DEVICE Real multiply_add(Real a, Real b, Real c) {
+    return gpu::multiply_add(a, b, c);
+  }
 
   // Two special-function instructions, each good to 22 bits. The library calls add range checks
   // that a sigmoid doesn't need, and the hardware tanh has only 11 bits.
-  static CONV_DEVICE float sigmoid(float x) {
+  template <typename Real>
+  static CONV_DEVICE Real sigmoid(Real x) {
+    constexpr float kLog2E = 1.4426950408889634f;
+    return reciprocal(power_of_two(x * -kLog2E) + 1.0f);
+  }
+
+ private:
+  static CONV_DEVICE float power_of_two(float x) {
 #if defined(__CUDA_ARCH__)
-    float power, result;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -kLog2E));
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.0f + power));
-    return result;
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
 #elif defined(__HIP_DEVICE_COMPILE__)
-    return __builtin_amdgcn_rcpf(1.0f + __builtin_amdgcn_exp2f(x * -kLog2E));
+    return __builtin_amdgcn_exp2f(x);
 #else
-    return 1.0f / (1.0f + exp2f(x * -kLog2E));
+    return exp2f(x);
 #endif
   }
 
-#if CONV_PACKED_FLOATS
-  static CONV_DEVICE PackedFloats sigmoid(PackedFloats x) {
-    x *= -kLog2E;
-    x = 1.0f + PackedFloats{__builtin_amdgcn_exp2f(x[0]), __builtin_amdgcn_exp2f(x[1])};
-    return {__builtin_amdgcn_rcpf(x[0]), __builtin_amdgcn_rcpf(x[1])};
-  }
+  static CONV_DEVICE float reciprocal(float x) {
+#if defined(__CUDA_ARCH__)
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+#elif defined(__HIP_DEVICE_COMPILE__)
+    return __builtin_amdgcn_rcpf(x);
+#else
+    return 1.0f / x;
 #endif
+  }
+
+  template <typename Pair>
+  static CONV_DEVICE Pair power_of_two(Pair x) {
+    return {power_of_two(x[0]), power_of_two(x[1])};
+  }
+  template <typename Pair>
+  static CONV_DEVICE Pair reciprocal(Pair x) {
+    return {reciprocal(x[0]), reciprocal(x[1])};
+  }
 };
 
 // Before gfx950 AMD has no instruction for this, and older HIP headers branch on each value.
@@ -234,21 +301,38 @@ CONV_DEVICE uint32_t round_pair(float low, float high) {
 #endif
 }
 
-// The sum over an aligned group of up to 32 lanes, which must all call it. Each gets the same bits.
-template <int kLanes>
-CONV_DEVICE float sum_of_lanes(float value) {
-  if constexpr (kLanes == 1) {
-    return value;
-  } else {
-    constexpr int kXor = kLanes / 2;
+// The `value` of the lane whose index differs in the bits of kXor, which is below 32.
+template <int kXor>
+CONV_DEVICE float shuffle_xor(float value) {
 #if defined(__HIP_DEVICE_COMPILE__)
-    constexpr int kPattern = kXor << 10 | 31;  // within each 32 lanes, whatever the wave size
-    value += bit_cast<float>(__builtin_amdgcn_ds_swizzle(bit_cast<int>(value), kPattern));
+  constexpr int kPattern = kXor << 10 | 31;  // within each 32 lanes, whatever the wave size
+  value = bit_cast<float>(__builtin_amdgcn_ds_swizzle(bit_cast<int>(value), kPattern));
 #elif !defined(__HIPCC__)
-    value += __shfl_xor_sync(0xffffffff, value, kXor);
+  value = __shfl_xor_sync(0xffffffff, value, kXor);
 #endif
-    return sum_of_lanes<kXor>(value);
-  }
+  return value;
+}
+
+// The `value` of lane kSource in each aligned group of kLanes, which is at most 32.
+template <int kLanes, int kSource>
+CONV_DEVICE float broadcast(float value) {
+#if defined(__HIP_DEVICE_COMPILE__)
+  constexpr int kPattern = kSource << 5 | (32 - kLanes);
+  value = bit_cast<float>(__builtin_amdgcn_ds_swizzle(bit_cast<int>(value), kPattern));
+#elif !defined(__HIPCC__)
+  value = __shfl_sync(0xffffffff, value, kSource, kLanes);
+#endif
+  return value;
+}
+
+// Whether a condition holds in all of an aligned group of 32 lanes. A wider wave may say no for the
+// sake of its other group.
+CONV_DEVICE bool all_lanes(bool condition) {
+#if defined(__HIPCC__)
+  return __all(condition);
+#else
+  return __all_sync(0xffffffff, condition);
+#endif
 }
 
 // cp.async: copies from global to shared memory that hold no register while they are in flight.

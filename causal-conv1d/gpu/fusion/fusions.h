@@ -1,6 +1,8 @@
 // Each fusion's hooks, which identity.h explains. _fusions.py has the same steps in PyTorch.
 #pragma once
 
+#include "../common/lanes.h"
+#include "../common/simd.h"
 #include "identity.h"
 
 namespace causal_conv1d::gpu {
@@ -76,7 +78,7 @@ struct HooksOf<Fusion::kSplit, T, kChannels> : Identity<T, kChannels> {
   static_assert(kChannels == traits_of(Fusion::kSplit).channels);
   using Token = Vec<T, kChannels>;
   using Floats = float[kChannels];
-  using typename Identity<T, kChannels>::Saved;
+  static constexpr int kForwardGroup = 4, kBackwardGroup = 2;
 
   CONV_DEVICE HooksOf(const FusionArgs& args, int64_t channel)
       : Identity<T, kChannels>(args, channel),
@@ -98,31 +100,55 @@ struct HooksOf<Fusion::kSplit, T, kChannels> : Identity<T, kChannels> {
     return Tensor(View{part_.data, part_.batch_stride, 1, part_.time_stride, kDTypeOf<T>});
   }
 
-  CONV_DEVICE Token epilogue(const Token*, Token conv) const {
-    if (!is_normalised_) return conv;
-    const float scale = rsqrtf(head_dot(conv, conv) + eps_);
-    return Token::round_each([&](int c) { return conv[c] * scale; });
+  // A token gets the same bits in a group of any size, so streaming stays exact.
+  template <int kTokens>
+  CONV_DEVICE void normalise(Token (&results)[kTokens]) const {
+    if (!is_normalised_) return;
+    float scales[kTokens];
+    gather_results<kLanes>(rsqrtf(head_dot(results, results) + eps_), scales);
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) {
+      Floats scaled;
+#pragma unroll
+      for (int c = 0; c < kChannels; c += Channels::kFloats)
+        Channels::set(scaled, c, Channels::get(results[i], c) * scales[i]);
+      results[i] = Token::round(scaled);
+    }
   }
 
-  CONV_DEVICE Saved epilogue_gradient(const Token*, Token, const Floats& conv,
-                                      Floats& dconv) const {
-    if (!is_normalised_) return {};
-    const float squares = head_dot(conv, conv), along = head_dot(conv, dconv);
-    const float scale = rsqrtf(squares + eps_);
-    const float projection = along * scale * scale;
+  template <int kTokens>
+  CONV_DEVICE void normalise_gradient(const Floats (&conv)[kTokens],
+                                      Floats (&dconv)[kTokens]) const {
+    if (!is_normalised_) return;
+    const float scale = rsqrtf(head_dot(conv, conv) + eps_);
+    float scales[kTokens], projections[kTokens];
+    gather_results<kLanes>(scale, scales);
+    gather_results<kLanes>(head_dot(conv, dconv) * scale * scale, projections);
 #pragma unroll
-    for (int c = 0; c < kChannels; ++c) dconv[c] = (dconv[c] - conv[c] * projection) * scale;
-    return {};
+    for (int i = 0; i < kTokens; ++i) {
+#pragma unroll
+      for (int c = 0; c < kChannels; c += Channels::kFloats) {
+        const auto across = multiply_add(Channels::get(conv[i], c), Channels::all(-projections[i]),
+                                         Channels::get(dconv[i], c));
+        Channels::set(dconv[i], c, across * scales[i]);
+      }
+    }
   }
 
  private:
-  // Every lane gets the same bits, in every kernel, so streaming stays exact.
-  template <typename Values>
-  static CONV_DEVICE float head_dot(const Values& a, const Values& b) {
-    float sum = 0.0f;
+  using Channels = Simd<kChannels>;
+  static constexpr int kLanes = traits_of(Fusion::kSplit).lanes;
+
+  // The dot product over a head, of the token that falls to this lane.
+  template <typename Values, int kTokens>
+  static CONV_DEVICE float head_dot(const Values (&a)[kTokens], const Values (&b)[kTokens]) {
+    float sums[kTokens] = {};
 #pragma unroll
-    for (int c = 0; c < kChannels; ++c) sum = fmaf(a[c], b[c], sum);
-    return sum_of_lanes<traits_of(Fusion::kSplit).lanes>(sum);
+    for (int i = 0; i < kTokens; ++i) {
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) sums[i] = fmaf(a[i][c], b[i][c], sums[i]);
+    }
+    return scattered_total<kLanes>(sums);
   }
 
   FusionArgs::Part part_;

@@ -16,6 +16,7 @@ CONV_DEVICE Activation silu_or_identity(Activation activation) {
 // A fusion's hooks for one thread, with the loads and stores of its slices.
 template <Fusion kFusion, typename T, int kChannels>
 struct FusionHooks : HooksOf<kFusion, T, kChannels> {
+  using Own = HooksOf<kFusion, T, kChannels>;
   using Token = Vec<T, kChannels>;
   static constexpr int kSlices = traits_of(kFusion).slices;
 
@@ -32,7 +33,7 @@ struct FusionHooks : HooksOf<kFusion, T, kChannels> {
   }
 
   CONV_DEVICE FusionHooks(const FusionArgs& args, int64_t channel)
-      : HooksOf<kFusion, T, kChannels>(args, channel), slice_bytes(args.slice_bytes) {}
+      : Own(args, channel), slice_bytes(args.slice_bytes) {}
 
   CONV_DEVICE Slices load(const void* source) const {
     Slices x;
@@ -47,14 +48,47 @@ struct FusionHooks : HooksOf<kFusion, T, kChannels> {
     for (int i = 0; i < kSlices; ++i) dx.of[i].store(target + i * slice_bytes);
   }
 
+  // The result of a token, given the convolution's rounded output.
+  CONV_DEVICE Token epilogue(const Token* x, Token conv) const {
+    Token result[] = {Own::epilogue(x, conv)};
+    this->normalise(result);
+    return result[0];
+  }
+
   // Slides the stencil on to the token `x`, and returns its result.
   template <int kTaps>
   CONV_DEVICE Token step(Stencil<kTaps, kChannels>& stencil, const Token* x, Activation activation,
                          TapMask taps) const {
+    return epilogue(x, convolve(stencil, x, activation, taps));
+  }
+
+  // The same for a tile. Token i has the mask `taps_of(i)`, and its result goes to `put(i,
+  // result)`.
+  template <int kTaps, int kTokens, typename TapsOf, typename Put>
+  CONV_DEVICE void steps(Stencil<kTaps, kChannels>& stencil, const Slices (&x)[kTokens],
+                         Activation activation, TapsOf taps_of, Put put) const {
+    constexpr int kGroup = Own::kForwardGroup;
+#pragma unroll
+    for (int first = 0; first < kTokens; first += kGroup) {
+      Token results[kGroup];
+#pragma unroll
+      for (int i = first; i < first + kGroup; ++i)
+        results[i - first] =
+            Own::epilogue(x[i].of, convolve(stencil, x[i].of, activation, taps_of(i)));
+      this->normalise(results);
+#pragma unroll
+      for (int i = first; i < first + kGroup; ++i) put(i, results[i - first]);
+    }
+  }
+
+ private:
+  template <int kTaps>
+  CONV_DEVICE Token convolve(Stencil<kTaps, kChannels>& stencil, const Token* x,
+                             Activation activation, TapMask taps) const {
     float outputs[kChannels];
     stencil.push(this->prologue(x));
     stencil.output(silu_or_identity(activation), taps, outputs);
-    return this->epilogue(x, Token::round(outputs));
+    return Token::round(outputs);
   }
 };
 
@@ -63,17 +97,46 @@ template <typename Hooks, int kTaps, int kChannels>
 struct FusedGradientStencil : GradientStencil<kTaps, kChannels> {
   typename Hooks::Saved saved[kTaps] = {};  // by age, like `dinputs`
 
-  // `tokens` are the slices of `x`, and then `dout`.
-  CONV_DEVICE void step(const Hooks& hooks, const typename Hooks::Token* tokens,
-                        Activation activation, TapMask taps, bool owns) {
-    const auto dout = tokens[Hooks::kSlices];
-    this->push(hooks.prologue(tokens));
+  // Steps over kCount tokens, of which the thread owns the first `owned`. `tokens[i].of` has the
+  // slices of `x` and then `dout`, `taps_of(i)` is its mask, and `after(i)` follows its step.
+  template <int kCount, typename Tokens, typename TapsOf, typename After>
+  CONV_DEVICE void steps(const Hooks& hooks, const Tokens& tokens, Activation wanted,
+                         TapsOf taps_of, int owned, After after) {
+    constexpr int kGroup = kCount < Hooks::kBackwardGroup ? kCount : Hooks::kBackwardGroup;
+    constexpr int kDout = Hooks::kSlices;
+    const Activation activation = silu_or_identity(wanted);
 #pragma unroll
-    for (int age = kTaps - 1; age > 0; --age) saved[age] = saved[age - 1];
-    GradientStencil<kTaps, kChannels>::step(
-        silu_or_identity(activation), taps, dout, owns, [&](const auto& outputs, auto& douts) {
-          saved[0] = hooks.epilogue_gradient(tokens, dout, outputs, douts);
-        });
+    for (int first = 0; first < kCount; first += kGroup) {
+      std::decay_t<decltype(tokens[0])> group[kGroup];
+      float outputs[kGroup][kChannels], douts[kGroup][kChannels];
+      // A copy runs ahead, for the group's outputs. That is free, as the compiler reuses its sums.
+      Stencil<kTaps, kChannels> ahead = *this;
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i) {
+        group[i] = tokens[first + i];
+        ahead.push(hooks.prologue(group[i].of));
+        ahead.output(activation, taps_of(first + i), outputs[i]);
+#pragma unroll
+        for (int c = 0; c < kChannels; ++c) douts[i][c] = group[i].of[kDout][c];
+      }
+      hooks.normalise_gradient(outputs, douts);
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i) {
+#pragma unroll
+        for (int age = kTaps - 1; age > 0; --age) saved[age] = saved[age - 1];
+        saved[0] = hooks.epilogue_gradient(group[i].of, group[i].of[kDout], outputs[i], douts[i]);
+        this->push(hooks.prologue(group[i].of));
+        GradientStencil<kTaps, kChannels>::step(activation, taps_of(first + i), douts[i],
+                                                first + i < owned);
+        after(first + i);
+      }
+    }
+  }
+
+  template <typename Streams>
+  CONV_DEVICE void step(const Hooks& hooks, const Streams& token, Activation activation,
+                        TapMask taps, bool owns) {
+    steps<1>(hooks, &token, activation, [&](int) { return taps; }, owns, [](int) {});
   }
 
   // The gradient of the token `age` steps back.

@@ -51,6 +51,17 @@ struct Identity {
   // The result, given the convolution's rounded output.
   CONV_DEVICE Token epilogue(const Token* /*x*/, Token conv) const { return conv; }
 
+  // Follows the epilogue where results depend on other lanes. It takes a few tokens together, since
+  // they can share the shuffles, and its gradient comes before the epilogue's.
+  static constexpr int kForwardGroup = 1, kBackwardGroup = 1;
+
+  template <int kTokens>
+  CONV_DEVICE void normalise(Token (& /*results*/)[kTokens]) const {}
+
+  template <int kTokens>
+  CONV_DEVICE void normalise_gradient(const Floats (& /*conv*/)[kTokens],
+                                      Floats (& /*dconv*/)[kTokens]) const {}
+
   // What epilogue_gradient keeps for prologue_gradient, which runs kTaps - 1 tokens later.
   struct Saved {};
 

@@ -77,7 +77,15 @@ struct AsyncCopy {
 int __syncthreads_or(int predicate);
 inline void __syncthreads() { __syncthreads_or(0); }
 // All 32 lanes of a group must call it.
-float __shfl_xor_sync(unsigned lanes, float value, int mask);
+float __shfl_sync(unsigned lanes, float value, int source, int width);
+inline float __shfl_xor_sync(unsigned lanes, float value, int mask) {
+  return __shfl_sync(lanes, value, threadIdx.x % 32 ^ mask, 32);
+}
+inline bool __all_sync(unsigned lanes, bool condition) {
+  for (int mask = 1; mask < 32; mask *= 2)
+    condition &= __shfl_xor_sync(lanes, condition, mask) != 0;
+  return condition;
+}
 
 // Both arguments have one type, as mixing them picks different overloads under CUDA and HIP.
 template <typename T>
