@@ -59,10 +59,11 @@ def test_a_real_call_keeps_its_route(planner, name):
 @pytest.mark.parametrize("card", CARDS)
 def test_no_real_call_falls_to_a_general_kernel_or_is_composed(planner, card):
     for name, (call, *_) in REAL_CALLS.items():
-        if name.startswith("Hyena") and CARDS[card].get("capability", 0) < 80:
-            continue  # It needs NVIDIA's tensor cores.
         launches = launches_of(planner, "cpu", call, **CARDS[card])
-        assert not [each for each in launches if re.match("gener|staged", each.kernel)], name
+        unwanted = "gener|staged"
+        if CARDS[card].get("capability", 0) < 80:  # Only tensor cores would keep Hyena off those.
+            unwanted = "tensor_core" if name.startswith("Hyena") else f"{unwanted}|tensor_core"
+        assert not [each for each in launches if re.match(unwanted, each.kernel)], name
         assert name not in FUSED_CALLS or are_fused(launches), name
 
 

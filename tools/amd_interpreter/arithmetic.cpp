@@ -283,6 +283,7 @@ class VectorUnit : public Decoders {
     add_comparison("ge", std::greater_equal<>{});
     add_float_comparison("lg", "nlg", [](f32 a, f32 b) { return std::islessgreater(a, b); });
     add_float_comparison("u", "o", [](f32 a, f32 b) { return std::isunordered(a, b); });
+    add("cmp_o_f16", [](f16 a, f16 b) { return !std::isunordered(f32{a}, f32{b}); });
     add("cmp_class_f32", [](f32 a, u32 classes) { return (classes >> class_of(a) & 1) != 0; });
   }
 };
