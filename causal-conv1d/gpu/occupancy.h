@@ -65,7 +65,7 @@ inline int resident_blocks(const ChannelLastFastBackward& launch, const Device& 
       static_cast<Varlen>(keys[2]) == Varlen::kCuSeqlens ? 4 * kMaxSharedOffsets : 0;
   return channel_last_backward_blocks(
       keys, traits_of(fusion).slices + douts, offset_bytes,
-      fast_backward_min_blocks(keys[0] * keys[1], fusion, device.code_capability), device, tuning);
+      fast_backward_min_blocks(keys[0], keys[1], fusion, device.code_capability), device, tuning);
 }
 
 inline int resident_blocks(const ChannelLastBackward& launch, const Device& device,
@@ -84,14 +84,15 @@ inline int wide_blocks(int bound, int other_bytes, const Keys& keys, const Devic
 inline int resident_blocks(const ChannelLastWideForward& launch, const Device& device,
                            const Tuning&) {
   const Keys& keys = launch.keys;
-  return wide_blocks(wide_forward_min_blocks(keys[0] * keys[1]),
+  return wide_blocks(wide_forward_min_blocks(keys[0], keys[1]),
                      pipeline_bytes(keys[1], keys.dtype, device), keys, device);
 }
 
 inline int resident_blocks(const ChannelLastWideBackward& launch, const Device& device,
                            const Tuning&) {
   const Keys& keys = launch.keys;
-  const int bound = wide_backward_min_blocks(keys[0] * keys[1], static_cast<Activation>(keys[2]));
+  const int bound = wide_backward_min_blocks(keys[0], keys[1], static_cast<Activation>(keys[2]),
+                                             device.code_capability);
   return wide_blocks(bound, block_reduce_bytes((keys[0] + 1) * keys[1]), keys, device);
 }
 

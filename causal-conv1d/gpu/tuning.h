@@ -52,25 +52,33 @@ constexpr int kFoldBits = 3;       // a thread first adds up 2^kFoldBits terms o
 
 // NVIDIA's launch bounds, in blocks for each SM. They cap a kernel's registers at what its main
 // loop needs. Otherwise its rare branches would set the count, and lower the occupancy.
-// With no bound, which is 0, ptxas orders the tokens so as to save registers, and never spills.
-// Four channels are faster so.
-template <int kTaps, int kChannels, bool kIsVarlen, bool kHasOffsets, Fusion kFusion>
-constexpr int kFastForwardMinBlocks = kCodeCapability != 90 || (kChannels == 4 && kTaps < 8) ? 0
-                                      : kTaps == 8                    ? (kChannels == 4 ? 3 : 4)
-                                      : traits_of(kFusion).slices > 1 ? (kHasOffsets ? 5 : 4)
-                                      : kIsVarlen || kFusion != Fusion::kNone ? 6
-                                                                              : 8;
+CONV_INLINE constexpr int fast_forward_min_blocks(int taps, int channels, bool is_varlen,
+                                                  bool has_offsets, Fusion fusion, int capability) {
+  const bool is_fused = fusion != Fusion::kNone;
+  if (taps == 8) return channels == 4 ? 3 : 4;
+  if (is_fused && capability != 90) return 4;  // Other cards spill with Hopper's bounds.
+  // With no bound, which is 0, ptxas orders the tokens so as to save registers, which is faster.
+  if (channels == 4) return 0;
+  if (traits_of(fusion).slices > 1) return has_offsets ? 5 : 4;
+  return (is_varlen || is_fused ? 6 : 8) - (capability != 90);
+}
 template <Fusion kFusion>
 constexpr int kChannelLastForwardMinBlocks = kFusion == Fusion::kNone ? 5 : 4;
 constexpr int kChannelLastBackwardMinBlocks = 3;
-// The fast backward's 7 taps of four channels need more registers, and so does a norm but on 9.0.
-CONV_INLINE constexpr int fast_backward_min_blocks(int weights, Fusion fusion, int capability) {
-  return weights > 16 || (traits_of(fusion).lanes > 1 && capability != 90) ? 2 : 3;
+// The fast backward's 7 taps of four channels need more registers. Except in code for 9.0, so do
+// its fusions with a norm or with 7 taps.
+CONV_INLINE constexpr int fast_backward_min_blocks(int width, int channels, Fusion fusion,
+                                                   int capability) {
+  const bool is_tight = traits_of(fusion).lanes > 1 || (fusion != Fusion::kNone && width > 4);
+  return width * channels > 16 || (is_tight && capability != 90) ? 2 : 3;
 }
 // The wide kernels' windows grow with their weights, and SiLU's backward has a second one.
-CONV_INLINE constexpr int wide_forward_min_blocks(int weights) { return weights > 32 ? 3 : 4; }
-CONV_INLINE constexpr int wide_backward_min_blocks(int weights, Activation activation) {
-  return weights > 32 || activation != Activation::kIdentity ? 2 : 3;
+CONV_INLINE constexpr int wide_forward_min_blocks(int taps, int channels) {
+  return taps * channels > 32 ? 3 : 4;
+}
+CONV_INLINE constexpr int wide_backward_min_blocks(int taps, int channels, Activation activation,
+                                                   int capability) {
+  return taps * channels > 32 || activation != Activation::kIdentity || capability != 90 ? 2 : 3;
 }
 constexpr int kChannelFirstBackwardMinBlocks = 8;  // on the fast path
 template <int kTaps>

@@ -63,16 +63,42 @@ class TileQueue {
   uint32_t thread_, index_, round_size_;
 };
 
+// Steps over a chunk that a boundary reaches. That is so rare that its instruction cache misses
+// dominate, so the loop stays rolled. Not on AMD, whose compiler would then copy the whole stencil
+// after every unmasked chunk.
+template <typename Stencil, typename Hooks, typename Tokens, typename Masks, typename After>
+CONV_DEVICE void masked_steps(Stencil& stencil, const Hooks& hooks, Tokens& chunk,
+                              Activation activation, const Masks masks, int owned, After after) {
+  constexpr int kGroup = Hooks::kBackwardGroup, kUnrolled = kBuiltForAmd ? kChunkTokens : 1;
+#pragma unroll kUnrolled
+  for (int at = 0; at < kChunkTokens; at += kGroup, chunk.drop_first(kGroup)) {
+    stencil.template steps<kGroup>(
+        hooks, chunk, activation, [&](int i) { return masks[at + i]; }, owned - at,
+        [&](int i) { after(at + i); });
+  }
+}
+
 template <typename T, int kWidth, int kChannels, Varlen kVarlen, bool kTransposedDout,
           Fusion kFusion = Fusion::kNone, bool kLacksBias = false>
-__global__ void CONV_LAUNCH_BOUNDS(kThreads, fast_backward_min_blocks(kWidth* kChannels, kFusion,
+__global__ void CONV_LAUNCH_BOUNDS(kThreads, fast_backward_min_blocks(kWidth, kChannels, kFusion,
                                                                       kCodeCapability))
     channel_last_fast_backward_kernel(const Args args) {
-  constexpr int kDelay = kWidth - 1;
-  constexpr TapMask kAllTaps = (1 << kWidth) - 1;
   using Hooks = FusionHooks<kFusion, T, kChannels>;
   using Slices = typename Hooks::Slices;
-  constexpr int kGroup = Hooks::kBackwardGroup;
+  constexpr int kDelay = kWidth - 1;
+  constexpr TapMask kAllTaps = (1 << kWidth) - 1;
+  // Three blocks of 16 weights have registers for a whole chunk only in the plainest code for 9.0.
+  constexpr bool kIsPlainest =
+      Hooks::kBackwardGroup == 1 && kVarlen == Varlen::kNone && kCodeCapability == 90;
+  constexpr Feed kFeed = kTransposedDout                            ? Feed::kLastTransposed
+                         : kWidth * kChannels == 16 && !kIsPlainest ? Feed::kInPlace
+                                                                    : Feed::kPlain;
+  // Where a warp shares its tokens, its lanes share the loads of `seq_idx` too.
+  using ChunkBoundaries =
+      std::conditional_t<kVarlen == Varlen::kSeqIdx && traits_of(kFusion).lanes == 32,
+                         LaneBoundaries<kWidth, kChunkTokens>,
+                         Boundaries<kVarlen, kWidth, kChunkTokens>>;
+
   const Tiling& tiling = args.tiling;
   const ItemCell cell = cell_in(tiling.grid, blockIdx.x);
   const uint32_t channel = static_cast<uint32_t>(cell.group) * kChannels;
@@ -101,21 +127,12 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, fast_backward_min_blocks(kWidth* kC
   pdl_launch_dependents();
 
   // A load would queue behind the pipeline's, so these come first.
-  std::conditional_t<kVarlen == Varlen::kSeqIdx && traits_of(kFusion).lanes == 32,
-                     LaneBoundaries<kWidth, kChunkTokens>,
-                     Boundaries<kVarlen, kWidth, kChunkTokens>>
-      boundaries(args.varlen);
+  ChunkBoundaries boundaries(args.varlen);
   boundaries.load(next.batch, next.first);
   const bool loads_raw_filter = args.layout.vectorizes && args.filter.weight.dtype == kDTypeOf<T>;
   RawFilter<T, kWidth, kChannels> raw = {};
   if (loads_raw_filter) raw = raw.load(args.filter.weight.data, args.filter.bias.data, channel);
   load_next_history();
-  // Three blocks of 16 weights have registers for a whole chunk only in the plainest code for 9.0.
-  constexpr bool kIsCrowded =
-      kWidth * kChannels == 16 && (kGroup > 1 || kVarlen != Varlen::kNone || kCodeCapability != 90);
-  constexpr Feed kFeed = kTransposedDout ? Feed::kLastTransposed
-                         : kIsCrowded    ? Feed::kInPlace
-                                         : Feed::kPlain;
   TokenPipeline<T, kChannels, 2, Hooks::kSlices, kFeed> pipeline(
       {cursor(args.x, next), dout_cursor(next)}, hooks.slice_bytes, next.steps);
   FusedGradientStencil<Hooks, kWidth, kChannels> stencil = {};
@@ -125,9 +142,9 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, fast_backward_min_blocks(kWidth* kC
   for (float& bias : stencil.filter.biases) bias = kLacksBias ? 0.0f : bias;
   boundaries.template share</*kChecks=*/false>();
 
+  // The stencil still holds the previous tile's gradients. They leave it in the first kDelay steps,
+  // which store nothing.
   const auto run_tile = [&](const ThreadTile tile, Activation activation) {
-  // The stencil still holds the previous tile's gradients. They leave it in the first kDelay
-  // steps, which store nothing.
 #pragma unroll
     for (int age = kDelay - 1; age >= 0; --age) stencil.push(hooks.prologue(next_history[age].of));
     TokenCursor dx = cursor(args.dx, tile).moved(-kDelay);
@@ -165,16 +182,8 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, fast_backward_min_blocks(kWidth* kC
           const bool is_inner = kCodeCapability / 10 == 10 && done > 0 && owned > kChunkTokens;
           return is_inner ? unmasked(true) : unmasked(false);
         }
-        // This runs so rarely that its instruction cache misses dominate, so it stays rolled. Not
-        // on AMD, whose compiler would then copy the whole stencil after every unmasked chunk.
-        constexpr int kUnrolled = kBuiltForAmd ? kChunkTokens : 1;
-        const auto masks = boundaries.masks();
-#pragma unroll kUnrolled
-        for (int at = 0; at < kChunkTokens; at += kGroup, chunk.drop_first(kGroup)) {
-          stencil.template steps<kGroup>(
-              hooks, chunk, activation, [&](int i) { return masks[at + i]; }, owned - at,
-              [&](int i) { finish(at + i, false); });
-        }
+        masked_steps(stencil, hooks, chunk, activation, boundaries.masks(), owned,
+                     [&](int i) { finish(i, false); });
       });
     }
     if (tile.has_halo()) return;

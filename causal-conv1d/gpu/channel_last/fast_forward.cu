@@ -39,9 +39,10 @@ CONV_DEVICE uint32_t clamp_thread(uint32_t thread, uint32_t last) {
 
 template <typename T, int kTaps, int kChannels, int kTokens, Varlen kVarlen, bool kStateless,
           Fusion kFusion = Fusion::kNone>
-__global__ void CONV_LAUNCH_BOUNDS(
-    kThreads, (kFastForwardMinBlocks<kTaps, kChannels, kVarlen != Varlen::kNone,
-                                     kVarlen == Varlen::kCuSeqlens, kFusion>))
+__global__ void CONV_LAUNCH_BOUNDS(kThreads, fast_forward_min_blocks(kTaps, kChannels,
+                                                                     kVarlen != Varlen::kNone,
+                                                                     kVarlen == Varlen::kCuSeqlens,
+                                                                     kFusion, kCodeCapability))
     channel_last_fast_forward_kernel(const Args args) {
   using Hooks = FusionHooks<kFusion, T, kChannels>;
   const Conv& conv = args.conv;

@@ -13,7 +13,7 @@ struct Args {
 };
 
 template <typename T, int kTaps, int kChannels>
-__global__ void CONV_LAUNCH_BOUNDS(kThreads, wide_forward_min_blocks(kTaps* kChannels))
+__global__ void CONV_LAUNCH_BOUNDS(kThreads, wide_forward_min_blocks(kTaps, kChannels))
     channel_last_wide_forward_kernel(const Args args) {
   using Token = Vec<T, kChannels>;
   using Channels = Simd<kChannels>;

@@ -62,8 +62,7 @@ struct FusionHooks : HooksOf<kFusion, T, kChannels> {
     return epilogue(x, convolve(stencil, x, activation, taps));
   }
 
-  // The same for a tile. Token i has the mask `taps_of(i)`, and its result goes to `put(i,
-  // result)`.
+  // The same for a tile. Token i has the mask `taps_of(i)`, and `put(i, result)` takes its result.
   template <int kTaps, int kTokens, typename TapsOf, typename Put>
   CONV_DEVICE void steps(Stencil<kTaps, kChannels>& stencil, const Slices (&x)[kTokens],
                          Activation activation, TapsOf taps_of, Put put) const {
