@@ -117,8 +117,6 @@ def headline_figures(card: str) -> Iterator[tuple[str, str, Callable[..., str], 
     steps = [row for row in rows_of(card, "fused-training") if row.which == "step"]
     engines = [row for row in rows_of(card, "engines") if row.floor]
     models = [row for row in rows_of(card, "models") if row.which != "decode"]
-    encoders = [row for row in models if row.name in ("w2v-BERT", "VibeVoice")]
-    models = [row for row in models if row not in encoders]
     dao = "The Dao-AILab package"
 
     what = "The kernel: a geometric mean over forward, backward and decode"
@@ -136,7 +134,7 @@ def headline_figures(card: str) -> Iterator[tuple[str, str, Callable[..., str], 
     yield what, "Stock transformers", span, speeds_over("stock", models)
     yield "", dao, span, speeds_over("Dao-AILab", models)
     what = "The whole encoder of w2v-BERT or VibeVoice with `use_in`: forward, training"
-    yield what, "Stock transformers", span, speeds_over("stock", encoders)
+    yield what, "Stock transformers", span, speeds_over("stock", rows_of(card, "encoders"))
 
 
 def headline() -> str:

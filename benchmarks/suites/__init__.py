@@ -20,6 +20,7 @@ SUITES = {
     "steps": Suite(steps.cases, report=steps.report),
     "layers": Suite(layers.cases, device=None),
     "models": Suite(models.cases, device=None),
+    "encoders": Suite(partial(models.cases, encoders=True), device=None),
     "tuning": Suite(tuning.cases, report=tuning.report),
     "cpu": Suite(cpu.cases, device="cpu"),
 }

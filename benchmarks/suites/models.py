@@ -179,10 +179,12 @@ def contender(
     return call
 
 
-def cases(bench: Bench) -> Iterator[Case]:
+def cases(bench: Bench, encoders: bool = False) -> Iterator[Case]:
     import_module("transformers").logging.set_verbosity_error()
     shape = SHAPES[bench.device]
     for name, (*_, audio) in MODELS.items():
+        if bool(audio) != encoders:
+            continue
         draw: Any = partial(torch.randint, VOCABULARY, shape)
         if audio:
             draw = partial(torch.randn, shape[0], *audio, dtype=torch.bfloat16)

@@ -33,7 +33,7 @@ class Choice(NamedTuple):
 SHORT_CALLS = ("prefill-64", "prefill-512", "packed-shard")
 CHOICES = [
     Choice("fast_forward_channels", (2, 4), "forward", ("qwen3-next", "mamba2-2.7b")),
-    Choice("wide_forward_channels", (2, 4), "forward", ("packed-16k", "lfm3")),
+    Choice("large_forward_channels", (2, 4), "forward", ("packed-16k", "lfm3")),
     Choice("fill_threads", (64, 128, 256, 512), "forward", SHORT_CALLS),
     Choice("backward_block_width", (32, 64, 128), "backward", ("qwen3-next", "mamba2-2.7b")),
     Choice("narrow_backward_steps", (24, 32, 48, 96), "backward", ("qwen3-next", "packed-16k")),

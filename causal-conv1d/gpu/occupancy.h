@@ -31,7 +31,8 @@ inline int pipeline_bytes(int values, DType dtype, const Device& device) {
          size_of(dtype);
 }
 
-// Each of the following reads only the launch's keys.
+// Each of the following reads only the launch's keys. Where a kernel has no launch bound, its
+// registers are the most that ptxas gives it on any card.
 
 inline int resident_blocks(const ChannelLastForward& launch, const Device& device,
                            const Tuning& tuning) {

@@ -19,6 +19,7 @@ class Planner {
     if (compiled_activation(call_.fusion(), activation) != activation) return false;
     if (call_.result() && !choose_main_kernel()) {
       if (options_of(call_) & (kFused | kInPlace)) return false;
+      if (plan_.main) return true;  // but its grid is too large, which `make_plan` reports
       throw std::runtime_error(forced_.empty() ? "causal_conv1d: no kernel supports this call"
                                                : "the forced kernel '" + std::string(forced_) +
                                                      "' is unknown or cannot serve this call");
@@ -54,7 +55,7 @@ class Planner {
 
   // The first kernel that is preferred for the call, and that can serve it, wins.
   template <typename Fast, typename ChannelLast, typename ChannelLastWide, typename ChannelFirst,
-            typename Windows, typename Matrices, typename Staged, typename Generic>
+            typename ChannelFirstWindows, typename Matrices, typename Staged, typename Generic>
   bool choose_among(int brief_tokens) {
     const Conv& conv = call_.conv;
     const bool along_time = runs_along_time();
@@ -62,7 +63,7 @@ class Planner {
     const bool fills_tiles = token_count(conv) >= tuning_.min_staged_tokens * conv.sequences;
     const bool fills_matrices = conv.length * conv.filter.width >= tuning_.min_tensor_core_products;
     return consider<ChannelFirst>(along_time) || consider<Matrices>(along_time && fills_matrices) ||
-           consider<Windows>(along_time) || consider<Fast>(!along_time) ||
+           consider<ChannelFirstWindows>(along_time) || consider<Fast>(!along_time) ||
            consider<ChannelLast>(!along_time || is_brief) ||
            consider<ChannelLastWide>(!along_time) || consider<Staged>(along_time && fills_tiles) ||
            consider<Generic>(true);
@@ -75,7 +76,7 @@ class Planner {
     const std::optional<Kernel> launch = Kernel::plan(call_, device_, tuning_);
     if (!launch || !Kernel::Compiled::has(launch->keys)) return false;
     plan_.main = *launch;
-    return true;
+    return launch->blocks <= device_.max_blocks(kThreads);  // A later kernel may need fewer.
   }
 
   bool is_forced(std::string_view name) const {

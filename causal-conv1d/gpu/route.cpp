@@ -22,7 +22,7 @@ constexpr Forcible kForcible[] = {
     {"fill_threads", &Tuning::fill_threads, 0},
     {"issue_bound_elements", &Tuning::issue_bound_elements, 0},
     {"fast_forward_channels", &Tuning::fast_forward_channels, 2, 2},
-    {"wide_forward_channels", &Tuning::wide_forward_channels, 2, 2},
+    {"large_forward_channels", &Tuning::large_forward_channels, 2, 2},
     {"backward_weights", &Tuning::backward_weights, 8, 8},
     {"backward_steps", &Tuning::backward_steps, 16, kChunkTokens},
     {"issue_bound_steps", &Tuning::issue_bound_steps, 16, kChunkTokens},

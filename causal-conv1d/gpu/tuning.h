@@ -134,7 +134,7 @@ struct Tuning {
   // The channel-last kernels also take channel-first sequences that average no more tokens.
   int brief_forward_tokens = 4, brief_backward_tokens = 12;
   int min_staged_tokens = 128;  // on average: below it, beginning a tile is most of the work
-  // Of a sequence's tokens and the taps. Tensor cores take a whole tile, however little is in it.
+  // A sequence's tokens times the taps. Tensor cores take a whole tile, however little is in it.
   int min_tensor_core_products = 8192;
   int min_copied_dout_extent = 32;  // tokens and channels, for a copy into the layout of `dx`
   // A decode thread takes its tokens serially, and a forward in parallel but perhaps in two
@@ -145,7 +145,7 @@ struct Tuning {
 
   // Channel-last: the most channels or weights of a thread. More cost more in registers than they
   // save in instructions, except where they share the work on boundaries or a long history.
-  int fast_forward_channels = 2, wide_forward_channels = 4;
+  int fast_forward_channels = 2, large_forward_channels = 4;
   int forward_weights = 16, backward_weights = 16;
 
   // The fast forward. With fewer elements for each of `fill_threads`, it takes short tiles, and a

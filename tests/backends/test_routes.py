@@ -212,6 +212,13 @@ def test_recordings_nest(kernel, gpu):
     assert inner == outer[1:]
 
 
+def test_a_grid_that_hip_would_cut_short_goes_to_a_kernel_with_a_smaller_one(planner):
+    x = torch.empty(2**26, 1, 4, dtype=torch.bfloat16)
+    with planner.routes.forced("cpu", **CARDS["MI300X"]), planner.routes.record("cpu") as launches:
+        planner.causal_conv1d_fn(x, torch.empty(1, 9))
+    assert [launch.kernel for launch in launches] == ["generic_forward"]
+
+
 def test_a_grid_that_hip_would_cut_short_is_refused(planner):
     """HIP allows fewer than 2^32 threads, and this call takes one for each (batch, channel)."""
     x = torch.zeros(1, 1, dtype=torch.bfloat16).expand(1, 2**16)

@@ -83,6 +83,7 @@ def test_models_run_with_and_without_the_kernel(bench, nothing_else_installed, m
         monkeypatch.setattr(models, name, value)
     monkeypatch.setattr(timing, "medians", partial(timing.medians, samples=1))
     found = contenders_of(models.cases(bench), bench)
+    found |= contenders_of(models.cases(bench, encoders=True), bench)
     assert found == {key: {"stock"} for key in [*models.EARLIER_TURNS, "forward"]}
 
 

@@ -338,6 +338,18 @@ def test_one_tensor_as_both_states_of_a_long_input(kernel, native, layout):
     assert_close(weight.grad[some], exact_weight.grad)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [31, 128])
+def test_a_long_sum_of_positive_terms(kernel, width):
+    """Tensor cores truncate as they add, which terms of both signs would hide."""
+    x = torch.rand(8, 1024, 9216, dtype=torch.bfloat16, device="cuda")
+    weight = torch.rand(1024, width, device="cuda", requires_grad=True)
+    exact_weight = exact(weight[:4]).requires_grad_()
+    kernel.causal_conv1d_fn(x, weight).backward(x)
+    oracle.conv(exact(x[:, :4]), exact_weight)[0].backward(exact(x[:, :4]))
+    assert_close(weight.grad[:4], exact_weight.grad)
+
+
 @pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 @pytest.mark.parametrize("shape", [(1, 65_536, 4), (MANY, 2, 2)], ids=["channels", "rows"])
 def test_many_channels_or_rows(kernel, target, not_interpreted, shape, layout):

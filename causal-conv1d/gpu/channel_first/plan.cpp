@@ -161,8 +161,9 @@ std::optional<Kernel> plan_wide(const Call& call, int taps, int lanes, int64_t v
   launch.bands = ceil_div(int64_t{launch.tiles}, std::clamp<int64_t>(filling, 1, max_band_tiles));
   launch.band_tiles = ceil_div(launch.tiles, static_cast<int>(launch.bands));
   launch.blocks = launch.grid.blocks(launch.bands);
-  // A sequence in one tile has staged its initial state before it overwrites that.
-  launch.handles_states = dout || (launch.sequence_tiles.value == 1 && conv.states.columns <= taps);
+  // A forward's sequence in one tile has staged its initial state before it overwrites that.
+  launch.handles_states =
+      call.op == Op::kBackward || (launch.sequence_tiles.value == 1 && conv.states.columns <= taps);
   return launch;
 }
 

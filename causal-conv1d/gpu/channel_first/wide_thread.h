@@ -89,7 +89,11 @@ struct WideThread {
         if (conv.states.values && next.first <= 0)
           state = load_newest(conv.states.values, kDTypeOf<T>, next.batch, conv.states.columns);
       }
-      index == band_begin ? stage_filter(weights) : produce(last);
+      if (index == band_begin) {
+        stage_filter(weights);
+      } else {
+        produce(last);
+      }
       __syncthreads();  // the rest goes where other threads have put zeros
       if (index == band_end) return;
       x_edges.store(inputs);

@@ -125,15 +125,15 @@ class LaneBoundaries : public Boundaries<Varlen::kSeqIdx, kTaps, kTokens> {
   }
 
   CONV_DEVICE TokenMasks<kTaps> masks() {
-    float ids[kSlots];
+    float ids[kGathered];
     gather_results<32>(bit_cast<float>(own_), ids);
     copy_bytes<sizeof this->ids_>(this->ids_, ids);
     return Base::masks();
   }
 
  private:
-  static constexpr int kIds = Base::kHistory + kTokens, kSlots = 16;
-  static_assert(kIds <= kSlots);
+  static constexpr int kIds = Base::kHistory + kTokens, kGathered = 16;
+  static_assert(kIds <= kGathered);
 
   int32_t own_;
 };

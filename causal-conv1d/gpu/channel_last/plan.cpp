@@ -114,7 +114,7 @@ std::optional<ChannelLastFastForward> ChannelLastFastForward::plan(const Call& c
   const bool is_wide = taps > kNarrowStencil
                            ? !is_varlen(conv)
                            : is_varlen(conv) && !has_fewer(tuning.wide_thread_elements);
-  const int most = std::min(is_wide ? tuning.wide_forward_channels : tuning.fast_forward_channels,
+  const int most = std::min(is_wide ? tuning.large_forward_channels : tuning.fast_forward_channels,
                             channels_in_8_bytes(conv));
   const int channels =
       thread_channels(call, {conv.x, call.out}, channels_that_fill(conv, most, 2, device, tuning));

@@ -76,7 +76,7 @@ class ChunkReader {
  private:
   CONV_DEVICE int columns() const { return static_cast<int>(states_->columns); }
 
-  // A bit for each of the next chunk's.
+  // A bit for each token of the next chunk, set if it comes before `limit`.
   CONV_DEVICE uint32_t positions_before(int limit) const {
     return (1u << min(max(limit - position_, 0), kChunkTokens)) - 1;
   }

@@ -20,7 +20,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, wide_forward_min_blocks(kTaps, kCha
   const Conv& conv = args.conv;
   const WindowTile tile(args.tiling, conv, kChannels);
   const int history = conv.filter.width - 1;
-  // The window's earlier positions. The smallest is a whole chunk, and so never moves.
+  // The positions that the window keeps before a chunk: whole chunks that hold the history.
   constexpr int kReach = kTaps / kChunkTokens * kChunkTokens;
   ChunkReader<T, kChannels> before(tile, conv.x, &conv.states, tile.first - kReach,
                                    tile.first - history, tile.first);
@@ -63,7 +63,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, wide_forward_min_blocks(kTaps, kCha
     }
   }
 
-  // The last tile's window ends -`left` positions past the sequence.
+  // The last tile saves the state. Its window has passed the end by as much as `left` is below 0.
   const View& states = args.final_states;
   if (!states || tile.length == 0 || tile.end < tile.length) return;
   const int first_column = history - left - kReach - kChunkTokens;

@@ -17,8 +17,8 @@ struct ThreadGroup {
   }
 };
 
-// Shared memory. The extra float in each row avoids bank conflicts. Four channels of 7 taps leave
-// no room for it.
+// Shared memory. The extra float in each row avoids bank conflicts. Four channels of 7 taps
+// leave no room for it in a block's 48 KiB.
 template <int kRows, int kColumns>
 using ReduceSpace = float[kColumns][kRows][kThreads + (kColumns < 4 || kRows < 8)];
 

@@ -104,7 +104,7 @@ struct FilterRegisters {
   // Needs `layout.vectorizes`. Serves a filter of type T that lacks at most two of the taps.
   template <typename T, int kWidth = kTaps>
   CONV_DEVICE bool try_load_vectorized(const Filter& filter, int64_t channel) {
-    if constexpr (kWidth < 2 || kWidth < kTaps - 2 || kTaps > 9) {
+    if constexpr (kWidth < 2 || kWidth < kTaps - 2) {
       return false;
     } else if (filter.width != kWidth || filter.weight.dtype != kDTypeOf<T>) {
       return try_load_vectorized<T, kWidth - 1>(filter, channel);
