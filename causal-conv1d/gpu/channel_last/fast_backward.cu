@@ -191,7 +191,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, fast_backward_min_blocks(kWidth, kC
 #pragma unroll
     for (int age = kDelay - 1; age >= 0; --age) store_dx(age, true);
   };
-  loop_with_silu_or_identity(args.filter.activation, [&](Activation activation) {
+  loop_with_silu_or_identity(args.filter.activation, [&](Activation activation) CONV_FLATTEN {
     if (hooks.compiled(activation) != activation) return;  // drops this copy of the loop
 #pragma unroll 1
     while (next.steps > 0) run_tile(next, activation);

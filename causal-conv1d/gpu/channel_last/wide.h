@@ -34,32 +34,32 @@ struct WindowTile {
   }
 };
 
-// Loads a thread's channels of a sequence, a chunk at a time from `position`. Negative positions
-// are the last columns of the optional `states`. Only those from `begin` to `end` are read, and the
-// others are 0.
-template <typename T, int kChannels>
+// Loads a thread's channels of a sequence, a chunk at a time from `position`. With kHasStates,
+// negative positions are the last columns of `states`, if any. Only those from `begin` to `end` are
+// read, and the others are 0.
+template <typename T, int kChannels, bool kHasStates>
 class ChunkReader {
  public:
   struct Tokens {
     Vec<T, kChannels> of[kChunkTokens];
   };
 
-  CONV_DEVICE ChunkReader(const WindowTile& tile, const View& view, const States* states,
+  CONV_DEVICE ChunkReader(const WindowTile& tile, const View& view, const States& states,
                           int position, int begin, int end)
       : tile_(tile),
         states_(states),
         cursor_(TokenCursor::at<T>(view, tile.batch, tile.channel, position, 1)),
         position_(position),
-        begin_(max(begin, states && states->values && tile.length > 0 ? -columns() : 0)),
+        begin_(max(begin, kHasStates && states.values && tile.length > 0 ? -columns() : 0)),
         end_(min(end, tile.length)) {}
 
   // Issues the loads. Their first use stalls on them.
   CONV_DEVICE Tokens next() {
     // Chunks start at multiples of their size, so none is partly in the state.
     TokenCursor cursor = cursor_;
-    if (states_ && position_ < 0) {
+    if (kHasStates && position_ < 0) {
       cursor =
-          TokenCursor::at<T>(states_->values, tile_.batch, tile_.channel, columns() + position_, 1);
+          TokenCursor::at<T>(states_.values, tile_.batch, tile_.channel, columns() + position_, 1);
     }
     const uint32_t wanted = positions_before(end_) & ~positions_before(begin_);
     Tokens tokens = {};
@@ -74,7 +74,7 @@ class ChunkReader {
   }
 
  private:
-  CONV_DEVICE int columns() const { return static_cast<int>(states_->columns); }
+  CONV_DEVICE int columns() const { return static_cast<int>(states_.columns); }
 
   // A bit for each token of the next chunk, set if it comes before `limit`.
   CONV_DEVICE uint32_t positions_before(int limit) const {
@@ -82,7 +82,7 @@ class ChunkReader {
   }
 
   const WindowTile& tile_;
-  const States* states_;
+  const States& states_;
   TokenCursor cursor_;
   int position_, begin_, end_;
 };

@@ -52,15 +52,16 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, wide_backward_min_blocks(kTaps, kCh
   const WindowTile tile(args.tiling, conv, kChannels);
   const int history = conv.filter.width - 1, x_halo = kNeedsSums ? history : 0;
   const int start = tile.first - kTaps - kAhead;  // where filling the windows begins
-  ChunkReader<T, kChannels> x(tile, conv.x, &conv.states, start + kAhead, tile.first - x_halo,
-                              tile.end + x_halo);
-  ChunkReader<T, kChannels> dout(tile, args.gradients.dout, nullptr, start + kTaps, tile.first,
-                                 tile.end + history);
+  ChunkReader<T, kChannels, true> x(tile, conv.x, conv.states, start + kAhead, tile.first - x_halo,
+                                    tile.end + x_halo);
+  ChunkReader<T, kChannels, false> dout(tile, args.gradients.dout, conv.states, start + kTaps,
+                                        tile.first, tile.end + history);
   TokenCursor dx = TokenCursor::at<T>(args.gradients.dx, tile.batch, tile.channel, tile.first, 1);
   pdl_wait();
   pdl_launch_dependents();
 
-  auto next_x = x.next(), next_dout = dout.next();
+  auto next_x = x.next();
+  auto next_dout = dout.next();
   const SharedFilter<kTaps, kChannels> filter(conv, tile);
   Window<kAhead, kChannels> inputs;
   Window<kTaps, kChannels> dsums;

@@ -22,8 +22,8 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, wide_forward_min_blocks(kTaps, kCha
   const int history = conv.filter.width - 1;
   // The positions that the window keeps before a chunk: whole chunks that hold the history.
   constexpr int kReach = kTaps / kChunkTokens * kChunkTokens;
-  ChunkReader<T, kChannels> before(tile, conv.x, &conv.states, tile.first - kReach,
-                                   tile.first - history, tile.first);
+  ChunkReader<T, kChannels, true> before(tile, conv.x, conv.states, tile.first - kReach,
+                                         tile.first - history, tile.first);
   const auto cursor = [&](const View& view) {
     return TokenCursor::at<T>(view, tile.batch, tile.channel, tile.first, 1);
   };
