@@ -110,8 +110,7 @@ def build_library(toolchain: Toolchain, work: Path, jobs: int | None = None) -> 
     paths = toolchain.prepare(manifest.files(toolchain.kernels), work)
     for section in [] if toolchain.kernel_objects else manifest.kernel_sections(toolchain.kernels):
         steps = compile_steps(toolchain, section, paths) + steps
-
-    library, objects = Path("library.so"), [*toolchain.kernel_objects, *(s.output for s in steps)]
-    link = (*toolchain.link, *map(str, objects), *toolchain.libraries, "-o", str(library))
-    ninja.run([*steps, ninja.Step(f"link {name}", link, objects, library)], work, jobs)
-    return name, work / library
+    objects = [*toolchain.kernel_objects, *(step.output for step in steps)]
+    link = ninja.link_step(toolchain.link, objects, "library.so", toolchain.libraries)
+    ninja.run([*steps, link], work, jobs)
+    return name, work / link.output

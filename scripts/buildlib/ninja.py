@@ -23,6 +23,13 @@ class Step:
     depfile: Path | None = None
 
 
+def link_step(
+    linker: Sequence[str], objects: Sequence[Path], output: str, libraries: Sequence[str] = ()
+) -> Step:
+    command = (*linker, *map(str, objects), *libraries, "-o", output)
+    return Step(f"link {output}", command, objects, Path(output))
+
+
 def escape(path: Path) -> str:
     return str(path).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
 

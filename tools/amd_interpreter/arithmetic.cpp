@@ -1,6 +1,5 @@
 // The vector unit's arithmetic. An instruction is a lambda for one lane, whose types say how to
 // read its operands: a bool is a bit of a lane mask, and so is the flag in a result.
-#include "card.h"
 #include "decode.h"
 
 namespace amd {
@@ -10,7 +9,7 @@ namespace {
 void place_half(Operand& target, bool high, const std::string& name) {
   if (target.width == 32) target.select_half(high);
   // CDNA's older instructions clear the other half.
-  target.keeps_rest |= !card().is_cdna() || name == "bitop3_b16" || name == "mad_u16";
+  target.keeps_rest |= !card.is_cdna() || name == "bitop3_b16" || name == "mad_u16";
 }
 
 template <typename Op, typename Result, typename... Sources>
@@ -72,227 +71,180 @@ u32 look_up_bits(u32 a, u32 b, u32 c, int truth_table) {
   return result;
 }
 
-// The classes are the two NaNs, and then four on each side, from -infinity up to +infinity.
-int class_of(f32 value) {
-  if (std::isnan(value)) return bits_of(value) >> 22 & 1;
-  const int size = std::isinf(value) ? 3 : std::isnormal(value) ? 2 : value != 0;
-  return std::signbit(value) ? 5 - size : 6 + size;
-}
-
-template <typename T>
-T median(T a, T b, T c) {
-  return std::clamp(c, std::min(a, b), std::max(a, b));
-}
-
 u64 product_u24(u32 a, u32 b) { return (a & low_bits(24)) * (b & low_bits(24)); }
 i64 product_i24(u32 a, u32 b) { return sign_extended(a, 24) * sign_extended(b, 24); }
 
-class VectorUnit : public Decoders {
- public:
-  VectorUnit() {
-    add_logic();
-    add_shifts();
-    add_sums();
-    add_products();
-    add_extremes();
-    add_floats();
-    add_conversions();
-    add_comparisons();
-  }
+Decoders decoders;
 
- private:
-  template <typename Op>
-  void add(std::string_view names, Op op) {
-    add_decoder(names,
-                [op](Instruction& instruction) { return bind(instruction, op, &Op::operator()); });
-  }
+template <typename Op>
+void add(std::string_view names, Op op) {
+  decoders.add(names,
+               [op](Instruction& instruction) { return bind(instruction, op, &Op::operator()); });
+}
 
-  template <typename T>
-  void add_truth_table(std::string_view name) {
-    add_decoder(name, [](Instruction& instruction) {
-      const auto op = [table = instruction.take_number("bitop3")](T a, T b, T c) -> T {
-        return look_up_bits(a, b, c, table);
-      };
-      return bind(instruction, op, &decltype(op)::operator());
-    });
-  }
+template <typename T>
+void add_truth_table(std::string_view name) {
+  decoders.add(name, [](Instruction& instruction) {
+    const auto op = [table = instruction.take_number("bitop3")](T a, T b, T c) -> T {
+      return look_up_bits(a, b, c, table);
+    };
+    return bind(instruction, op, &decltype(op)::operator());
+  });
+}
 
-  void add_logic() {
-    add("mov_b32 accvgpr_read_b32 accvgpr_write_b32 accvgpr_mov_b32", [](u32 a) { return a; });
-    add("mov_b64", [](u64 a) { return a; });
-    add("mov_b16", [](u16 a) { return a; });
-    add("cndmask_b32", [](u32 a, u32 b, bool second) { return second ? b : a; });
-    add("cndmask_b16", [](u16 a, u16 b, bool second) { return second ? b : a; });
-    add("not_b32", [](u32 a) { return ~a; });
-    add("not_b16", [](u16 a) -> u16 { return ~a; });
-    add("and_b32", [](u32 a, u32 b) { return a & b; });
-    add("and_b16", [](u16 a, u16 b) -> u16 { return a & b; });
-    add("or_b32", [](u32 a, u32 b) { return a | b; });
-    add("or_b16", [](u16 a, u16 b) -> u16 { return a | b; });
-    add("xor_b32", [](u32 a, u32 b) { return a ^ b; });
-    add("xor_b16", [](u16 a, u16 b) -> u16 { return a ^ b; });
-    add("xnor_b32", [](u32 a, u32 b) { return ~(a ^ b); });
-    add("or3_b32", [](u32 a, u32 b, u32 c) { return a | b | c; });
-    add("xor3_b32", [](u32 a, u32 b, u32 c) { return a ^ b ^ c; });
-    add("and_or_b32", [](u32 a, u32 b, u32 c) { return (a & b) | c; });
-    add("bfi_b32", [](u32 mask, u32 a, u32 b) { return (mask & a) | (~mask & b); });
-    add_truth_table<u32>("bitop3_b32");
-    add_truth_table<u16>("bitop3_b16");
-    add("perm_b32", [](u32 high, u32 low, u32 selectors) { return permute(high, low, selectors); });
-    add("pack_b32_f16", [](u16 low, u16 high) { return pack(low, high); });
-    add("bfrev_b32", [](u32 a) { return __builtin_bitreverse32(a); });
-    add("bcnt_u32_b32", [](u32 a, u32 b) { return std::popcount(a) + b; });
-    add("ffbh_u32 clz_i32_u32", [](u32 a) { return leading_zeros(a); });
-    add("ffbl_b32 ctz_i32_b32", [](u32 a) { return trailing_zeros(a); });
-  }
+template <typename T>
+void add_extremes_of(const std::string& type) {
+  add("min_" + type, [](T a, T b) { return std::min(a, b); });
+  add("max_" + type, [](T a, T b) { return std::max(a, b); });
+  add("min3_" + type, [](T a, T b, T c) { return std::min(std::min(a, b), c); });
+  add("max3_" + type, [](T a, T b, T c) { return std::max(std::max(a, b), c); });
+  add("minmax_" + type, [](T a, T b, T c) { return std::max(std::min(a, b), c); });
+  add("maxmin_" + type, [](T a, T b, T c) { return std::min(std::max(a, b), c); });
+  add("med3_" + type, [](T a, T b, T c) { return std::clamp(c, std::min(a, b), std::max(a, b)); });
+}
 
-  void add_shifts() {
-    add("lshlrev_b16", [](u16 by, u16 a) -> u16 { return a << by % 16; });
-    add("lshrrev_b16", [](u16 by, u16 a) -> u16 { return a >> by % 16; });
-    add("ashrrev_i16", [](u16 by, i16 a) -> i16 { return a >> by % 16; });
-    add("lshlrev_b32", [](u32 by, u32 a) { return a << by % 32; });
-    add("lshrrev_b32", [](u32 by, u32 a) { return a >> by % 32; });
-    add("ashrrev_i32", [](u32 by, i32 a) { return a >> by % 32; });
-    add("lshlrev_b64", [](u32 by, u64 a) { return a << by % 64; });
-    add("lshrrev_b64", [](u32 by, u64 a) { return a >> by % 64; });
-    add("ashrrev_i64", [](u32 by, i64 a) { return a >> by % 64; });
-    add("lshl_or_b32", [](u32 a, u32 by, u32 b) { return a << by % 32 | b; });
-    add("lshl_add_u32", [](u32 a, u32 by, u32 b) { return (a << by % 32) + b; });
-    add("lshl_add_u64", [](u64 a, u32 by, u64 b) { return (a << by % 8) + b; });
-    add("add_lshl_u32", [](u32 a, u32 b, u32 by) { return (a + b) << by % 32; });
-    add("alignbit_b32", [](u32 a, u32 b, u32 by) -> u32 { return (u64{a} << 32 | b) >> by % 32; });
-    add("bfe_u32", [](u32 a, u32 at, u32 width) { return bit_field(a, at % 32, width % 32); });
-    add("bfe_i32", [](i32 a, u32 at, u32 width) { return bit_field(a, at % 32, width % 32); });
-    add("bfm_b32", [](u32 width, u32 at) -> u32 { return low_bits(width % 32) << at % 32; });
-  }
+template <typename Holds>
+void add_float_comparison(const std::string& name, const std::string& opposite, Holds) {
+  add("cmp_" + name + "_f32", [](f32 a, f32 b) { return Holds{}(a, b); });
+  add("cmp_" + opposite + "_f32", [](f32 a, f32 b) { return !Holds{}(a, b); });
+}
 
-  void add_sums() {
-    add("add_u16 add_nc_u16", [](u16 a, u16 b) -> u16 { return a + b; });
-    add("sub_u16 sub_nc_u16", [](u16 a, u16 b) -> u16 { return a - b; });
-    add("subrev_u16", [](u16 a, u16 b) -> u16 { return b - a; });
-    add("add_u32 add_nc_u32", [](u32 a, u32 b) { return a + b; });
-    add("sub_u32 sub_nc_u32", [](u32 a, u32 b) { return a - b; });
-    add("subrev_u32 subrev_nc_u32", [](u32 a, u32 b) { return b - a; });
-    add("add_u32_clamp add_nc_u32_clamp", [](u32 a, u32 b) { return a + std::min(b, ~a); });
-    add("sub_u32_clamp sub_nc_u32_clamp", [](u32 a, u32 b) { return a - std::min(b, a); });
-    add("add3_u32", [](u32 a, u32 b, u32 c) { return a + b + c; });
-    add("xad_u32", [](u32 a, u32 b, u32 c) { return (a ^ b) + c; });
-    add("add_co_u32", [](u32 a, u32 b) { return add_with_carry(a, b, false); });
-    add("sub_co_u32", [](u32 a, u32 b) { return subtract_with_borrow(a, b, false); });
-    add("subrev_co_u32", [](u32 a, u32 b) { return subtract_with_borrow(b, a, false); });
-    add("addc_co_u32 add_co_ci_u32", [](u32 a, u32 b, bool c) { return add_with_carry(a, b, c); });
-    add("subb_co_u32 sub_co_ci_u32",
-        [](u32 a, u32 b, bool c) { return subtract_with_borrow(a, b, c); });
-    add("subbrev_co_u32 subrev_co_ci_u32",
-        [](u32 a, u32 b, bool c) { return subtract_with_borrow(b, a, c); });
-  }
+template <typename Holds>
+void add_comparison(const std::string& name, Holds holds) {
+  add("cmp_" + name + "_u16", [](u16 a, u16 b) { return Holds{}(a, b); });
+  add("cmp_" + name + "_i16", [](i16 a, i16 b) { return Holds{}(a, b); });
+  add("cmp_" + name + "_u32", [](u32 a, u32 b) { return Holds{}(a, b); });
+  add("cmp_" + name + "_i32", [](i32 a, i32 b) { return Holds{}(a, b); });
+  add("cmp_" + name + "_u64", [](u64 a, u64 b) { return Holds{}(a, b); });
+  add("cmp_" + name + "_i64", [](i64 a, i64 b) { return Holds{}(a, b); });
+  if (name != "ne") add_float_comparison(name, "n" + name, holds);
+}
 
-  void add_products() {
-    add("mul_lo_u16", [](u16 a, u16 b) -> u16 { return u32{a} * b; });
-    add("mad_u16 mad_legacy_u16", [](u16 a, u16 b, u16 c) -> u16 { return u32{a} * b + c; });
-    add("mul_lo_u32", [](u32 a, u32 b) { return a * b; });
-    add("mul_hi_u32", [](u32 a, u32 b) -> u32 { return u64{a} * b >> 32; });
-    add("mul_hi_i32", [](i32 a, i32 b) -> u32 { return i64{a} * b >> 32; });
-    add("mul_u32_u24", [](u32 a, u32 b) -> u32 { return product_u24(a, b); });
-    add("mul_i32_i24", [](u32 a, u32 b) -> u32 { return product_i24(a, b); });
-    add("mul_hi_u32_u24", [](u32 a, u32 b) -> u32 { return product_u24(a, b) >> 32; });
-    add("mul_hi_i32_i24", [](u32 a, u32 b) -> u32 { return product_i24(a, b) >> 32; });
-    add("mad_u32_u24", [](u32 a, u32 b, u32 c) -> u32 { return product_u24(a, b) + c; });
-    add("mad_i32_i24", [](u32 a, u32 b, u32 c) -> u32 { return product_i24(a, b) + c; });
-    // The flag is bit 64 of the sum.
-    add("mad_u64_u32 mad_co_u64_u32", [](u32 a, u32 b, u64 c) {
-      const u64 sum = u64{a} * b + c;
-      return Flagged{sum, sum < c};
-    });
-    add("mad_i64_i32 mad_co_i64_i32", [](i32 a, i32 b, i64 c) {
-      const __int128 sum = __int128{i64{a} * b} + c;
-      return Flagged{static_cast<i64>(sum), sum < 0};
-    });
-  }
+void add_all() {
+  add("mov_b32 accvgpr_read_b32 accvgpr_write_b32 accvgpr_mov_b32", [](u32 a) { return a; });
+  add("mov_b64", [](u64 a) { return a; });
+  add("mov_b16", [](u16 a) { return a; });
+  add("cndmask_b32", [](u32 a, u32 b, bool second) { return second ? b : a; });
+  add("cndmask_b16", [](u16 a, u16 b, bool second) { return second ? b : a; });
+  add("not_b32", [](u32 a) { return ~a; });
+  add("not_b16", [](u16 a) -> u16 { return ~a; });
+  add("and_b32", [](u32 a, u32 b) { return a & b; });
+  add("and_b16", [](u16 a, u16 b) -> u16 { return a & b; });
+  add("or_b32", [](u32 a, u32 b) { return a | b; });
+  add("or_b16", [](u16 a, u16 b) -> u16 { return a | b; });
+  add("xor_b32", [](u32 a, u32 b) { return a ^ b; });
+  add("xor_b16", [](u16 a, u16 b) -> u16 { return a ^ b; });
+  add("xnor_b32", [](u32 a, u32 b) { return ~(a ^ b); });
+  add("or3_b32", [](u32 a, u32 b, u32 c) { return a | b | c; });
+  add("xor3_b32", [](u32 a, u32 b, u32 c) { return a ^ b ^ c; });
+  add("and_or_b32", [](u32 a, u32 b, u32 c) { return (a & b) | c; });
+  add("bfi_b32", [](u32 mask, u32 a, u32 b) { return (mask & a) | (~mask & b); });
+  add_truth_table<u32>("bitop3_b32");
+  add_truth_table<u16>("bitop3_b16");
+  add("perm_b32", [](u32 high, u32 low, u32 selectors) { return permute(high, low, selectors); });
+  add("pack_b32_f16", [](u16 low, u16 high) { return pack(low, high); });
+  add("bfrev_b32", [](u32 a) { return __builtin_bitreverse32(a); });
+  add("bcnt_u32_b32", [](u32 a, u32 b) { return std::popcount(a) + b; });
 
-  template <typename T>
-  void add_extremes_of(const std::string& type) {
-    add("min_" + type, [](T a, T b) { return std::min(a, b); });
-    add("max_" + type, [](T a, T b) { return std::max(a, b); });
-    add("min3_" + type, [](T a, T b, T c) { return std::min(std::min(a, b), c); });
-    add("max3_" + type, [](T a, T b, T c) { return std::max(std::max(a, b), c); });
-    add("minmax_" + type, [](T a, T b, T c) { return std::max(std::min(a, b), c); });
-    add("maxmin_" + type, [](T a, T b, T c) { return std::min(std::max(a, b), c); });
-    add("med3_" + type, [](T a, T b, T c) { return median(a, b, c); });
-  }
+  add("lshlrev_b16", [](u16 by, u16 a) -> u16 { return a << by % 16; });
+  add("lshrrev_b16", [](u16 by, u16 a) -> u16 { return a >> by % 16; });
+  add("ashrrev_i16", [](u16 by, i16 a) -> i16 { return a >> by % 16; });
+  add("lshlrev_b32", [](u32 by, u32 a) { return a << by % 32; });
+  add("lshrrev_b32", [](u32 by, u32 a) { return a >> by % 32; });
+  add("ashrrev_i32", [](u32 by, i32 a) { return a >> by % 32; });
+  add("lshlrev_b64", [](u32 by, u64 a) { return a << by % 64; });
+  add("lshrrev_b64", [](u32 by, u64 a) { return a >> by % 64; });
+  add("ashrrev_i64", [](u32 by, i64 a) { return a >> by % 64; });
+  add("lshl_or_b32", [](u32 a, u32 by, u32 b) { return a << by % 32 | b; });
+  add("lshl_add_u32", [](u32 a, u32 by, u32 b) { return (a << by % 32) + b; });
+  add("lshl_add_u64", [](u64 a, u32 by, u64 b) { return (a << by % 8) + b; });
+  add("add_lshl_u32", [](u32 a, u32 b, u32 by) { return (a + b) << by % 32; });
+  add("alignbit_b32", [](u32 a, u32 b, u32 by) -> u32 { return (u64{a} << 32 | b) >> by % 32; });
+  add("bfe_u32", [](u32 a, u32 at, u32 width) { return bit_field(a, at % 32, width % 32); });
+  add("bfe_i32", [](i32 a, u32 at, u32 width) { return bit_field(a, at % 32, width % 32); });
+  add("bfm_b32", [](u32 width, u32 at) -> u32 { return low_bits(width % 32) << at % 32; });
 
-  void add_extremes() {
-    add_extremes_of<i32>("i32");
-    add_extremes_of<u32>("u32");
-    add("min_f32 min_num_f32", [](f32 a, f32 b) { return std::fmin(a, b); });
-    add("max_f32 max_num_f32", [](f32 a, f32 b) { return std::fmax(a, b); });
-  }
+  add("add_u16 add_nc_u16", [](u16 a, u16 b) -> u16 { return a + b; });
+  add("sub_u16 sub_nc_u16", [](u16 a, u16 b) -> u16 { return a - b; });
+  add("subrev_u16", [](u16 a, u16 b) -> u16 { return b - a; });
+  add("add_u32 add_nc_u32", [](u32 a, u32 b) { return a + b; });
+  add("sub_u32 sub_nc_u32", [](u32 a, u32 b) { return a - b; });
+  add("subrev_u32 subrev_nc_u32", [](u32 a, u32 b) { return b - a; });
+  add("add_u32_clamp add_nc_u32_clamp", [](u32 a, u32 b) { return a + std::min(b, ~a); });
+  add("sub_u32_clamp sub_nc_u32_clamp", [](u32 a, u32 b) { return a - std::min(b, a); });
+  add("add3_u32", [](u32 a, u32 b, u32 c) { return a + b + c; });
+  add("xad_u32", [](u32 a, u32 b, u32 c) { return (a ^ b) + c; });
+  add("add_co_u32", [](u32 a, u32 b) { return add_with_carry(a, b, false); });
+  add("sub_co_u32", [](u32 a, u32 b) { return subtract_with_borrow(a, b, false); });
+  add("subrev_co_u32", [](u32 a, u32 b) { return subtract_with_borrow(b, a, false); });
+  add("addc_co_u32 add_co_ci_u32", [](u32 a, u32 b, bool c) { return add_with_carry(a, b, c); });
+  add("subb_co_u32 sub_co_ci_u32",
+      [](u32 a, u32 b, bool c) { return subtract_with_borrow(a, b, c); });
+  add("subbrev_co_u32 subrev_co_ci_u32",
+      [](u32 a, u32 b, bool c) { return subtract_with_borrow(b, a, c); });
 
-  void add_floats() {
-    add("add_f32", [](f32 a, f32 b) { return a + b; });
-    add("sub_f32", [](f32 a, f32 b) { return a - b; });
-    add("subrev_f32", [](f32 a, f32 b) { return b - a; });
-    add("mul_f32", [](f32 a, f32 b) { return a * b; });
-    add("fma_f32 fmamk_f32 fmaak_f32", [](f32 a, f32 b, f32 c) { return std::fma(a, b, c); });
-    add("mad_f32 madmk_f32",
-        [](f32 a, f32 b, f32 c) { return flushed(flushed(flushed(a) * flushed(b)) + flushed(c)); });
-    add("trunc_f32", [](f32 a) { return std::trunc(a); });
-    add("ldexp_f32", [](f32 a, i32 exponent) { return std::ldexp(a, exponent); });
-    // The hardware's are within an ulp of these. The "s_" forms write a scalar register.
-    add("exp_f32 s_exp_f32", [](f32 a) { return flushed(std::exp2(a)); });
-    add("rcp_f32 rcp_iflag_f32 s_rcp_f32", [](f32 a) { return flushed(1 / flushed(a)); });
-    add("rsq_f32 s_rsq_f32", [](f32 a) { return 1 / std::sqrt(flushed(a)); });
-  }
+  add("mul_lo_u16", [](u16 a, u16 b) -> u16 { return u32{a} * b; });
+  add("mad_u16 mad_legacy_u16", [](u16 a, u16 b, u16 c) -> u16 { return u32{a} * b + c; });
+  add("mul_lo_u32", [](u32 a, u32 b) { return a * b; });
+  add("mul_hi_u32", [](u32 a, u32 b) -> u32 { return u64{a} * b >> 32; });
+  add("mul_hi_i32", [](i32 a, i32 b) -> u32 { return i64{a} * b >> 32; });
+  add("mul_u32_u24", [](u32 a, u32 b) -> u32 { return product_u24(a, b); });
+  add("mul_i32_i24", [](u32 a, u32 b) -> u32 { return product_i24(a, b); });
+  add("mul_hi_u32_u24", [](u32 a, u32 b) -> u32 { return product_u24(a, b) >> 32; });
+  add("mul_hi_i32_i24", [](u32 a, u32 b) -> u32 { return product_i24(a, b) >> 32; });
+  add("mad_u32_u24", [](u32 a, u32 b, u32 c) -> u32 { return product_u24(a, b) + c; });
+  add("mad_i32_i24", [](u32 a, u32 b, u32 c) -> u32 { return product_i24(a, b) + c; });
+  // The flag is bit 64 of the sum.
+  add("mad_u64_u32 mad_co_u64_u32", [](u32 a, u32 b, u64 c) {
+    const u64 sum = u64{a} * b + c;
+    return Flagged{sum, sum < c};
+  });
+  add("mad_i64_i32 mad_co_i64_i32", [](i32 a, i32 b, i64 c) {
+    const __int128 sum = __int128{i64{a} * b} + c;
+    return Flagged{static_cast<i64>(sum), sum < 0};
+  });
 
-  void add_conversions() {
-    add("cvt_f32_u32", [](u32 a) -> f32 { return a; });
-    add("cvt_f32_i32", [](i32 a) -> f32 { return a; });
-    add("cvt_f32_ubyte0", [](u32 a) -> f32 { return a & 255; });
-    add("cvt_u32_f32", [](f32 a) { return to_integer<u32>(a); });
-    add("cvt_i32_f32", [](f32 a) { return to_integer<i32>(a); });
-    add("cvt_f32_f16", [](f16 a) -> f32 { return a; });
-    add("cvt_f16_f32", [](f32 a) -> f16 { return a; });
-    add("cvt_f32_bf16", [](u16 a) { return pack(0, a); });
-    add("cvt_pk_f16_f32", [](f32 a, f32 b) { return pack(bits_of<f16>(a), bits_of<f16>(b)); });
-    add("cvt_pk_bf16_f32", [](f32 a, f32 b) { return pack(to_bfloat16(a), to_bfloat16(b)); });
-  }
+  add_extremes_of<i32>("i32");
+  add_extremes_of<u32>("u32");
 
-  template <typename Holds>
-  void add_float_comparison(const std::string& name, const std::string& opposite, Holds) {
-    add("cmp_" + name + "_f32", [](f32 a, f32 b) { return Holds{}(a, b); });
-    add("cmp_" + opposite + "_f32", [](f32 a, f32 b) { return !Holds{}(a, b); });
-  }
+  add("add_f32", [](f32 a, f32 b) { return a + b; });
+  add("sub_f32", [](f32 a, f32 b) { return a - b; });
+  add("subrev_f32", [](f32 a, f32 b) { return b - a; });
+  add("mul_f32", [](f32 a, f32 b) { return a * b; });
+  add("fma_f32 fmamk_f32 fmaak_f32", [](f32 a, f32 b, f32 c) { return std::fma(a, b, c); });
+  add("mad_f32 madmk_f32",
+      [](f32 a, f32 b, f32 c) { return flushed(flushed(flushed(a) * flushed(b)) + flushed(c)); });
+  add("trunc_f32", [](f32 a) { return std::trunc(a); });
+  // The hardware's are within an ulp of these. The "s_" forms write a scalar register.
+  add("exp_f32 s_exp_f32", [](f32 a) { return flushed(std::exp2(a)); });
+  add("rcp_f32 rcp_iflag_f32 s_rcp_f32", [](f32 a) { return flushed(1 / flushed(a)); });
+  add("rsq_f32 s_rsq_f32", [](f32 a) { return 1 / std::sqrt(flushed(a)); });
 
-  template <typename Holds>
-  void add_comparison(const std::string& name, Holds holds) {
-    add("cmp_" + name + "_u16", [](u16 a, u16 b) { return Holds{}(a, b); });
-    add("cmp_" + name + "_i16", [](i16 a, i16 b) { return Holds{}(a, b); });
-    add("cmp_" + name + "_u32", [](u32 a, u32 b) { return Holds{}(a, b); });
-    add("cmp_" + name + "_i32", [](i32 a, i32 b) { return Holds{}(a, b); });
-    add("cmp_" + name + "_u64", [](u64 a, u64 b) { return Holds{}(a, b); });
-    add("cmp_" + name + "_i64", [](i64 a, i64 b) { return Holds{}(a, b); });
-    if (name != "ne") add_float_comparison(name, "n" + name, holds);
-  }
+  add("cvt_f32_u32", [](u32 a) -> f32 { return a; });
+  add("cvt_f32_ubyte0", [](u32 a) -> f32 { return a & 255; });
+  add("cvt_u32_f32", [](f32 a) { return to_unsigned(a); });
+  add("cvt_f32_f16", [](f16 a) -> f32 { return a; });
+  add("cvt_f16_f32", [](f32 a) -> f16 { return a; });
+  add("cvt_f32_bf16", [](u16 a) { return pack(0, a); });
+  add("cvt_pk_f16_f32", [](f32 a, f32 b) { return pack(bits_of<f16>(a), bits_of<f16>(b)); });
+  add("cvt_pk_bf16_f32", [](f32 a, f32 b) { return pack(to_bfloat16(a), to_bfloat16(b)); });
 
-  void add_comparisons() {
-    add_comparison("eq", std::equal_to<>{});
-    add_comparison("ne", std::not_equal_to<>{});
-    add_comparison("lt", std::less<>{});
-    add_comparison("le", std::less_equal<>{});
-    add_comparison("gt", std::greater<>{});
-    add_comparison("ge", std::greater_equal<>{});
-    add_float_comparison("lg", "nlg", [](f32 a, f32 b) { return std::islessgreater(a, b); });
-    add_float_comparison("u", "o", [](f32 a, f32 b) { return std::isunordered(a, b); });
-    add("cmp_o_f16", [](f16 a, f16 b) { return !std::isunordered(f32{a}, f32{b}); });
-    add("cmp_class_f32", [](f32 a, u32 classes) { return (classes >> class_of(a) & 1) != 0; });
-  }
-};
+  add_comparison("eq", std::equal_to<>{});
+  add_comparison("ne", std::not_equal_to<>{});
+  add_comparison("lt", std::less<>{});
+  add_comparison("le", std::less_equal<>{});
+  add_comparison("gt", std::greater<>{});
+  add_comparison("ge", std::greater_equal<>{});
+  add_float_comparison("lg", "nlg", [](f32 a, f32 b) { return std::islessgreater(a, b); });
+  add_float_comparison("u", "o", [](f32 a, f32 b) { return std::isunordered(a, b); });
+  add("cmp_o_f16", [](f16 a, f16 b) { return !std::isunordered(f32{a}, f32{b}); });
+}
 
 }  // namespace
 
 Step decode_arithmetic(Instruction& instruction) {
-  static const VectorUnit unit;
-  return unit.decode(instruction);
+  if (decoders.empty()) add_all();
+  return decoders.decode(instruction);
 }
 
 }  // namespace amd

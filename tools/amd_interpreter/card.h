@@ -1,35 +1,24 @@
-// The card that the runtime stands in for, as HIP would describe it.
+// The card that the runtime stands in for.
 #pragma once
 
-#include <string_view>
+#include <cstdio>
+#include <cstdlib>
 
 namespace amd {
 
-// What a block of a kernel holds while it runs.
-struct Footprint {
-  int threads, vector_registers, scalar_registers, lds_bytes;
-};
-
+// EMULATED_GPU is "wave size, compute units, order".
 struct Card {
-  // On RDNA, HIP's compute unit is a workgroup processor: a pair of what AMD's data sheets count.
-  static constexpr int kSimdsPerUnit = 4;
+  int wave_size = 64, compute_units = 1;
+  int order = 1;  // -1 runs the last block first, and in it the last wave
 
-  std::string_view arch;
-  int generation;  // 9 is CDNA
-  int compute_units;
-  int unit_lds_kib, block_lds_kib, lds_granule;
-  int simd_registers, register_granule;  // vector registers for each lane
-  bool last_first = false;               // the order of blocks, and of the waves in a block
-
-  bool is_cdna() const { return generation == 9; }
-  int wave_size() const { return is_cdna() ? 64 : 32; }
-  int most_waves_per_simd() const { return is_cdna() ? 8 : 16; }
-  int waves_per_block(int threads) const { return (threads + wave_size() - 1) / wave_size(); }
-  int blocks_per_unit(const Footprint& block) const;
+  Card() {
+    if (const char* text = std::getenv("EMULATED_GPU"))
+      std::sscanf(text, "%d,%d,%d", &wave_size, &compute_units, &order);
+  }
+  bool is_cdna() const { return wave_size == 64; }
+  long nth(long n, long count) const { return order < 0 ? count - 1 - n : n; }
 };
 
-// The one that EMULATED_GPU names: "architecture,compute units,order". 0 units are as many as the
-// real card has, and an order of -1 runs the last first.
-const Card& card();
+inline const Card card;
 
 }  // namespace amd

@@ -1,4 +1,4 @@
-"""Runs a model's calls at full size, and prints what each cost as JSON. run_amd.py starts it.
+"""Runs a model's calls at full size, and holds them to their budgets. run_amd.py starts it.
 
 Counts are those of all of a call's launches, for each element of `x`. Waves are those that a SIMD
 holds of the launch with the most slots. Each call is bfloat16, and by default of width 4 with SiLU.
@@ -6,7 +6,7 @@ holds of the launch with the most slots. Each call is bfloat16, and by default o
 
 from __future__ import annotations
 
-import json
+import argparse
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 from kernels import get_kernel
+
+from buildlib import manifest
 
 kernel = get_kernel("kernels-community/causal-conv1d", version=3, backend="cpu")
 log = Path(os.environ["AMD_LAUNCH_LOG"])
@@ -27,13 +29,10 @@ Rows = Iterator[tuple[str, dict[str, float]]]
 def cost(call: Callable[[], Any], elements: int) -> tuple[Any, dict[str, float]]:
     log.write_text("")
     result = call()
-    launches = [json.loads(line) for line in log.read_text().splitlines()]
-    main = max(launches, key=lambda launch: launch["slots"])
-    counts = {
-        key: round(sum(launch[key] for launch in launches) / elements, digits)
-        for key, digits in (("slots", 2), ("accesses", 2), ("stalls", 3))
-    }
-    return result, counts | {"waves": main["waves"]}
+    launches = [list(map(float, line.split()[1:])) for line in log.read_text().splitlines()]
+    *totals, _ = (sum(column) / elements for column in zip(*launches))
+    counts = dict(zip(("slots", "accesses", "stalls"), map(round, totals, (2, 2, 3))))
+    return result, counts | {"waves": max(launches)[-1]}
 
 
 def training(
@@ -91,8 +90,22 @@ ON_REQUEST = {
     "Split": partial(fused, fuse=QKV, channels=8192),
 }
 
-if __name__ == "__main__":
+
+def main() -> None:
     known = WORKLOADS | ON_REQUEST
-    if unknown := set(sys.argv[1:]) - set(known):
-        sys.exit(f"no workload is called {unknown.pop()}: choose from {', '.join(known)}")
-    print(json.dumps(dict(row for n in sys.argv[1:] or WORKLOADS for row in known[n](n))))
+    parser = argparse.ArgumentParser("run_amd ARCH count")
+    parser.add_argument("--workload", action="append", choices=known)
+    parser.add_argument("--budgets", metavar="ARCH")
+    args, faults = parser.parse_args(), []
+    budgets = manifest.read("tools/amd_interpreter/budgets.toml").get(args.budgets, {})
+    for name in args.workload or WORKLOADS:
+        for row, counts in known[name](name):
+            print(f"{row:30}", *(f"{count:8g} {key}" for key, count in counts.items()), flush=True)
+            for key, budget in budgets.get(row, {}).items():
+                if counts[key] < budget if key == "waves" else counts[key] > budget:
+                    faults.append(f"error: {row} has {counts[key]} {key}, for a budget of {budget}")
+    sys.exit("\n".join(faults) or None)
+
+
+if __name__ == "__main__":
+    main()

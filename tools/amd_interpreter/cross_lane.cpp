@@ -12,7 +12,7 @@ template <typename SourceOf>
 Lanes<u32> gather(const Wave& wave, int index, SourceOf source_of) {
   const u64 exec = wave.exec();
   Lanes<u32> values = {};
-  for (int lane = 0; lane < wave.size; ++lane) {
+  for (int lane = 0; lane < card.wave_size; ++lane) {
     const int source = source_of(lane);
     if (source >= 0 && exec >> source & 1) values[lane] = wave.vectors[index][source];
   }
@@ -22,7 +22,6 @@ Lanes<u32> gather(const Wave& wave, int index, SourceOf source_of) {
 // The lane that each lane reads under a DPP modifier, or -1. A row is 16 lanes.
 Lanes<int> dpp_sources(Instruction& instruction) {
   const int left = instruction.take_number("row_shl");
-  const int broadcast = instruction.take_number("row_bcast");
   const int shared = instruction.take_number("row_share", -1);
   const bool wave_left = instruction.take_number("wave_shl");
   const bool mirror = instruction.take_number("row_mirror");
@@ -33,8 +32,6 @@ Lanes<int> dpp_sources(Instruction& instruction) {
     if (wave_left && lane + 1 < kMostLanes) sources[lane] = lane + 1;
     if (shared >= 0) sources[lane] = lane / 16 * 16 + shared;
     if (mirror) sources[lane] = lane ^ 15;
-    if (broadcast == 15) sources[lane] = lane / 16 * 16 - 1;
-    if (broadcast == 31 && lane >= 32) sources[lane] = 31;
   }
   return sources;
 }
@@ -60,12 +57,12 @@ Step decode_permute(Instruction& instruction) {
   const auto [target, address, data] = sources_of<3>(instruction, 0);
   return [=, offset = instruction.take_number("offset")](Wave& wave) {
     wave.write(target, gather(wave, data.index, [&](int lane) {
-                 return (wave.vectors[address.index][lane] + offset) / 4 % wave.size;
+                 return (wave.vectors[address.index][lane] + offset) / 4 % card.wave_size;
                }));
   };
 }
 
-// Only the form in which each lane trades with the one whose number differs in one bit.
+// Only two forms: lanes whose numbers differ in one bit trade, or a group reads one of its lanes.
 Step decode_swizzle(Instruction& instruction) {
   std::string pattern = instruction.take("offset");
   int mask = 0, group = 1, source = 0;
@@ -125,13 +122,13 @@ Step decode_cross_lane(Instruction& instruction) {
     const auto [target, source, lane] = sources_of<3>(instruction, 0);
     return [=](Wave& wave) {
       wave.write_scalar(target,
-                        wave.vectors[source.index][wave.read_scalar<u32>(lane) % wave.size]);
+                        wave.vectors[source.index][wave.read_scalar<u32>(lane) % card.wave_size]);
     };
   }
   if (name == "writelane_b32") {
     const auto [target, source, lane] = sources_of<3>(instruction, 0);
     return [=](Wave& wave) {
-      wave.vectors[target.index][wave.read_scalar<u32>(lane) % wave.size] =
+      wave.vectors[target.index][wave.read_scalar<u32>(lane) % card.wave_size] =
           wave.read_scalar<u32>(source);
     };
   }

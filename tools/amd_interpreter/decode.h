@@ -2,13 +2,20 @@
 #pragma once
 
 #include <ranges>
-#include <unordered_map>
+#include <sstream>
 
 #include "wave.h"
 
 namespace amd {
 
 struct Unknown {};
+
+// A kernel has broken a rule, or needs something that the interpreter lacks.
+struct Fault : std::runtime_error {
+  template <typename... Parts>
+  explicit Fault(const Parts&... parts)
+      : runtime_error((std::ostringstream() << ... << parts).str()) {}
+};
 
 // The names have lost their "s_" or "v_".
 Step decode_scalar(Instruction& instruction);
@@ -24,23 +31,15 @@ Step decode_cross_lane(Instruction& instruction);  // empty for any other instru
 Step decode_memory(Instruction& instruction);
 
 // Decoders by name. One may have several names, since RDNA 3 and 4 renamed many instructions.
-class Decoders {
- public:
-  using Decoder = std::function<Step(Instruction&)>;
-
-  void add_decoder(std::string_view names, const Decoder& decoder) {
-    for (const auto name : std::views::split(names, ' '))
-      decoders_.emplace(std::string_view(name), decoder);
+struct Decoders : std::map<std::string, std::function<Step(Instruction&)>> {
+  void add(std::string_view names, const mapped_type& decoder) {
+    for (const auto name : std::views::split(names, ' ')) emplace(std::string_view(name), decoder);
   }
 
   Step decode(Instruction& instruction) const {
-    const auto found = decoders_.find(instruction.name);
-    if (found == decoders_.end()) throw Unknown{};
-    return found->second(instruction);
+    if (!contains(instruction.name)) throw Unknown{};
+    return at(instruction.name)(instruction);
   }
-
- private:
-  std::unordered_map<std::string, Decoder> decoders_;
 };
 
 // The last `kCount` operands, where `results` precede them.

@@ -5,12 +5,9 @@
 
 #include "allocations.h"
 #include "decode.h"
-#include "fault.h"
 
 namespace amd {
 namespace {
-
-using Kind = Operand::Kind;
 
 // What one lane moves.
 struct Format {

@@ -63,12 +63,7 @@ constexpr T bit_field(T value, int offset, int width) {
   return (value >> offset) & low_bits(width);
 }
 
-// The scans give -1 where no bit is set.
-template <typename T>
-i32 leading_zeros(T value) {
-  return value ? std::countl_zero(value) : -1;
-}
-
+// It gives -1 where no bit is set.
 template <typename T>
 i32 trailing_zeros(T value) {
   return value ? std::countr_zero(value) : -1;
@@ -77,10 +72,8 @@ i32 trailing_zeros(T value) {
 inline u32 pack(u16 low, u16 high) { return low | u32{high} << 16; }
 
 // Truncates and saturates. NaN gives 0.
-template <typename Integer>
-Integer to_integer(f32 value) {
-  using Limits = std::numeric_limits<Integer>;
-  return value != value ? 0 : std::clamp<double>(value, Limits::min(), Limits::max());
+inline u32 to_unsigned(f32 value) {
+  return value != value ? 0 : std::clamp<double>(value, 0, UINT32_MAX);
 }
 
 inline u16 to_bfloat16(f32 value) {

@@ -40,159 +40,140 @@ Flagged<T> extract(T value, u32 field) {
   return nonzero(bit_field(value, field % (8 * sizeof(T)), field >> 16 & 127));
 }
 
-class ScalarUnit : public Decoders {
- public:
-  ScalarUnit() {
-    add_moves();
-    add_logic();
-    add_integers();
-    add_floats();
-    add_comparison<std::equal_to<>>("eq");
-    add_comparison<std::not_equal_to<>>("lg");
-    add_comparison<std::less<>>("lt");
-    add_comparison<std::less_equal<>>("le");
-    add_comparison<std::greater<>>("gt");
-    add_comparison<std::greater_equal<>>("ge");
-  }
+Decoders decoders;
 
- private:
-  template <typename Op>
-  void add(std::string_view names, Op) {
-    add_decoder(names, [](Instruction& instruction) { return bind(instruction, &Op::operator()); });
-  }
+template <typename Op>
+void add(std::string_view names, Op) {
+  decoders.add(names, [](Instruction& instruction) { return bind(instruction, &Op::operator()); });
+}
 
-  // Its last source is the old value of its destination.
-  template <typename Op>
-  void add_in_place(std::string_view names, Op) {
-    add_decoder(names, [](Instruction& instruction) {
-      instruction.operands.push_back(instruction.operands.at(0));
-      return bind(instruction, &Op::operator());
-    });
-  }
+// Its last source is the old value of its destination.
+template <typename Op>
+void add_in_place(std::string_view names, Op) {
+  decoders.add(names, [](Instruction& instruction) {
+    instruction.operands.push_back(instruction.operands.at(0));
+    return bind(instruction, &Op::operator());
+  });
+}
 
-  void add_moves() {
-    add("mov_b32", [](u32 a) { return a; });
-    add("mov_b64", [](u64 a) { return a; });
-    add("movk_i32 sext_i32_i16", [](i16 a) -> i32 { return a; });
-    add("sext_i32_i8", [](u32 a) -> i32 { return sign_extended(a, 8); });
-    add("cselect_b32", [](u32 a, u32 b, bool scc) { return scc ? a : b; });
-    add("cselect_b64", [](u64 a, u64 b, bool scc) { return scc ? a : b; });
-    add("pack_ll_b32_b16", [](u32 a, u32 b) { return pack(a, b); });
-    add("pack_lh_b32_b16", [](u32 a, u32 b) { return pack(a, b >> 16); });
-    add("pack_hl_b32_b16", [](u32 a, u32 b) { return pack(a >> 16, b); });
-    add("pack_hh_b32_b16", [](u32 a, u32 b) { return pack(a >> 16, b >> 16); });
-  }
+// In both widths, and in the form that saves EXEC and then combines it with the source.
+template <typename Op>
+void add_bitwise(const std::string& name, Op) {
+  add(name + "_b32", [](u32 a, u32 b) { return nonzero<u32>(Op{}(a, b)); });
+  add(name + "_b64", [](u64 a, u64 b) { return nonzero<u64>(Op{}(a, b)); });
+  decoders.add(name + "_saveexec_b32 " + name + "_saveexec_b64", [](Instruction& instruction) {
+    const auto [source] = sources_of<1>(instruction, 1);
+    return [source, saved = instruction.operands[0].index](Wave& wave) {
+      const u64 exec = wave.exec();
+      wave.set_mask(kExec, Op{}(wave.read_scalar<u64>(source), exec));
+      wave.set_mask(saved, exec);
+      wave.scalars[kScc] = wave.exec() != 0;
+    };
+  });
+}
 
-  // In both widths, and in the form that saves EXEC and then combines it with the source.
-  template <typename Op>
-  void add_bitwise(const std::string& name, Op) {
-    add(name + "_b32", [](u32 a, u32 b) { return nonzero<u32>(Op{}(a, b)); });
-    add(name + "_b64", [](u64 a, u64 b) { return nonzero<u64>(Op{}(a, b)); });
-    add_decoder(name + "_saveexec_b32 " + name + "_saveexec_b64", [](Instruction& instruction) {
-      const auto [source] = sources_of<1>(instruction, 1);
-      return [source, saved = instruction.operands[0].index](Wave& wave) {
-        const u64 exec = wave.exec();
-        wave.set_mask(kExec, Op{}(wave.read_scalar<u64>(source), exec));
-        wave.set_mask(saved, exec);
-        wave.scalars[kScc] = wave.exec() != 0;
-      };
-    });
-  }
+template <typename Holds>
+void add_comparison(const std::string& name) {
+  add("cmp_" + name + "_u32", [](u32 a, u32 b) { return Holds{}(a, b); });
+  add("cmp_" + name + "_i32", [](i32 a, i32 b) { return Holds{}(a, b); });
+  add("cmp_" + name + "_u64", [](u64 a, u64 b) { return Holds{}(a, b); });
+  add("cmpk_" + name + "_u32", [](u32 a, u16 k) { return Holds{}(a, u32{k}); });
+  add("cmpk_" + name + "_i32", [](i32 a, i16 k) { return Holds{}(a, i32{k}); });
+}
 
-  void add_logic() {
-    add_bitwise("and", std::bit_and<>{});
-    add_bitwise("or", std::bit_or<>{});
-    add_bitwise("xor", std::bit_xor<>{});
-    add_bitwise("nand", [](u64 a, u64 b) { return ~(a & b); });
-    add_bitwise("nor", [](u64 a, u64 b) { return ~(a | b); });
-    add_bitwise("xnor", [](u64 a, u64 b) { return ~(a ^ b); });
-    for (auto name : {"andn2", "and_not1"}) add_bitwise(name, [](u64 a, u64 b) { return a & ~b; });
-    for (auto name : {"orn2", "or_not1"}) add_bitwise(name, [](u64 a, u64 b) { return a | ~b; });
-    add("not_b32", [](u32 a) { return nonzero(~a); });
-    add("not_b64", [](u64 a) { return nonzero(~a); });
-    add("lshl_b32", [](u32 a, u32 by) { return nonzero(a << by % 32); });
-    add("lshr_b32", [](u32 a, u32 by) { return nonzero(a >> by % 32); });
-    add("ashr_i32", [](i32 a, u32 by) { return nonzero(a >> by % 32); });
-    add("lshl_b64", [](u64 a, u32 by) { return nonzero(a << by % 64); });
-    add("lshr_b64", [](u64 a, u32 by) { return nonzero(a >> by % 64); });
-    add("ashr_i64", [](i64 a, u32 by) { return nonzero(a >> by % 64); });
-    add("bfe_u32", [](u32 a, u32 field) { return extract(a, field); });
-    add("bfe_i32", [](i32 a, u32 field) { return extract(a, field); });
-    add("bfe_i64", [](i64 a, u32 field) { return extract(a, field); });
-    add("bfm_b32", [](u32 width, u32 at) -> u32 { return low_bits(width % 32) << at % 32; });
-    add("brev_b32", [](u32 a) { return __builtin_bitreverse32(a); });
-    add("bitcmp0_b32", [](u32 a, u32 bit) { return (a >> bit % 32 & 1) == 0; });
-    add("bitcmp1_b32", [](u32 a, u32 bit) { return (a >> bit % 32 & 1) == 1; });
-    add_in_place("bitset0_b32", [](u32 bit, u32 old) { return old & ~(1u << bit % 32); });
-    add_in_place("bitset1_b32", [](u32 bit, u32 old) { return old | 1u << bit % 32; });
-    add("bcnt1_i32_b32", [](u32 a) { return nonzero(std::popcount(a)); });
-    add("flbit_i32_b32 clz_i32_u32", [](u32 a) { return leading_zeros(a); });
-    add("flbit_i32_b64 clz_i32_u64", [](u64 a) { return leading_zeros(a); });
-    add("ff1_i32_b32 ctz_i32_b32", [](u32 a) { return trailing_zeros(a); });
-    add("ff1_i32_b64 ctz_i32_b64", [](u64 a) { return trailing_zeros(a); });
-  }
+void add_all() {
+  add("mov_b32", [](u32 a) { return a; });
+  add("mov_b64", [](u64 a) { return a; });
+  add("movk_i32 sext_i32_i16", [](i16 a) -> i32 { return a; });
+  add("sext_i32_i8", [](u32 a) -> i32 { return sign_extended(a, 8); });
+  add("cselect_b32", [](u32 a, u32 b, bool scc) { return scc ? a : b; });
+  add("cselect_b64", [](u64 a, u64 b, bool scc) { return scc ? a : b; });
+  add("pack_ll_b32_b16", [](u32 a, u32 b) { return pack(a, b); });
+  add("pack_lh_b32_b16", [](u32 a, u32 b) { return pack(a, b >> 16); });
+  add("pack_hl_b32_b16", [](u32 a, u32 b) { return pack(a >> 16, b); });
+  add("pack_hh_b32_b16", [](u32 a, u32 b) { return pack(a >> 16, b >> 16); });
 
-  void add_integers() {
-    add("add_u32 add_co_u32", [](u32 a, u32 b) { return add_with_carry(a, b, false); });
-    add("sub_u32 sub_co_u32", [](u32 a, u32 b) { return subtract_with_borrow(a, b, false); });
-    add("addc_u32 add_co_ci_u32", [](u32 a, u32 b, bool c) { return add_with_carry(a, b, c); });
-    add("subb_u32 sub_co_ci_u32",
-        [](u32 a, u32 b, bool c) { return subtract_with_borrow(a, b, c); });
-    add("add_i32 add_co_i32", [](i32 a, i32 b) { return overflowing(i64{a} + b); });
-    add("sub_i32 sub_co_i32", [](i32 a, i32 b) { return overflowing(i64{a} - b); });
-    add_in_place("addk_i32 addk_co_i32", [](i16 k, i32 old) { return overflowing(i64{old} + k); });
-    add("add_nc_u64", [](u64 a, u64 b) { return a + b; });
-    add("sub_nc_u64", [](u64 a, u64 b) { return a - b; });
-    add("lshl1_add_u32", [](u32 a, u32 b) { return carrying((u64{a} << 1) + b); });
-    add("lshl2_add_u32", [](u32 a, u32 b) { return carrying((u64{a} << 2) + b); });
-    add("lshl3_add_u32", [](u32 a, u32 b) { return carrying((u64{a} << 3) + b); });
-    add("lshl4_add_u32", [](u32 a, u32 b) { return carrying((u64{a} << 4) + b); });
-    add("mul_i32", [](u32 a, u32 b) { return a * b; });
-    add("mul_u64", [](u64 a, u64 b) { return a * b; });
-    add_in_place("mulk_i32", [](i16 k, u32 old) { return old * k; });
-    add("mul_hi_u32", [](u32 a, u32 b) -> u32 { return u64{a} * b >> 32; });
-    add("mul_hi_i32", [](i32 a, i32 b) -> i32 { return i64{a} * b >> 32; });
-    add("abs_i32", [](i32 a) { return nonzero<u32>(std::abs(i64{a})); });
-    add("min_i32", [](i32 a, i32 b) { return Flagged{std::min(a, b), a < b}; });
-    add("min_u32", [](u32 a, u32 b) { return Flagged{std::min(a, b), a < b}; });
-    add("max_i32", [](i32 a, i32 b) { return Flagged{std::max(a, b), a >= b}; });
-    add("max_u32", [](u32 a, u32 b) { return Flagged{std::max(a, b), a >= b}; });
-  }
+  add_bitwise("and", std::bit_and<>{});
+  add_bitwise("or", std::bit_or<>{});
+  add_bitwise("xor", std::bit_xor<>{});
+  add_bitwise("nand", [](u64 a, u64 b) { return ~(a & b); });
+  add_bitwise("nor", [](u64 a, u64 b) { return ~(a | b); });
+  add_bitwise("xnor", [](u64 a, u64 b) { return ~(a ^ b); });
+  for (auto name : {"andn2", "and_not1"}) add_bitwise(name, [](u64 a, u64 b) { return a & ~b; });
+  for (auto name : {"orn2", "or_not1"}) add_bitwise(name, [](u64 a, u64 b) { return a | ~b; });
+  add("not_b32", [](u32 a) { return nonzero(~a); });
+  add("not_b64", [](u64 a) { return nonzero(~a); });
+  add("lshl_b32", [](u32 a, u32 by) { return nonzero(a << by % 32); });
+  add("lshr_b32", [](u32 a, u32 by) { return nonzero(a >> by % 32); });
+  add("ashr_i32", [](i32 a, u32 by) { return nonzero(a >> by % 32); });
+  add("lshl_b64", [](u64 a, u32 by) { return nonzero(a << by % 64); });
+  add("lshr_b64", [](u64 a, u32 by) { return nonzero(a >> by % 64); });
+  add("ashr_i64", [](i64 a, u32 by) { return nonzero(a >> by % 64); });
+  add("bfe_u32", [](u32 a, u32 field) { return extract(a, field); });
+  add("bfe_i32", [](i32 a, u32 field) { return extract(a, field); });
+  add("bfe_i64", [](i64 a, u32 field) { return extract(a, field); });
+  add("bfm_b32", [](u32 width, u32 at) -> u32 { return low_bits(width % 32) << at % 32; });
+  add("brev_b32", [](u32 a) { return __builtin_bitreverse32(a); });
+  add("bitcmp0_b32", [](u32 a, u32 bit) { return (a >> bit % 32 & 1) == 0; });
+  add("bitcmp1_b32", [](u32 a, u32 bit) { return (a >> bit % 32 & 1) == 1; });
+  add_in_place("bitset0_b32", [](u32 bit, u32 old) { return old & ~(1u << bit % 32); });
+  add_in_place("bitset1_b32", [](u32 bit, u32 old) { return old | 1u << bit % 32; });
+  add("bcnt1_i32_b32", [](u32 a) { return nonzero(std::popcount(a)); });
+  add("ff1_i32_b32 ctz_i32_b32", [](u32 a) { return trailing_zeros(a); });
+  add("ff1_i32_b64 ctz_i32_b64", [](u64 a) { return trailing_zeros(a); });
+
+  add("add_u32 add_co_u32", [](u32 a, u32 b) { return add_with_carry(a, b, false); });
+  add("sub_u32 sub_co_u32", [](u32 a, u32 b) { return subtract_with_borrow(a, b, false); });
+  add("addc_u32 add_co_ci_u32", [](u32 a, u32 b, bool c) { return add_with_carry(a, b, c); });
+  add("subb_u32 sub_co_ci_u32", [](u32 a, u32 b, bool c) { return subtract_with_borrow(a, b, c); });
+  add("add_i32 add_co_i32", [](i32 a, i32 b) { return overflowing(i64{a} + b); });
+  add("sub_i32 sub_co_i32", [](i32 a, i32 b) { return overflowing(i64{a} - b); });
+  add_in_place("addk_i32 addk_co_i32", [](i16 k, i32 old) { return overflowing(i64{old} + k); });
+  add("add_nc_u64", [](u64 a, u64 b) { return a + b; });
+  add("sub_nc_u64", [](u64 a, u64 b) { return a - b; });
+  add("lshl1_add_u32", [](u32 a, u32 b) { return carrying((u64{a} << 1) + b); });
+  add("lshl2_add_u32", [](u32 a, u32 b) { return carrying((u64{a} << 2) + b); });
+  add("lshl3_add_u32", [](u32 a, u32 b) { return carrying((u64{a} << 3) + b); });
+  add("lshl4_add_u32", [](u32 a, u32 b) { return carrying((u64{a} << 4) + b); });
+  add("mul_i32", [](u32 a, u32 b) { return a * b; });
+  add("mul_u64", [](u64 a, u64 b) { return a * b; });
+  add_in_place("mulk_i32", [](i16 k, u32 old) { return old * k; });
+  add("mul_hi_u32", [](u32 a, u32 b) -> u32 { return u64{a} * b >> 32; });
+  add("mul_hi_i32", [](i32 a, i32 b) -> i32 { return i64{a} * b >> 32; });
+  add("abs_i32", [](i32 a) { return nonzero<u32>(std::abs(i64{a})); });
+  add("min_i32", [](i32 a, i32 b) { return Flagged{std::min(a, b), a < b}; });
+  add("min_u32", [](u32 a, u32 b) { return Flagged{std::min(a, b), a < b}; });
+  add("max_i32", [](i32 a, i32 b) { return Flagged{std::max(a, b), a >= b}; });
+  add("max_u32", [](u32 a, u32 b) { return Flagged{std::max(a, b), a >= b}; });
+
+  add_comparison<std::equal_to<>>("eq");
+  add_comparison<std::not_equal_to<>>("lg");
+  add_comparison<std::less<>>("lt");
+  add_comparison<std::less_equal<>>("le");
+  add_comparison<std::greater<>>("gt");
+  add_comparison<std::greater_equal<>>("ge");
 
   // From RDNA 3.5 on.
-  void add_floats() {
-    add("add_f32", [](f32 a, f32 b) { return a + b; });
-    add("sub_f32", [](f32 a, f32 b) { return a - b; });
-    add("mul_f32", [](f32 a, f32 b) { return a * b; });
-    add("fmamk_f32 fmaak_f32", [](f32 a, f32 b, f32 c) { return std::fma(a, b, c); });
-    add_in_place("fmac_f32", [](f32 a, f32 b, f32 old) { return std::fma(a, b, old); });
-    add("cmp_u_f32", [](f32 a, f32 b) { return std::isunordered(a, b); });
-    add("cmp_o_f32", [](f32 a, f32 b) { return !std::isunordered(a, b); });
-    add("trunc_f32", [](f32 a) { return std::trunc(a); });
-    add("cvt_f32_u32", [](u32 a) -> f32 { return a; });
-    add("cvt_f32_i32", [](i32 a) -> f32 { return a; });
-    add("cvt_u32_f32", [](f32 a) { return to_integer<u32>(a); });
-    add("cvt_i32_f32", [](f32 a) { return to_integer<i32>(a); });
-    add("cvt_f16_f32", [](f32 a) -> f16 { return a; });
-    add("cvt_f32_f16", [](f16 a) -> f32 { return a; });
-    add("cvt_hi_f32_f16", [](u32 a) -> f32 { return std::bit_cast<f16>(u16(a >> 16)); });
-  }
-
-  template <typename Holds>
-  void add_comparison(const std::string& name) {
-    add("cmp_" + name + "_u32", [](u32 a, u32 b) { return Holds{}(a, b); });
-    add("cmp_" + name + "_i32", [](i32 a, i32 b) { return Holds{}(a, b); });
-    add("cmp_" + name + "_u64", [](u64 a, u64 b) { return Holds{}(a, b); });
-    add("cmpk_" + name + "_u32", [](u32 a, u16 k) { return Holds{}(a, u32{k}); });
-    add("cmpk_" + name + "_i32", [](i32 a, i16 k) { return Holds{}(a, i32{k}); });
-  }
-};
+  add("add_f32", [](f32 a, f32 b) { return a + b; });
+  add("sub_f32", [](f32 a, f32 b) { return a - b; });
+  add("mul_f32", [](f32 a, f32 b) { return a * b; });
+  add("fmamk_f32 fmaak_f32", [](f32 a, f32 b, f32 c) { return std::fma(a, b, c); });
+  add_in_place("fmac_f32", [](f32 a, f32 b, f32 old) { return std::fma(a, b, old); });
+  add("cmp_u_f32", [](f32 a, f32 b) { return std::isunordered(a, b); });
+  add("cmp_o_f32", [](f32 a, f32 b) { return !std::isunordered(a, b); });
+  add("trunc_f32", [](f32 a) { return std::trunc(a); });
+  add("cvt_f32_u32", [](u32 a) -> f32 { return a; });
+  add("cvt_u32_f32", [](f32 a) { return to_unsigned(a); });
+  add("cvt_f16_f32", [](f32 a) -> f16 { return a; });
+  add("cvt_f32_f16", [](f16 a) -> f32 { return a; });
+  add("cvt_hi_f32_f16", [](u32 a) -> f32 { return std::bit_cast<f16>(u16(a >> 16)); });
+}
 
 }  // namespace
 
 Step decode_scalar(Instruction& instruction) {
-  static const ScalarUnit unit;
-  return unit.decode(instruction);
+  if (decoders.empty()) add_all();
+  return decoders.decode(instruction);
 }
 
 }  // namespace amd

@@ -2,7 +2,6 @@
 // rewritten as one or two plain instructions.
 #include <utility>
 
-#include "card.h"
 #include "decode.h"
 
 namespace amd {
@@ -118,7 +117,7 @@ Step decode_vector(Instruction& instruction) {
   }
   if (Step step = decode_cross_lane(instruction)) return step;
   // On RDNA, this comparison writes EXEC alone.
-  if (!card().is_cdna() && remove_prefix(name, "cmpx_")) {
+  if (!card.is_cdna() && remove_prefix(name, "cmpx_")) {
     name = "cmp_" + name;
     operands.insert(operands.begin(), Operand::scalar(kExec));
   }
