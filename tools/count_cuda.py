@@ -11,20 +11,19 @@ import re
 import struct
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from buildlib import ROOT, BuildError, exit_on_build_error, manifest, ninja, output_of
+from buildlib import ROOT, BuildError, exit_on_build_error, ninja, output_of
 from buildlib.cuda import cuda_toolchain, find_in_toolkit
-from buildlib.library import compile_steps
 from buildlib.toolchain import Toolchain
+from tools.common import sources, steps_for
 from tools.ptxas import key_bytes, name_of
 from tools.sass.warps import THREADS, Warps
 
 WORK, PAGE = ROOT / ".build/count", ROOT / "docs/performance.md"
-KERNELS = [name for name in manifest.files("cuda") if re.search(r"_last/fast_\w+\.cu", name)]
+KERNELS = [name for name in sources("cuda") if re.search(r"_last/fast_\w+\.cu", name)]
 SAMPLED_BLOCKS = 64
 # The card to plan for, and where constant memory has the block's size and the kernel's argument.
 CARDS = {
@@ -49,22 +48,19 @@ class Launch(NamedTuple):
     argument: bytes
 
 
-def steps_for(toolchain: Toolchain, sources: list[str], wanted: str) -> list[ninja.Step]:
+def hooked_steps(toolchain: Toolchain, names: list[str], wanted: str) -> list[ninja.Step]:
     hook = ("-include", str(ROOT / "tools/sass/hook.h"), f"-DWANTED={wanted}", "-w")
-    toolchain = replace(toolchain, gpu=(*toolchain.gpu, *hook))
-    (section,) = manifest.kernel_sections("cuda")
-    return compile_steps(toolchain, {**section, "src": sources}, {s: ROOT / s for s in sources})
+    return steps_for(replace(toolchain, gpu=(*toolchain.gpu, *hook)), names)
 
 
 def build_planner() -> None:
     toolchain = cuda_toolchain(["9.0"])
-    plans = [name for name in manifest.files("cuda") if re.search(r"gpu/.*\.cpp", name)]
-    steps = steps_for(toolchain, ["tools/sass/calls.cu", *KERNELS, *plans], "false")
+    plans = [name for name in sources("cuda") if re.search(r"gpu/.*\.cpp", name)]
+    steps = hooked_steps(toolchain, ["tools/sass/calls.cu", *KERNELS, *plans], "false")
     steps = [replace(s, command=[w for w in s.command if w != "-O3"]) for s in steps]
-    objects = [step.output for step in steps]
     runtime = [word for word in toolchain.libraries if "-ltorch" not in word]
-    link = (*toolchain.cxx, *map(str, objects), *runtime, "-o", "calls")
-    ninja.run([*steps, ninja.Step("link calls", link, objects, Path("calls"))], WORK)
+    link = ninja.link_step(toolchain.cxx, [step.output for step in steps], "calls", runtime)
+    ninja.run([*steps, link], WORK)
 
 
 def launches_of(row: str, arch: str) -> Iterator[Launch]:
@@ -76,7 +72,7 @@ def launches_of(row: str, arch: str) -> Iterator[Launch]:
 def listings_of(launches: list[Launch], arch: str) -> dict[tuple[str, int], str]:
     """Compiles only these launches' instances."""
     wanted = "||".join(sorted({f"kBytes=={launch.keys}" for launch in launches}))
-    steps = steps_for(cuda_toolchain([arch]), KERNELS, wanted)
+    steps = hooked_steps(cuda_toolchain([arch]), KERNELS, wanted)
     steps = [replace(s, command=["-cubin" if w == "-c" else w for w in s.command]) for s in steps]
     ninja.run(steps, WORK / arch)
     nvdisasm, listings = find_in_toolkit("nvdisasm", "nvidia-cuda-nvdisasm"), {}

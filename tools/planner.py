@@ -6,10 +6,10 @@ The tests of routes run this. It needs only a C++ compiler.
 from dataclasses import replace
 from pathlib import Path
 
-from buildlib import ROOT, exit_on_build_error, manifest, ninja
-from buildlib.library import compile_steps
+from buildlib import ROOT, exit_on_build_error, ninja
 from buildlib.toolchain import host_toolchain
 from buildlib.variant import build_variant
+from tools.common import sources, steps_for
 
 OUT = ROOT / ".build/planner"
 BACKEND = "tools/emulator/no_launches.cpp"
@@ -19,15 +19,12 @@ CHECKS = ("-fsanitize=shift,signed-integer-overflow", "-fsanitize-undefined-trap
 
 def build_planner() -> Path:
     # The emulator's headers are written for clang. Only kernels use what GCC warns of or lacks.
-    host = host_toolchain(flags=("-O0", "-w", "-D_Float16=short", *CHECKS))
-    (section,) = manifest.kernel_sections("cuda")
-    sources = [BACKEND, *(name for name in section["src"] if name.endswith(".cpp"))]
-    include = [*section["include"], "tools/emulator/include"]
-    section = {**section, "src": sources, "include": include}
-    steps = compile_steps(host, section, {name: ROOT / name for name in sources})
+    shims = (f"-I{ROOT}/tools/emulator/include", "-w", "-D_Float16=short")
+    host = replace(host_toolchain(flags=("-O0", *shims, *CHECKS)), kernels="cuda")
+    steps = steps_for(host, [BACKEND, *(name for name in sources("cuda") if name.endswith(".cpp"))])
     ninja.run(steps, OUT)
     objects = tuple(OUT / step.output for step in steps)
-    return build_variant(replace(host, kernels="cuda", kernel_objects=objects), OUT)
+    return build_variant(replace(host, kernel_objects=objects), OUT)
 
 
 if __name__ == "__main__":

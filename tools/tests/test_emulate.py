@@ -1,5 +1,6 @@
 """The emulator sees planted faults. A new compiler could silence any of its checks."""
 
+import os
 import subprocess
 import sys
 
@@ -43,7 +44,7 @@ def run(tmp_path_factory):
 
     def run(fault, card):
         command = sys.executable, "-c", CALL, work / "faults.so", str(list(FAULTS).index(fault))
-        environment = emulate.environment(runtime, card)
+        environment = os.environ | emulate.variables(runtime, card)
         result = subprocess.run(command, env=environment, capture_output=True, text=True)
         return result.stdout + result.stderr
 

@@ -22,6 +22,8 @@ assert causal_conv1d.__version__ == importlib.metadata.version("causal-conv1d")
 out = causal_conv1d.causal_conv1d_fn(torch.tensor([[[1.0, 2, 3]]]), torch.tensor([[10.0, 1]]))
 assert out.tolist() == [[[1, 12, 23]]]
 assert hasattr(torch.ops.causal_conv1d, "conv"), "exported programs name this namespace"
+plugin = importlib.metadata.entry_points(group="vllm.general_plugins")["causal_conv1d"]
+assert plugin.load().__name__ == "register_vllm"
 print(causal_conv1d.backend_for("cpu"))
 """
 
@@ -162,15 +164,6 @@ def test_a_wheel_has_the_checkouts_modules_and_leaves_nothing_there(machine, che
     (checkout / "torch-ext/causal_conv1d/deleted.py").unlink()
     assert modules() == wanted
     assert git(checkout, "status", "--short", "--", ":!*.pyc") == ""
-
-
-@pytest.mark.parametrize("mode", [[], ["--editable"]], ids=["copied", "editable"])
-def test_top_level_modules_and_entry_points_are_installed(machine, checkout, mode):
-    machine.remove_compilers()
-    machine.install("uv", "--no-build-isolation", *mode, checkout)
-    entry = "m.entry_points(group='vllm.general_plugins')['causal_conv1d']"
-    loaded = machine.run("-c", f"import importlib.metadata as m; print({entry}.load())")
-    assert loaded.startswith("<function register_vllm")
 
 
 @pytest.mark.parametrize("mode", [[], ["--editable"]], ids=["copied", "editable"])

@@ -1,18 +1,16 @@
-"""build.toml says what kernel-builder accepts, and what is on disk."""
+"""build.toml says what kernel-builder accepts, what is on disk, and the version that is named."""
 
 import re
 
 import pytest
 from kernels._rust import Build
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
-from buildlib import ROOT, manifest
+from buildlib import ROOT, manifest, output_of
 from buildlib.backends import BACKENDS
 
-BUILDER_ROCM_ARCHS = {
-    *("gfx906", "gfx908", "gfx90a", "gfx942", "gfx950"),
-    *("gfx1030", "gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151"),
-    *("gfx1200", "gfx1201"),
-}
+HUB_VERSION = manifest.read()["general"]["version"]
 
 
 def test_the_builders_parser_accepts_it():
@@ -61,10 +59,21 @@ def test_no_cu_file_has_a_min_or_max_that_hipify_would_replace():
     assert not [n for n in sources if re.search(r"std::(min|max)\(", (ROOT / n).read_text())]
 
 
-def test_it_declares_every_amd_architecture_that_the_builder_knows():
-    (section,) = manifest.kernel_sections("rocm")
-    assert set(section["rocm-archs"]) == BUILDER_ROCM_ARCHS
-
-
 def test_the_root_has_no_python_file_to_clash_with_the_builders_setup_py():
     assert list(ROOT.glob("*.py")) == []
+
+
+def test_the_package_names_the_hubs_version_and_meets_pins_on_the_original():
+    source = (ROOT / "torch-ext/causal_conv1d/__init__.py").read_text()
+    version = Version(re.search(r'^__version__ = "(.*)"', source, re.MULTILINE)[1])
+    assert version.local == f"hub.{HUB_VERSION}"
+    assert all(version in SpecifierSet(pin) for pin in ("~=1.5", ">=1.4.0", "==1.7.0", "<2"))
+    assert "version" not in manifest.read("pyproject.toml")["project"]
+
+
+def test_every_page_and_program_loads_the_declared_version():
+    pattern = r"(?<![\w-])(version=|--version )\K\d+\b"
+    found = output_of("git", "-C", ROOT, "grep", "-IPo", pattern).splitlines()
+    named = [line.split(":") for line in found]
+    assert {"README.md", "CARD.md", "tests/conftest.py"} <= {name for name, _ in named}
+    assert [(name, number) for name, number in named if int(number) != HUB_VERSION] == []

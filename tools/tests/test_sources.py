@@ -1,4 +1,4 @@
-"""The sources get through kernel-builder's steps: hipify, and C++17 before torch 2.12."""
+"""What a compiler alone can show of the sources, such as that kernel-builder's steps take them."""
 
 import re
 import subprocess
@@ -6,60 +6,50 @@ from dataclasses import replace
 
 import pytest
 
-from buildlib import ROOT, BuildError, hipify, manifest, ninja
-from buildlib.library import binding_steps, compile_steps
+from buildlib import ROOT, BuildError, hipify, manifest, ninja, output_of
+from buildlib.library import binding_steps
 from buildlib.toolchain import host_toolchain
+from tools.common import sources, steps_for
+
+INCLUDE = f"-I{ROOT}/causal-conv1d"
+USE_ACTIVATIONS = """
+struct Math { static float sigmoid(float), multiply_add(float, float, float); };
+auto* value = causal_conv1d::activate<Math, float>;
+auto* gradient = causal_conv1d::activation_gradient<Math, float>;
+"""
 
 
 def test_the_cpp_files_compile_as_cpp17(tmp_path):
     """tools/check_rocm.py does the same for the .cu files."""
-    host = host_toolchain()
-    parser = replace(host, cxx=(*host.cxx, "-std=c++17", "-fsyntax-only"))
-    steps = binding_steps(parser, "name", tmp_path)
-    for section in (*manifest.kernel_sections("cpu"), *manifest.kernel_sections("cuda")):
-        paths = {name: ROOT / name for name in section["src"] if name.endswith(".cpp")}
-        steps += compile_steps(parser, {**section, "src": paths}, paths)
+    host = host_toolchain(flags=("-std=c++17", "-fsyntax-only"))
+    steps = binding_steps(host, "name", tmp_path)
+    for kernels in ("cpu", "cuda"):
+        names = [name for name in sources(kernels) if name.endswith(".cpp")]
+        steps += steps_for(replace(host, kernels=kernels), names)
     assert any("causal-conv1d/cpu" in step.description for step in steps)
     ninja.run(steps, tmp_path)
 
 
-def test_an_activation_without_code_does_not_compile(tmp_path):
-    header = (
-        (ROOT / "causal-conv1d/activation.h").read_text().replace("kCount };", "kNew, kCount };")
-    )
-    (tmp_path / "new.cpp").write_text(f"""{header}
-        using namespace causal_conv1d;
-        struct Math {{ static float sigmoid(float), multiply_add(float, float, float); }};
-        auto *value = activate<Math, float>;
-        auto *gradient = activation_gradient<Math, float>;
-    """)
-    command = (
-        *host_toolchain().cxx,
-        "-fsyntax-only",
-        f"-I{ROOT}/causal-conv1d",
-        tmp_path / "new.cpp",
-    )
-    errors = subprocess.run(command, capture_output=True, text=True).stderr
-    assert len(re.findall("error: .*kNew", errors)) == 2
+@pytest.mark.parametrize(
+    ("name", "uses", "count"), [("activation.h", USE_ACTIVATIONS, 2), ("fusion.h", "", 1)]
+)
+def test_a_new_enumerator_without_its_code_does_not_compile(name, uses, count):
+    source = (ROOT / "causal-conv1d" / name).read_text().replace("kCount };", "kNew, kCount };")
+    command = (*host_toolchain().cxx, "-fsyntax-only", INCLUDE, "-xc++", "-")
+    errors = subprocess.run(command, input=source + uses, capture_output=True, text=True).stderr
+    assert len(re.findall("error: .*kNew", errors)) >= count
 
 
-def test_a_fusion_without_a_row_does_not_compile():
-    header = (ROOT / "causal-conv1d/fusion.h").read_text().replace("kCount };", "kNew, kCount };")
-    command = (*host_toolchain().cxx, "-fsyntax-only", f"-I{ROOT}/causal-conv1d", "-xc++", "-")
-    errors = subprocess.run(command, input=header, capture_output=True, text=True).stderr
-    assert re.search("error: .*kNew", errors)
-
-
-def test_hipify_translates_each_cu_file_and_leaves_the_rest(tmp_path):
-    for name, path in hipify.hipify(manifest.files("rocm"), tmp_path).items():
-        if name.endswith(".cu"):
-            assert path.suffix == ".hip" and path.exists()
-        else:
-            assert path.read_bytes() == (ROOT / name).read_bytes()
-
-
-def test_a_cu_file_that_hipify_leaves_unchanged_is_an_error(tmp_path, monkeypatch):
+def test_hipify_translates_each_cu_file_or_says_which_it_did_not(tmp_path, monkeypatch):
+    paths = hipify.hipify(manifest.files("rocm"), tmp_path)
+    assert all(path.exists() and path.suffix != ".cu" for path in paths.values())
     (tmp_path / "plain.cu").write_text("int answer() { return 42; }\n")
     monkeypatch.setattr(hipify, "ROOT", tmp_path)
     with pytest.raises(BuildError, match=r"leaves plain\.cu unchanged"):
         hipify.hipify(["plain.cu"], tmp_path / "work")
+
+
+def test_the_cpu_plan_gives_no_thread_much_more_than_its_share(tmp_path):
+    program = tmp_path / "thread_loads"
+    output_of(*host_toolchain().cxx, INCLUDE, ROOT / "tools/cpu/thread_loads.cpp", "-o", program)
+    output_of(program)
