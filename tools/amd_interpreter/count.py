@@ -37,15 +37,14 @@ def cost(call: Callable[[], Any], elements: int) -> tuple[Any, dict[str, float]]
 
 def training(
     name: str,
-    batch: int,
-    channels: int,
-    length: int,
+    shape: tuple[int, int, int],
     channel_last: bool = True,
     width: int = WIDTH,
     slices: int = 1,
     **options: Any,
 ) -> Rows:
     """`x` has `slices` of the convolution's size. A fused call has no bias, as in its models."""
+    batch, channels, length = shape
     x_channels, elements = slices * channels, batch * channels * length
     x = ones(batch, length, x_channels).mT if channel_last else ones(batch, x_channels, length)
     bias = [] if "fuse" in options else [ones(channels)]
@@ -66,16 +65,12 @@ def decode(name: str, batch: int, channels: int) -> Rows:
 IDS = (torch.arange(16384) // 683).int()[None]
 SPEECH = {9: (64, 1024, 500), 15: (16, 2048, 1000), 31: (32, 1024, 750)}  # by width
 WORKLOADS = {
-    "Channel-last": partial(training, batch=4, channels=8192, length=4096),
-    "Packed": partial(training, batch=1, channels=8192, length=16384, seq_idx=IDS),
-    "Channel-first": partial(training, batch=8, channels=5120, length=2048, channel_last=False),
+    "Channel-last": partial(training, shape=(4, 8192, 4096)),
+    "Packed": partial(training, shape=(1, 8192, 16384), seq_idx=IDS),
+    "Channel-first": partial(training, shape=(8, 5120, 2048), channel_last=False),
     **{
         f"Channel-{side} W={width}": partial(
-            training,
-            **dict(zip(("batch", "channels", "length"), shape)),
-            channel_last=side == "last",
-            width=width,
-            activation=None,
+            training, shape=shape, channel_last=side == "last", width=width, activation=None
         )
         for side in ("last", "first")
         for width, shape in SPEECH.items()
@@ -83,11 +78,11 @@ WORKLOADS = {
     "Decode": partial(decode, batch=1024, channels=8192),
 }
 QKV = kernel.Split((2048, 2048, 4096), l2norm=(128, 128, None))
-fused = partial(training, batch=4, length=4096)
+gated = partial(training, fuse=kernel.Gated(), slices=3, width=3, activation=None)
 ON_REQUEST = {
-    "Gated": partial(fused, fuse=kernel.Gated(), channels=2048, slices=3, width=3, activation=None),
-    "Residual": partial(fused, fuse=kernel.Residual(), channels=4096),
-    "Split": partial(fused, fuse=QKV, channels=8192),
+    "Gated": partial(gated, shape=(4, 2048, 4096)),
+    "Residual": partial(training, shape=(4, 4096, 4096), fuse=kernel.Residual()),
+    "Split": partial(training, shape=(4, 8192, 4096), fuse=QKV),
 }
 
 

@@ -65,6 +65,7 @@ Step decode_permute(Instruction& instruction) {
 // Only two forms: lanes whose numbers differ in one bit trade, or a group reads one of its lanes.
 Step decode_swizzle(Instruction& instruction) {
   std::string pattern = instruction.take("offset");
+  if (pattern.empty()) pattern = "swizzle(BROADCAST,32,0)";  // whose bits are all 0
   int mask = 0, group = 1, source = 0;
   if (std::sscanf(pattern.c_str(), "swizzle(SWAP,%d)", &mask) != 1 &&
       std::sscanf(pattern.c_str(), "swizzle(BROADCAST,%d,%d)", &group, &source) != 2)
