@@ -98,6 +98,9 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, fast_backward_min_blocks(kWidth, kC
       std::conditional_t<kVarlen == Varlen::kSeqIdx && traits_of(kFusion).lanes == 32,
                          LaneBoundaries<kWidth, kChunkTokens>,
                          Boundaries<kVarlen, kWidth, kChunkTokens>>;
+  // The next chunk's ids load halfway through a chunk, which has then freed registers for them.
+  // On AMD a load in the masked branch would stall the unmasked one, so they load before both.
+  constexpr bool kLoadsIdsFirst = kBuiltForAmd && kVarlen == Varlen::kSeqIdx;
 
   const Tiling& tiling = args.tiling;
   const ItemCell cell = cell_in(tiling.grid, blockIdx.x);
@@ -162,14 +165,17 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, fast_backward_min_blocks(kWidth, kC
       }
       const int owned = tile.tokens - done;
       // An inner chunk is neither a tile's first nor its last.
-      const auto finish = [&](int i, bool is_inner) {
-        store_dx(kDelay, is_inner || ((i >= kDelay || done > 0) && i - kDelay < owned));
-        // Halfway, the chunk has freed enough registers for the next one's ids.
-        if (i != kChunkTokens / 2) return;
+      const auto load_next_boundaries = [&](bool is_inner) {
         // The `max` only tells the compiler that a following chunk's history is in the sequence.
         const int following = max(static_cast<int>(tile.first) + done + kChunkTokens, kChunkTokens);
         const bool ends_tile = !is_inner && done + kChunkTokens == tile.steps;
         boundaries.load(ends_tile ? next.batch : tile.batch, ends_tile ? next.first : following);
+      };
+      std::conditional_t<kLoadsIdsFirst, ChunkBoundaries, ChunkBoundaries&> current = boundaries;
+      if (kLoadsIdsFirst) load_next_boundaries(false);
+      const auto finish = [&](int i, bool is_inner) {
+        store_dx(kDelay, is_inner || ((i >= kDelay || done > 0) && i - kDelay < owned));
+        if (!kLoadsIdsFirst && i == kChunkTokens / 2) load_next_boundaries(is_inner);
       };
       pipeline.with_next([&](auto chunk) {
         const auto unmasked = [&](bool is_inner) {
@@ -177,12 +183,12 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, fast_backward_min_blocks(kWidth, kC
               hooks, chunk, activation, [&](int) { return kAllTaps; },
               is_inner ? kChunkTokens : owned, [&](int i) { finish(i, is_inner); });
         };
-        if (boundaries.none_in_reach()) {
+        if (current.none_in_reach()) {
           // On Blackwell each test of ownership is a branch, so it has a copy without them.
           const bool is_inner = kCodeCapability / 10 == 10 && done > 0 && owned > kChunkTokens;
           return is_inner ? unmasked(true) : unmasked(false);
         }
-        masked_steps(stencil, hooks, chunk, activation, boundaries.masks(), owned,
+        masked_steps(stencil, hooks, chunk, activation, current.masks(), owned,
                      [&](int i) { finish(i, false); });
       });
     }
