@@ -6,8 +6,6 @@ aarch64     cross-compiles, looks for NEON code, and under qemu compares its res
             (apt install g++-aarch64-linux-gnu qemu-user)
 """
 
-from __future__ import annotations
-
 import argparse
 import re
 import struct

@@ -1,7 +1,5 @@
 """Builds for AMD, imports the library and inspects its code objects. Needs no AMD card."""
 
-from __future__ import annotations
-
 import argparse
 from collections import Counter
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Reads what the compiler made of each kernel from the AMD code objects in a library."""
 
-from __future__ import annotations
-
 import re
 import shutil
 import tempfile

@@ -1,7 +1,5 @@
 """What the checks share: compiling their own files beside the kernels', and running pytest."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import sys

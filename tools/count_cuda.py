@@ -3,8 +3,6 @@
 Fails where a count is over its budget in docs/performance.md, or is not the one that is there.
 """
 
-from __future__ import annotations
-
 import argparse
 import random
 import re

@@ -3,8 +3,6 @@
 Needs Linux on x86-64 and clang with its sanitizer runtime. Other arguments go to pytest.
 """
 
-from __future__ import annotations
-
 import argparse
 import hashlib
 import os
@@ -48,8 +46,8 @@ def find_clang() -> tuple[str, str]:
 def emulator_toolchain(clang: str) -> Toolchain:
     host = host_toolchain((clang,))
     shims = f"-I{EMULATOR / 'include'}"
-    device, layout = EMULATOR / "device.cpp", EMULATOR / "shared.ld"
-    digest = hashlib.sha256(device.read_bytes() + layout.read_bytes()).hexdigest()
+    device, layout, card = (EMULATOR / name for name in ("device.cpp", "shared.ld", "card.h"))
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, (device, layout, card)))).hexdigest()
     cxx = (*host.cxx, "-O1", "-gline-tables-only", *NO_UNROLLING, *ARITHMETIC_CHECKS)
     gpu = (*cxx, *MEMORY_CHECKS, shims, "-include", "cuda_runtime.h", "-x", "c++")
     # The link compiles device.cpp, and the digest makes it run again after an edit.

@@ -1,7 +1,5 @@
 """Checks, without a GPU, that a GPU library would load and serve every op."""
 
-from __future__ import annotations
-
 import ctypes
 import importlib.util
 import os

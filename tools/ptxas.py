@@ -1,7 +1,5 @@
 """What ptxas reports of each kernel, and how many of its blocks fit on an SM of each capability."""
 
-from __future__ import annotations
-
 import re
 import subprocess
 from collections.abc import Iterator

@@ -4,8 +4,6 @@
 for each element, and the waves for each SIMD, of a model's calls; it fails on one over its budget.
 """
 
-from __future__ import annotations
-
 import argparse
 from dataclasses import replace
 from pathlib import Path

@@ -4,8 +4,6 @@ Counts are those of all of a call's launches, for each element of `x`. Waves are
 holds of the launch with the most slots. Each call is bfloat16, and by default of width 4 with SiLU.
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys

@@ -4,10 +4,12 @@
 #include <algorithm>
 #include <deque>
 
-#include "card.h"
+#include "../emulator/card.h"
 #include "instruction.h"
 
 namespace amd {
+
+using emulator::card;
 
 // What one instruction adds.
 struct Cost {

@@ -1,7 +1,5 @@
 """The cards that the interpreter stands in for, and the files from which it reads their kernels."""
 
-from __future__ import annotations
-
 import shutil
 import struct
 from pathlib import Path

@@ -69,7 +69,7 @@ hipError_t hipLaunchKernel(const void* stub, dim3 grid, dim3 block, void** argum
 hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int) {
   const bool is_size = attribute == hipDeviceAttributeWarpSize;
   if (!is_size && attribute != hipDeviceAttributeMultiprocessorCount) return hipErrorNotSupported;
-  *value = is_size ? card.wave_size : card.compute_units;
+  *value = is_size ? card.wave_size : card.sm_count;
   return hipSuccess;
 }
 

@@ -52,33 +52,28 @@ void apply_sdwa(Instruction& instruction) {
   operands[0].keeps_rest |= unused == "UNUSED_PRESERVE";
 }
 
-// One half of a pair of registers, or of one register.
-Operand half_of(Operand operand, bool high, bool is_pair) {
-  if (!is_pair) {
-    operand.select_half(high);
-    operand.keeps_rest = true;
-  } else if (high && operand.is_register()) {
-    ++operand.index;
-  } else if (high) {
-    operand = {.kind = Kind::kInteger, .integer = operand.integer < 0 ? -1 : 0};
-  }
+// One of a pair of registers, or one half of a constant.
+Operand half_of(Operand operand, bool high) {
+  if (!high) return operand;
+  if (!operand.is_register()) return {.kind = Kind::kInteger, .integer = -(operand.integer < 0)};
+  ++operand.index;
   return operand;
 }
 
 Step decode_packed(Instruction& instruction) {
-  const bool is_pair = instruction.name.ends_with("32");
+  if (!instruction.name.ends_with("32")) throw Unknown{};
   const std::vector<Operand>& operands = instruction.operands;
   const int selects[] = {instruction.take_bits("op_sel"), instruction.take_bits("op_sel_hi", 7)};
   const int negates[] = {instruction.take_bits("neg_lo"), instruction.take_bits("neg_hi")};
   const auto half = [&](int high) {
-    const Operand target = half_of(operands.at(0), high, is_pair);
+    const Operand target = half_of(operands.at(0), high);
     // A move takes each half from a source of its own.
     if (instruction.name == "mov_b32")
-      return move(target, half_of(operands.at(1 + high), selects[0] >> high & 1, true));
+      return move(target, half_of(operands.at(1 + high), selects[0] >> high & 1));
     Instruction plain(instruction.name);
     plain.operands = {target};
     for (size_t i = 0; i + 1 < operands.size(); ++i) {
-      plain.operands.push_back(half_of(operands[i + 1], selects[high] >> i & 1, is_pair));
+      plain.operands.push_back(half_of(operands[i + 1], selects[high] >> i & 1));
       plain.operands.back().negate = negates[high] >> i & 1;
     }
     return plain;

@@ -8,12 +8,12 @@
 #include <ucontext.h>
 
 #include <algorithm>
-#include <cstdio>
-#include <cstdlib>
 #include <deque>
 #include <memory>
 #include <mutex>
 #include <utility>
+
+#include "card.h"
 
 dim3 threadIdx, blockIdx;
 extern "C" char shared_begin[], shared_end[];
@@ -24,19 +24,6 @@ namespace {
 constexpr int kMaxThreads = 1024, kShuffleLanes = 32;
 constexpr size_t kStackBytes = 256 << 10;
 constexpr char kPoison = ~0;  // NaN in every float type
-
-// EMULATED_GPU is "wave size, SMs, order". A wave size of 64 gets CDNA's tuning, and 32 Hopper's.
-// An order of -1 runs the last thread and block first.
-struct Card {
-  int wave_size = 32, sm_count = 2, order = 1;
-
-  Card() {
-    if (const char* text = std::getenv("EMULATED_GPU")) {
-      std::sscanf(text, "%d,%d,%d", &wave_size, &sm_count, &order);
-    }
-  }
-  int64_t nth(int64_t n, int64_t count) const { return order < 0 ? count - 1 - n : n; }
-} const card;
 
 struct PendingCopy {
   void* target;
@@ -211,7 +198,7 @@ const char* cudaGetErrorString(cudaError_t error) {
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-  const emulator::Card& card = emulator::card;
+  using emulator::card;
   // Plans differ by the speed of memory, so one thread order comes with fast and one with slow.
   const int bus_width = (card.order < 0 ? 16 : 160) * card.sm_count;
   *value = attribute == cudaDevAttrMultiProcessorCount      ? card.sm_count

@@ -4,8 +4,6 @@ Only integers decide a kernel's path. So every floating-point result is zero, as
 memory but the indices. A register is an array, with an entry for each thread of those blocks.
 """
 
-from __future__ import annotations
-
 import re
 from collections import Counter, defaultdict
 from functools import cache

@@ -23,6 +23,10 @@ def write(path, text=""):
     path.chmod(0o755)
 
 
+def options(command, prefix):
+    return [word.removeprefix(prefix) for word in command if word.startswith(prefix)]
+
+
 @pytest.fixture(autouse=True)
 def install_torch(tmp_path, monkeypatch):
     """Starts each test with a CPU torch, no card and no settings."""
@@ -94,7 +98,10 @@ def test_cuda_architectures(nvcc, monkeypatch, variable, present, expected):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", variable)
     monkeypatch.setattr(cuda, "capabilities_present", lambda: present)
     assert find_toolchain("cuda").archs == expected
-    assert find_toolchain("cuda", ["8.9"]).archs == ("8.9",)
+    assert options(find_toolchain("cuda", ["8.0", "8.9+PTX"]).gpu, "-gencode=") == [
+        "arch=compute_80,code=sm_80",
+        "arch=compute_89,code=[sm_89,compute_89]",
+    ]
 
 
 @pytest.mark.parametrize(("torch", "standard"), [("2.11.0", 17), ("2.12.0+cu130", 20)])
@@ -102,32 +109,17 @@ def test_the_cpp_standard_is_the_hubs(nvcc, real_rocm, install_torch, torch, sta
     install_torch(__version__=torch)
     commands = [find_toolchain("cpu").cxx, find_toolchain("cuda").gpu, find_toolchain("rocm").gpu]
     for command in commands:
-        assert [word for word in command if word.startswith("-std=")] == [f"-std=c++{standard}"]
-
-
-def test_ptx_is_embedded_only_where_asked(nvcc):
-    command = find_toolchain("cuda", ["8.0", "9.0+PTX"]).gpu
-    assert [word for word in command if word.startswith("-gencode")] == [
-        "-gencode=arch=compute_80,code=sm_80",
-        "-gencode=arch=compute_90,code=[sm_90,compute_90]",
-    ]
+        assert options(command, "-std=c++") == [str(standard)]
 
 
 @pytest.mark.parametrize("variable", rocm.ARCH_VARIABLES)
 def test_rocm_architectures(real_rocm, monkeypatch, variable):
     assert len(find_toolchain("rocm").archs) == 14
+    plug_in(real_rocm, *["gfx1100", "gfx1036"] * 4)  # build.toml lacks the second.
+    assert find_toolchain("rocm").archs == ("gfx1100", "gfx1036")
     monkeypatch.setenv(variable, "gfx90a:xnack-;gfx90a:xnack+,gfx1151")
     assert find_toolchain("rocm").archs == ("gfx90a", "gfx1151")
     assert find_toolchain("rocm", ["gfx942"]).archs == ("gfx942",)
-
-
-# build.toml lacks gfx1036.
-@pytest.mark.parametrize("cards", [("gfx1151",), ("gfx1100", "gfx1036")])
-def test_rocm_builds_for_the_cards_present(real_rocm, monkeypatch, cards):
-    plug_in(real_rocm, *cards * 4)
-    assert find_toolchain("rocm").archs == cards
-    monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx90a")
-    assert find_toolchain("rocm").archs == ("gfx90a",)
 
 
 def test_amdgpu_arch_names_the_cards_where_rocminfo_fails(real_rocm, tmp_path, monkeypatch):
@@ -153,7 +145,10 @@ def test_a_wheel_finds_a_rocm_from_pip(tmp_path, monkeypatch, install_torch):
     install_torch(hip="7.2")
     _, toolchain = wheel_toolchains()
     assert f"--rocm-device-lib-path={root}/lib/llvm/amdgcn/bitcode" in toolchain.gpu
+    assert toolchain.gpu[0] == str(root / "lib/llvm/bin/clang++")
     assert toolchain.libraries[-1] == str(root / "lib/libamdhip64.so.7")
+    write(tmp_path / "torch/lib/libamdhip64.so")  # Torch's own runtime comes first.
+    assert find_toolchain("rocm").libraries[-1] == str(tmp_path / "torch/lib/libamdhip64.so")
 
 
 def test_rocm_must_be_6_1_or_newer(real_rocm, monkeypatch, capsys):
@@ -168,14 +163,11 @@ def test_rocm_must_be_6_1_or_newer(real_rocm, monkeypatch, capsys):
 
 
 def test_rocms_clang_takes_the_host_compilers_cpp_library(real_rocm, tmp_path, monkeypatch):
-    def gcc_flags():
-        return [word for word in find_toolchain("rocm").gpu if word.startswith("--gcc-")]
-
     write(tmp_path / "g++", f"#!/bin/sh\necho {tmp_path}/bin/../lib/gcc/13/crtbegin.o\n")
     monkeypatch.setenv("CXX", str(tmp_path / "g++"))
-    assert gcc_flags() == [f"--gcc-install-dir={tmp_path}/lib/gcc/13"]
+    assert options(find_toolchain("rocm").gpu, "--gcc-") == [f"install-dir={tmp_path}/lib/gcc/13"]
     monkeypatch.setenv("HIPFLAGS", "--gcc-toolchain=/opt/gcc")
-    assert gcc_flags() == ["--gcc-toolchain=/opt/gcc"]
+    assert options(find_toolchain("rocm").gpu, "--gcc-") == ["toolchain=/opt/gcc"]
 
 
 @pytest.mark.parametrize(
@@ -197,13 +189,6 @@ def test_a_variant_is_named_so_that_the_installed_torch_loads_it(nvcc, real_rocm
     assert find_toolchain("cuda").label == "cu130"
     install_torch(hip="7.15.1", rocm="10.0.0")
     assert find_toolchain("rocm").label == "rocm100"
-
-
-def test_a_real_rocm_compiles_and_torchs_runtime_is_linked(real_rocm, tmp_path):
-    write(tmp_path / "torch/lib/libamdhip64.so")
-    toolchain = find_toolchain("rocm")
-    assert toolchain.gpu[0] == str(real_rocm / "llvm/bin/clang++")
-    assert toolchain.libraries[-1] == str(tmp_path / "torch/lib/libamdhip64.so")
 
 
 @pytest.mark.parametrize(
