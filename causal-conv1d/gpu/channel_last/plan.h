@@ -234,12 +234,12 @@ struct ChannelLastWideBackward : MainLaunch {
   static constexpr const char* kName = "channel_last_wide_backward";
   static constexpr Options kSupports = kStates;
   static constexpr const char* kKeyNames = "taps channels activation";
-  template <Activation kActivation>
-  using EachWindow = InstanceList<Instance<kAnyType, kSmallWindow, 2, kActivation>,
-                                  Instance<kAnyType, kLargeWindow, 1, kActivation>>;
-  // Two channels of the large window only just fit in a thread's registers.
-  using Compiled = InstanceList<EachWindow<Activation::kIdentity>, EachWindow<Activation::kSilu>,
-                                Instance<kNvidia16Bit, kLargeWindow, 2, Activation::kIdentity>>;
+  // Two channels only just fit in a thread's registers with SiLU or in the large window.
+  using Compiled = InstanceList<Instance<kAnyType, kSmallWindow, 2, Activation::kIdentity>,
+                                Instance<kNvidiaAnyType, kSmallWindow, 2, Activation::kSilu>,
+                                Instance<kNvidia16Bit, kLargeWindow, 2, Activation::kIdentity>,
+                                Instance<kAnyType, kLargeWindow, 1, Activation::kIdentity>,
+                                Instance<kAnyType, kLargeWindow, 1, Activation::kSilu>>;
 
   WideTiling tiling;
 

@@ -78,7 +78,8 @@ struct HooksOf<Fusion::kSplit, T, kChannels> : Identity<T, kChannels> {
   static_assert(kChannels == traits_of(Fusion::kSplit).channels);
   using Token = Vec<T, kChannels>;
   using Floats = float[kChannels];
-  static constexpr int kForwardGroup = 4, kBackwardGroup = 2;
+  // Without cp.async, a backward on two tokens at once would spill on a Radeon.
+  static constexpr int kForwardGroup = 4, kBackwardGroup = kBuiltForAmd ? 1 : 2;
 
   CONV_DEVICE HooksOf(const FusionArgs& args, int64_t channel)
       : Identity<T, kChannels>(args, channel),
