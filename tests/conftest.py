@@ -16,7 +16,9 @@ from hypothesis import settings
 from kernels import get_kernel
 
 from support import triton_interpreter
+from support.calls import valid_call
 from support.cases import LARGE_PLANS
+from support.memory import Memory
 
 REPO_ID = "kernels-community/causal-conv1d"
 os.environ.setdefault("LOCAL_KERNELS", f"{REPO_ID}={Path(__file__).parents[1]}")
@@ -203,6 +205,17 @@ def device(request):
 def target(request, kernel):
     """Each device with each backend."""
     yield from _select(request, kernel)
+
+
+@pytest.fixture
+def memory(target):
+    return Memory(target.device)
+
+
+@pytest.fixture
+def valid(kernel, target):
+    """A function that returns a `valid_call` on the target, with the same values each time."""
+    return lambda *given, **options: valid_call(kernel, Memory(target.device), *given, **options)
 
 
 @pytest.fixture(params=_targets(DEVICES, ["native"]))

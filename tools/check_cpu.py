@@ -26,7 +26,7 @@ TESTS = [
     "tests/backends/test_cpu.py",
     "tests/numerics/test_cases.py",
     "tests/numerics/test_isolation.py",
-    "tests/serving/test_draft_indices.py",
+    "tests/serving/test_wrong_indices.py",
 ]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 DRIVER = "tools/cpu/dump_results.cpp"

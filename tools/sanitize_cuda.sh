@@ -14,7 +14,7 @@ for tool in ${TOOLS:-memcheck racecheck}; do
   options+=(--max-connections 64) # one for each of pytest's workers
   compute-sanitizer "${options[@]}" python -m pytest --quiet -m "gpu and native" "$@" \
     tests/numerics/test_cases.py \
-    tests/serving/test_draft_indices.py \
+    tests/serving/test_wrong_indices.py \
     tests/numerics/test_known_faults.py::test_case \
     tests/numerics/test_properties.py::test_no_index_value_leads_outside_a_tensor
 done

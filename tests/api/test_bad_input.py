@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
-from support.calls import ERRORS, NAMES, POOL_NAMES, valid_call
+from support.calls import NAMES, POOL_NAMES
 from support.fusions import SMALL, UNFUSED
-from support.memory import Memory, freed
+from support.memory import freed
 
 pytestmark = [pytest.mark.kernels_ci, pytest.mark.no_launch]
 
@@ -44,6 +43,7 @@ FAULTS = [
     ("ragged", "x", zeros(2, 8, 12), ["cu_seqlens", "2", "1"]),
     ("ragged", "cu_seqlens", zeros(0), ["at least one"]),
     ("ragged", "initial_states", zeros(1, 8, 3), ["(1, 8, 3)", "(2, 8, 3)"]),
+    ("backward", "x", [1.0], ["list", "tensor"]),
     ("backward", "dout", zeros(2, 8, 11), ["(2, 8, 11)", "(2, 8, 12)"]),
     ("backward", "dx", lambda dx: dx.float(), ["float32", "bfloat16"]),
     ("update", "x", zeros(2, 8, 1, 1), ["(2, 8, 1, 1)"]),
@@ -77,101 +77,67 @@ FAULTS = [
 @pytest.mark.parametrize(
     ("name", "argument", "wrong", "words"), FAULTS, ids=[f"{a}-{b}" for a, b, *_ in FAULTS]
 )
-def test_message(kernel, target, name, argument, wrong, words, training):
-    memory = Memory(target.device)
-    function, arguments = valid_call(kernel, memory, name)
-    arguments.get("bias", arguments["x"]).requires_grad_(training)
-    arguments[argument] = wrong(arguments[argument]) if callable(wrong) else wrong
-    with pytest.raises(ERRORS, match=rf"\b{argument}\b") as error:
-        function(**arguments)
-    assert all(word in str(error.value) for word in words), error.value
-    memory.assert_unchanged()
+def test_message(valid, name, argument, wrong, words, training):
+    call = valid(name)
+    call.get("bias", call["x"]).requires_grad_(training)
+    call[argument] = wrong(call[argument]) if callable(wrong) else wrong
+    message = call.refuses(rf"\b{argument}\b")
+    assert all(word in message for word in words), message
 
 
 @pytest.mark.parametrize("name", ["fn", *POOL_NAMES])
 @pytest.mark.parametrize("activation", ["gelu", "SiLU", True, ["silu"]], ids=str)
-def test_an_unknown_activation(kernel, device, name, activation):
-    function, arguments = valid_call(kernel, Memory(device), name)
-    with pytest.raises(NotImplementedError, match=r"activation.*relu"):
-        function(**arguments | {"activation": activation})
+def test_an_unknown_activation(valid, name, activation):
+    valid(name).refuses("activation.*relu", NotImplementedError, activation=activation)
 
 
-@pytest.mark.parametrize(
-    ("name", "argument", "indices"),
-    [("update", "conv_state", "conv_state_indices"), ("draft", "windows", "window_indices")],
-)
-def test_without_indices_each_sequence_needs_a_row(kernel, target, name, argument, indices):
-    function, arguments = valid_call(kernel, Memory(target.device), name)
-    with pytest.raises(ERRORS, match=rf"{argument}.*2.*1"):
-        function(**arguments | {argument: arguments[argument][:1], indices: None})
+def test_without_indices_each_sequence_needs_a_row(valid):
+    update, draft = valid("update"), valid("draft")
+    update.refuses("conv_state.*2.*1", conv_state=update["conv_state"][:1], conv_state_indices=None)
+    draft.refuses("windows.*2.*1", windows=draft["windows"][:1], window_indices=None)
 
 
-@pytest.mark.parametrize("moved", ["x", "conv_state"])
-def test_tensors_on_different_devices(kernel, target, moved):
-    memory, other = Memory(target.device), "meta" if target.device == "cpu" else "cpu"
-    update, arguments = valid_call(kernel, memory, "update")
-    for name, value in arguments.items():
-        if isinstance(value, torch.Tensor) and (name == "conv_state") == (moved == "conv_state"):
-            arguments[name] = value.to(other)
-    with pytest.raises(ERRORS) as error:
-        update(**arguments)
-    assert all(word in str(error.value) for word in ("conv_state", "x ", target.device, other))
-    memory.assert_unchanged()
+def test_tensors_on_different_devices(target, valid):
+    call, other = valid("update"), "meta" if target.device == "cpu" else "cpu"
+    for moved in (["conv_state"], call.tensors.keys() - {"conv_state"}):
+        message = call.refuses("conv_state", **{name: call[name].to(other) for name in moved})
+        assert all(word in message for word in ("x ", target.device, other))
 
 
 @pytest.mark.parametrize("offset", [0, 8])
 @pytest.mark.parametrize("name", NAMES)
-def test_a_freed_storage(kernel, target, name, offset):
-    memory = Memory(target.device)
-    function, arguments = valid_call(kernel, memory, name)
-    for argument, value in arguments.items():
-        if isinstance(value, torch.Tensor):
-            with pytest.raises(ERRORS, match=rf"^{argument} .*freed"):
-                function(**arguments | {argument: freed(value, offset)})
-    memory.assert_unchanged()
+def test_a_freed_storage(valid, name, offset):
+    for argument, value in (call := valid(name)).tensors.items():
+        call.refuses(f"^{argument} .*freed", **{argument: freed(value, offset)})
 
 
-@pytest.mark.parametrize("mode", ["inference", "training", "op"])
+@pytest.mark.parametrize(
+    ("way", "training"), [("eager", False), ("eager", True), ("op", False)], indirect=["way"]
+)
 @pytest.mark.parametrize("name", ["fn", "ragged", *POOL_NAMES])
 class TestInEachMode:
-    @pytest.fixture
-    def refuses(self, kernel, target, name, mode, fresh_compiler):
-        def check(fusion, argument, spoil, message):
-            memory = Memory(target.device)
-            function, arguments = valid_call(kernel, memory, name, fusion=fusion)
-            arguments[argument] = spoil(arguments.get(argument))
-            arguments["bias"].requires_grad_(mode == "training")
-            context = FlopCounterMode(display=False) if mode == "op" else torch.enable_grad()
-            with pytest.raises(ERRORS, match=message), context:
-                function(**arguments)
-            memory.assert_unchanged()
-
-        return check
-
-    def test_a_fuse_that_does_not_suit_the_call(self, kernel, refuses):
-        for wrong, message in (
-            ("gated", "^fuse must be .* got str"),
-            (kernel.Gated, "^fuse must be .* got the class Gated"),
-            (kernel.Gated(), r"^x must have 3 channels .*fuse=Gated\(\), so 24, .*, 8, 12\)"),
-            (kernel.Split((4, 3)), r"sizes of fuse .* 8 channels of x, got \(4, 3\)"),
-            (kernel.Split((4, 2**70)), "sizes of fuse .* 8 channels of x"),
-        ):
-            refuses(UNFUSED, "fuse", lambda _, wrong=wrong: wrong, message)
+    def test_a_fuse_that_does_not_suit_the_call(self, kernel, valid, way, name, training):
+        (call := valid(name))["bias"].requires_grad_(training)
+        call.refuses("^fuse must be .* got str", fuse="gated")
+        call.refuses("^fuse must be .* got the class Gated", fuse=kernel.Gated)
+        message = r"^x must have 3 channels .*fuse=Gated\(\), so 24, .*, 8, 12\)"
+        call.refuses(message, fuse=kernel.Gated())
+        call.refuses(r"sizes of fuse .* 8 channels of x, got \(4, 3\)", fuse=kernel.Split((4, 3)))
+        call.refuses("sizes of fuse .* 8 channels of x", fuse=kernel.Split((4, 2**70)))
 
     @pytest.mark.parametrize("fusion", [UNFUSED, *SMALL], ids=str)
-    def test_another_wrong_argument(self, refuses, name, fusion):
+    def test_another_wrong_argument(self, valid, way, name, training, fusion):
+        call = valid(name, fusion)
+        x, bias = call["x"], call["bias"].requires_grad_(training)
         states = "conv_state" if name in POOL_NAMES else "final_states_out"
-        for argument, spoil in (
-            ("x", torch.Tensor.tolist),
-            ("x", torch.Tensor.int),
-            ("x", torch.Tensor.flatten),
-            ("x", freed),
-            ("weight", lambda weight: weight[:, None]),
-            ("weight", lambda weight: None),
-            ("bias", lambda bias: bias.repeat(3)),
-            (states, lambda states: states.repeat(1, 3, 1)),
-        ):
-            refuses(fusion, argument, spoil, f"^{argument} must")
+        for argument, values in {
+            "x": (x.tolist(), x.int(), x.flatten(), freed(x)),
+            "weight": (call["weight"][:, None], None),
+            "bias": [bias.repeat(3)],
+            states: [call[states].repeat(1, 3, 1)],
+        }.items():
+            for wrong in values:
+                call.refuses(f"^{argument} must", **{argument: wrong})
 
 
 @pytest.mark.parametrize("states", ["initial_states", "return_final_states"])

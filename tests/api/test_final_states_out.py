@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from support import oracle
-from support.graphs import compiled
+from support.graphs import compiled_if
 from support.memory import Memory
 from support.oracle import assert_close, assert_same, exact
 
@@ -17,11 +17,6 @@ def exact_dweight(x, weight, states):
     leaf = exact(weight).requires_grad_()
     out, _ = oracle.conv(exact(x), leaf, initial_states=exact(states), activation="silu")
     return torch.autograd.grad(out.sum(), leaf)
-
-
-def compiled_if(is_compiled, function):
-    torch.compiler.reset()
-    return compiled(function) if is_compiled else function
 
 
 @pytest.fixture
@@ -47,18 +42,6 @@ def test_it_may_be_the_initial_states(kernel, inputs, is_compiled, is_learned):
     assert_close(torch.autograd.grad(out.sum(), weight)[0], dweight, "dweight")
 
 
-@pytest.mark.parametrize("is_transposed", [False, True])
-def test_it_may_serve_one_training_step_after_another(kernel, inputs, is_transposed):
-    x, weight, states, _ = inputs
-    buffer = x.new_zeros(2, 3, 8).mT if is_transposed else states
-    x.requires_grad_()
-    for _ in range(2):
-        _, final = kernel.causal_conv1d_fn(x * x, weight, None, None, None, True, buffer)
-        final.sum().backward()
-        assert final is buffer
-    assert_close(x.grad, 4 * exact(x), "dx")
-
-
 def test_batched_gradients_reach_it(kernel, inputs):
     x, weight, states, _ = inputs
 
@@ -82,18 +65,24 @@ PARTS = {
     "no_grad": torch.no_grad()(lambda cache: cache[1]),
 }
 SEALED = ["unbind", "chunk", "no_grad"]
+WHOLES = {
+    "whole": lambda cache: cache.new_zeros(2, 8, 3),
+    "transposed": lambda cache: cache.new_zeros(2, 3, 8).mT,
+}
 
 
-@pytest.mark.parametrize("is_compiled", [False, True])
-@pytest.mark.parametrize("part", PARTS)
-def test_part_of_a_cache_leaves_the_cache_out_of_the_graph(kernel, inputs, part, is_compiled):
+@pytest.mark.parametrize(
+    ("part", "is_compiled"), [*product(PARTS, [False, True]), *product(WHOLES, [False])]
+)
+def test_it_may_serve_one_training_step_after_another(kernel, inputs, part, is_compiled):
     x, weight, states, want = inputs
     cache = x.new_zeros(2, 2, 8, 3)
-    buffer, conv = PARTS[part](cache), compiled_if(is_compiled, kernel.causal_conv1d_fn)
+    buffer, conv = (PARTS | WHOLES)[part](cache), compiled_if(is_compiled, kernel.causal_conv1d_fn)
     x.requires_grad_()
     for _ in range(2):
         _, final = conv(x * 1, weight, None, None, states, True, buffer)
         final.square().sum().backward()
+        assert final is buffer or part in PARTS
     assert not cache.requires_grad
     assert is_compiled or (final.data_ptr(), final.stride()) == (buffer.data_ptr(), buffer.stride())
     assert_same(buffer, want, "final_states_out")
@@ -103,13 +92,12 @@ def test_part_of_a_cache_leaves_the_cache_out_of_the_graph(kernel, inputs, part,
 
 @pytest.mark.parametrize(
     ("part", "is_compiled"),
-    [*product(["whole", "transposed", "slice", "index"], [False, True]), *product(SEALED, [False])],
+    [*product([*WHOLES, "slice", "index"], [False, True]), *product(SEALED, [False])],
 )
 def test_gradients_cross_chunks_that_share_a_buffer(kernel, inputs, part, is_compiled):
     x, weight, *_ = inputs
     conv = compiled_if(is_compiled, kernel.causal_conv1d_fn)
-    wholes = {"whole": x.new_zeros(2, 8, 3), "transposed": x.new_zeros(2, 3, 8).mT}
-    buffer = wholes[part] if part in wholes else PARTS[part](x.new_zeros(2, 2, 8, 3))
+    buffer = (PARTS | WHOLES)[part](x.new_zeros(2, 2, 8, 3))
     leaf, loss = exact(x).requires_grad_(), 0
     for chunk in x.requires_grad_().split(1, dim=2):
         out, final = conv(chunk, weight, None, None, buffer, True, buffer)

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from support.graphs import compiled_if
+
 pytestmark = pytest.mark.kernels_ci
 
 BOUNDARIES = {"seq_idx": [[0, 0, 1, 1, 1]], "cu_seqlens": [0, 2, 5], "cu_seq_lens_q": [0, 2, 5]}
@@ -12,12 +14,13 @@ BOUNDARIES = {"seq_idx": [[0, 0, 1, 1, 1]], "cu_seqlens": [0, 2, 5], "cu_seq_len
 def convolve(kernel, device):
     layer = kernel.layers.causal_conv1d_fn()
 
-    def convolve(x, wrap=lambda layer: layer, **keywords):
+    def convolve(x, is_compiled=False, **keywords):
         for name, value in keywords.items():
             if isinstance(value, list):
                 keywords[name] = torch.tensor(value, device=device)
         x, weight = (torch.tensor(each, device=device).float() for each in (x, [[100, 10, 1]]))
-        return wrap(layer)(x.view(-1, 1, x.shape[-1]), weight, **keywords).flatten().tolist()
+        run = compiled_if(is_compiled, layer, backend="eager")
+        return run(x.view(-1, 1, x.shape[-1]), weight, **keywords).flatten().tolist()
 
     return convolve
 
@@ -30,11 +33,7 @@ def test_boundaries(convolve, name):
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 def test_inputs_from_a_cache_join_the_first_sequence(convolve, compiled):
-    def wrap(layer):
-        torch.compiler.reset()
-        return torch.compile(layer, fullgraph=True, backend="eager") if compiled else layer
-
-    out = convolve([7, 8, 9, 1, 2, 3, 4, 5], wrap, seq_idx=BOUNDARIES["seq_idx"])
+    out = convolve([7, 8, 9, 1, 2, 3, 4, 5], compiled, seq_idx=BOUNDARIES["seq_idx"])
     assert out[3:] == [891, 912, 3, 34, 345]
 
 

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from support import oracle
+from support.graphs import compiled_if
 from support.oracle import assert_close, exact
 
 CHANNELS = 8
@@ -85,9 +86,7 @@ def test_each_packed_sequence_has_a_state(kernel, device):
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 def test_the_output_has_gradients_and_the_state_has_none(kernel, device, compiled):
     module = kernel.CausalConv1d(CHANNELS, activation="silu", device=device)
-    torch.compiler.reset()
-    run = torch.compile(module, fullgraph=True, backend="aot_eager") if compiled else module
-    state = module.new_state(2)
+    run, state = compiled_if(compiled, module), module.new_state(2)
     for length in (5, 5, 1):
         x, before = tokens_for(module, 2, length).requires_grad_(), exact(state).clone()
         out = run(x, state)
@@ -152,9 +151,7 @@ def test_a_checkpoint_may_advance_only_its_own_state(kernel, device, fuse, use_r
 
 @pytest.mark.parametrize(("use_reentrant", "length"), [(False, 5), (True, 5), (True, 1)])
 def test_a_checkpoint_of_a_compiled_module_raises_too(kernel, use_reentrant, length):
-    module = kernel.CausalConv1d(CHANNELS)
-    torch.compiler.reset()
-    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    compiled = compiled_if(True, module := kernel.CausalConv1d(CHANNELS))
     x, state = tokens_for(module, 2, length), module.new_state(2)
     with pytest.raises(kernel.ArgumentError, match="that a checkpoint now needs"):
         backward_through_checkpoint(lambda x: compiled(x, state), x, use_reentrant)
@@ -214,9 +211,7 @@ def test_the_batch_of_a_new_state(kernel):
     with pytest.raises(TypeError, match="batch must be an integer, got float"):
         module.new_state(2.0)
 
-    torch.compiler.reset()
-    options = {"fullgraph": True, "dynamic": True, "backend": "eager"}
-    compiled = torch.compile(lambda x: module.new_state(x.shape[0]), **options)
+    compiled = compiled_if(True, lambda x: module.new_state(x.shape[0]), dynamic=True)
     compiled(torch.empty(2))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert compiled(torch.empty(5)).shape == (5, CHANNELS, 3)

@@ -1,14 +1,13 @@
 """A written tensor may interleave with the other arguments, but shares no element with any."""
 
 import random
-from itertools import product
+from itertools import permutations, product
 
 import pytest
 import torch
 
-from support.calls import POOL_NAMES, valid_call
+from support.calls import POOL_NAMES
 from support.fusions import UNFUSED, Gated, Residual
-from support.memory import Memory
 from support.oracle import assert_same
 
 WRITTEN = ("final_states_out", "dx", "conv_state", "windows", "out")
@@ -16,16 +15,13 @@ CALLS = [("backward", UNFUSED), *product(("fn", *POOL_NAMES), (UNFUSED, Gated(),
 
 
 @pytest.mark.parametrize(("name", "fusion"), CALLS, ids=str)
-def test_each_written_tensor_against_each_other_argument(kernel, target, name, fusion):
-    function, arguments = valid_call(kernel, Memory(target.device), name, fusion=fusion)
+def test_each_written_tensor_against_each_other_argument(kernel, target, valid, name, fusion):
+    call = valid(name, fusion)
     if name in POOL_NAMES:
-        arguments["out"] = torch.zeros_like(arguments["x"][:, :8])
-    tensors = {key: value for key, value in arguments.items() if isinstance(value, torch.Tensor)}
-    for written, other in product(tensors.keys() & set(WRITTEN), tensors):
-        if written == other:
-            continue
+        call["out"] = torch.zeros_like(call["x"][:, :8])
+    for written, other in (pair for pair in permutations(call.tensors, 2) if pair[0] in WRITTEN):
         # They share only the last bytes of the first.
-        first, second = tensors[written], tensors[other]
+        first, second = call[written], call[other]
         memory = torch.zeros(2**14, dtype=torch.uint8, device=target.device)
         shared = {
             written: memory[2**13 - first.nbytes : 2**13].view(first.dtype).view(first.shape),
@@ -35,17 +31,15 @@ def test_each_written_tensor_against_each_other_argument(kernel, target, name, f
         if second.nbytes < 8:
             shared[other] = memory[2**13 - 2 :][: second.nbytes].view(second.dtype).copy_(second)
         before = memory.clone()
-        with pytest.raises(kernel.ArgumentError, match="must not overlap") as error:
-            function(**arguments | shared)
-        assert written in str(error.value)
+        assert written in call.refuses("must not overlap", kernel.ArgumentError, **shared)
         assert torch.equal(memory, before)
 
 
-def test_a_dx_may_interleave_with_an_input(kernel, target):
-    backward, arguments = valid_call(kernel, Memory(target.device), "backward")
-    dout, dx = torch.cat((arguments["dout"], arguments["dx"]), 1).chunk(2, 1)
-    backward(**arguments | {"dout": dout, "dx": dx})
-    assert torch.equal(dx, backward(**arguments)[0])
+def test_a_dx_may_interleave_with_an_input(valid):
+    call = valid("backward")
+    dout, dx = torch.cat((call["dout"], call["dx"]), 1).chunk(2, 1)
+    call(dout=dout, dx=dx)
+    assert torch.equal(dx, call()[0])
 
 
 def test_any_strides_are_judged_exactly(kernel, target):

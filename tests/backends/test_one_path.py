@@ -31,7 +31,8 @@ def test_folders_import_one_way(kernel):
 
 @pytest.mark.parametrize("fusion", [Gated(), Residual(), Split((4, 4))], ids=str)
 def test_a_declined_update_asks_the_library_once(kernel, native, fusion, monkeypatch):
-    update, arguments = valid_call(kernel, Memory(native.device), "update", fusion=fusion)
+    arguments = valid_call(kernel, Memory(native.device), "update", fusion)
+    update = arguments.function
     arguments["x"] = arguments["x"].float()  # No fused kernel has this type.
     arguments["out"] = update(**arguments)
     backend, asked, calls = kernel._backends.BACKENDS[arguments["x"].device], [], []
@@ -50,17 +51,17 @@ def test_a_declined_update_asks_the_library_once(kernel, native, fusion, monkeyp
 
 
 @pytest.mark.parametrize("name", ["fn", *POOL_NAMES])
-def test_a_fusion_in_python_alone_runs_on_every_backend(kernel, target, name):
+def test_a_fusion_in_python_alone_runs_on_every_backend(kernel, valid, name):
     class Doubled(kernel._core.fusion.Fusion):
         def _epilogue(self, skip, y):
             return [2 * y]
 
     def run(fuse):
-        function, arguments = valid_call(kernel, Memory(target.device), name)
-        x = arguments["x"].requires_grad_(name == "fn")
-        result = function(**arguments, fuse=fuse)
-        out = result[0] if name == "fn" else result
-        return [out, *torch.autograd.grad(out.sum(), x)] if name == "fn" else [out]
+        call = valid(name)
+        if name != "fn":
+            return [call(fuse=fuse)]
+        out, _ = call(x=call["x"].requires_grad_(), fuse=fuse)
+        return out, *torch.autograd.grad(out.sum(), call["x"])
 
     for got, want in zip(run(Doubled()), run(None), strict=True):
         assert_same(got, 2 * want)

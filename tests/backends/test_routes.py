@@ -11,12 +11,12 @@ import torch
 from filelock import FileLock
 from kernels import get_local_kernel
 
-from support import cases, fused_cases
-from support.cases import Conv, Prefill, Update
+from support import oracle
+from support.cases import LARGE_PLANS, Case, Conv, Prefill, Update
 from support.draft_cases import Draft, LinkedDraft
-from support.fused_cases import are_fused
-from support.real_calls import FUSED_CALLS, REAL_CALLS
-from support.table import GROUPS
+from support.fusions import PASSES, are_fused
+from support.real_calls import REAL_CALLS
+from support.table import CARRIED, GROUPS
 
 pytestmark = pytest.mark.own_plans
 
@@ -42,8 +42,9 @@ def planner():
 
 
 def launches_of(kernel, device, call, /, **settings):
+    """`call` takes the kernel, or is a case."""
     with kernel.routes.forced(device, **settings), kernel.routes.record(device) as launches:
-        call(kernel)
+        call.check(kernel, device) if isinstance(call, Case) else call(kernel)
     return launches
 
 
@@ -51,9 +52,9 @@ def launches_of(kernel, device, call, /, **settings):
 def test_a_real_call_keeps_its_route(planner, name):
     call, *expected = REAL_CALLS[name]
     launches = launches_of(planner, "cpu", call, **CARDS["H100"])
-    assert [launch.kernel for launch in launches] == [step.kernel for step in expected]
-    for launch, step in zip(launches, expected, strict=True):
-        assert {key: launch.keys[key] for key in step.keys} == step.keys
+    assert [launch.kernel for launch in launches] == [name for name, _ in expected]
+    for launch, (_, keys) in zip(launches, expected, strict=True):
+        assert {key: launch.keys[key] for key in keys} == keys
 
 
 @pytest.mark.parametrize("card", CARDS)
@@ -64,7 +65,7 @@ def test_no_real_call_falls_to_a_general_kernel_or_is_composed(planner, card):
         if CARDS[card].get("capability", 0) < 80:  # Only tensor cores would keep Hyena off those.
             unwanted = "tensor_core" if name.startswith("Hyena") else f"{unwanted}|tensor_core"
         assert not [each for each in launches if re.match(unwanted, each.kernel)], name
-        assert name not in FUSED_CALLS or are_fused(launches), name
+        assert not name.startswith("fused") or are_fused(launches), name
 
 
 def test_a_b200_is_planned_as_hopper_and_a_card_with_less_room_is_not(planner):
@@ -92,14 +93,11 @@ def compiled_instantiations(kernel):
 @pytest.fixture
 def launches_in(monkeypatch):
     """A function that gives a case's launches on an H100. test_cases.py checks its results."""
-    for comparison in ("assert_close", "assert_same"):
-        monkeypatch.setattr(cases, comparison, lambda *_: None)
-    for comparison in ("assert_close", "assert_same", "assert_as_close"):
-        monkeypatch.setattr(fused_cases, comparison, lambda *_: None)
+    monkeypatch.setattr(oracle, "_assert_all", lambda *_: None)
 
     def run(kernel, case):
-        settings = CARDS["H100"] | (cases.LARGE_PLANS if case.stands_in_for_large else {})
-        return launches_of(kernel, "cpu", lambda kernel: case.check(kernel, "cpu"), **settings)
+        settings = CARDS["H100"] | (LARGE_PLANS if case.stands_in_for_large else {})
+        return launches_of(kernel, "cpu", case, **settings)
 
     return run
 
@@ -113,7 +111,7 @@ def test_the_case_table_gives_each_kernel_of_a_pool_an_out_unlike_x(planner, lau
 
 def test_other_activations_reach_all_the_general_kernels_and_no_other(planner, launches_in):
     launches = [each for case in GROUPS["other_activations"] for each in launches_in(planner, case)]
-    main = {each.kernel for each in launches if each.kernel.endswith(fused_cases.PASSES)}
+    main = {each.kernel for each in launches if each.kernel.endswith(PASSES)}
     passes = {f"{name}_{way}" for name in ("staged", "generic") for way in ("forward", "backward")}
     assert main == {"general_decode", "general_draft", *passes}
 
@@ -131,16 +129,15 @@ def test_the_case_table_reaches_every_instantiation(kernel, gpu, launches_in, mo
     assert not sorted(compiled - reached, key=str)
 
 
-WITH_STATES = {"initial": True, "final": "new"}
 FORCED = [
     ("channel_last", Conv((2, 8, 70), "cl")),
-    ("channel_last", Conv((2, 8, 70), "cf", ids="padded", **WITH_STATES)),
+    ("channel_last", Conv((2, 8, 70), "cf", ids="padded", **CARRIED)),
     ("channel_last", Update((3, 8, 2), slots=(2, -1, 0), ring=(1, 5, -2), spare_columns=3)),
-    ("channel_first", Conv((2, 8, 3), "cf", **WITH_STATES)),
+    ("channel_first", Conv((2, 8, 3), "cf", **CARRIED)),
     ("channel_first_wide", Conv((2, 8, 3), "cf", width=1)),
     ("staged", Conv((2, 8, 70), "cf")),
-    ("staged", Conv((1, 8, 20), "cf", lengths=(3, 0, 1, 12), **WITH_STATES)),
-    ("generic", Conv((2, 8, 70), "cl", **WITH_STATES)),
+    ("staged", Conv((1, 8, 20), "cf", lengths=(3, 0, 1, 12), **CARRIED)),
+    ("generic", Conv((2, 8, 70), "cl", **CARRIED)),
     ("generic", Prefill((1, 8, 20), lengths=(3, 0, 12), slots=(1, 2, 0), resumed=(1, 0, 0))),
     ("general_decode", Update((3, 8), "cf", spare_columns=1, state_layout="cf")),
     ("general_decode", Update((3, 8, 3), slots=(2, 0, 1), pad_slot_id=0, out="x")),
@@ -152,13 +149,12 @@ FORCED = [
 @pytest.mark.parametrize(("longest", "name"), [(128, "fast_draft"), (129, "general_draft")])
 def test_the_windows_bound_a_ragged_tree(kernel, gpu, longest, name):
     case = Draft((1, 4, longest + 70), lengths=(longest, 70), tree="deep", windows="cf")
-    launches = launches_of(kernel, gpu, lambda kernel: case.check(kernel, gpu))
-    assert [each.kernel for each in launches] == [name]
+    assert [each.kernel for each in launches_of(kernel, gpu, case)] == [name]
 
 
 @pytest.mark.parametrize(("name", "case"), FORCED, ids=str)
 def test_a_forced_kernel_runs_and_is_right(kernel, gpu, name, case):
-    launches = launches_of(kernel, gpu, lambda kernel: case.check(kernel, gpu), kernel=name)
+    launches = launches_of(kernel, gpu, case, kernel=name)
     passes = ["_forward", "_backward"] if isinstance(case, Conv) else ["_forward"]
     wanted = [name] if name.endswith(("decode", "draft")) else [name + suffix for suffix in passes]
     assert [each.kernel for each in launches if each.kernel.startswith(name)] == wanted
@@ -174,10 +170,9 @@ def test_another_cards_plans_are_right(kernel, gpu, card, sm_count):
 
 def test_an_option_that_a_kernel_does_not_declare_goes_elsewhere(kernel, gpu):
     case = Conv((2, 8, 70), "cl", dilation=2)
-    launches = launches_of(kernel, gpu, lambda kernel: case.check(kernel, gpu))
-    assert launches[0].kernel == "channel_last_forward"
+    assert launches_of(kernel, gpu, case)[0].kernel == "channel_last_forward"
     with pytest.raises(RuntimeError, match=r"channel_last_fast.*cannot serve"):
-        launches_of(kernel, gpu, lambda kernel: case.check(kernel, gpu), kernel="channel_last_fast")
+        launches_of(kernel, gpu, case, kernel="channel_last_fast")
 
 
 @pytest.mark.parametrize(
@@ -223,10 +218,8 @@ def test_a_grid_that_hip_would_cut_short_is_refused(planner):
     """HIP allows fewer than 2^32 threads, and this call takes one for each (batch, channel)."""
     x = torch.zeros(1, 1, dtype=torch.bfloat16).expand(1, 2**16)
     cu_seqlens = torch.zeros(2**16 + 1, dtype=torch.int32)
-    with (
-        planner.routes.forced("cpu", **CARDS["MI300X"]),
-        pytest.raises(RuntimeError, match="x is too large"),
-    ):
+    is_refused = pytest.raises(RuntimeError, match="x is too large")
+    with planner.routes.forced("cpu", **CARDS["MI300X"]), is_refused:
         planner.causal_conv1d_varlen_states(x, cu_seqlens, 1)
 
 

@@ -66,16 +66,6 @@ def decode(kernel, length=1, rows=2, with_options=False):
     kernel.causal_conv1d_update(x, pool, zeros(64, 4), zeros(64), "silu", indices, indices)
 
 
-def test_an_activation_without_code_does_not_compile(kernel, compiled):
-    backend = importlib.import_module("._backends.triton", kernel.__name__)
-    conv = kernel._core.calls.Conv(zeros(1, 8, 8), zeros(8, 2), None, None, None, None, 99, 1)
-    with pytest.raises(triton.CompilationError):
-        backend.forward(conv, torch.empty_like(conv.x))
-    with pytest.raises(triton.CompilationError):
-        call = kernel._core.calls.Backward(*conv[:8], [conv.x])
-        backend.backward(call, kernel._core.results.new_gradients(call))
-
-
 def scratch_bytes(compiled, folder):
     if "amdgcn" in compiled.asm:
         return int(re.search(r"private_segment_fixed_size:\s*(\d+)", compiled.asm["amdgcn"])[1])

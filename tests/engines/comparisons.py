@@ -9,7 +9,6 @@ from unittest import mock
 import pytest
 import torch
 
-from support import engine_oracle
 from support.engine_calls import assert_same_effects
 
 # The engines round each product of 16-bit numbers, and we don't.
@@ -69,7 +68,7 @@ def compare_with_original(kernel, module, call, device, dtype):
     original = getattr(sys.modules[module], call.function).__wrapped__
     ours, theirs = call.arguments(device, dtype), call.arguments(device, dtype)
     result, wanted = call.ours(kernel)(**ours), original(**theirs)
-    defined = ~engine_oracle.run(call, dtype)[0].isnan()
+    defined = ~call.expected(dtype)[0].isnan()
     tolerance = max(TOLERANCES[dtype], TOLERANCES[call.options.get("pool_dtype", dtype)])
     assert_same_effects((result, ours), (wanted, theirs), defined, tolerance)
 

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from kernels import use_kernel_mapping
+from model_inputs import LENGTHS, marks_for, tokens
 
 
 @pytest.fixture(autouse=True)
@@ -47,15 +48,11 @@ def pair(kernel, device):
 @pytest.fixture
 def ids(device):
     """A packed row."""
-    from model_runs import LENGTHS, tokens
-
     return tokens(device, sum(LENGTHS), rows=1)
 
 
 @pytest.fixture
 def marks(device):
-    from model_runs import LENGTHS, marks_for
-
     return marks_for(LENGTHS, device)
 
 

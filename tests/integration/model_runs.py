@@ -1,61 +1,26 @@
 """What the tests do with a transformers model. Each run returns its results by name."""
 
-import dataclasses
 from typing import NamedTuple
 
 import torch
-from kernels import Mode, kernelize, use_kernel_mapping
+from model_inputs import LENGTHS, NEW_TOKENS
 from transformers import DynamicCache
-
-NEW_TOKENS = 4
-LENGTHS = [5, 1, 2, 9]  # Of the samples in a packed row.
-
-
-@dataclasses.dataclass(frozen=True)
-class Repository:
-    layer: type
-
-    def load(self):
-        return self.layer
-
-
-def with_layers(model, device, **layers):
-    """Puts layers in place of transformers' functions or modules, as a hub kernel's would be."""
-    mapping = {name: {device: Repository(layer)} for name, layer in layers.items()}
-    with use_kernel_mapping(mapping, inherit_mapping=False):
-        return kernelize(model, mode=Mode.TRAINING)
-
-
-def tokens(device, length=11, rows=2):
-    generator = torch.Generator().manual_seed(length)
-    return torch.randint(3, 95, (rows, length), generator=generator).to(device)
 
 
 def train(model, ids, **options):
-    return logits_and_gradients(model, model.train()(ids, **{"use_cache": False} | options)[0])
+    return with_gradients(model, model.train()(ids, **{"use_cache": False} | options)[0])
 
 
-def logits_and_gradients(model, logits, **inputs):
+def with_gradients(model, logits, **inputs):
     leaves = {name: each for name, each in model.named_parameters() if each.requires_grad} | inputs
     values = torch.autograd.grad(logits.sin().sum(), [*leaves.values()], materialize_grads=True)
     return {"logits": logits, **dict(zip(leaves, values, strict=True))}
 
 
-def marks_for(lengths, device, rows=1):
-    """Every way to mark the samples of a packed batch."""
-    lengths = torch.tensor(lengths)
-    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
-    ids = torch.repeat_interleave(lengths)
-    positions = torch.arange(len(ids)) - offsets[ids]
-    marks = {"position_ids": positions.view(rows, -1), "seq_idx": ids.int().view(rows, -1)}
-    marks |= {"cu_seq_lens_q": offsets, "cu_seqlens": offsets}
-    return {name: mark.to(device) for name, mark in marks.items()}
-
-
 def one_at_a_time(model, ids, lengths=LENGTHS):
     samples = ids.reshape(1, -1).split(lengths, 1)
     logits = torch.cat([model(sample, use_cache=False).logits for sample in samples], 1)
-    return logits_and_gradients(model, logits.unflatten(1, ids.shape)[0])
+    return with_gradients(model, logits.unflatten(1, ids.shape)[0])
 
 
 def generate(model, ids, **options):
@@ -105,4 +70,4 @@ class Pair(NamedTuple):
     def assert_apart(self, logits, ids, lengths=LENGTHS):
         """`logits` and their gradients are those that the samples of `ids` get alone."""
         want = one_at_a_time(self.stock, ids, lengths)
-        assert_match(logits_and_gradients(self.model, logits), want)
+        assert_match(with_gradients(self.model, logits), want)

@@ -8,7 +8,8 @@ import pytest
 import torch
 import transformers
 from accelerate import hooks
-from model_runs import assert_match, generate, logits_and_gradients, tokens
+from model_inputs import tokens
+from model_runs import assert_match, generate, with_gradients
 from tiny_models import DIRECT, GROUPED, config_of, tiny_model
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
@@ -29,7 +30,7 @@ def depthwise(width=5, cls=nn.Conv1d, **options):
 def run(model, x, *others):
     leaves = {"x": x.detach().requires_grad_()} if x.is_floating_point() else {}
     out = model(leaves.get("x", x), *others)
-    return logits_and_gradients(model, out if torch.is_tensor(out) else out[0], **leaves)
+    return with_gradients(model, out if torch.is_tensor(out) else out[0], **leaves)
 
 
 @pytest.fixture

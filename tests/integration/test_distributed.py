@@ -52,9 +52,8 @@ def problem(width=4, layout="cl", rows=ROWS):
 
 def results_and_gradients(conv, leaves, **options):
     results = tree_leaves(conv(**leaves, **options, activation="silu", return_final_states=True))
-    return *results, *torch.autograd.grad(
-        results, [*leaves.values()], [r.detach() for r in results]
-    )
+    upstream = [result.detach() for result in results]
+    return *results, *torch.autograd.grad(results, [*leaves.values()], upstream)
 
 
 def assert_all_close(results, wanted):

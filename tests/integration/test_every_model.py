@@ -2,17 +2,8 @@
 
 import pytest
 import torch
-from model_runs import (
-    NEW_TOKENS,
-    assert_match,
-    generate,
-    logits_and_gradients,
-    marks_for,
-    one_at_a_time,
-    tokens,
-    train,
-    turns,
-)
+from model_inputs import NEW_TOKENS, marks_for, tokens
+from model_runs import assert_match, generate, one_at_a_time, train, turns, with_gradients
 from tiny_models import EVERY_MODEL, MULTIMODAL
 from torch.nn.functional import pad
 
@@ -84,7 +75,7 @@ def test_each_packed_sample_gets_what_it_gets_alone(name, pair, ids, marks):
     ways = ways_to_mark(marks, is_multimodal="qwen3_5" in name or "qwen4" in name)
     for index, (keywords, (before, after)) in enumerate(ways):
         logits = model.train(index % 2 == 0)(input_ids=pad(ids, (before, after)), **keywords).logits
-        assert_match(logits_and_gradients(model, logits[:, before:][:, : ids.shape[1]]), want)
+        assert_match(with_gradients(model, logits[:, before:][:, : ids.shape[1]]), want)
 
 
 @pytest.mark.parametrize("name", LANGUAGE_MODELS)

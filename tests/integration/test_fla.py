@@ -37,8 +37,7 @@ def test_forward_and_backward(layer, device, calls, packed):
     out, _ = layer(x.requires_grad_(), cu_seqlens=offsets.to(device) if packed else None)
     results = out, *torch.autograd.grad(out, [x, layer.weight, layer.bias], dout)
     assert calls == {"forward": 1, "backward": 1}
-    for got, want in zip(results, expected(layer, x, dout, seq_idx), strict=True):
-        assert_close(got, want)
+    assert_close(results, expected(layer, x, dout, seq_idx))
 
 
 def test_decode(layer, device, calls):
@@ -66,5 +65,4 @@ def test_backward_after_its_own_triton_forward(layer, device, calls):
     out, _ = layer(x.requires_grad_())
     gradients = torch.autograd.grad(out, [x, layer.weight, layer.bias], dout)
     assert calls == {"backward": 1}
-    for got, want in zip(gradients, expected(layer, x, dout)[1:], strict=True):
-        assert_close(got, want)
+    assert_close(gradients, expected(layer, x, dout)[1:])

@@ -44,8 +44,7 @@ def assert_same_function(fused, plain, *shapes):
     dout = torch.randn_like(got)
     assert_close(got, want)
     wanted = torch.autograd.grad(want, exact_leaves, exact(dout))
-    for pair in zip(torch.autograd.grad(got, leaves, dout), wanted, strict=True):
-        assert_close(*pair)
+    assert_close(torch.autograd.grad(got, leaves, dout), wanted)
 
 
 def test_mamba(load):

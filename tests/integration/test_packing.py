@@ -7,18 +7,9 @@ import kernels
 import pytest
 import torch
 import transformers
-from model_runs import (
-    LENGTHS,
-    assert_match,
-    generate,
-    logits_and_gradients,
-    marks_for,
-    one_at_a_time,
-    tokens,
-    train,
-    with_layers,
-)
-from tiny_models import IMAGE_TOKEN, new_model
+from model_inputs import LENGTHS, marks_for, tokens
+from model_runs import assert_match, generate, one_at_a_time, train, with_gradients
+from tiny_models import IMAGE_TOKEN, new_model, with_layers
 from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import pad
 
@@ -132,7 +123,7 @@ def test_samples_with_images(mark, pair, device):
         "four rows": {"position_ids": torch.cat([marks["position_ids"][None], rows])},
     }[mark]
     logits = model(**inputs(texts.view(1, -1), pixels.flatten(0, 1), grids), **keywords).logits
-    assert_match(logits_and_gradients(model, logits), logits_and_gradients(stock, alone))
+    assert_match(with_gradients(model, logits), with_gradients(stock, alone))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

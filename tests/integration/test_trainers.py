@@ -10,7 +10,7 @@ import tokenizers
 import torch
 import transformers
 import trl
-from model_runs import tokens
+from model_inputs import tokens
 from tiny_models import tiny_model
 
 pytestmark = pytest.mark.usefixtures("nothing_else_installed")

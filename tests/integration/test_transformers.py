@@ -8,18 +8,9 @@ import pytest
 import torch
 import transformers
 from kernels import LayerRepository, Mode, kernelize, use_kernel_mapping
-from model_runs import (
-    NEW_TOKENS,
-    Pair,
-    Repository,
-    assert_match,
-    generate,
-    marks_for,
-    one_at_a_time,
-    tokens,
-    train,
-)
-from tiny_models import tiny_model
+from model_inputs import NEW_TOKENS, marks_for, tokens
+from model_runs import Pair, assert_match, generate, one_at_a_time, train
+from tiny_models import Repository, tiny_model
 
 pytestmark = pytest.mark.usefixtures("nothing_else_installed")
 

@@ -6,6 +6,7 @@ import functools
 import inspect
 import pickle
 import sys
+from unittest import mock
 
 import accelerate
 import peft
@@ -13,20 +14,9 @@ import pytest
 import torch
 import transformers
 from kernels import Mode
-from model_runs import (
-    LENGTHS,
-    NEW_TOKENS,
-    Repository,
-    assert_match,
-    generate,
-    logits_and_gradients,
-    one_at_a_time,
-    tokens,
-    train,
-    turns,
-    with_layers,
-)
-from tiny_models import new_model, tiny_model
+from model_inputs import LENGTHS, NEW_TOKENS, tokens
+from model_runs import assert_match, generate, one_at_a_time, train, turns, with_gradients
+from tiny_models import Repository, new_model, tiny_model, with_layers
 
 pytestmark = pytest.mark.usefixtures("nothing_else_installed")
 
@@ -143,16 +133,11 @@ def test_a_copy_keeps_a_later_subclass(pair):
 
 @pytest.mark.parametrize("name", ["lfm2", "lfm2_moe", "lfm3"])
 def test_lfm_blocks_are_fused(name, pair, kernel, device, monkeypatch):
-    fusions = []
+    spy = mock.Mock(wraps=kernel)
     for function in ("causal_conv1d_fn", "causal_conv1d_update"):
-
-        def record(*arguments, fuse, call=getattr(kernel, function), **options):  # noqa: B008
-            fusions.append(fuse)
-            return call(*arguments, fuse=fuse, **options)
-
-        monkeypatch.setattr(kernel._functions, function, record)
+        monkeypatch.setattr(kernel._functions, function, getattr(spy, function))
     generate(pair(name)[1], tokens(device))
-    assert fusions == [kernel.Gated()] * NEW_TOKENS
+    assert [call.kwargs["fuse"] for call in spy.mock_calls] == [kernel.Gated()] * NEW_TOKENS
 
 
 @pytest.mark.parametrize("name", ["lfm2", "lfm3"])
@@ -184,7 +169,7 @@ def test_gradients_cross_turns(compiled, lengths, pair, device):
         if compiled and model is models.model:
             block = torch.compile(block, fullgraph=True, backend="aot_eager")
         out = torch.cat([block(part, cache=cache) for part in x.split(lengths, 1)], 1)
-        return logits_and_gradients(model, out)
+        return with_gradients(model, out)
 
     (models := pair("lfm2")).assert_same(run)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from kernels import Mode, kernelize, use_kernel_mapping
 
 
 def _search(pattern):
@@ -173,3 +174,18 @@ _built = functools.cache(new_model)
 
 def tiny_model(name, device, **settings):
     return copy.deepcopy(_built(name, **settings)).to(device)
+
+
+@dataclasses.dataclass(frozen=True)
+class Repository:
+    layer: type
+
+    def load(self):
+        return self.layer
+
+
+def with_layers(model, device, **layers):
+    """Puts layers in place of transformers' functions or modules, as a hub kernel's would be."""
+    mapping = {name: {device: Repository(layer)} for name, layer in layers.items()}
+    with use_kernel_mapping(mapping, inherit_mapping=False):
+        return kernelize(model, mode=Mode.TRAINING)

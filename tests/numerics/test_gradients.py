@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from support import oracle
-from support.calls import POOL_NAMES, flat_conv, leaves, valid_call
+from support.calls import POOL_NAMES, flat_conv, leaves
 from support.fusions import MODELS, SMALL, UNFUSED
-from support.memory import Memory
 from support.oracle import assert_close, assert_same, exact
 from support.table import MAIN_LAYOUTS
 
@@ -37,9 +36,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:causal_conv1d uses its slower")
 )
 @pytest.mark.no_launch
 def test_gradcheck_and_gradgradcheck(
-    kernel, target, way, fusion, activation, dilation, cut_by, indices
+    kernel, target, memory, way, fusion, activation, dilation, cut_by, indices
 ):
-    memory, channels = Memory(target.device), 2 if fusion == UNFUSED else 8
+    channels = 2 if fusion == UNFUSED else 8
     sequences = len(indices) - 1 if cut_by == "cu_seqlens" else 1
     inputs = leaves(memory, (1, channels, 6), torch.float64, "cl", 3, dilation, sequences, fusion)
     cuts = {cut_by: indices and memory.place(indices, torch.int64)}
@@ -51,7 +50,7 @@ def test_gradcheck_and_gradgradcheck(
     assert torch.autograd.gradgradcheck(conv, inputs, **options)
 
 
-def test_double_backward(kernel, target):
+def test_double_backward(kernel, memory):
     def penalty_gradients(conv, x, weight, bias, states):
         out, final = conv(x, weight, bias, None, states, activation="silu")
         first = torch.autograd.grad(
@@ -60,7 +59,7 @@ def test_double_backward(kernel, target):
         return torch.autograd.grad(sum(g.square().sum() for g in first), (x, weight, bias, states))
 
     conv = partial(kernel.causal_conv1d_fn, return_final_states=True)
-    inputs = leaves(Memory(target.device), (2, 8, 20), torch.float32)
+    inputs = leaves(memory, (2, 8, 20), torch.float32)
     wanted = penalty_gradients(oracle.conv, *(exact(each).requires_grad_() for each in inputs))
     assert_close(penalty_gradients(conv, *inputs), wanted)
 
@@ -71,8 +70,7 @@ def test_double_backward(kernel, target):
     ("width", "dilation", "ragged"),
     [(4, 1, False), (4, 1, True), (7, 1, False), (7, 2, False), (12, 1, False)],
 )
-def test_gradients_are_the_same_in_every_run(kernel, target, layout, width, dilation, ragged):
-    memory = Memory(target.device)
+def test_gradients_are_the_same_in_every_run(kernel, memory, layout, width, dilation, ragged):
     shape = (1, 32, 8192) if ragged else (8, 32, 1024)
     inputs = leaves(memory, shape, torch.float32, layout, width, dilation, sequences=8)
     cu_seqlens = memory.place(torch.arange(9) ** 2 * 127, torch.int32) if ragged else None
@@ -89,8 +87,7 @@ def test_gradients_are_the_same_in_every_run(kernel, target, layout, width, dila
 
 
 @each_model
-def test_results_may_be_changed_in_place(kernel, target, way, fusion, channels, width):
-    memory = Memory(target.device)
+def test_results_may_be_changed_in_place(kernel, memory, way, fusion, channels, width):
     inputs = leaves(memory, (2, channels, 20), torch.bfloat16, width=width, fusion=fusion)
 
     def gradients(double):
@@ -102,8 +99,8 @@ def test_results_may_be_changed_in_place(kernel, target, way, fusion, channels, 
 
 @pytest.mark.parametrize("way", ["op", "served"], indirect=True)
 @each_model
-def test_a_call_saves_only_its_inputs(kernel, target, way, fusion, channels, width):
-    memory, saved = Memory(target.device), []
+def test_a_call_saves_only_its_inputs(kernel, memory, way, fusion, channels, width):
+    saved = []
     inputs = leaves(memory, (1, channels, 6), torch.bfloat16, width=width, fusion=fusion)
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         flat_conv(kernel, fusion)(*inputs)
@@ -111,8 +108,8 @@ def test_a_call_saves_only_its_inputs(kernel, target, way, fusion, channels, wid
 
 
 @each_fusion
-def test_a_nan_in_an_unused_output_reaches_no_gradient(kernel, target, way, fusion):
-    x, weight, *others = leaves(Memory(target.device), (1, 8, 6), torch.bfloat16, fusion=fusion)
+def test_a_nan_in_an_unused_output_reaches_no_gradient(kernel, memory, way, fusion):
+    x, weight, *others = leaves(memory, (1, 8, 6), torch.bfloat16, fusion=fusion)
     x.detach()[..., 0] = torch.nan
     final = flat_conv(kernel, fusion)(x, weight, *others)[-1]
     dx, dweight = torch.autograd.grad(final.sum(), (x, weight))
@@ -123,8 +120,8 @@ def test_a_nan_in_an_unused_output_reaches_no_gradient(kernel, target, way, fusi
 
 @pytest.mark.parametrize("only", range(4), ids=["x", "weight", "bias", "initial_states"])
 @pytest.mark.parametrize("result", [0, 1], ids=["out", "final_states"])
-def test_one_input_and_one_result(kernel, target, result, only):
-    inputs = [each.detach() for each in leaves(Memory(target.device), (2, 8, 2), torch.float32)]
+def test_one_input_and_one_result(kernel, memory, result, only):
+    inputs = [each.detach() for each in leaves(memory, (2, 8, 2), torch.float32)]
     wanted = [exact(each) for each in inputs]
     leaf, exact_leaf = inputs[only].requires_grad_(), wanted[only].requires_grad_()
     got = kernel.causal_conv1d_fn(*inputs[:3], None, inputs[3], True, activation="silu")[result]
@@ -134,14 +131,14 @@ def test_one_input_and_one_result(kernel, target, result, only):
 
 @pytest.mark.parametrize("name", POOL_NAMES)
 @each_fusion
-def test_a_pool_stays_out_of_the_graph_and_its_version_advances(kernel, target, way, fusion, name):
+def test_a_pool_stays_out_of_the_graph_and_its_version_advances(valid, way, fusion, name):
     def run(learned, pad_slot_id):
-        function, arguments = valid_call(kernel, Memory(target.device), name, fusion=fusion)
-        states = [arguments[key] for key in ("conv_state", "windows") if key in arguments]
+        call = valid(name, fusion)
+        states = [call[key] for key in ("conv_state", "windows") if key in call]
         version = states[0]._version
         if learned:
-            arguments[learned].requires_grad_()
-        outs = fusion.outputs(function(**arguments, pad_slot_id=pad_slot_id))
+            call[learned].requires_grad_()
+        outs = fusion.outputs(call(pad_slot_id=pad_slot_id))
         assert states[0]._version > version
         assert not any(each.requires_grad for each in states)
         return *states, *outs
@@ -153,15 +150,13 @@ def test_a_pool_stays_out_of_the_graph_and_its_version_advances(kernel, target, 
             results[-1].sum().backward()
 
 
-def test_a_dout_of_zeros_that_has_no_memory(kernel, target):
-    memory = Memory(target.device)
+def test_a_dout_of_zeros_that_has_no_memory(kernel, memory):
     x, weight = memory.randn((2, 8, 9)).requires_grad_(), memory.randn((8, 4))
     kernel.causal_conv1d_fn(x, weight).sgn().sum().backward()  # which makes such a gradient
     assert not x.grad.any()
 
 
-def test_autograd_notices_that_final_states_out_was_written(kernel, target):
-    memory = Memory(target.device)
+def test_autograd_notices_that_final_states_out_was_written(kernel, memory):
     x, weight, states = (memory.randn(shape) for shape in ((1, 8, 5), (8, 4), (1, 8, 3)))
     kept = states * memory.randn((1, 8, 3)).requires_grad_()
     kernel.causal_conv1d_fn(x, weight, return_final_states=True, final_states_out=states)

@@ -6,10 +6,8 @@ The case table covers padding, unused slots and the gaps in a layout, all of whi
 import pytest
 import torch
 
-from support import oracle
-from support.cases import beside_the_oracle, for_oracle
-from support.fused_cases import on_fused_kernels
-from support.fusions import MODELS
+from support.cases import assert_does, beside_the_oracle, on_the_oracle
+from support.fusions import MODELS, on_fused_kernels
 from support.memory import Memory
 from support.oracle import assert_close, assert_same
 from support.table import MAIN_LAYOUTS
@@ -36,8 +34,7 @@ def spoiled(memory, shape, layout, channels, times):
 @pytest.mark.parametrize("cut_by", ["rows", "seq_idx", "cu_seqlens"])
 @each_layout
 @each_filter
-def test_forward_and_backward(kernel, target, layout, width, dilation, cut_by, activation):
-    memory = Memory(target.device)
+def test_forward_and_backward(kernel, memory, layout, width, dilation, cut_by, activation):
     rows, sequences = (1, len(OFFSETS) - 1) if cut_by == "cu_seqlens" else (2, 2)
     # Sequences that are long on average have kernels of their own.
     length = LENGTH * (sequences if cut_by == "cu_seqlens" and dilation == 2 else 1)
@@ -78,8 +75,8 @@ def test_a_wide_filter(kernel, native, layout, width):
 @pytest.mark.parametrize("ring", [False, True])
 @each_layout
 @each_filter
-def test_update(kernel, target, layout, width, dilation, ring, tokens, token_layout):
-    memory, columns = Memory(target.device), (width - 1) * dilation + 1
+def test_update(kernel, memory, layout, width, dilation, ring, tokens, token_layout):
+    columns = (width - 1) * dilation + 1
     arguments = {
         "x": spoiled(memory, (2, CHANNELS, tokens), token_layout, (0, 1), (0, -1)),
         "conv_state": spoiled(memory, (2, CHANNELS, columns), layout, range(2, 14), range(12)),
@@ -87,16 +84,15 @@ def test_update(kernel, target, layout, width, dilation, ring, tokens, token_lay
         "cache_seqlens": memory.place([1, 6], torch.int32) if ring else None,
         "dilation": dilation,
     }
-    want, want_pool = oracle.update(**for_oracle(arguments))
-    assert_close(kernel.causal_conv1d_update(**arguments), want, "out")
-    assert_same(arguments["conv_state"], want_pool, "conv_state")
+    wanted = on_the_oracle("update", arguments)
+    assert_does(wanted, kernel.causal_conv1d_update(**arguments), arguments)
 
 
 @pytest.mark.parametrize("name", ["weight", "bias"])
 @each_layout
 @each_filter
-def test_a_filter_spoils_its_own_channel_only(kernel, target, layout, width, dilation, name):
-    memory, shape = Memory(target.device), (2, CHANNELS, LENGTH)
+def test_a_filter_spoils_its_own_channel_only(kernel, memory, layout, width, dilation, name):
+    shape = 2, CHANNELS, LENGTH
     arguments = {
         "x": memory.randn(shape, layout=layout),
         "weight": memory.randn((CHANNELS, width)),

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from support import oracle
 from support.cases import Conv, Update
-from support.memory import Memory, Strides
+from support.memory import Strides
 from support.oracle import assert_close, assert_same, exact
 from support.table import MAIN_LAYOUTS, TILES
 
@@ -64,15 +64,6 @@ def test_the_final_state_follows_the_last_real_token(kernel, target, ids, state)
         assert gradient.tolist() == [[[value in state for value in inputs.flatten().tolist()]]]
 
 
-def test_an_activation_without_a_formula_fails(kernel):
-    x, formulas = torch.ones(1, 1, 3), kernel._backends.formulas
-    conv = kernel._core.calls.Conv(x, torch.ones(1, 2), None, None, None, None, 99, 1)
-    with pytest.raises(KeyError, match="99"):
-        formulas.conv(conv, with_final=False)
-    with pytest.raises(KeyError, match="99"):
-        formulas.gradients(conv, x, None, with_dinitial=False)
-
-
 @pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 @pytest.mark.parametrize("tile", TILES)
 def test_every_length_near_a_tile_edge(kernel, native, tile, layout):
@@ -81,8 +72,7 @@ def test_every_length_near_a_tile_edge(kernel, native, tile, layout):
 
 
 @pytest.mark.parametrize("layout", MAIN_LAYOUTS)
-def test_products_are_not_rounded_early(kernel, target, layout):
-    memory = Memory(target.device)
+def test_products_are_not_rounded_early(kernel, memory, layout):
     x = memory.place([[[1 + 2**-7, 1 + 2**-6]] * 8], torch.bfloat16, layout)
     weight = memory.place([[1 + 2**-7, -1]] * 8, torch.bfloat16)
     assert (kernel.causal_conv1d_fn(x, weight)[..., 1] == 2**-14).all()
@@ -90,8 +80,7 @@ def test_products_are_not_rounded_early(kernel, target, layout):
 
 
 @pytest.mark.parametrize("layout", MAIN_LAYOUTS)
-def test_silu_is_accurate_and_finite_over_its_range(kernel, target, layout):
-    memory = Memory(target.device)
+def test_silu_is_accurate_and_finite_over_its_range(kernel, memory, layout):
     for limit in (0.01, 1, 20, 200, 1e30):
         values = torch.linspace(-limit, limit, 512).view(1, 8, 64)
         x = memory.place(values, torch.float32, layout).requires_grad_()
@@ -104,8 +93,7 @@ def test_silu_is_accurate_and_finite_over_its_range(kernel, target, layout):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_results_round_to_the_nearest_even(kernel, target, dtype):
-    memory = Memory(target.device)
+def test_results_round_to_the_nearest_even(kernel, memory, dtype):
     x = memory.place(torch.arange(-256, 256).view(1, 8, 64) / 4, dtype, "cl")
     weight = memory.place([[1, 1 + 2**-7]] * 8, dtype)
     want, _ = oracle.conv(exact(x), exact(weight))  # exact in float32 too

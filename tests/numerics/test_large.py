@@ -1,19 +1,18 @@
 """Model sizes, offsets past 32 bits, and more rows or channels than one axis of a grid holds."""
 
+import dataclasses
 import mmap
-from functools import partial
 
 import pytest
 import torch
 from filelock import FileLock
 
 from support import oracle
-from support.cases import Conv, Update, beside_the_oracle, for_oracle
-from support.fused_cases import assert_replaces, on_fused_kernels, replaced
-from support.fusions import REAL_MODELS, Split
+from support.cases import Conv, Prefill, Update, assert_does, beside_the_oracle, on_the_oracle
+from support.fusions import REAL_MODELS, Split, are_fused, replaced
 from support.memory import Memory
-from support.oracle import assert_as_close, assert_close, assert_same, exact
-from support.table import MAIN_LAYOUTS
+from support.oracle import assert_close, assert_same, exact
+from support.table import CARRIED, MAIN_LAYOUTS, like_its_model
 
 MANY = 70_000
 
@@ -76,15 +75,13 @@ def check_channels(kernel, x, channels, dx=None):
     ],
     ids=["cf-rows", "cl-rows", "channels", "times"],
 )
-def test_strides_past_32_bits(kernel, target, alone, shape, strides):
-    memory = Memory(target.device)
+def test_strides_past_32_bits(kernel, memory, alone, shape, strides):
     x, dx = spread_out(memory, shape, strides), spread_out(memory, shape, strides)
     check_channels(kernel, x, slice(None), dx)
 
 
 @pytest.mark.parametrize("strides", [(2**32, 160, 1), (160, 2**29, 1)], ids=["rows", "channels"])
-def test_a_long_history_with_strides_past_32_bits(kernel, target, alone, strides):
-    memory = Memory(target.device)
+def test_a_long_history_with_strides_past_32_bits(kernel, memory, alone, strides):
     x, weight = spread_out(memory, (2, 9, 160), strides), memory.randn((9, 7))
     arguments = {"x": x, "weight": weight, "activation": "silu", "dilation": 2}
     assert_close(*beside_the_oracle(kernel.causal_conv1d_fn, arguments, [x.detach()]))
@@ -104,8 +101,7 @@ def test_a_later_parts_gradient_with_strides_past_32_bits(kernel, native, alone,
 
 
 @pytest.mark.large
-def test_many_tokens_at_a_wide_pitch(kernel, target, alone):
-    memory = Memory(target.device)
+def test_many_tokens_at_a_wide_pitch(kernel, memory, alone):
     x = spread_out(memory, (1, 8, 116_600), (0, 1, 36_864))
     check_channels(kernel, x, slice(None))
     cu_seqlens = memory.place([0, 5, 116_600], torch.int32)
@@ -114,8 +110,7 @@ def test_many_tokens_at_a_wide_pitch(kernel, target, alone):
 
 
 @pytest.mark.parametrize("function", ["update", "prefill"])
-def test_a_slot_past_32_bits(kernel, target, alone, function):
-    memory = Memory(target.device)
+def test_a_slot_past_32_bits(kernel, memory, alone, function):
     arguments = {
         "x": memory.randn((1, 8, 1)),
         "conv_state": spread_out(memory, (4097, 8, 3), (2**20, 3, 1)),
@@ -124,9 +119,8 @@ def test_a_slot_past_32_bits(kernel, target, alone, function):
     }
     if function == "prefill":
         arguments["cu_seqlens"] = memory.place([0, 1], torch.int32)
-    want_out, want_pool = getattr(oracle, function)(**for_oracle(arguments))
-    assert_close(getattr(kernel, f"causal_conv1d_{function}")(**arguments), want_out)
-    assert_same(arguments["conv_state"], want_pool)
+    wanted = on_the_oracle(function, arguments)
+    assert_does(wanted, getattr(kernel, f"causal_conv1d_{function}")(**arguments), arguments)
 
 
 @pytest.mark.gpu
@@ -142,11 +136,8 @@ def test_an_output_past_32_bits(kernel, alone, layout):
     check_channels(kernel, x, [0, channels - 1])
 
 
-@pytest.mark.gpu
 @pytest.mark.large
-def test_a_launch_plan_whose_threads_would_count_past_32_bits(kernel, alone):
-    if kernel.backend_for("cuda") not in ("cuda", "rocm"):
-        pytest.skip("this build has no native library for cuda")
+def test_a_launch_plan_whose_threads_would_count_past_32_bits(kernel, gpu, alone):
     need_gpu_memory(4)
     # With a thread for each row and phase, the count would wrap to almost nothing.
     dilation = 9
@@ -160,156 +151,92 @@ def test_a_launch_plan_whose_threads_would_count_past_32_bits(kernel, alone):
     assert dweight.tolist() == [pytest.approx([0] * 7 + [rows], rel=2e-5)]
 
 
+class LargeConv(Conv):
+    """The oracle takes a few of its channels."""
+
+    def _check(self, kernel, memory):
+        arguments, padding, state_shape = self._arguments(memory)
+        upstream = [self._dout(memory, self.shape, padding, None)]
+        upstream += [self._states(memory, state_shape)] if self.final else []
+        count = self.shape[1]
+        some = [each % count for each in (0, 1, 127, 128, count // 2 + 2, count // 2 + 3, -1)]
+        assert_close(*beside_the_oracle(kernel.causal_conv1d_fn, arguments, upstream, some))
+
+
+IDS, OFFSETS = {"ids": "packed"}, {"lengths": (1, 699, 0, 3, 1345, 13_946)}
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 @pytest.mark.parametrize(
-    ("dtype", "width", "dilation", "offset", "cut_by"),
+    ("dtype", "width", "dilation", "alignment", "cuts"),
     [
-        (torch.bfloat16, 4, 1, 0, "rows"),
-        (torch.bfloat16, 4, 1, 2, "seq_idx"),
-        (torch.bfloat16, 7, 1, 0, "cu_seqlens"),
-        (torch.bfloat16, 3, 1, 2, "rows"),
-        (torch.bfloat16, 7, 1, 0, "rows"),
-        (torch.bfloat16, 7, 2, 0, "rows"),
-        (torch.bfloat16, 8, 40, 1, "cu_seqlens"),
-        (torch.float16, 4, 3, 0, "rows"),
-        (torch.float16, 4, 3, 0, "seq_idx"),
-        (torch.float16, 3, 1, 1, "cu_seqlens"),
-        (torch.float32, 4, 1, 0, "rows"),
-        (torch.float32, 4, 1, 0, "cu_seqlens"),
-        (torch.float32, 8, 1, 0, "seq_idx"),
-        (torch.float32, 16, 1, 0, "rows"),
+        (torch.bfloat16, 4, 1, "slice", {}),
+        (torch.bfloat16, 4, 1, "by2", IDS),
+        (torch.bfloat16, 7, 1, "slice", OFFSETS),
+        (torch.bfloat16, 3, 1, "by2", {}),
+        (torch.bfloat16, 7, 1, "slice", {}),
+        (torch.bfloat16, 7, 2, "slice", {}),
+        (torch.bfloat16, 8, 40, "offset", OFFSETS),
+        *((torch.float16, 4, 3, "slice", cuts) for cuts in ({}, IDS)),
+        (torch.float16, 3, 1, "offset", OFFSETS),
+        *((torch.float32, 4, 1, "slice", cuts) for cuts in ({}, OFFSETS)),
+        (torch.float32, 8, 1, "slice", IDS),
+        (torch.float32, 16, 1, "slice", {}),
     ],
     ids=str,
 )
-def test_model_sizes(kernel, native, layout, dtype, width, dilation, offset, cut_by):
+def test_model_sizes(kernel, native, layout, dtype, width, dilation, alignment, cuts):
     """A launch plan gives each thread a long stretch only when the input fills the device."""
-    memory, generator = Memory(native.device), torch.Generator(native.device).manual_seed(0)
-    rows, length = (1, 16_003) if cut_by == "cu_seqlens" else (4, 4_001)
     channels = 72 if native.device == "cpu" else 4_104
-    some = [0, 1, channels // 2 + 2, channels // 2 + 3, channels - 1]
+    shape = (1, channels, 16_003) if cuts is OFFSETS else (4, channels, 4_001)
+    own = {"state_layout": layout, "bias": False, **cuts, **CARRIED}
+    layout = "cf" if (layout, alignment) == ("cf", "slice") else f"{layout}_{alignment}"
+    LargeConv(shape, layout, dtype, width, dilation, **own).check(kernel, native.device)
 
-    def randn(*shape):
-        return torch.randn(shape, generator=generator, dtype=dtype, device=native.device)
 
-    def like_x():
-        if layout == "cl":
-            return randn(rows, length, channels + 8)[..., offset : offset + channels].mT
-        return randn(rows, channels, length + 3 * offset)[..., offset : offset + length]
-
-    offsets = torch.tensor([0, 1, 700, 700, 703, 2_048, length - 9])
-    ids = torch.bucketize(torch.arange(length), offsets, right=True).expand(rows, -1)
-    arguments = {"activation": "silu", "dilation": dilation}
-    if cut_by != "rows":
-        arguments[cut_by] = memory.place(ids if cut_by == "seq_idx" else offsets, torch.int32)
-    states = randn(6 if cut_by == "cu_seqlens" else rows, channels, (width - 1) * dilation)
-    if layout == "cl":
-        states = states.mT.contiguous().mT
-    arguments |= {"x": like_x(), "weight": randn(channels, width), "initial_states": states}
-    upstream = like_x(), torch.empty_like(states).copy_(randn(*states.shape))
-    assert_close(*beside_the_oracle(kernel.causal_conv1d_fn, arguments, upstream, some))
+WAVES = [
+    *(LargeConv((8, channels, 2051)) for channels in (4104, 4100)),
+    LargeConv((4, 8192, 2051), **IDS),
+    LargeConv((1, 8192, 8203), lengths=(333,) * 24, index_dtype=torch.int64),
+    LargeConv((1, 4104, 1501), lengths=(333,) * 4, index_dtype=torch.int64),
+    *(
+        LargeConv((515, 4104, length), layout, state_layout=layout, initial=initial)
+        for length, layout in [(1, "cl"), (6, "cl"), (13, "cl"), (2, "cf"), (25, "cf")]
+        for initial in (False, True)
+    ),
+]
 
 
 @pytest.mark.gpu
 @pytest.mark.large
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize(
-    ("shape", "layout", "option"),
-    [
-        ((8, 4104, 2051), "cl", None),
-        ((8, 4100, 2051), "cl", None),
-        ((4, 8192, 2051), "cl", "seq_idx"),
-        ((1, 8192, 8203), "cl", "cu_seqlens"),
-        ((1, 4104, 1501), "cl", "cu_seqlens"),
-        *(
-            ((515, 4104, length), layout, option)
-            for length, layout in [(1, "cl"), (6, "cl"), (13, "cl"), (2, "cf"), (25, "cf")]
-            for option in (None, "initial_states")
-        ),
-    ],
-    ids=str,
-)
-def test_many_waves_of_blocks(kernel, shape, layout, option, dtype):
+@pytest.mark.parametrize("case", WAVES, ids=str)
+def test_many_waves_of_blocks(kernel, case, dtype):
     """The blocks of such a plan take unequal shares, or several turns."""
-    generator = torch.Generator("cuda").manual_seed(0)
-    rows, channels, length = shape
-    some = [0, 127, 128, channels // 2 + 3, channels - 1]
-
-    def randn(*shape):
-        values = torch.randn(shape, generator=generator, dtype=dtype, device="cuda")
-        return values.mT.contiguous().mT if layout == "cl" and len(shape) == 3 else values
-
-    arguments = {"x": randn(*shape), "weight": randn(channels, 4), "activation": "silu"}
-    if option == "initial_states":
-        arguments[option] = randn(rows, channels, 3)
-    if option == "seq_idx":
-        arguments[option] = (torch.arange(length, device="cuda") // 333).int().repeat(rows, 1)
-    if option == "cu_seqlens":
-        arguments[option] = torch.arange(0, length, 333, device="cuda")
-    assert_close(*beside_the_oracle(kernel.causal_conv1d_fn, arguments, [randn(*shape)], some))
+    dataclasses.replace(case, dtype=dtype, bias=False).check(kernel, "cuda")
 
 
-@pytest.mark.gpu
+def fused_cases():
+    lengths, slots = (1, 699, 0, 3, 320, 1019), (5, 0, 7, 2, -1, 3)
+    for fusion, channels, width in REAL_MODELS.values():
+        own, shape = like_its_model(fusion, width), (1, channels, 2051)
+        yield Conv((2, *shape[1:]), **own)
+        for cuts in (IDS, {"lengths": lengths}):
+            yield Conv(shape, **cuts, **own)
+        for layout in MAIN_LAYOUTS:
+            pool = {"state_layout": layout, "slots": slots, "index_dtype": torch.int64, **own}
+            yield Prefill(shape, lengths=lengths, resumed=(1, 1, 0, 0, 1, 1), **pool)
+            yield Update((6, channels), "cf", **pool)
+
+
 @pytest.mark.large
-@pytest.mark.parametrize(("fusion", "channels", "width"), REAL_MODELS.values(), ids=REAL_MODELS)
-class TestFusionsAtModelSizes:
-    """Each is compared with the code that it replaces."""
-
-    LENGTH, OFFSETS = 2051, (0, 1, 700, 700, 703, 1023, 2042)
-
-    @pytest.fixture
-    def randn(self, native):
-        if native.device == "cpu":
-            pytest.skip("only a GPU has fused kernels")
-        generator = torch.Generator(native.device).manual_seed(0)
-        return partial(torch.randn, generator=generator, dtype=torch.bfloat16, device=native.device)
-
-    @pytest.mark.parametrize("cut_by", ["batch", "seq_idx", "cu_seqlens"])
-    def test_training(self, kernel, native, randn, fusion, channels, width, cut_by):
-        batch = 2 if cut_by == "batch" else 1
-        x, weight = randn(batch, self.LENGTH, fusion.streams * channels).mT, randn(channels, width)
-        leaves = [tensor.requires_grad_() for tensor in (x, weight / 2, randn(channels))]
-        offsets, tokens = torch.tensor(self.OFFSETS), torch.arange(self.LENGTH)
-        ids = torch.bucketize(tokens, offsets, right=True)[None]
-        options = {"activation": fusion.activation}
-        if cut_by != "batch":
-            options[cut_by] = (ids if cut_by == "seq_idx" else offsets).to(x.device, torch.int32)
-
-        with on_fused_kernels(kernel, native):
-            result = kernel.causal_conv1d_fn(*leaves, **options, fuse=fusion.of(kernel))
-            outs = fusion.outputs(result)
-            douts = [randn(out.mT.shape).mT for out in outs]
-            gradients = torch.autograd.grad(outs, leaves, douts)
-
-        def written_out(dtype):
-            x, weight, bias = copies = [each.detach().to(dtype).requires_grad_() for each in leaves]
-            outs = replaced(fusion, kernel.causal_conv1d_fn, x, weight=weight, bias=bias, **options)
-            return outs, torch.autograd.grad(outs, copies, [dout.to(dtype) for dout in douts])
-
-        (wanted, peers), (_, ideals) = written_out(x.dtype), written_out(torch.float32)
-        assert_replaces(fusion, outs, wanted, x)
-        for got, peer, ideal in zip(gradients, peers, ideals, strict=True):
-            assert_as_close(got, peer, ideal)
-
-    @pytest.mark.parametrize("pool_layout", MAIN_LAYOUTS)
-    def test_prefill_and_decode(self, kernel, native, randn, fusion, channels, width, pool_layout):
-        x = randn(1, self.LENGTH, fusion.streams * channels).mT
-        pool = randn(8, width - 1, channels).mT
-        pool = pool.contiguous() if pool_layout == "cf" else pool
-        want_pool, indices = pool.clone(), partial(torch.tensor, device=x.device)
-        options = {"weight": randn(channels, width), "activation": fusion.activation}
-        options["conv_state_indices"] = indices([5, 0, 7, 2, -1, 3])
-        prefill = partial(
-            kernel.causal_conv1d_prefill,
-            cu_seqlens=indices(self.OFFSETS),
-            has_initial_state=indices([1, 1, 0, 0, 1, 1]),
-        )
-        for function, tokens in ((prefill, x), (kernel.causal_conv1d_update, x[0].T[:6])):
-            with on_fused_kernels(kernel, native):
-                result = function(tokens, pool, **options, fuse=fusion.of(kernel))
-            wanted = replaced(fusion, function, tokens, conv_state=want_pool, **options)
-            assert_replaces(fusion, fusion.outputs(result), wanted, tokens)
-            assert_same(pool, want_pool)
+@pytest.mark.parametrize("case", list(fused_cases()), ids=str)
+def test_fusions_at_model_sizes(kernel, gpu, case):
+    with kernel.routes.record(gpu) as launches:
+        case.check(kernel, gpu)
+    passes = 2 if isinstance(case, Conv) else 1  # The other launches are the replaced code's.
+    assert sum(are_fused([launch]) for launch in launches) == passes
 
 
 @pytest.mark.large
@@ -353,13 +280,12 @@ def test_a_long_sum_of_positive_terms(kernel, width):
 @pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 @pytest.mark.parametrize("shape", [(1, 65_536, 4), (MANY, 2, 2)], ids=["channels", "rows"])
 def test_many_channels_or_rows(kernel, target, not_interpreted, shape, layout):
-    Conv(shape, layout, initial=True, final="new").check(kernel, target.device)
+    Conv(shape, layout, **CARRIED).check(kernel, target.device)
 
 
 @pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 @pytest.mark.parametrize("tokens", [2, 13])
-def test_many_sequences(kernel, target, not_interpreted, layout, tokens):
-    memory = Memory(target.device)
+def test_many_sequences(kernel, memory, not_interpreted, layout, tokens):
     x, states = memory.randn((1, 2, tokens * MANY), layout=layout), memory.randn((MANY, 2, 3))
     weight = memory.randn((2, 4))
     cu_seqlens = memory.place(torch.arange(MANY + 1) * tokens, torch.int32)

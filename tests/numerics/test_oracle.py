@@ -1,8 +1,7 @@
-"""The oracle against values worked out on paper and against torch's own convolution."""
+"""The oracle against values worked out on paper, beyond those of the manual's examples."""
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from support import oracle
 from support.memory import Memory, poisoned_allocations
@@ -14,30 +13,11 @@ def row(*values):
     return torch.tensor([[values]], dtype=torch.float32)
 
 
-@pytest.mark.parametrize(("width", "dilation"), [(1, 1), (4, 1), (4, 3), (9, 2)])
-def test_equals_a_padded_depthwise_convolution(width, dilation):
-    values = Memory("cpu").values
-    x, weight, bias = values(2, 3, 20).double(), values(3, width).double(), values(3).double()
-    padded = F.pad(x, ((width - 1) * dilation, 0))
-    out, final = oracle.conv(x, weight, bias, activation="silu", dilation=dilation)
-    want = F.silu(F.conv1d(padded, weight[:, None], bias, dilation=dilation, groups=3))
-    torch.testing.assert_close(out, want)
-    assert torch.equal(final, padded[..., 20:])
-
-
 def test_sequence_ids():
     seq_idx = torch.tensor([[7, 7, 0, 7, -1, 7]])
     out, final = oracle.conv(row(3, 4, 5, 6, 7, 8), DIGITS, None, seq_idx, row(1, 2))
     assert torch.equal(out, row(123, 234, 5, 406, 0, 608))
     assert torch.equal(final, row(0, 8))
-
-
-def test_offsets():
-    initial = torch.cat([row(1, 2), row(3, 4), row(5, 6)])
-    offsets = torch.tensor([0, 1, 1, 3])
-    out, final = oracle.conv(row(7, 8, 9, 1), DIGITS, initial_states=initial, cu_seqlens=offsets)
-    assert torch.equal(out, row(127, 568, 689, 0))
-    assert torch.equal(final, torch.cat([row(2, 7), row(3, 4), row(8, 9)]))
 
 
 @pytest.mark.parametrize(
@@ -84,16 +64,6 @@ def test_a_tree_of_drafts():
     assert torch.equal(pool, row(5, 6, 7, 9))
     windows = tree["windows"][0, :, 0].tolist()
     assert windows == [[2, 3, 4], [3, 4, 5], [3, 4, 6], [4, 5, 7], [0, 0, 0]]
-
-
-def test_a_dilated_chain_of_drafts_is_a_prefill():
-    values = Memory("cpu").values
-    tensors = [values(*shape).double() for shape in ((1, 3, 12), (3, 3, 4), (3, 3), (3,))]
-    options = {"cu_seqlens": torch.tensor([0, 2, 5, 11]), "dilation": 2, "pad_slot_id": 1}
-    drafted, prefilled = (f(*tensors, "silu", **options) for f in (oracle.draft, oracle.prefill))
-    torch.testing.assert_close(drafted, prefilled)
-    assert not drafted[0][..., 2:5].any()
-    assert torch.equal(drafted[1][1], tensors[1][1])
 
 
 @pytest.mark.parametrize("got", [1.0001, torch.nan, torch.inf])

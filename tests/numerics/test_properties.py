@@ -1,148 +1,92 @@
 """Drawn calls. Right ones match the oracle; wrong ones fail clearly and keep to their memory."""
 
-from itertools import product
+import dataclasses
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
 
 from support import oracle
-from support.calls import ERRORS, LENGTH, NAMES, SLOTS, valid_call
-from support.cases import Conv, Prefill, Update, VarlenStates, for_oracle
-from support.fused_cases import FusedConv, FusedPrefill, FusedUpdate, assert_replaces, replaced
-from support.fusions import MODELS, Residual
+from support.calls import NAMES, SLOTS, valid_call
+from support.cases import VarlenStates, for_oracle
+from support.fusions import MODELS, Residual, assert_replaces, replaced
 from support.memory import LAYOUTS, Memory, Strides
 from support.oracle import assert_close, assert_same
-from support.table import (
-    ACTIVATIONS,
-    DTYPES,
-    FUSIONS,
-    IDS,
-    INDEX_DTYPES,
-    MAIN_LAYOUTS,
-    Draw,
-    like_its_model,
-)
+from support.table import ACTIVATIONS, DTYPES, FUSIONS, IDS, INDEX_DTYPES, MAIN_LAYOUTS, Draw
 
 # `--hypothesis-profile thorough` explores further.
 quick = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
 
 MARGINS = st.sampled_from([0, 64])  # With none, a memory checker sees reads as well.
-WRITABLE = st.sampled_from(["cf", "cl"]) | st.sampled_from(list(LAYOUTS))
-READABLE = WRITABLE | st.builds(Strides, *[st.integers(0, 40)] * 4)
-CHANNELS = st.sampled_from([4, 8, 16, 136]) | st.integers(0, 20)
-LENGTHS = st.lists(st.integers(0, 6) | st.integers(0, 70), max_size=6).map(tuple)
 
 
-def maybe(strategy):
-    return st.none() | strategy
+class Shrinkable(Draw):
+    """Takes its choices from Hypothesis, which can then simplify a case that fails."""
+
+    def __init__(self, data):
+        super().__init__(data.draw(st.integers(0, 2**32)))
+        self.choice = lambda values: data.draw(st.sampled_from(values))
 
 
-def tuples(strategy, size):
-    return st.tuples(*[strategy] * size)
+def up_to(most, least=0):
+    return list(range(least, most + 1))
 
 
-@st.composite
-def cases(draw):
-    kind = draw(st.sampled_from([Conv, Conv, Update, Prefill, VarlenStates]))
-    rows, channels, length = draw(st.tuples(st.integers(0, 3), CHANNELS, st.integers(0, 300)))
-    options = {
-        "layout": READABLE,
-        "dtype": st.sampled_from(DTYPES),
-        "width": st.integers(1, 8) | st.integers(1, 40),
-        "dilation": st.just(1) | st.integers(1, 9),
-        "activation": st.sampled_from(ACTIVATIONS),
-        "bias": st.booleans(),
-        **{f"{name}_dtype": maybe(st.sampled_from(DTYPES)) for name in ("weight", "bias", "state")},
-        "index_dtype": st.sampled_from(INDEX_DTYPES),
-        "state_layout": WRITABLE,
-        "side_layout": WRITABLE,
-    }
-    sequences = rows
-    if kind in (Prefill, VarlenStates) or (kind is Conv and draw(st.booleans())):
-        lengths = draw(LENGTHS)
-        rows, sequences, length = 1, len(lengths), sum(lengths) + draw(st.integers(0, 9))
-        options["lengths"] = st.just(lengths)
-    shape = rows, channels, length
-    if kind is Conv:
-        options["initial"], options["dout_layout"] = st.booleans(), maybe(READABLE)
-        options["final"] = maybe(st.sampled_from(["new", "given", "aliased"]))
-        ids = draw(st.one_of(st.none(), st.none(), st.sampled_from(IDS)))
-        options["ids"] = st.just(ids)
-        if ids and "lengths" in options:  # Both kinds of boundaries are legal only without states.
-            options |= {"initial": st.just(False), "final": st.none()}
-    if kind in (Update, Prefill):
-        slots = st.permutations(range(-2, sequences + 1)).map(lambda all_: tuple(all_[:sequences]))
-        options["slots"], options["spare_columns"] = maybe(slots), st.integers(0, 9)
-        options["pad_slot_id"] = maybe(st.integers(-1, sequences))
-        options["out"] = maybe(WRITABLE)
-    if kind is Update and draw(st.booleans()):
-        options |= {"layout": WRITABLE, "out": st.sampled_from([None, "x"])}
-    if kind is Update:
-        shape = draw(st.sampled_from([shape[:2], (rows, channels, length % 21), shape]))
-        options["ring"] = maybe(tuples(st.integers(-50, 50), rows))
-    if kind is Prefill:
-        options["resumed"] = maybe(tuples(st.integers(0, 1), sequences))
-    if kind is VarlenStates:
-        shape, options["state_len"] = (length, channels), st.integers(0, 12)
-    return draw(st.builds(kind, st.just(shape), **options))
+WRITABLE = [MAIN_LAYOUTS, list(LAYOUTS)]
+FILTERS = {"width": [up_to(8, 1), up_to(40, 1)], "dilation": [1, up_to(9, 1)]}
+DRAFT_FILTERS = {"width": [up_to(8, 1), up_to(12, 1)], "dilation": [1, up_to(3, 1)]}
+OPTIONS = {"activation": ACTIVATIONS, "state_layout": WRITABLE, "side_layout": WRITABLE}
+OPTIONS |= {f"{name}_dtype": [None, DTYPES] for name in ("weight", "bias", "state")}
 
 
-@quick
-@given(case=cases(), margin=MARGINS)
-def test_any_valid_call_matches_the_oracle(kernel, target, case, margin):
-    case.check(kernel, target.device, margin)
+def any_case(draw):
+    shape = rows, channels, length = draw.pick((up_to(3), [[4, 8, 16, 136], up_to(20)], up_to(300)))
+    lengths = draw.pick(([up_to(6), up_to(70)],) * draw.choice(up_to(6)))
+    ragged = lengths, draw.choice(up_to(9))
+    readable = [WRITABLE, Strides(*draw.pick((up_to(40),) * 4))]
+    layout, kind = draw.pick((readable, ["conv", "ragged", "update", "prefill", "draft", "states"]))
+    conv = OPTIONS | FILTERS | {"dout_layout": [None, readable]}
+    outs = [None, WRITABLE, *["x"] * (layout in LAYOUTS and kind != "prefill")]
+    pool = OPTIONS | FILTERS | {"spare_columns": up_to(9), "pad_slot_id": [None, up_to(6, -1)]}
+    if kind == "conv":
+        return draw.conv(shape, layout, **conv)
+    if kind == "ragged":  # Both kinds of boundaries are legal only without states.
+        both = {"ids": IDS, "initial": False, "final": None}
+        return draw.ragged(channels, ragged, layout, **conv, **draw.choice([{}, {}, both]))
+    if kind == "update":
+        shapes = [shape[:2], (rows, channels, length % 21), shape]
+        return draw.update(shapes, layout, out=outs, **pool)
+    if kind == "prefill":
+        return draw.prefill(channels, ragged, layout, out=outs, **pool)
+    if kind == "draft":
+        own = {"window_dtype": [None, DTYPES], "out": outs, **DRAFT_FILTERS}
+        return draw.draft(channels, up_to(12, 1), layout, **OPTIONS, **own)
+    own = {"index_dtype": INDEX_DTYPES, "lengths": lengths, "state_len": up_to(12)}
+    return draw.case(VarlenStates, (sum(lengths) + ragged[1], channels), layout, DTYPES, **own)
 
 
-@st.composite
-def fused_cases(draw):
-    """A drawn case with a fusion. Half of them are moved to where the fused kernels serve."""
-    case = draw(cases().filter(lambda case: not isinstance(case, VarlenStates)))
-    fusion = draw(st.sampled_from([each for kind in FUSIONS.values() for each in kind]))
+def with_a_fusion(draw, case):
+    """Half of them are moved to where the fused kernels serve."""
+    fusion = draw.pick(list(FUSIONS.values()))
     channels = sum(getattr(fusion, "sizes", ())) or max(case.shape[1], 8)
-    shape = case.shape[0], channels, *case.shape[2:]
-    options = {"fusion": fusion, "shape": shape}
+    changes = {"fusion": fusion, "shape": (case.shape[0], channels, *case.shape[2:])}
     if getattr(case, "out", None) == "x" and fusion != Residual():
-        options["out"] = "cl"
-    if draw(st.booleans()):
-        options |= {"layout": "cl" if len(shape) == 3 else "cf", "width": 4, "dilation": 1}
-        options |= {"dtype": draw(st.sampled_from(DTYPES[:2])), "activation": fusion.activation}
-    kind = {Conv: FusedConv, Update: FusedUpdate, Prefill: FusedPrefill}[type(case)]
-    return kind(**vars(case) | options)
+        changes["out"] = "cl"
+    if draw.choice([False, True]):
+        changes |= {"layout": "cl" if len(case.shape) == 3 else "cf", "width": 4, "dilation": 1}
+        changes |= {"dtype": draw.choice(DTYPES[:2]), "activation": fusion.activation}
+    return dataclasses.replace(case, **changes)
 
 
-@settings(quick, max_examples=quick.max_examples // 2)
-@given(case=fused_cases(), margin=MARGINS)
-def test_any_fused_call_matches_the_code_that_it_replaces(kernel, target, case, margin):
-    case.check(kernel, target.device, margin)
-
-
-@st.composite
-def draft_cases(draw):
-    """The table's generator keeps the slots, counts and windows consistent."""
-    options = {
-        "width": st.integers(1, 8) | st.integers(1, 12),
-        "dilation": st.just(1) | st.integers(1, 3),
-        **{f"{name}_dtype": maybe(st.sampled_from(DTYPES)) for name in ("weight", "bias")},
-        "state_layout": WRITABLE,
-        "side_layout": WRITABLE,
-        "out": maybe(WRITABLE),
-    }
-    if draw(st.booleans()):
-        options |= {f"{name}_dtype": st.sampled_from(DTYPES) for name in ("state", "window")}
-    options = draw(st.fixed_dictionaries(options))
-    layout = draw(READABLE)
-    if layout in LAYOUTS and draw(st.booleans()):
-        options["out"] = "x"
-    generator = Draw(draw(st.integers(0, 2**32)))
-    return generator.draft(draw(CHANNELS), draw(st.integers(1, 12)), layout, **options)
-
-
-@settings(quick, max_examples=quick.max_examples // 2)
-@given(case=draft_cases(), margin=MARGINS)
-def test_any_valid_draft_matches_the_oracle(kernel, target, case, margin):
+@settings(quick, max_examples=2 * quick.max_examples)
+@given(data=st.data(), margin=MARGINS, is_fused=st.sampled_from([False, False, False, True]))
+def test_any_valid_call_is_right(kernel, target, data, margin, is_fused):
+    case = any_case(draw := Shrinkable(data))
+    if is_fused and not isinstance(case, VarlenStates):
+        case = with_a_fusion(draw, case)
+    note(case)
     case.check(kernel, target.device, margin)
 
 
@@ -164,18 +108,13 @@ MISMATCHES = {
 @quick
 @given(name=st.sampled_from(NAMES), training=st.booleans(), data=st.data())
 def test_any_wrong_argument_is_named_and_nothing_is_written(kernel, target, name, training, data):
-    memory = Memory(target.device, margin=64)
-    function, arguments = valid_call(kernel, memory, name)
-    tensors = [key for key, value in arguments.items() if isinstance(value, torch.Tensor)]
-    argument = data.draw(st.sampled_from(tensors))
+    call = valid_call(kernel, Memory(target.device, margin=64), name)
+    argument = data.draw(st.sampled_from(list(call.tensors)))
     spoilers = SPOILERS if argument == "x" else SPOILERS | MISMATCHES
     free = {"longer"} if argument == "cu_seqlens" else set()
-    spoil = spoilers[data.draw(st.sampled_from(sorted(set(spoilers) - free)))]
-    wrong = spoil(arguments[argument])
-    arguments.get("bias", arguments["x"]).requires_grad_(training)
-    with pytest.raises(ERRORS, match=rf"\b{argument}\b"):
-        function(**arguments | {argument: wrong})
-    memory.assert_unchanged()
+    wrong = spoilers[data.draw(st.sampled_from(sorted(set(spoilers) - free)))](call[argument])
+    call.get("bias", call["x"]).requires_grad_(training)
+    call.refuses(rf"\b{argument}\b", **{argument: wrong})
 
 
 def hostile_values(dtype, length):
@@ -188,19 +127,20 @@ def unfused_call(kernel, memory, draw):
     name = draw(st.sampled_from(["fn", "ragged", "update", "prefill", "varlen_states"]))
     layout, dilation = draw(st.sampled_from(MAIN_LAYOUTS)), draw(st.sampled_from([1, 1, 2, 4]))
     # Long sequences have kernels of their own.
-    length = draw(st.sampled_from([LENGTH, 300])) if name in ("ragged", "prefill") else LENGTH
-    return name, length, None, *valid_call(kernel, memory, name, layout, dilation, length)
+    length = draw(st.sampled_from([12, 300])) if name in ("ragged", "prefill") else 12
+    call = valid_call(kernel, memory, name, dilation=dilation, length=length, layout=layout)
+    return name, length, None, call
 
 
 def fused_call(kernel, memory, draw):
     name = draw(st.sampled_from(["fn", "ragged", "update", "prefill"]))
-    fusion, channels, width = draw(st.sampled_from(MODELS))
-    length = draw(st.sampled_from({"fn": [LENGTH, 16], "update": [1, 3]}.get(name, [LENGTH, 45])))
-    function, arguments = valid_call(kernel, memory, name, "cl", 1, length, fusion, channels, width)
+    model = draw(st.sampled_from(MODELS))
+    length = draw(st.sampled_from({"fn": [12, 16], "update": [1, 3]}.get(name, [12, 45])))
+    call = valid_call(kernel, memory, name, *model, length=length)
     if draw(st.booleans()):  # These keep a call off the fast backward and the fast decode.
         for key in ("initial_states", "return_final_states", "cache_seqlens"):
-            arguments.pop(key, None)
-    return name, length, fusion, function, arguments
+            call.pop(key, None)
+    return name, length, model[0], call
 
 
 @quick
@@ -208,31 +148,27 @@ def fused_call(kernel, memory, draw):
 @given(dtype=st.sampled_from(INDEX_DTYPES), margin=MARGINS, data=st.data())
 def test_no_index_value_leads_outside_a_tensor(kernel, target, make_call, dtype, margin, data):
     memory = Memory(target.device, margin=margin)
-    name, length, fusion, function, arguments = make_call(kernel, memory, data.draw)
-    arguments.pop("final_states_out", None)
-    indices = [key for key, value in arguments.items() if getattr(value, "dtype", 0) == torch.int32]
+    name, length, fusion, call = make_call(kernel, memory, data.draw)
+    call.pop("final_states_out", None)
+    indices = [key for key, value in call.tensors.items() if value.dtype == torch.int32]
     for key in data.draw(st.sets(st.sampled_from(indices), min_size=1).map(sorted)):
-        values = data.draw(tuples(hostile_values(dtype, length), arguments[key].numel()), label=key)
-        arguments[key] = memory.place(torch.tensor(values).view(arguments[key].shape), dtype)
+        values = [data.draw(hostile_values(dtype, length)) for _ in range(call[key].numel())]
+        call[key] = memory.place(torch.tensor(values).view(call[key].shape), dtype)
 
-    offsets, slots = (
-        arguments[key].tolist() if key in arguments else [0]
-        for key in ("cu_seqlens", "conv_state_indices")
-    )
+    keys = "cu_seqlens", "conv_state_indices"
+    offsets, slots = (call[key].tolist() if key in call else [0] for key in keys)
     bad_offsets = offsets != sorted(offsets) or offsets[0] != 0 or offsets[-1] > length
     culprits = ["cu_seqlens"] * bad_offsets + ["conv_state_indices"] * (max(slots) >= SLOTS)
     if culprits and target.checks_index_values:
-        with pytest.raises(ERRORS, match="|".join(culprits)):
-            function(**arguments)
-        memory.assert_unchanged()
+        call.refuses("|".join(culprits))
         return
 
-    pool, wanted = arguments.get("conv_state"), for_oracle(arguments)
+    pool, wanted = call.get("conv_state"), for_oracle(call)
     wanted.pop("return_final_states", None)
     pool_copy = {} if pool is None else {"conv_state": pool.clone()}
     trained = ("x", "weight", "initial_states") if name in ("fn", "ragged") else ()
-    leaves = [arguments[key].requires_grad_() for key in trained if key in arguments]
-    results = tree_leaves(function(**arguments))
+    leaves = [call[key].requires_grad_() for key in trained if key in call]
+    results = tree_leaves(call())
     if leaves:
         torch.autograd.grad(results, leaves, [torch.ones_like(result) for result in results])
     memory.assert_unchanged(but=pool)
@@ -243,9 +179,9 @@ def test_no_index_value_leads_outside_a_tensor(kernel, target, make_call, dtype,
     if name == "varlen_states":
         assert_same(results[0], oracle.varlen_states(**wanted))
     elif fusion:
-        wanted = replaced(fusion, function, **arguments | pool_copy | {"fuse": None})
+        wanted = replaced(fusion, call.function, **call | pool_copy | {"fuse": None})
         count = len(fusion.normalised)
-        assert_replaces(fusion, results[:count], wanted[:count], arguments["x"])
+        assert_replaces(fusion, results[:count], wanted[:count], call["x"])
         states = results[count:] if pool is None else [pool]
         assert_same(states, [*wanted[count:], *pool_copy.values()])
     else:
@@ -254,37 +190,14 @@ def test_no_index_value_leads_outside_a_tensor(kernel, target, make_call, dtype,
         assert_same(results[1] if pool is None else pool, want_states)
 
 
-def prefills_with_slots_past_the_pool():
-    """One such sequence covers a whole tile, and another is shorter than the history."""
-    sequences = {"lengths": (15, 37, 2, 0, 9), "slots": (1, 3, 4, 3, 0), "pool": 3}
-    for width, layout in product((2, 4, 7), MAIN_LAYOUTS):
-        yield Prefill((1, 8, 64), width=width, state_layout=layout, **sequences)
-    for (fusion, channels, width), dilation in product(MODELS, (1, 2)):
-        options = like_its_model(fusion, width) | sequences
-        yield FusedPrefill((1, channels, 64), dilation=dilation, **options)
-
-
-@pytest.mark.parametrize("case", list(prefills_with_slots_past_the_pool()), ids=str)
-def test_a_slot_past_the_pool_gives_nan_and_spares_the_others(kernel, target, case):
-    if target.checks_index_values:
-        with pytest.raises(ERRORS, match="conv_state_indices"):
-            case.check(kernel, target.device)
-    else:
-        case.check(kernel, target.device)
-
-
 @pytest.mark.parametrize("offsets", [(0, 5, 300), (290, 7, 2**31 - 1), (-9, 400, 20)], ids=str)
-def test_a_long_prefill_with_a_slot_past_the_pool(kernel, target, offsets):
-    memory = Memory(target.device)
-    function, arguments = valid_call(kernel, memory, "prefill", "cf", dilation=4, length=300)
-    arguments["cu_seqlens"] = memory.place(offsets, torch.int32)
-    arguments["conv_state_indices"] = memory.place([-1, SLOTS], torch.int32)
+def test_a_long_prefill_with_a_slot_past_the_pool(target, valid, offsets):
+    call = valid("prefill", dilation=4, length=300, layout="cf")
+    call["cu_seqlens"] = call.memory.place(offsets, torch.int32)
+    call["conv_state_indices"] = call.memory.place([-1, SLOTS], torch.int32)
     if target.checks_index_values:
-        with pytest.raises(ERRORS, match=r"cu_seqlens|conv_state_indices"):
-            function(**arguments)
-    else:
-        out = function(**arguments)
-        if offsets[0] == 0:
-            assert (out[..., :5] == 0).all()
-            assert out[..., 5:].isnan().all()
-    memory.assert_unchanged()
+        call.refuses("cu_seqlens|conv_state_indices")
+        return
+    out = call()
+    assert offsets[0] or ((out[..., :5] == 0).all() and out[..., 5:].isnan().all())
+    call.memory.assert_unchanged()

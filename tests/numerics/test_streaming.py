@@ -6,8 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from support.fused_cases import on_fused_kernels
-from support.fusions import MODELS, UNFUSED
+from support.fusions import MODELS, UNFUSED, on_fused_kernels
 from support.memory import Memory
 from support.oracle import assert_close, assert_same
 from support.table import MAIN_LAYOUTS
@@ -95,12 +94,7 @@ def test_outputs(kernel, target, layout, width, dilation, dtype):
 def test_paired_channels_get_the_bits_of_single_ones(kernel, gpu, width):
     """CDNA, Blackwell and the emulator take two channels an instruction where `x` is aligned."""
     memory = Memory(gpu)
-    values, dout, weight = (
-        memory.values(2, 8, 80),
-        memory.values(2, 8, 80),
-        memory.randn((8, width)),
-    )
-    results = []
+    (values, dout), weight, results = memory.values(2, 2, 8, 80), memory.randn((8, width)), []
     for layout in ("cl", "cl_odd"):
         x = memory.place(values, torch.float32, layout).requires_grad_()
         out = kernel.causal_conv1d_fn(x, weight, activation="silu")

@@ -4,9 +4,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from support.calls import valid_call
 from support.fusions import MODELS
-from support.memory import Memory
+from support.graphs import compiled
 from support.oracle import assert_same
 
 LENGTH = 48
@@ -34,27 +33,27 @@ each_form = pytest.mark.parametrize("form", FORMS)
 
 
 @pytest.fixture
-def memory(kernel, target, monkeypatch):
-    """Lets wrong offsets reach the formulas on the CPU too."""
+def call_on(kernel, target, valid, monkeypatch):
+    """A function that returns a call with given offsets. They reach the CPU's formulas too."""
     if target.checks_index_values and target.backend == "native":
         pytest.skip("the CPU's kernels raise")
     monkeypatch.setattr(kernel._core.checks, "_has_readable_values", lambda indices: False)
-    return Memory(target.device)
 
+    def call_on(name, form, offsets, slots=None):
+        call = valid(name.replace("draft", "prefill"), length=LENGTH, **FORMS[form])
+        call["cu_seqlens"] = call.memory.place(offsets, torch.int64)
+        for key in ("initial_states", "final_states_out", "has_initial_state"):
+            call.pop(key, None)
+        if "conv_state" in call:
+            _, channels, columns = call["conv_state"].shape
+            call["conv_state"] = call.memory.randn((len(offsets), channels, columns - 1))
+            indices = None if slots is None else call.memory.place(slots, torch.int32)
+            call["conv_state_indices"] = indices
+        if name == "draft":
+            call.function = kernel.causal_conv1d_draft
+        return call
 
-def call_on(kernel, memory, name, form, offsets, slots=None):
-    like = "prefill" if name == "draft" else name
-    function, arguments = valid_call(kernel, memory, like, length=LENGTH, **FORMS[form])
-    arguments["cu_seqlens"] = memory.place(offsets, torch.int64)
-    for key in ("initial_states", "final_states_out", "has_initial_state", "conv_state_indices"):
-        arguments.pop(key, None)
-    if "conv_state" in arguments:
-        channels, width = arguments["weight"].shape
-        shape = len(offsets), channels, (width - 1) * arguments["dilation"]
-        arguments["conv_state"] = memory.randn(shape)
-    if slots is not None:
-        arguments["conv_state_indices"] = memory.place(slots, torch.int32)
-    return kernel.causal_conv1d_draft if name == "draft" else function, arguments
+    return call_on
 
 
 def is_all_nan(results):
@@ -63,39 +62,36 @@ def is_all_nan(results):
 
 @each_form
 @pytest.mark.parametrize("with_final", [False, True], ids=["stateless", "final"])
-def test_a_convolution_is_nan(kernel, memory, form, with_final):
+def test_a_convolution_is_nan(call_on, form, with_final):
     for name, offsets in WRONG.items():
-        function, arguments = call_on(kernel, memory, "ragged", form, offsets)
-        assert is_all_nan(function(**arguments | {"return_final_states": with_final})), name
+        assert is_all_nan(call_on("ragged", form, offsets)(return_final_states=with_final)), name
 
 
 @pytest.mark.parametrize("form", ["fast", str(MODELS[0][0])])
-def test_a_compiled_convolution_is_nan(kernel, memory, form):
+def test_a_compiled_convolution_is_nan(call_on, form):
     torch.compiler.reset()
-    function, arguments = call_on(kernel, memory, "ragged", form, WRONG["decrease"])
-    assert is_all_nan(torch.compile(function, fullgraph=True, backend="aot_eager")(**arguments))
+    call = call_on("ragged", form, WRONG["decrease"])
+    assert is_all_nan(compiled(call.function)(**call))
 
 
 @pytest.mark.parametrize("requires_grad", [False, True])
-def test_varlen_states_are_nan(kernel, memory, requires_grad):
+def test_varlen_states_are_nan(call_on, requires_grad):
     for name, offsets in WRONG.items():
-        function, arguments = call_on(kernel, memory, "varlen_states", "fast", offsets)
-        arguments["x"].requires_grad_(requires_grad)
-        assert is_all_nan(function(**arguments)), name
+        call = call_on("varlen_states", "fast", offsets)
+        assert is_all_nan(call(x=call["x"].requires_grad_(requires_grad))), name
 
 
 @each_form
 @pytest.mark.parametrize("with_slots", [False, True], ids=["own", "slots"])
-def test_a_prefill_is_nan_and_spares_its_pool(kernel, memory, form, with_slots):
+def test_a_prefill_is_nan_and_spares_its_pool(call_on, form, with_slots):
     for name, offsets in WRONG.items():
-        slots = list(range(len(offsets) - 1)) if with_slots else None
-        function, arguments = call_on(kernel, memory, "prefill", form, offsets, slots)
-        assert is_all_nan(function(**arguments)), name
-    memory.assert_unchanged()
+        call = call_on("prefill", form, offsets, range(len(offsets) - 1) if with_slots else None)
+        assert is_all_nan(call()), name
+        call.memory.assert_unchanged()
 
 
 @each_form
-def test_a_draft_is_nan_where_its_offsets_are_wrong(kernel, memory, form):
+def test_a_draft_is_nan_where_its_offsets_are_wrong(call_on, form):
     for offsets, slots, columns in [
         (WRONG["no leading 0"], None, slice(0, 30)),
         (WRONG["no sequence"], None, slice(0, LENGTH)),
@@ -108,21 +104,15 @@ def test_a_draft_is_nan_where_its_offsets_are_wrong(kernel, memory, form):
         ([3, 5, 9], [-1, 2], slice(0, 5)),
         ([0, 2, 9, 4, 6], [0, -1, 1, 2], slice(2, 4)),
     ]:
-        function, arguments = call_on(kernel, memory, "draft", form, offsets, slots)
-        outs = tree_leaves(function(**arguments))
+        outs = tree_leaves(call_on("draft", form, offsets, slots)())
         assert is_all_nan([out[..., columns] for out in outs]), offsets
 
 
 @each_form
 @pytest.mark.parametrize("name", ["prefill", "draft"])
-def test_stale_offsets_in_the_padding_change_nothing(kernel, memory, name, form):
+def test_stale_offsets_in_the_padding_change_nothing(call_on, name, form):
     live = [0, 2, 9, 30]
     for stale in ([0] * 9, [-1] * 5, [40, 5, 20, 99, 1], [7, 2**32 + 3] * 150):
-        slots = [1, -1, 0] + [-1] * len(stale)
-        function, arguments = call_on(kernel, memory, name, form, live + stale, slots)
-        right = {
-            "cu_seqlens": memory.place(live + live[-1:] * len(stale), torch.int64),
-            "conv_state": arguments["conv_state"].clone(),
-        }
-        assert_same(function(**arguments), function(**arguments | right))
-        assert_same(arguments["conv_state"], right["conv_state"])
+        slots, empty = [1, -1, 0] + [-1] * len(stale), live[-1:] * len(stale)
+        call, right = (call_on(name, form, live + rest, slots) for rest in (stale, empty))
+        assert_same((call(), call["conv_state"]), (right(), right["conv_state"]))

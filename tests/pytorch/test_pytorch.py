@@ -6,20 +6,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.utils.checkpoint import (
-    CheckpointPolicy,
-    checkpoint,
-    create_selective_checkpoint_contexts,
-)
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from support import oracle
-from support.calls import POOL_NAMES, flat_conv, leaves
+from support.calls import POOL_NAMES, flat_conv
 from support.cases import Conv, Prefill, Update, VarlenStates, beside_the_oracle
 from support.draft_cases import Draft, LinkedDraft
-from support.fused_cases import Fused, FusedConv, FusedDraft, FusedPrefill, FusedUpdate, replaced
-from support.fusions import MODELS, SMALL, UNFUSED
+from support.fusions import MODELS, SMALL, UNFUSED, replaced
 from support.graphs import compiled
-from support.memory import Memory
+from support.memory import Memory, twin
 from support.oracle import assert_close, assert_same, exact
 from support.table import like_its_model
 
@@ -31,9 +28,9 @@ CONVS = [
     Conv((2, 8, 20), "cf_slice"),
     Conv((2, 8, 20), "cl_slice", initial=True, final="new", ids="padded"),
     Conv((1, 8, 20), "cl", dilation=2, initial=True, final="new", lengths=(9, 0, 7)),
-    FusedConv((2, 16, 20), "cl_slice", initial=True, final="new", ids="padded", **GATED),
-    FusedConv((2, 16, 20), bias=False, **RESIDUAL),
-    FusedConv((1, 384, 20), lengths=(9, 0, 7), dout_layout="cf", **SPLIT),
+    Conv((2, 16, 20), "cl_slice", initial=True, final="new", ids="padded", **GATED),
+    Conv((2, 16, 20), bias=False, **RESIDUAL),
+    Conv((1, 384, 20), lengths=(9, 0, 7), dout_layout="cf", **SPLIT),
 ]
 TREE = {"tree": "random", "windows": "cf", "window_rows": (1, 2, 0)}
 POOL_CASES = [
@@ -41,15 +38,15 @@ POOL_CASES = [
     Prefill((1, 8, 20), lengths=(9, 2, 7), slots=(2, 3, 0), resumed=(1, 0, 1)),
     VarlenStates((20, 8), "cf", lengths=(9, 2, 9)),
     Draft((1, 8, 9), lengths=(4, 0, 3), spare_columns=3, rejected=(1, 0, 3), **TREE),
-    FusedUpdate((3, 16), "cf", slots=(2, -1, 0), **GATED),
-    FusedPrefill((1, 384, 20), lengths=(9, 2, 7), slots=(2, 3, 0), resumed=(1, 0, 1), **SPLIT),
-    FusedDraft((2, 16, 3), spare_columns=2, rejected=(2, 0), tree="star", windows="cl", **GATED),
+    Update((3, 16), "cf", slots=(2, -1, 0), **GATED),
+    Prefill((1, 384, 20), lengths=(9, 2, 7), slots=(2, 3, 0), resumed=(1, 0, 1), **SPLIT),
+    Draft((2, 16, 3), spare_columns=2, rejected=(2, 0), tree="star", windows="cl", **GATED),
 ]
 # A compiler replaces each write with a new tensor, and must then write back all and only these.
 WRITING_CASES = [
     Update((3, 8), "cf_slice", slots=(2, 0, 1), pad_slot_id=0, out="x"),
     Prefill((1, 8, 20), lengths=(9, 2, 7), pad_slot_id=1, out="cf"),
-    FusedUpdate((3, 384, 1), pad_slot_id=1, out="cl", **SPLIT),
+    Update((3, 384, 1), pad_slot_id=1, out="cl", **SPLIT),
     Draft((3, 8, 4), slots=(2, -1, 0), windows="sliding_cf", spare_steps=1),
 ]
 
@@ -64,7 +61,7 @@ def check_wrapped(kernel, device, case, wrap):
     def call(function, *arguments, fuse=None, **options):
         if fuse is not None:
             function = wrap(functools.partial(function, fuse=fuse))
-        elif not isinstance(case, Fused):
+        elif not case.is_fused:
             function = wrap(function)
         return function(*arguments, **options)
 
@@ -72,62 +69,41 @@ def check_wrapped(kernel, device, case, wrap):
     case.check(SimpleNamespace(**vars(kernel) | functions), device)
 
 
-def opcheck(kernel, name, arguments, fusion=UNFUSED):
-    """Gives the op its activation and dilation, or takes the fused op and gives it `fusion` too."""
-    fuse = fusion.of(kernel)
-    op = getattr(kernel._ops.ops, f"conv_fused{name}" if fuse else f"conv{name}").default
-    options = int(fusion.activation == "silu"), 1, *(fuse._arguments() if fuse else ())
-    torch.library.opcheck(op, (*arguments, *options))
+class FirstCalls(TorchDispatchMode):
+    """Keeps a copy of the arguments of each of the package's ops, with no NaN in it."""
 
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
 
-@pytest.mark.parametrize("name", ["", "_backward", "_update", "_prefill"])
-@pytest.mark.parametrize(
-    ("fusion", "channels", "width", "dtype", "layout"),
-    [
-        *((UNFUSED, 8, 4, torch.float32, layout) for layout in ("cf_slice", "cl_slice")),
-        *((*model, torch.bfloat16, "cl") for model in MODELS),
-    ],
-    ids=str,
-)
-def test_opcheck(kernel, device, name, fusion, channels, width, dtype, layout):
-    memory = Memory(device)
-    tensors = leaves(memory, (1, channels, 12), dtype, layout, width, sequences=2, fusion=fusion)
-    x, weight, bias, states = [each.detach() for each in tensors] if name else tensors
-    offsets = memory.place([0, 5, 11], torch.int32)
-    inputs = x, weight, bias, None, offsets, states
-    sizes = getattr(fusion, "sizes", [channels])
-    douts = [memory.randn((1, size, 12), dtype, layout) for size in sizes]
-    dout = douts[0] if fusion == UNFUSED else douts
-    arguments = {
-        "": (*inputs, dtype),
-        "_backward": (*inputs, dout, torch.ones_like(states), True),
-        "_update": (x, states, weight, bias, offsets[1:2], None),
-        "_prefill": (x, states, weight, bias, offsets, None, None),
-    }
-    opcheck(kernel, name, arguments[name], fusion)
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        def copy(tensor):
+            copied = twin(tensor.detach(), torch.nan_to_num)
+            return copied.requires_grad_(tensor.requires_grad and "backward" not in op.name())
 
-
-@pytest.mark.parametrize("layout", ["cf_slice", "cl_slice"])
-def test_opcheck_of_varlen_states(kernel, device, layout):
-    memory = Memory(device)
-    x, offsets = memory.randn((1, 8, 12), layout=layout), memory.place([0, 5, 12], torch.int32)
-    torch.library.opcheck(kernel._ops.ops.conv_varlen_states.default, (x[0].T, offsets, 3))
+        if "causal_conv1d" in op.namespace:
+            self.calls.setdefault(op, tree_map_only(torch.Tensor, copy, args))
+        return op(*args, **kwargs or {})
 
 
 @each(
     [
+        *(dataclasses.replace(case, dtype=torch.float32) for case in CONVS[:3]),
+        *CONVS[3:],
+        *POOL_CASES,
+        *WRITING_CASES,
+        Prefill((1, 16, 12), lengths=(5, 6), **RESIDUAL),
         Draft((1, 8, 6), lengths=(3, 2), spare_columns=2, accepted=(1, 3)),
         LinkedDraft((2, 8, 3), tree="star", windows="cl"),
-        FusedDraft((2, 384, 3), tree="star", windows="cf", **SPLIT),
     ]
 )
-def test_opcheck_of_a_draft(kernel, device, case):
-    arguments = case.arguments(Memory(device))
-    arguments["counts"] = arguments.get("num_accepted")
-    for name in ("x", "conv_state"):
-        arguments[name].nan_to_num_()
-    tensors = [arguments.get(name) for name in kernel._core.calls.Draft._fields[:13]]
-    opcheck(kernel, "_draft", tensors, getattr(case, "fusion", UNFUSED))
+def test_opcheck(kernel, device, case):
+    with FirstCalls() as mode:
+        case.check(kernel, device)
+    calls = [call for call in mode.calls.items() if ("fused" in call[0].name()) == case.is_fused]
+    assert len(calls) == (2 if isinstance(case, Conv) else 1)
+    for op, arguments in calls:
+        torch.library.opcheck(op, arguments)
 
 
 @each(
@@ -136,8 +112,8 @@ def test_opcheck_of_a_draft(kernel, device, case):
         *POOL_CASES,
         *WRITING_CASES,
         Conv((2, 8, 20), final="aliased"),
-        FusedConv((2, 16, 20), final="aliased", **GATED),
-        FusedConv((2, 384, 20), "cf", **SPLIT),
+        Conv((2, 16, 20), final="aliased", **GATED),
+        Conv((2, 384, 20), "cf", **SPLIT),
     ]
 )
 def test_compile(kernel, device, case):
@@ -191,7 +167,7 @@ def test_export(kernel, device, case, strict):
         def call(*arguments, **options):
             program = torch.export.export(Module(), (arguments, options), strict=strict)
             assert kernel._ops.add_op_namespace_prefix("").rstrip(":") in str(program)
-            if isinstance(case, Fused):
+            if case.is_fused:
                 assert ("conv_fused" in str(program)) == (options["x"].stride(1) == 1)
             if not isinstance(case, Conv):  # which drops gradients, and must not drop a mutation
                 program = program.run_decompositions()
@@ -216,12 +192,13 @@ def test_checkpointing(kernel, device, case, saves_the_op):
     options = {"use_reentrant": False}
     if saves_the_op is not None:
         options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, policy)
-    check_wrapped(kernel, device, case, lambda f: functools.partial(checkpoint, f, **options))
+    checkpoint = functools.partial(torch.utils.checkpoint.checkpoint, **options)
+    check_wrapped(kernel, device, case, lambda function: functools.partial(checkpoint, function))
     assert any(seen) == (saves_the_op is not None)
 
 
 @pytest.mark.filterwarnings("ignore:causal_conv1d uses its slower")
-@each([*CONVS, *POOL_CASES, FusedConv((2, 384, 9), final="given", unused=1, **SPLIT)])
+@each([*CONVS, *POOL_CASES, Conv((2, 384, 9), final="given", unused=1, **SPLIT)])
 def test_each_way_to_a_backend(kernel, target, way, case):
     case.check(kernel, target.device)
 

@@ -1,13 +1,13 @@
 """CUDA graphs, streams and devices."""
 
-from functools import partial
+import dataclasses
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
-from support import oracle
 from support.calls import flat_conv, leaves
-from support.cases import Conv, Prefill, Update, VarlenStates, for_oracle
+from support.cases import Conv, Prefill, Update, VarlenStates, assert_does, on_the_oracle
 from support.draft_cases import Draft
 from support.fusions import MODELS, UNFUSED
 from support.graphs import capture
@@ -16,107 +16,81 @@ from support.oracle import assert_close, assert_same
 from support.table import MAIN_LAYOUTS
 
 
-class Step:
-    """Every function, forward and backward, on tensors whose values can be replaced."""
-
-    def __init__(self, kernel, device, layout, width):
-        self.kernel, self.memory = kernel, Memory(device)
-        shapes = (1, 16, 300), (16, width), (2, 16, width - 1)
-        self.floats = [self.memory.randn(shape, torch.float32, layout) for shape in shapes]
-        self.offsets = self.memory.place([0, 7, 300], torch.int32)
-        self.seq_idx = self.memory.place(torch.arange(300)[None] // 70, torch.int32)
-
-    def __call__(self):
-        kernel, (x, weight, states), ragged = self.kernel, self.floats, {"cu_seqlens": self.offsets}
-        conv = partial(kernel.causal_conv1d_fn, return_final_states=True)
-        learned = [tensor.detach().requires_grad_() for tensor in self.floats]
-        out, final = conv(*learned[:2], initial_states=learned[2], **ragged)
-        pools = states.clone(), states.clone()
-        return (
-            out.detach(),
-            final.detach(),
-            *torch.autograd.grad((out, final), learned, (x, states)),
-            *conv(x, weight, seq_idx=self.seq_idx),
-            kernel.causal_conv1d_update(x[..., :2], pools[0], weight),
-            kernel.causal_conv1d_prefill(x, pools[1], weight, **ragged),
-            *pools,
-            kernel.causal_conv1d_varlen_states(x[0].T, self.offsets, 3),
-        )
-
-    def check(self, results):
-        """Against an eager step. The case table compares such calls with the oracle."""
-        wanted = self()
-        assert all(want.isfinite().all() for want in wanted)
-        assert_close(results, wanted)
-
-
-@pytest.mark.parametrize("width", [4, 12])
-@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
-def test_a_graph_replays_with_new_values_and_offsets(kernel, target, layout, width):
-    step = Step(kernel, target.device, layout, width)
-    replay = capture(step, target.device)
-    for middle in (0, 150):
-        for tensor in step.floats:
-            tensor.copy_(step.memory.values(*tensor.shape))
-        step.offsets.copy_(torch.tensor([0, middle, 290]))
-        step.check(replay())
-
-
-@pytest.mark.parametrize(("fusion", "channels", "width"), [(UNFUSED, 16, 4), *MODELS], ids=str)
-def test_a_graph_replays_the_same_bits(kernel, native, fusion, channels, width):
-    """With new values, forward and backward, so gradients are repeatable too."""
-    memory = Memory(native.device)
-    tensors = leaves(memory, (1, channels, 70), torch.bfloat16, width=width, fusion=fusion)
-    inputs = [each.detach() for each in tensors]
-    x, weight, _, states = inputs
-    offsets = memory.place([0, 70], torch.int32)
+def every_function(kernel, memory, layout, fusion=UNFUSED, channels=16, width=4):
+    """A step that calls each, forward and backward. Also its floats, and its offsets."""
+    dtype = torch.float32 if fusion == UNFUSED else torch.bfloat16
+    inputs = leaves(memory, (1, channels, 300), dtype, layout, width, sequences=2, fusion=fusion)
+    x, weight, bias, states = floats = [each.detach() for each in inputs]
+    offsets = memory.place([0, 7, 300], torch.int32)
+    ids = memory.place(torch.arange(300)[None] // 70, torch.int32)
     options = {"weight": weight, "activation": fusion.activation, "fuse": fusion.of(kernel)}
 
     def step():
-        learned = [each.detach().requires_grad_() for each in inputs]
-        results, pool = flat_conv(kernel, fusion)(*learned), states.clone()
-        values = [result.detach() for result in results]
-        prefilled = kernel.causal_conv1d_prefill(x, pool, cu_seqlens=offsets, **options)
-        decoded = kernel.causal_conv1d_update(x[..., 0], pool, **options)
-        gradients = torch.autograd.grad(results, learned, values)
-        return *values, *gradients, *fusion.outputs(prefilled), *fusion.outputs(decoded), pool
+        results, pool = [], states.clone()
+        for cuts, count in (({}, 1), ({"seq_idx": ids}, 1), ({"cu_seqlens": offsets}, 2)):
+            learned = [each.detach().requires_grad_() for each in (x, weight, bias, states[:count])]
+            outs = flat_conv(kernel, fusion, **cuts)(*learned)
+            values = [out.detach() for out in outs]
+            results += [*values, *torch.autograd.grad(outs, learned, values)]
+        results.append(kernel.causal_conv1d_prefill(x, pool, cu_seqlens=offsets, **options))
+        results += [kernel.causal_conv1d_update(x[..., :n], pool, **options) for n in (1, 2)]
+        return results, pool, kernel.causal_conv1d_varlen_states(x[0].T, offsets, 3)
 
-    replay = capture(step, native.device)
-    x.copy_(memory.values(*x.shape))
-    offsets[1] = 50
-    for got, want in zip(replay(), step(), strict=True):
-        assert want.isfinite().all()
-        assert_same(got, want)
+    return step, floats, offsets
 
 
-def test_a_graph_replays_drafts_with_new_trees_counts_and_padding(kernel, target):
-    memory = Memory(target.device)
-    shared = {"spare_columns": 3, "pool": 4, "windows": "cl", "spare_steps": 1, "pad_slot_id": 0}
-    first, second = (
-        Draft((1, 16, 9), lengths=lengths, slots=slots, rejected=counts, tree=tree, **shared)
-        for lengths, slots, counts, tree in (
-            ((4, 4, 1), (1, 2, 3), (0, 0, 0), "chain"),
-            ((2, 1, 4), (3, 0, 1), (3, 0, 1), "star"),
-        )
-    )
-    arguments, out = first.arguments(memory), memory.randn(first.shape, layout="cl")
-    replay = capture(lambda: kernel.causal_conv1d_draft(**arguments, out=out), target.device)
-    for name, value in second.arguments(memory).items():
+def assert_finite_and(compare, results, wanted):
+    assert all(want.isfinite().all() for want in tree_leaves(wanted))
+    compare(results, wanted)
+
+
+FORMS = [(layout, UNFUSED, 16, width) for layout in MAIN_LAYOUTS for width in (4, 12)]
+
+
+@pytest.mark.parametrize("form", FORMS + [("cl", *model) for model in MODELS], ids=str)
+def test_a_graph_replays_with_new_values_and_offsets(kernel, target, memory, form):
+    step, floats, offsets = every_function(kernel, memory, *form)
+    replay = capture(step, target.device)
+    for middle in (0, 150):
+        for tensor in floats:
+            tensor.copy_(memory.values(*tensor.shape))
+        offsets.copy_(torch.tensor([0, middle, 290]))
+        compare = assert_same if target.backend == "native" else assert_close
+        assert_finite_and(compare, replay(), step())
+
+
+CHAINS = {"lengths": (4, 4, 1), "slots": (1, 2, 3), "rejected": (0, 0, 0), "tree": "chain"}
+STARS = {"lengths": (2, 1, 4), "slots": (3, 0, 1), "rejected": (3, 0, 1), "tree": "star"}
+POOL = {"spare_columns": 1, "pool": 8, "state_layout": "cf"}
+DRAFTS = {"spare_columns": 3, "pool": 4, "windows": "cl", "spare_steps": 1, "pad_slot_id": 0}
+
+
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        (Update((4, 64), "cf", slots=(1, 2, 3, 4), **POOL), {"slots": (5, -1, 0, -1)}),
+        (Update((2, 32, 4), spare_columns=3, ring=(0, 0)), {"ring": (5, 9)}),
+        (Draft((1, 16, 9), out="cl", **CHAINS, **DRAFTS), STARS),
+    ],
+    ids=["slots", "rings", "drafts"],
+)
+def test_a_graph_replays_with_new_indices_and_padding(kernel, memory, case, changes):
+    arguments = case.arguments(memory)
+    out = memory.randn(case.shape, layout=case.out) if case.out else None
+    replay = capture(lambda: case.function(kernel)(**arguments, out=out), memory.device)
+    for name, value in dataclasses.replace(case, **changes).arguments(memory).items():
         if isinstance(value, torch.Tensor):
             arguments[name].copy_(value)
-    out.zero_()
-    wanted = for_oracle(arguments)
-    want, want_pool = oracle.draft(**wanted)
-    assert_close(replay(), want)
-    assert_same(arguments["conv_state"], want_pool)
-    assert_same(arguments["windows"], wanted["windows"])
+    if case.out:
+        out.zero_()
+    assert_does(on_the_oracle(case.name, arguments), replay(), arguments)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 def test_work_goes_to_the_current_stream(kernel, layout):
-    step = Step(kernel, "cuda", layout, 4)
-    x, late = step.floats[0], step.floats[0].clone()
+    step, (x, *_), _ = every_function(kernel, Memory("cuda"), layout)
+    late = x.clone()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
         step()  # Loading a kernel or allocating might sync, which would hide a wrong stream.
@@ -124,7 +98,7 @@ def test_work_goes_to_the_current_stream(kernel, layout):
         torch.cuda.synchronize()
         torch.cuda._sleep(100_000_000)
         x.copy_(late)
-        step.check(step())
+        assert_finite_and(assert_close, step(), step())
 
 
 @pytest.mark.gpu
@@ -172,6 +146,4 @@ def test_each_kernel_waits_for_the_one_before(kernel, native, layout):
     wanted = chain(torch.cuda.synchronize if native.device == "cuda" else lambda: None)
     replay = capture(lambda: chain(lambda: None), native.device)
     for results in (chain(lambda: None), replay(), replay()):
-        for got, want in zip(results, wanted):
-            assert want.isfinite().all()
-            assert_same(got, want)
+        assert_finite_and(assert_same, results, wanted)

@@ -36,16 +36,16 @@ UNBACKED = [
 @pytest.mark.parametrize(("name", "axes"), UNBACKED, ids=str)
 def test_unbacked_sizes(kernel, device, name, axes, minimal):
     def run(wrap):
-        function, arguments = valid_call(kernel, Memory(device), name)
+        call = valid_call(kernel, Memory(device), name)
         if minimal:
             optional = {"initial_states", "final_states_out", "conv_state_indices", "dx"}
-            arguments |= dict.fromkeys(optional & arguments.keys() - axes.keys())
-        learned = [arguments["weight"].requires_grad_()] if name in ("fn", "ragged") else []
+            call |= dict.fromkeys(optional & call.keys() - axes.keys())
+        learned = [call["weight"].requires_grad_()] if name in ("fn", "ragged") else []
         for argument, indices in axes.items():
-            mark_unbacked(arguments[argument], indices)
-        results = wrap(function)(**arguments)
+            mark_unbacked(call[argument], indices)
+        results = wrap(call.function)(**call)
         gradients = [torch.autograd.grad(results[0].sum(), each) for each in learned]
-        return results, gradients, arguments.get("conv_state", ())
+        return results, gradients, call.get("conv_state", ())
 
     assert_close(run(compiled), run(lambda function: function))
 
@@ -98,39 +98,22 @@ def test_a_fuse_that_is_made_in_the_graph_and_an_unbacked_length(kernel, device)
 
 
 def test_a_wrong_unbacked_size_is_caught_at_run_time(kernel, device):
-    function, arguments = valid_call(kernel, Memory(device), "fn")
-    arguments["seq_idx"] = arguments["seq_idx"][:, :-1].clone()
-    mark_unbacked(arguments["x"], 2)
-    with pytest.raises(ValueError, match="seq_idx must have shape"):
-        compiled(function)(**arguments)
-
-
-def counting(function):
-    def call(**arguments):
-        with FlopCounterMode(display=False):
-            return function(**arguments)
-
-    return call
-
-
-def under_vmap(function):
-    def call(**arguments):
-        return torch.vmap(lambda _: function(**arguments))(torch.zeros(1))
-
-    return call
-
-
-PATHS = {"eager": lambda function: function, "op": counting, "formula": under_vmap}
+    call = valid_call(kernel, Memory(device), "fn")
+    call.function = compiled(call.function)
+    mark_unbacked(call["x"], 2)
+    call.refuses("seq_idx must have shape", ValueError, seq_idx=call["seq_idx"][:, :-1].clone())
 
 
 @pytest.mark.filterwarnings("ignore:causal_conv1d uses its slower")
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(
+    ("way", "in_vmap"), [("eager", False), ("op", False), ("eager", True)], indirect=["way"]
+)
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "backward"])
-def test_integer_like_arguments(kernel, target, name, path):
+def test_integer_like_arguments(valid, way, name, in_vmap):
     def run(value):
-        function, arguments = valid_call(kernel, Memory(target.device), name, dilation=200)
-        key = "state_len" if name == "varlen_states" else "dilation"
-        return PATHS[path](function)(**arguments | {key: value})
+        call = valid(name, dilation=200)
+        call["state_len" if name == "varlen_states" else "dilation"] = value
+        return torch.vmap(lambda _: call())(torch.zeros(1)) if in_vmap else call()
 
     for value in (np.uint8(200), np.array(200), torch.tensor(200)):
         assert_close(run(value), run(200))
@@ -182,12 +165,12 @@ def test_flops_are_those_of_conv1d(kernel, device, dilation, frozen):
 @pytest.mark.parametrize("fusion", [UNFUSED, *SMALL], ids=str)
 @pytest.mark.parametrize("name", ["fn", *POOL_NAMES])
 def test_flops_are_those_of_the_convolution(kernel, device, name, fusion):
-    function, arguments = valid_call(kernel, Memory(device), name, fusion=fusion)
-    forward = 2 * 4 * arguments["x"].numel() // fusion.streams
-    assert flops(lambda: function(**arguments)) == forward
+    call = valid_call(kernel, Memory(device), name, fusion)
+    forward = 2 * 4 * call["x"].numel() // fusion.streams
+    assert flops(call) == forward
     if name == "fn":
-        arguments["x"].requires_grad_()
-        assert flops(lambda: tree_leaves(function(**arguments))[0].sum().backward()) == 2 * forward
+        call["x"].requires_grad_()
+        assert flops(lambda: tree_leaves(call())[0].sum().backward()) == 2 * forward
 
 
 def test_the_first_counter_counts_though_it_is_imported_after_the_package(in_new_process):

@@ -7,8 +7,9 @@ Each file holds its inputs, and the results and gradients that the release gave 
 """
 
 import argparse
-import inspect
 import json
+import sys
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -17,117 +18,24 @@ from torch.utils._pytree import tree_leaves
 
 import causal_conv1d as package
 
-SPLIT = package.Split((4, 4), l2norm=(2, None))
 
+def calls():
+    """Those that a release saves, by name. Together they take each op that a program can hold."""
+    sys.path.append(str(Path(__file__).parents[1]))
+    from support.calls import NAMES, POOL_NAMES, Call, valid_call
+    from support.engine_calls import sglang_verify, vllm_drafts
+    from support.fusions import SMALL, UNFUSED
+    from support.memory import Memory
 
-def conv(x, weight, bias, seq_idx, states):
-    return package.causal_conv1d_fn(x, weight, bias, seq_idx, states, True, activation="silu")
-
-
-def varlen_conv(x, weight, cu_seqlens):
-    return package.causal_conv1d_fn(x, weight, activation="relu", cu_seqlens=cu_seqlens, dilation=2)
-
-
-def carried_states(x, weight, buffer):
-    return package.causal_conv1d_fn(x, weight, None, None, buffer, True, buffer)[0]
-
-
-def backward(x, weight, bias, seq_idx, states):
-    function = package.cpp_functions.causal_conv1d_bwd_function
-    return tuple(function(x, weight, bias, x * 2, seq_idx, states, states * 3, None, True, True))
-
-
-def update(x, pool, weight, bias, counts, slot):
-    return package.causal_conv1d_update(x, pool, weight, bias, "silu", counts, slot)
-
-
-def prefill(x, pool, weight, cu_seqlens, slots, resumed):
-    indices = {"cu_seqlens": cu_seqlens, "conv_state_indices": slots, "has_initial_state": resumed}
-    return package.causal_conv1d_prefill(x, pool, weight, **indices)
-
-
-def varlen_states(x, cu_seqlens):
-    return package.causal_conv1d_varlen_states(x[0].T, cu_seqlens, 3)
-
-
-def chain(x, pool, weight, bias, cu_seqlens, slots, rejected):
-    indices = {"cu_seqlens": cu_seqlens, "conv_state_indices": slots, "num_rejected": rejected}
-    return package.causal_conv1d_draft(x, pool, weight, bias, "silu", **indices)
-
-
-def tree(x, pool, weight, parents, windows):
-    options = {"num_rejected": 0, "parents": parents, "windows": windows}
-    return package.causal_conv1d_draft(x, pool, weight, **options)
-
-
-def vllm_chain(x, pool, weight, slots, accepted, cu_seqlens):
-    function = package.engines.vllm.causal_conv1d_update
-    return function(x[0].T, pool, weight, None, True, slots + 1, accepted, cu_seqlens)
-
-
-def sglang_tree(x, pool, weight, slot, windows, children, siblings, parents):
-    function = package.engines.sglang.causal_conv1d_update
-    links = children, siblings, parents
-    return function(x, pool, weight, None, True, None, slot, None, windows, slot * 0, *links)
-
-
-def fused(projection, weight, bias, states):
-    function = package.causal_conv1d_fn
-    return function(projection, weight, bias, None, states, True, fuse=package.Gated())
-
-
-def fused_backward(x, weight, bias):
-    q, v = package.causal_conv1d_fn(x, weight, bias, activation="silu", fuse=SPLIT)
-    return torch.autograd.grad((q, v), (weight,), (v.detach(), q.detach()))
-
-
-def fused_update(x, pool, weight, slot):
-    options = {"conv_state_indices": slot, "fuse": package.Residual()}
-    return package.causal_conv1d_update(x, pool, weight, **options)
-
-
-def fused_prefill(x, pool, weight, cu_seqlens, slots, resumed):
-    indices = {"cu_seqlens": cu_seqlens, "conv_state_indices": slots, "has_initial_state": resumed}
-    return package.causal_conv1d_prefill(x, pool, weight, None, "silu", **indices, fuse=SPLIT)
-
-
-def fused_draft(projection, pool, weight, cu_seqlens, slots, rejected):
-    indices = {"cu_seqlens": cu_seqlens, "conv_state_indices": slots, "num_rejected": rejected}
-    return package.causal_conv1d_draft(projection, pool, weight, **indices, fuse=package.Gated())
-
-
-PROGRAMS = [conv, varlen_conv, carried_states, backward, update, prefill, varlen_states]
-PROGRAMS += [chain, tree, vllm_chain, sglang_tree]
-PROGRAMS += [fused, fused_backward, fused_update, fused_prefill, fused_draft]
-
-
-def example_inputs(function):
-    torch.manual_seed(0)
-    dtype = torch.bfloat16 if function.__name__.startswith("fused") else torch.float32
-    inputs = {
-        "x": torch.randn(1, 6, 8, dtype=dtype).mT,
-        "projection": torch.randn(1, 6, 24, dtype=dtype).mT,
-        "weight": torch.randn(8, 3, dtype=dtype),
-        "bias": torch.randn(8, dtype=dtype),
-        "states": torch.randn(1, 8, 2, dtype=dtype),
-        "buffer": torch.randn(1, 8, 2),
-        "pool": torch.randn(4, 8, 7, dtype=dtype),
-        "windows": torch.randn(1, 6, 8, 2),
-        "seq_idx": torch.tensor([[0, 0, -1, 1, 1, 1]]),
-        "cu_seqlens": torch.tensor([0, 2, 6]),
-        "counts": torch.tensor([3]),
-        "slot": torch.tensor([2]),
-        "slots": torch.tensor([2, 0]),
-        "resumed": torch.tensor([True, False]),
-        "accepted": torch.tensor([3, 1]),
-        "rejected": torch.tensor([2, 0]),
-        "parents": torch.tensor([[0, 0, 0, 1, 2, 4]]),
-        "children": torch.tensor([[1, 3, -1, 4, -1, -1]]),
-        "siblings": torch.tensor([[-1, 2, -1, -1, 5, -1]]),
-    }
-    trained = conv, varlen_conv, carried_states, update, fused, fused_backward
-    inputs["weight"].requires_grad_(function in trained)
-    return tuple(inputs[name] for name in inspect.signature(function).parameters)
+    for name, fusion in [*product(NAMES, [UNFUSED]), *product(["fn", *POOL_NAMES], SMALL)]:
+        call = valid_call(package, Memory("cpu"), name, fusion, dilation=2, length=6)
+        if name in ("fn", "ragged", "update"):
+            call["weight"].requires_grad_()
+        if name == "ragged":
+            call["activation"] = "relu"
+        yield f"{type(fusion).__name__.lower()}_{name}", call
+    for step in (vllm_drafts(), sglang_verify(tree=True)):
+        yield step.adapter, Call(step.ours(package), None, step.arguments("cpu", torch.float32))
 
 
 def results_of(program):
@@ -147,16 +55,20 @@ def results_of(program):
     return results
 
 
-def exported(function):
-    inputs = example_inputs(function)
-    if function is fused_backward:  # `export` can't trace `autograd.grad`.
-        graph = make_fx(function, tracing_mode="fake")(*inputs)
-        return torch.export.export(graph, tuple(each.detach() for each in inputs))
+def exported(call, with_backward=False):
+    inputs = tuple(call.tensors.values())
 
     class Module(torch.nn.Module):
         def forward(self, *inputs):
-            return function(*inputs)
+            given = dict(zip(call.tensors, inputs))
+            results = tree_leaves(call.function(**{**call, **given}))
+            if with_backward:
+                return torch.autograd.grad(results, given["weight"], [r.detach() for r in results])
+            return tuple(results)
 
+    if with_backward:  # `export` can't trace `autograd.grad`.
+        graph = make_fx(Module(), tracing_mode="fake")(*inputs)
+        return torch.export.export(graph, tuple(each.detach() for each in inputs))
     # torch 2.10 can't load a program in which an adapter turns gradients off.
     with torch.set_grad_enabled(any(each.requires_grad for each in inputs)):
         return torch.export.export(Module(), inputs)
@@ -164,8 +76,9 @@ def exported(function):
 
 def save(folder):
     package._run.ops.FUSING_DEVICE_TYPES = ("cpu",)  # Or only a GPU's program has a fused op.
-    programs = {function.__name__: exported(function) for function in PROGRAMS}
-    programs["functional_prefill"] = programs["prefill"].run_decompositions()
+    programs = {name: exported(call) for name, call in calls()}
+    programs["split_backward"] = exported(dict(calls())["split_fn"], with_backward=True)
+    programs["functional_prefill"] = programs["unfused_prefill"].run_decompositions()
     folder.mkdir(exist_ok=True)
     for name, program in programs.items():
         for node in (n for module in program.graph_module.modules() for n in module.graph.nodes):

@@ -1,5 +1,6 @@
 """`causal_conv1d.engines`, with no engine installed. engines/ compares it with the real ones."""
 
+import functools
 import inspect
 
 import pytest
@@ -24,7 +25,6 @@ SIGNATURES = {
     "intermediate_state_indices=None, retrieve_next_token=None, retrieve_next_sibling=None, "
     "retrieve_parent_token=None, pad_slot_id=-1, metadata=None, validate_data=False",
 }
-WEIGHT = torch.tensor([[1000.0, 100, 10, 1]])
 
 
 @pytest.mark.parametrize(("adapter", "name"), SIGNATURES)
@@ -44,36 +44,6 @@ def test_a_call_does_what_the_engine_does(kernel, target, call, dtype):
     check(call, result, arguments, dtype)
 
 
-def test_vllm_rolls_back_by_the_accepted_count(kernel):
-    pool = torch.tensor([[[9.0] * 5], [[1, 2, 3, 0, 0]]])
-    for accepted, tokens, outputs, slot in [
-        (1, [4.0, 5, 6], [1234, 2345, 3456], [2, 3, 4, 5, 6]),
-        (2, [7.0, 8], [3457, 4578], [4, 5, 7, 8, 6]),
-        (1, [9.0], [4579], [5, 7, 9, 8, 6]),
-    ]:
-        x = torch.tensor(tokens)[:, None]
-        indices = map(torch.tensor, ([1], [accepted], [0, len(tokens)]))
-        assert kernel.engines.vllm.causal_conv1d_update(x, pool, WEIGHT, None, None, *indices) is x
-        assert (x.flatten().tolist(), pool[:, 0].tolist()) == (outputs, [[9] * 5, slot])
-
-
-def test_sglang_verifies_a_tree(kernel):
-    pool, windows = torch.tensor([[[1.0, 2, 3]]]), torch.zeros(1, 4, 1, 3)
-    parents = torch.full((1, 4), 9)
-    out = kernel.engines.sglang.causal_conv1d_update(
-        torch.tensor([[[4.0, 5, 6, 7]]]),
-        pool,
-        WEIGHT,
-        intermediate_conv_window=windows,
-        retrieve_next_token=torch.tensor([[1, 3, -1, -1]]),
-        retrieve_next_sibling=torch.tensor([[-1, 2, -1, -1]]),
-        retrieve_parent_token=parents,
-    )
-    assert out.flatten().tolist() == [1234, 2345, 2346, 3457]
-    assert (parents.tolist(), pool.tolist()) == ([[0, 0, 0, 1]], [[[5, 6, 7]]])
-    assert windows[0, :, 0].tolist() == [[2, 3, 4], [3, 4, 5], [3, 4, 6], [4, 5, 7]]
-
-
 @pytest.mark.parametrize("call", STEPS, ids=str)
 def test_parameters_need_no_no_grad(kernel, device, call):
     arguments = call.arguments(device, torch.float32)
@@ -85,10 +55,7 @@ def test_parameters_need_no_no_grad(kernel, device, call):
 @pytest.mark.parametrize("call", VLLM_STEPS + SGLANG_STEPS, ids=str)
 def test_a_call_is_one_launch_and_allocates_only_its_result(kernel, gpu, call):
     arguments = call.arguments(gpu, torch.bfloat16)
-
-    def step():
-        return call.ours(kernel)(**arguments)
-
+    step = functools.partial(call.ours(kernel), **arguments)
     with kernel.routes.record(gpu) as launches:
         result = step()
     assert len(launches) == 1
@@ -154,17 +121,13 @@ def test_a_list_or_a_wrong_rank_gets_an_error_that_names_it(kernel, call):
         (VLLM_STEPS[1], {"conv_state_indices": None}, ValueError, "conv_state_indices"),
         (VLLM_STEPS[1], {"out": torch.ones(5, 48).half()}, ValueError, "out"),
         (VLLM_STEPS[2], {"out": torch.ones(48)}, ValueError, "out"),
-        (VLLM_STEPS[1], {"activation": "relu"}, NotImplementedError, "activation"),
-        (VLLM_STEPS[0], {"activation": "gelu"}, NotImplementedError, "activation"),
         (VLLM_STEPS[0], {"pad_slot_id": 1}, ValueError, "pad_slot_id"),
-        (SGLANG_STEPS[0], {"activation": "gelu"}, NotImplementedError, "activation"),
         (SGLANG_STEPS[1], {"conv_states": torch.ones(8, 32, 3)}, ValueError, "conv_states"),
         (SGLANG_STEPS[1], {"weight": torch.ones(32, 4)}, ValueError, "weight"),
         (SGLANG_STEPS[1], {"bias": torch.ones(64)}, ValueError, "bias"),
         (SGLANG_STEPS[0], {"output_split_size": 5}, ValueError, "output_split_size"),
-        (SGLANG_STEPS[2], {"activation": "relu"}, NotImplementedError, "activation"),
         (SGLANG_STEPS[4], {"retrieve_parent_token": None}, TypeError, "parents_out"),
-        (STEPS[-1], {"activation": "relu"}, NotImplementedError, "activation"),
+        *((call, {"activation": "relu"}, NotImplementedError, "activation") for call in STEPS),
     ],
     ids=lambda value: str(value) if isinstance(value, (Call, str)) else "",
 )
@@ -176,12 +139,3 @@ def test_a_refused_call_writes_nothing(kernel, call, changes, error, message):
     for name, before in call.arguments("cpu", torch.float32).items():
         if isinstance(before, torch.Tensor):
             assert torch.equal(arguments[name], before), name
-
-
-def test_an_alias_loads_no_second_copy_of_the_package(in_new_process):
-    in_new_process("""
-        kernel = sys.modules["causal_conv1d"] = load()
-        from causal_conv1d.engines import sglang, vllm
-        assert vllm._functions is sglang._common._functions is kernel._functions
-        assert not [name for name in sys.modules if name.startswith("causal_conv1d._")]
-    """)

@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from support import engine_calls
-from support.engine_calls import PREFILL, SGLANG_STEPS, STEPS, UPDATE, VLLM_STEPS, call_of, check
+from support.engine_calls import PREFILL, SGLANG_STEPS, STEPS, UPDATE, VLLM_STEPS, check
 
 ROOT = Path(__file__).parents[2]
 SOURCE = ROOT / "torch-ext/pip/causal_conv1d_plugin.py"
@@ -208,29 +208,26 @@ def test_an_option_that_an_older_release_swallows_is_not_applied(plugin):
     assert is_served(plain, output_split_size=None) and not is_served(split)
 
 
-@pytest.mark.parametrize("call", STEPS, ids=str)
-def test_each_step_but_sglangs_chain_is_served(registered, call, caplog):
-    assert is_served(call) == (call is not CHAIN) and not caplog.records
-
-
 @pytest.mark.parametrize(
-    ("make", "options", "wins"),
+    ("call", "wins"),
     [
-        (engine_calls.vllm_prefill, {"pool": "channel_first", "spare": 2}, True),
-        (engine_calls.vllm_decode, {"pool": "channel_first"}, True),
-        (engine_calls.vllm_decode, {"pool": "channel_first", "spare": 2}, False),
-        (engine_calls.vllm_drafts, {"pool": "channel_first"}, False),
-        (engine_calls.vllm_decode, {"pool_dtype": torch.float32}, True),
-        (engine_calls.vllm_drafts, {"pool_dtype": torch.float32}, False),
-        (engine_calls.vllm_drafts, {"pool_dtype": torch.float16}, False),
-        (engine_calls.sglang_prefill, {"pool_dtype": torch.float16}, True),
-        (engine_calls.sglang_decode, {"pool_dtype": torch.float16}, False),
-        (engine_calls.sglang_decode, {"accepted": True}, False),
-        (engine_calls.sglang_verify, {"windows": "transposed"}, False),
+        *((call, call is not CHAIN) for call in STEPS),
+        (engine_calls.vllm_prefill(pool="channel_first", spare=2), True),
+        (engine_calls.vllm_decode(pool="channel_first"), True),
+        (engine_calls.vllm_decode(pool="channel_first", spare=2), False),
+        (engine_calls.vllm_drafts(pool="channel_first"), False),
+        (engine_calls.vllm_decode(pool_dtype=torch.float32), True),
+        (engine_calls.vllm_drafts(pool_dtype=torch.float32), False),
+        (engine_calls.vllm_drafts(pool_dtype=torch.float16), False),
+        (engine_calls.sglang_prefill(pool_dtype=torch.float16), True),
+        (engine_calls.sglang_decode(pool_dtype=torch.float16), False),
+        (engine_calls.sglang_decode(accepted=True), False),
+        (engine_calls.sglang_verify(windows="transposed"), False),
     ],
+    ids=str,
 )
-def test_a_call_that_would_lose_stays_with_the_engine(registered, make, options, wins, caplog):
-    assert is_served(call_of(make, **options)) == wins and not caplog.records
+def test_only_a_call_that_would_lose_stays_with_the_engine(registered, call, wins, caplog):
+    assert is_served(call) == wins and not caplog.records
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,7 @@ import pytest
 import torch
 
 from support import oracle
-from support.fused_cases import are_fused
-from support.fusions import MODELS, Gated
+from support.fusions import MODELS, UNFUSED, Gated, are_fused
 from support.memory import Memory
 from support.oracle import assert_close, assert_same, exact
 
@@ -20,7 +19,7 @@ MOST = 4  # tokens in a chain
 LENGTH = 48  # more than any request gets to
 
 # The fusion, channels, width and dilation.
-FORMS = [(None, 16, 4, 1), (None, 6, 7, 1), (None, 8, 4, 3), (Gated(), 16, 7, 1)]
+FORMS = [(UNFUSED, 16, 4, 1), (UNFUSED, 6, 7, 1), (UNFUSED, 8, 4, 3), (Gated(), 16, 7, 1)]
 FORMS += [(*model, 1) for model in MODELS]
 
 each_form = pytest.mark.parametrize("form", FORMS, ids=lambda form: "-".join(map(str, form)))
@@ -34,14 +33,13 @@ class Requests:
         self.kernel, self.memory, self.random = kernel, Memory(device), random.Random(0)
         self.fusion, self.channels, width, dilation = form
         self.history = (width - 1) * dilation
-        streams = self.fusion.streams if self.fusion else 1
-        self.x = self.memory.randn((len(PROMPTS), streams * self.channels, LENGTH), layout="cl")
+        self.x = self.memory.randn((3, self.fusion.streams * self.channels, LENGTH), layout="cl")
         self.options = {
             "weight": self.memory.randn((self.channels, width)),
             "bias": self.memory.randn((self.channels,)),
-            "activation": self.fusion.activation if self.fusion else "silu",
+            "activation": self.fusion.activation,
             "dilation": dilation,
-            "fuse": self.fusion and self.fusion.of(kernel),
+            "fuse": self.fusion.of(kernel),
         }
         self.slots = {"conv_state_indices": self.indices([*SLOTS, 0]), "pad_slot_id": 0}
         self.outs = [[] for _ in PROMPTS]
@@ -54,7 +52,7 @@ class Requests:
         return self.memory.place(junk, self.x.dtype, layout)
 
     def _joined(self, result):
-        return torch.cat(result, 1) if isinstance(result, tuple) else result
+        return torch.cat(self.fusion.outputs(result), 1)
 
     def step(self, function, pool, lengths, accepted, ragged=True, **options):
         """`accepted` lists the places of the true tokens in each request. Padding comes last."""
@@ -65,7 +63,7 @@ class Requests:
         x = self.memory.place(x.cpu(), x.dtype, "cl")
         if ragged:
             options["cu_seqlens"] = self.indices([0, *accumulate(lengths)])
-        if self.fusion is None and function is not self.kernel.causal_conv1d_prefill:
+        if self.fusion == UNFUSED and function is not self.kernel.causal_conv1d_prefill:
             options["out"] = x
         out = self._joined(function(x, pool, **self.options, **self.slots, **options))
         results = out[0].split(lengths, 1) if ragged else out
@@ -81,15 +79,15 @@ class Requests:
     def decode(self, pool):
         self.step(self.kernel.causal_conv1d_update, pool, [1] * 4, [[0]] * 3, ragged=False)
 
-    def check(self, launches):
+    def check(self, launches=(), is_native=True):
         whole = self._joined(self.kernel.causal_conv1d_fn(self.x, **self.options))
-        if self.fusion is None:
+        if self.fusion == UNFUSED:
             options = {key: self.options[key] for key in ("activation", "dilation")}
             tensors = self.x, self.options["weight"], self.options["bias"]
             assert_close(whole, oracle.conv(*map(exact, tensors), **options)[0])
         # Outside the fused kernels, a head is summed in any order.
-        is_exact = not (self.fusion and any(self.fusion.normalised)) or are_fused(launches)
-        compare = assert_same if is_exact else assert_close
+        is_exact = not any(self.fusion.normalised) or are_fused(launches)
+        compare = assert_same if is_native and is_exact else assert_close
         for outs, want in zip(self.outs, whole):
             assert want.isfinite().all()
             compare(torch.stack(outs, 1), want[:, : len(outs)])
@@ -155,6 +153,20 @@ def test_resuming_from_a_window(kernel, native, form, layout, is_tree, spare):
         verify()
         requests.decode(pool)
     requests.check(launches)
+
+
+@pytest.mark.parametrize("form", FORMS[:3], ids=str)
+@each_layout
+def test_a_ring_rolls_back_by_its_count(kernel, target, form, layout):
+    """A prefilled slot has its oldest input in column 0, as a ring does at a count of 0."""
+    requests, update = Requests(kernel, target.device, form), kernel.causal_conv1d_update
+    requests.prefill(pool := requests.new_pool(requests.history + MOST - 1, layout))
+    for _ in range(7):
+        counts = [len(outs) - prompt for outs, prompt in zip(requests.outs, PROMPTS)]
+        places = [list(range(requests.random.randint(1, MOST))) for _ in PROMPTS]
+        ring = requests.indices([*counts, 0])
+        requests.step(update, pool, [MOST] * 4, places, ragged=False, cache_seqlens=ring)
+    requests.check(is_native=target.backend == "native")
 
 
 def test_a_pool_of_the_last_release_goes_on_after_the_changelogs_steps(kernel, target):

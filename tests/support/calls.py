@@ -1,25 +1,41 @@
 """A valid call of each function with every argument given, for tests to spoil."""
 
+import pytest
 import torch
 
 from support.fusions import UNFUSED
 
-ROWS, CHANNELS, LENGTH, WIDTH, SLOTS = 2, 8, 12, 4, 5
+ROWS, SLOTS = 2, 5
+NAMES = ["fn", "ragged", "backward", "update", "prefill", "draft", "varlen_states"]
+POOL_NAMES = ["update", "prefill", "draft"]
+ERRORS = (RuntimeError, ValueError, TypeError, IndexError)
+
+
+class Call(dict):
+    """A function's keyword arguments. Calling it calls the function, with any changes to them."""
+
+    def __init__(self, function, memory, arguments):
+        super().__init__(arguments)
+        self.function, self.memory = function, memory
+
+    def __call__(self, **changes):
+        return self.function(**self | changes)
+
+    @property
+    def tensors(self):
+        return {name: value for name, value in self.items() if isinstance(value, torch.Tensor)}
+
+    def refuses(self, message, error=ERRORS, **changes):
+        """The changed call must raise, and write nothing. Returns the whole message."""
+        with pytest.raises(error, match=message) as caught:
+            self(**changes)
+        self.memory.assert_unchanged()
+        return str(caught.value)
 
 
 def valid_call(
-    kernel,
-    memory,
-    name,
-    layout="cl",
-    dilation=1,
-    length=LENGTH,
-    fusion=UNFUSED,
-    channels=CHANNELS,
-    width=WIDTH,
+    kernel, memory, name, fusion=UNFUSED, channels=8, width=4, dilation=1, length=12, layout="cl"
 ):
-    """The function and its keyword arguments."""
-
     def indices(*values):
         return memory.place(values, torch.int32)
 
@@ -50,34 +66,25 @@ def valid_call(
         "silu_activation": True,
     }
     if name == "draft":
-        drafts = {
+        pool |= {
             "conv_state": memory.randn((SLOTS, channels, history + length - 1)),
             "num_rejected": indices(0, length - 1),
             "parents": indices(*[[token // 2 for token in range(length)]] * rows),
             "windows": memory.windows((SLOTS, length, channels, history)),
             "window_indices": indices(0, 2),
         }
-        return kernel.causal_conv1d_draft, conv | options | pool | drafts
-    return {
-        "fn": (kernel.causal_conv1d_fn, conv | options | initial | final | ids),
-        "ragged": (kernel.causal_conv1d_fn, conv | options | initial | final | offsets),
-        "backward": (
-            kernel.cpp_functions.causal_conv1d_bwd_function,
-            conv | initial | ids | backward,
-        ),
-        "update": (
-            kernel.causal_conv1d_update,
-            conv | options | pool | {"cache_seqlens": indices(0, 9)},
-        ),
-        "prefill": (
-            kernel.causal_conv1d_prefill,
-            conv | options | pool | offsets | {"has_initial_state": indices(1, 0)},
-        ),
-        "varlen_states": (
-            kernel.causal_conv1d_varlen_states,
-            {"x": memory.randn((length, channels)), "state_len": 3} | offsets,
-        ),
+    arguments = {
+        "fn": conv | options | initial | final | ids,
+        "ragged": conv | options | initial | final | offsets,
+        "backward": conv | initial | ids | backward,
+        "update": conv | options | pool | {"cache_seqlens": indices(0, 9)},
+        "prefill": conv | options | pool | offsets | {"has_initial_state": indices(1, 0)},
+        "draft": conv | options | pool,
+        "varlen_states": {"x": memory.randn((length, channels)), "state_len": 3} | offsets,
     }[name]
+    if name == "backward":
+        return Call(kernel.cpp_functions.causal_conv1d_bwd_function, memory, arguments)
+    return Call(getattr(kernel, f"causal_conv1d_{name.replace('ragged', 'fn')}"), memory, arguments)
 
 
 def leaves(memory, shape, dtype, layout="cl", width=4, dilation=1, sequences=None, fusion=UNFUSED):
@@ -99,8 +106,3 @@ def flat_conv(kernel, fusion, **options):
         return *fusion.outputs(out), final
 
     return conv
-
-
-NAMES = ["fn", "ragged", "backward", "update", "prefill", "draft", "varlen_states"]
-POOL_NAMES = ["update", "prefill", "draft"]
-ERRORS = (RuntimeError, ValueError, TypeError, IndexError)

@@ -1,16 +1,21 @@
-"""A case describes one call; its `check` makes the call and compares it with the oracle."""
+"""A case describes one call; its `check` makes the call and compares it with the oracle.
+
+A call with `fuse` is compared with the code that it replaces.
+"""
 
 import dataclasses
 import math
 import zlib
+from functools import partial
 from itertools import accumulate
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from support import oracle
-from support.memory import LAYOUTS, Memory, poisoned_allocations
-from support.oracle import assert_close, assert_same, exact
+from support.fusions import UNFUSED, Fusion, Split, assert_replaces, replaced
+from support.memory import LAYOUTS, Memory, poisoned_allocations, twin
+from support.oracle import assert_as_close, assert_close, assert_same, exact
 
 # A GPU plans small inputs apart. With this route, they reach the kernels of large ones.
 LARGE_PLANS = {"fill_threads": 0}
@@ -18,7 +23,7 @@ LARGE_PLANS = {"fill_threads": 0}
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    shape: tuple  # of x
+    shape: tuple  # of the convolution, so a gated x has three times its channels
     layout: str = "cl"
     dtype: torch.dtype = torch.bfloat16
     width: int = 4
@@ -32,6 +37,8 @@ class Case:
     state_layout: str = "cl"
     side_layout: str = "cf"  # of the weight, the bias and the indices
     lengths: tuple | None = None  # of the sequences in cu_seqlens
+    fusion: Fusion = UNFUSED
+    large_plans: bool = False  # for a fused case, which heads of 128 make wide
 
     def __str__(self):
         words = [type(self).__name__.lower(), "x".join(map(str, self.shape)), str(self.layout)]
@@ -48,9 +55,13 @@ class Case:
         return (self.width - 1) * self.dilation
 
     @property
+    def is_fused(self):
+        return self.fusion != UNFUSED
+
+    @property
     def stands_in_for_large(self):
         """Narrow cases run with LARGE_PLANS, and wider ones with their own."""
-        return self.shape[1] < 64
+        return self.large_plans if self.is_fused else self.shape[1] < 64
 
     def check(self, kernel, device, margin=0):
         memory = Memory(device, zlib.crc32(str(self).encode()), margin)
@@ -65,12 +76,15 @@ class Case:
     def _floats(self, memory, shape, dtype, layout, unread=None):
         """Random values, with NaN where `unread` says that nothing may depend on them."""
         values = self._values(memory, *shape)
-        if unread is not None and not _overlaps(layout):
+        if unread is not None and layout in LAYOUTS:
             values.masked_fill_(unread, torch.nan)
         return memory.place(values, dtype or self.dtype, layout)
 
     def _x(self, memory, padding):
-        return self._floats(memory, self.shape, self.dtype, self.layout, padding)
+        """NaN at padding, unless the fusion reads it."""
+        shape = self.shape[0], self.fusion.streams * self.shape[1], *self.shape[2:]
+        unread = None if self.fusion.reads_padding else padding
+        return self._floats(memory, shape, self.dtype, self.layout, unread)
 
     def _indices(self, memory, values, dtype=None):
         if values is None:
@@ -78,9 +92,8 @@ class Case:
         return memory.place(values, dtype or self.index_dtype, self.side_layout)
 
     def _offsets(self, memory):
-        return (
-            None if self.lengths is None else self._indices(memory, [0, *accumulate(self.lengths)])
-        )
+        offsets = None if self.lengths is None else [0, *accumulate(self.lengths)]
+        return self._indices(memory, offsets)
 
     def _filter(self, memory):
         channels = self.shape[1]
@@ -94,9 +107,17 @@ class Case:
             arguments["bias"] = self._floats(memory, [channels], self.bias_dtype, self.side_layout)
         return arguments
 
+    def _fuse(self, kernel):
+        return {"fuse": self.fusion.of(kernel)} if self.is_fused else {}
 
-def _overlaps(layout):
-    return layout not in LAYOUTS
+    def _compare(self, outs, wanted, x):
+        """`x` is None if the outputs were given."""
+        if self.is_fused:
+            return assert_replaces(self.fusion, outs, wanted, x)
+        assert_close(outs, wanted, "out")
+        if x is not None:
+            assert (outs[0].dtype, outs[0].device) == (x.dtype, x.device)
+            assert outs[0].stride() == torch.empty_like(x).stride()
 
 
 def for_oracle(arguments):
@@ -107,7 +128,24 @@ def for_oracle(arguments):
             return value
         return exact(value) if value.is_floating_point() else value.cpu()
 
-    return {name: convert(value) for name, value in arguments.items()}
+    converted = {name: convert(value) for name, value in arguments.items()}
+    if arguments.get("windows") is not None:  # A plain copy of sliding ones wouldn't overlap.
+        converted["windows"] = twin(arguments["windows"], exact)
+    return converted
+
+
+def on_the_oracle(name, arguments):
+    """The output of a call on a pool, and the new values of the arguments that it writes."""
+    arguments = for_oracle(arguments)
+    out, pool = getattr(oracle, name)(**arguments)
+    windows = {} if arguments.get("windows") is None else {"windows": arguments["windows"]}
+    return out, {"conv_state": pool, **windows}
+
+
+def assert_does(wanted, out, arguments):
+    """Compares a call's output and its arguments with what `on_the_oracle` gave before it."""
+    assert_close(out, wanted[0], "out")
+    assert_same({name: arguments[name] for name in wanted[1]}, wanted[1])
 
 
 def learned(arguments):
@@ -136,11 +174,6 @@ def beside_the_oracle(conv, arguments, upstream, channels=slice(None)):
     return dict(zip(names, map(picked, results))), dict(zip(names, wanted))
 
 
-def assert_like(out, x):
-    assert (out.dtype, out.device) == (x.dtype, x.device)
-    assert out.stride() == torch.empty_like(x).stride()
-
-
 def assert_new_states(states, x):
     assert (states.dtype, states.device) == (x.dtype, x.device)
     assert states.stride(1) == 1 or states.shape[1] == 1 or states.numel() == 0
@@ -155,6 +188,7 @@ class Conv(Case):
     ids: str | None = None  # the seq_idx: "packed", "padded", "scattered" or "rare"
     unpadded: tuple | None = None  # with `ids`, where each row's right padding begins
     dout_layout: str | None = None  # defaults to `layout`
+    unused: int | None = None  # an output that gets no gradient
 
     def _seq_idx(self, memory):
         rows, _, length = self.shape
@@ -191,32 +225,40 @@ class Conv(Case):
         arguments, padding, state_shape = self._arguments(memory)
         exact_arguments = for_oracle(arguments)
         x, leaves, exact_leaves = arguments["x"], learned(arguments), learned(exact_arguments)
-        wanted = oracle.conv(**exact_arguments)[: 2 if self.final else 1]
+        given = self._states(memory, state_shape) if self.final in ("given", "aliased") else None
+        conv = partial(kernel.causal_conv1d_fn, return_final_states=bool(self.final))
+        wanted = ideal = replaced(self.fusion, self._exact_conv, **exact_arguments)
+        if self.is_fused:
+            buffer = None if given is None else torch.empty_like(given)
+            wanted = replaced(self.fusion, conv, **arguments, final_states_out=buffer)
 
-        given = self._given_states(memory, state_shape)
-        results = self._call(kernel, arguments, given)
-        assert_close(results[0], wanted[0], "out")
-        assert_like(results[0], x)
-        upstream = [self._dout(memory, padding, exact_arguments)]
-        if self.final:
-            upstream.append(self._check_final(memory, results[1], wanted[1], given, x))
-
-        gradients = torch.autograd.grad(results, list(leaves.values()), upstream)
-        wanted = oracle.gradients(wanted, list(exact_leaves.values()), map(exact, upstream))
-        assert_close(dict(zip(leaves, gradients)), wanted, "gradients")
-        memory.assert_unchanged(but=given)
-
-    def _given_states(self, memory, shape):
-        return self._states(memory, shape) if self.final in ("given", "aliased") else None
-
-    def _call(self, kernel, arguments, given, **options):
-        """The output, and the final states if there are any."""
         if self.final == "aliased":
             arguments["initial_states"] = given.copy_(arguments["initial_states"])
-        results = kernel.causal_conv1d_fn(
-            **arguments, return_final_states=bool(self.final), final_states_out=given, **options
-        )
-        return results if self.final else (results,)
+        result = conv(**arguments, final_states_out=given, **self._fuse(kernel))
+        result, *states = result if self.final else [result]
+        outs = self.fusion.outputs(result)
+        self._compare(outs, wanted[: len(outs)], x)
+        upstream = [self._dout(memory, out.shape, padding, exact_arguments) for out in outs]
+        upstream += [self._check_final(memory, each, wanted[-1], given, x) for each in states]
+
+        def used(tensors):
+            return [tensors[index] for index in range(len(upstream)) if index != self.unused]
+
+        def gradients(results):
+            return torch.autograd.grad(used(results), list(leaves.values()), used(upstream))
+
+        got = dict(zip(leaves, gradients([*outs, *states])))
+        want = oracle.gradients(used(ideal), [*exact_leaves.values()], map(exact, used(upstream)))
+        if self.is_fused:
+            for name, peer, best in zip(got, gradients(wanted), want, strict=True):
+                assert_as_close(got[name], peer, best, f"the gradient of {name}")
+        else:
+            assert_close(got, want, "gradients")
+        memory.assert_unchanged(but=given)
+
+    def _exact_conv(self, x, **arguments):
+        """A fusion rounds its input by definition, which decides the side of a ReLU's kink."""
+        return oracle.conv(x + (x.to(self.dtype) - x).detach() if self.is_fused else x, **arguments)
 
     def _check_final(self, memory, states, want, given, x):
         """Returns a gradient for them."""
@@ -230,13 +272,13 @@ class Conv(Case):
     def _states(self, memory, shape):
         return self._floats(memory, shape, self.state_dtype, self.state_layout)
 
-    def _dout(self, memory, padding, exact_arguments):
+    def _dout(self, memory, shape, padding, exact_arguments):
         layout = self.dout_layout or self.layout
-        values = self._values(memory, *self.shape)
-        if self.activation == "relu":  # at the kink, rounding picks the gradient
+        values = self._values(memory, *shape)
+        if self.activation == "relu" and not self.is_fused:  # At the kink, rounding picks the side.
             total, _ = oracle.conv(**exact_arguments | {"activation": None})
             values.masked_fill_(total.abs() < 1e-5, 0)
-        if padding is not None and not _overlaps(layout):
+        if padding is not None and layout in LAYOUTS and not self.fusion.reads_padding:
             values.masked_fill_(padding, torch.nan)
         return memory.place(values, self.dtype, layout)
 
@@ -306,7 +348,9 @@ class PoolCase(Case):
         wanted, want_written = self._wanted(kernel, arguments)
         given = self._given_outs(memory, arguments["x"], [want.shape for want in wanted])
         before = [out.to("cpu", copy=True) for out in given]
-        outs = self._call(kernel, arguments, given)
+        out = None if not given else tuple(given) if isinstance(self.fusion, Split) else given[0]
+        outs = self.function(kernel)(**arguments, out=out, **self._fuse(kernel))
+        outs = self.fusion.outputs(outs)
         if given:
             assert all(out is each for out, each in zip(outs, given, strict=True))
             padding, outs = self._padding(), [out.cpu() for out in outs]
@@ -315,7 +359,7 @@ class PoolCase(Case):
             outs, wanted = (
                 [each.cpu().where(~padding, 0) for each in tensors] for tensors in (outs, wanted)
             )
-        self._compare(outs, wanted, arguments["x"])
+        self._compare(outs, wanted, None if given else arguments["x"])
         for name, want in want_written.items():
             assert_same(arguments[name], want, name)
         memory.assert_unchanged(but=[*given, *(arguments[name] for name in want_written)])
@@ -325,16 +369,12 @@ class PoolCase(Case):
 
     def _wanted(self, kernel, arguments):
         """The outputs, and the new values of the arguments that are written."""
-        out, pool = getattr(oracle, self.name)(**for_oracle(arguments))
-        return [out], {"conv_state": pool}
-
-    def _call(self, kernel, arguments, given):
-        return [self.function(kernel)(**arguments, out=given[0] if given else None)]
-
-    def _compare(self, outs, wanted, x):
-        assert_close(outs[0], wanted[0], "out")
-        if not self.out:
-            assert_like(outs[0], x)
+        if not self.is_fused:
+            out, written = on_the_oracle(self.name, arguments)
+            return [out], written
+        names = [name for name in ("conv_state", "windows") if arguments.get(name) is not None]
+        written = {name: twin(arguments[name]) for name in names}
+        return replaced(self.fusion, self.function(kernel), **arguments | written), written
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,9 +5,7 @@ import dataclasses
 import torch
 
 from support import oracle
-from support.cases import PoolCase, for_oracle
-from support.memory import twin
-from support.oracle import exact
+from support.cases import PoolCase
 
 JUNK = 2**30  # for an index that must not be looked at
 
@@ -18,10 +16,7 @@ TREES = {
     "random": lambda token, chance: int(chance * token),
     "deep": lambda token, chance: max(token - 1 - int(chance * 3), 0),
 }
-
-
-def _forward_at_fourth(token, _):
-    return token if token == 3 else 0
+WRONG_TREES = {"wrong": lambda token, _: token if token == 3 else 0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +59,7 @@ class Draft(PoolCase):
         for length, is_live in zip(self.sequence_lengths, self._is_live):
             chances = torch.rand(length, generator=memory.generator).tolist()
             root = (-1, 0, JUNK)[len(trees) % 3]
-            parent_of = _forward_at_fourth if self.tree == "wrong" else TREES[self.tree]
+            parent_of = (TREES | WRONG_TREES)[self.tree]
             tree = [parent_of(t, chances[t]) if t else root for t in range(length)]
             trees.append(tree if is_live else [JUNK] * length)
         return trees
@@ -101,19 +96,6 @@ class Draft(PoolCase):
             **(self._tree(memory) if self.tree else {}),
         }
 
-    def _wanted(self, kernel, arguments):
-        windows = {"windows": twin(arguments["windows"], exact)} if self.windows else {}
-        out, pool = oracle.draft(**for_oracle(arguments) | windows)
-        return [out], {"conv_state": pool, **windows}
-
-
-def links(parents):
-    """Each token's first child and next sibling."""
-    first_child, next_sibling = [-1] * len(parents), [-1] * len(parents)
-    for token in range(len(parents) - 1, 0, -1):
-        next_sibling[token], first_child[parents[token]] = first_child[parents[token]], token
-    return first_child, next_sibling
-
 
 @dataclasses.dataclass(frozen=True)
 class LinkedDraft(Draft):
@@ -123,7 +105,10 @@ class LinkedDraft(Draft):
     _is_public = False
 
     def _links(self, tree):
-        first_child, next_sibling = links(tree)
+        """Each token's first child and next sibling."""
+        first_child, next_sibling = [-1] * len(tree), [-1] * len(tree)
+        for token in range(len(tree) - 1, 0, -1):
+            next_sibling[token], first_child[tree[token]] = first_child[tree[token]], token
         for token in range(len(tree) * self.cut):
             if token % 3:
                 wrong = token, len(tree), 0, -JUNK, JUNK

@@ -27,13 +27,19 @@ TREES = (
 class Call(NamedTuple):
     adapter: str  # a module in `engines`
     function: str
+    meaning: object  # its function in `engine_oracle`
     make: object
     options: dict
 
     def arguments(self, device, dtype):
         """The same values each time, in new memory."""
-        maker = _Maker(device, dtype, **{k: v for k, v in self.options.items() if k in _SHARED})
-        return self.make(maker, **{k: v for k, v in self.options.items() if k not in _SHARED})
+        maker = _Maker(device, dtype, **self.options)
+        return maker.filter | self.make(maker, **maker.own_options)
+
+    def expected(self, dtype):
+        """The oracle's result, and the arguments after it."""
+        arguments = self.arguments("cpu", dtype)
+        return self.meaning(**arguments), arguments
 
     def ours(self, kernel):
         return getattr(getattr(kernel.engines, self.adapter), self.function)
@@ -43,19 +49,21 @@ class Call(NamedTuple):
         return "-".join([self.make.__name__, *options]).replace(" ", "")
 
 
-_SHARED = ("width", "pool_dtype", "weight_dtype", "has_bias", "activation", "index_dtype")
+def _calls(adapter, function, meaning):
+    """Turns a maker of arguments into a function that takes its options, and returns a `Call`."""
+    return lambda make: lambda **options: Call(adapter, function, meaning, make, options)
 
 
 class _Maker(Memory):
-    def __init__(self, device, dtype, width=4, pool_dtype=None, weight_dtype=None, **others):
+    def __init__(self, device, dtype, width=4, has_bias=True, activation="silu", **options):
         super().__init__(device)
-        self.dtype, self.pool_dtype, self.history = dtype, pool_dtype or dtype, width - 1
-        self.index_dtype = others.get("index_dtype", torch.int32)
-        weight_dtype = weight_dtype or dtype
+        self.dtype, self.pool_dtype = dtype, options.pop("pool_dtype", dtype)
+        self.index_dtype, self.history = options.pop("index_dtype", torch.int32), width - 1
+        weight_dtype, self.own_options = options.pop("weight_dtype", dtype), options
         self.filter = {
             "weight": self.place(self.values(CHANNELS, width) / 2, weight_dtype),
-            "bias": self.randn((CHANNELS,), weight_dtype) if others.get("has_bias", True) else None,
-            "activation": others.get("activation", "silu"),
+            "bias": self.randn((CHANNELS,), weight_dtype) if has_bias else None,
+            "activation": activation,
         }
 
     def tokens(self, count):
@@ -90,9 +98,10 @@ class _Maker(Memory):
 LENGTHS, FLAGS = [19, 1, 0, 2, 3, 2], [True, True, False, False, True, True]
 
 
+@_calls("vllm", PREFILL, engine_oracle.vllm_prefill)
 def vllm_prefill(maker, pool="paged", spare=0, null=0, surplus=0):
     slots = [3, 1, 2, 5, 0, 4] + [6] * surplus
-    return maker.filter | {
+    return {
         "x": maker.tokens(sum(LENGTHS) + 2).T,
         "conv_states": maker.pool(pool, spare),
         "query_start_loc": maker.offsets(LENGTHS),
@@ -102,10 +111,11 @@ def vllm_prefill(maker, pool="paged", spare=0, null=0, surplus=0):
     }
 
 
+@_calls("vllm", UPDATE, engine_oracle.vllm_update)
 def vllm_decode(maker, pool="paged", spare=0, length=0, table=False, accepted=False, out=False):
     slots = [3, 0, 1, 0, 5]
     x = maker.rows(5, length) if length else maker.tokens(5)
-    return maker.filter | {
+    return {
         "x": x,
         "conv_state": maker.pool(pool, spare),
         "conv_state_indices": maker.block_table(slots) if table else maker.indices(slots),
@@ -114,11 +124,12 @@ def vllm_decode(maker, pool="paged", spare=0, length=0, table=False, accepted=Fa
     }
 
 
+@_calls("vllm", UPDATE, engine_oracle.vllm_update)
 def vllm_drafts(maker, pool="paged", accepted=True, out=False, surplus=0):
     # Without counts, vLLM gives a row that is shorter than `max_query_len` a wrong state.
     lengths = ([3, 1, 0, 2, 3] if accepted else [3] * 5) + [0] * surplus
     x = maker.tokens(sum(lengths) + 2)
-    return maker.filter | {
+    return {
         "x": x,
         "conv_state": maker.pool(pool, spare=2),
         "conv_state_indices": maker.block_table([3, 1, 2, 5, 0]),
@@ -129,8 +140,9 @@ def vllm_drafts(maker, pool="paged", accepted=True, out=False, surplus=0):
     }
 
 
+@_calls("sglang", PREFILL, engine_oracle.sglang_prefill)
 def sglang_prefill(maker, pool="channel_first", pad=-1, slots=True, flags=True, split=0):
-    return maker.filter | {
+    return {
         "x": maker.tokens(sum(LENGTHS) + 2).T,
         "conv_states": maker.pool(pool),
         "query_start_loc": maker.offsets(LENGTHS),
@@ -142,8 +154,9 @@ def sglang_prefill(maker, pool="channel_first", pad=-1, slots=True, flags=True, 
     }
 
 
+@_calls("sglang", UPDATE, engine_oracle.sglang_update)
 def sglang_decode(maker, pool="channel_first", pad=-1, slots=True, length=0, accepted=False):
-    return maker.filter | {
+    return {
         "x": maker.rows(4, length) if length else maker.tokens(4),
         "conv_state": maker.pool(pool, spare=2 * accepted),
         "cache_seqlens": maker.indices([1, 2, 3, 4]),
@@ -153,8 +166,9 @@ def sglang_decode(maker, pool="channel_first", pad=-1, slots=True, length=0, acc
     }
 
 
+@_calls("sglang", UPDATE, engine_oracle.sglang_update)
 def sglang_verify(maker, pool="channel_first", windows="contiguous", tree=False, surplus=0):
-    arguments = sglang_decode(maker, pool, length=5)
+    arguments = sglang_decode().make(maker, pool, length=5)
     if windows:
         arguments["intermediate_conv_window"] = maker.windows(windows, 5 + surplus)
         arguments["intermediate_state_indices"] = maker.indices([4, 1, 0, 2] + [5] * surplus)
@@ -165,8 +179,9 @@ def sglang_verify(maker, pool="channel_first", windows="contiguous", tree=False,
     return arguments
 
 
+@_calls("_sglang_dispatch", UPDATE, engine_oracle.dispatch_update)
 def dispatch_decode(maker, length=0, spare=0, ring=False):
-    return maker.filter | {
+    return {
         "x": maker.rows(4, length) if length else maker.tokens(4),
         "conv_state": maker.pool("channel_first", spare),
         "cache_seqlens": maker.indices([1, 2, 7, 4]) if ring else None,
@@ -174,114 +189,56 @@ def dispatch_decode(maker, length=0, spare=0, ring=False):
     }
 
 
-def _calls(adapter, function, make, *options):
-    return [Call(adapter, function, make, each) for each in ({}, *options)]
-
-
 _LFM = {"width": 3, "activation": None, "has_bias": False}
-_WIDE, _NARROW = {"pool_dtype": torch.float32}, {"pool_dtype": torch.float16}
+_POOL_TYPES = [{}, {"pool_dtype": torch.float32}, {"pool_dtype": torch.float16}]
 VLLM = [
-    *_calls(
-        "vllm",
-        PREFILL,
-        vllm_prefill,
-        _LFM | {"spare": 2},
-        _WIDE,
-        _NARROW,
-        {"pool": "channel_first", "spare": 2, "width": 7, "activation": True},
-        {"pool": "channel_slice", "weight_dtype": torch.float32, "surplus": 2},
-        {"null": None, "width": 2, "activation": "swish"},
-    ),
-    *_calls(
-        "vllm",
-        UPDATE,
-        vllm_decode,
-        _LFM | {"table": True, "spare": 2},
-        _WIDE,
-        _NARROW,
-        _WIDE | {"out": True},
-        _NARROW | {"out": True},
-        {"pool": "channel_first", "width": 7, "activation": False, "length": 3},
-        {"accepted": True, "spare": 2, "activation": True},
-        {"accepted": True, "spare": 2, "length": 3, "out": True},
-    ),
-    *_calls(
-        "vllm",
-        UPDATE,
-        vllm_drafts,
-        _LFM,
-        _WIDE,
-        _NARROW,
-        {"out": True, "weight_dtype": torch.float32, "surplus": 2},
-        {"pool": "channel_first", "width": 7},
-        {"accepted": False},
-    ),
+    *(call(**pool) for call in (vllm_prefill, vllm_decode, vllm_drafts) for pool in _POOL_TYPES),
+    vllm_prefill(**_LFM, spare=2),
+    vllm_prefill(pool="channel_first", spare=2, width=7, activation=True),
+    vllm_prefill(pool="channel_slice", weight_dtype=torch.float32, surplus=2),
+    vllm_prefill(null=None, width=2, activation="swish"),
+    vllm_decode(**_LFM, table=True, spare=2),
+    *(vllm_decode(**pool, out=True) for pool in _POOL_TYPES[1:]),
+    vllm_decode(pool="channel_first", width=7, activation=False, length=3),
+    vllm_decode(accepted=True, spare=2, activation=True),
+    vllm_decode(accepted=True, spare=2, length=3, out=True),
+    vllm_drafts(**_LFM),
+    vllm_drafts(out=True, weight_dtype=torch.float32, surplus=2),
+    vllm_drafts(pool="channel_first", width=7),
+    vllm_drafts(accepted=False),
 ]
 SGLANG = [
-    *_calls(
-        "sglang",
-        PREFILL,
-        sglang_prefill,
-        _LFM | {"pad": 7, "index_dtype": torch.int64},
-        _WIDE,
-        _NARROW,
-        {"slots": False, "flags": False, "width": 5, "activation": True},
-        {"split": 16, "pool": "paged", "has_bias": False},
-        {"split": 8},
-        {"split": 48, "activation": None},
-    ),
-    *_calls(
-        "sglang",
-        UPDATE,
-        sglang_decode,
-        _LFM | {"pad": 7, "index_dtype": torch.int64},
-        _WIDE,
-        _NARROW,
-        {"slots": False, "pool": "paged", "length": 3, "activation": True},
-        {"accepted": True},
-        {"accepted": True, "length": 3},
-    ),
-    *_calls(
-        "sglang",
-        UPDATE,
-        sglang_verify,
-        {"windows": "overlapping"},
-        _LFM | {"windows": "overlapping", "surplus": 1},
-        _NARROW | {"windows": "overlapping"},
-        {"windows": "transposed", "pool": "paged"},
-        {"tree": True},
-        {"tree": True, "windows": "transposed", "pool": "paged", "index_dtype": torch.int64},
-        _LFM | {"tree": True, "surplus": 1},
-        {"tree": True, "windows": None},
-    ),
+    *(call(**pool) for call in (sglang_prefill, sglang_decode) for pool in _POOL_TYPES),
+    *(call(**_LFM, pad=7, index_dtype=torch.int64) for call in (sglang_prefill, sglang_decode)),
+    sglang_prefill(slots=False, flags=False, width=5, activation=True),
+    sglang_prefill(split=16, pool="paged", has_bias=False),
+    sglang_prefill(split=8),
+    sglang_prefill(split=48, activation=None),
+    sglang_decode(slots=False, pool="paged", length=3, activation=True),
+    *(sglang_decode(accepted=True, length=length) for length in (0, 3)),
+    *(sglang_verify(tree=tree) for tree in (False, True)),
+    *(sglang_verify(**pool, windows="overlapping") for pool in _POOL_TYPES[::2]),
+    sglang_verify(**_LFM, windows="overlapping", surplus=1),
+    sglang_verify(windows="transposed", pool="paged"),
+    sglang_verify(tree=True, windows="transposed", pool="paged", index_dtype=torch.int64),
+    sglang_verify(**_LFM, tree=True, surplus=1),
+    sglang_verify(tree=True, windows=None),
 ]
-DISPATCH = _calls(
-    "_sglang_dispatch",
-    UPDATE,
-    dispatch_decode,
-    _LFM | {"length": 3, "spare": 2},
-    {"spare": 2, "ring": True},
-)
+DISPATCH = [
+    dispatch_decode(),
+    dispatch_decode(**_LFM, length=3, spare=2),
+    dispatch_decode(spare=2, ring=True),
+]
 CALLS = VLLM + SGLANG + DISPATCH
 
-
-def call_of(make, **options):
-    like = next(call for call in CALLS if call.make is make)
-    return Call(like.adapter, like.function, make, options)
-
-
 # One of each kind, as models make them.
-VLLM_STEPS = [
-    call_of(vllm_prefill, spare=2),
-    call_of(vllm_decode, table=True, spare=2),
-    call_of(vllm_drafts),
-]
+VLLM_STEPS = [vllm_prefill(spare=2), vllm_decode(table=True, spare=2), vllm_drafts()]
 SGLANG_STEPS = [
-    call_of(sglang_prefill, flags=False),
-    call_of(sglang_prefill, split=16, pool="paged"),
-    call_of(sglang_decode),
-    call_of(sglang_verify, windows="overlapping"),
-    call_of(sglang_verify, tree=True),
+    sglang_prefill(flags=False),
+    sglang_prefill(split=16, pool="paged"),
+    sglang_decode(),
+    sglang_verify(windows="overlapping"),
+    sglang_verify(tree=True),
 ]
 STEPS = [*VLLM_STEPS, *SGLANG_STEPS, DISPATCH[0]]
 
@@ -317,7 +274,7 @@ def assert_same_effects(got, want, defined, tolerance):
 
 def check(call, result, arguments, dtype):
     """Against the oracle."""
-    want = engine_oracle.run(call, dtype)
+    want = call.expected(dtype)
     # vLLM rounds its results to the pool's dtype too.
     eps = max(torch.finfo(each).eps for each in (dtype, call.options.get("pool_dtype", dtype)))
     assert_same_effects((result, arguments), want, ~want[0].isnan(), max(eps, 1e-5))

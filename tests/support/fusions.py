@@ -3,9 +3,14 @@
 `around(conv, x)` runs it with any unfused `conv`, and returns a tuple of outputs.
 """
 
+import contextlib
 import dataclasses
 
 import torch
+
+from support.oracle import assert_close, assert_same
+
+PASSES = "forward", "backward", "decode", "draft"  # how the main kernels' names end
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,3 +102,45 @@ REAL_MODELS = {
     "Canon": (Residual(), 4096, 4),
     "Qwen3-Next": (Split((2048, 2048, 4096), (128, 128, None)), 8192, 4),
 }
+
+
+def replaced(fusion, function, x, **arguments):
+    """The outputs of the written-out code, and the final states if `function` returns them."""
+    states = []
+
+    def conv(inputs):
+        results = function(inputs, **arguments)
+        out, *others = results if isinstance(results, tuple) else [results]
+        states.extend(others)
+        return out
+
+    return *fusion.around(conv, x), *states
+
+
+def assert_replaces(fusion, outs, wanted, x=None):
+    """New outputs, for which `x` is given, are also dense like it and have their own memory."""
+    for index, (out, want) in enumerate(zip(outs, wanted, strict=True)):
+        (assert_close if fusion.normalised[index] else assert_same)(out, want, f"output {index}")
+    if x is None:
+        return
+    strides = torch.empty_like(x, device="cpu").stride()
+    order = sorted(range(x.dim()), key=lambda axis: -strides[axis])
+    for out in outs:
+        assert (out.dtype, out.device) == (x.dtype, x.device)
+        assert (out.transpose(1, -1) if x.stride(1) == 1 else out.permute(order)).is_contiguous()
+    storages = [tensor.untyped_storage().data_ptr() for tensor in (x, *outs) if tensor.numel()]
+    assert len(set(storages)) == len(storages)
+
+
+def are_fused(launches):
+    """Whether fused kernels did all the convolving. A composition launches unfused ones."""
+    main = [each for each in launches if each.kernel.endswith(PASSES)]
+    return bool(main) and all(each.keys.get("fusion") for each in main)
+
+
+@contextlib.contextmanager
+def on_fused_kernels(kernel, native):
+    """Asserts that they serve every call in the block, unless the CPU's backend does."""
+    with kernel.routes.record(native.device) as launches:
+        yield
+    assert native.checks_index_values or are_fused(launches), launches

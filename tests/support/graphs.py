@@ -7,14 +7,16 @@ def compiled(function, backend="aot_eager", **options):
     return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
-def capture(step, device, changes=()):
-    """Returns a function that replays `step`. The tensors in `changes` are left as they were."""
+def compiled_if(is_compiled, function, **options):
+    torch.compiler.reset()
+    return compiled(function, **options) if is_compiled else function
+
+
+def capture(step, device):
+    """Returns a function that replays `step`."""
     if device == "cpu":
         return step
-    saved = [tensor.clone() for tensor in changes]
     step()  # A backend may load or compile code on its first call.
-    for tensor, values in zip(changes, saved):
-        tensor.copy_(values)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = step()

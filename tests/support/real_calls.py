@@ -1,43 +1,37 @@
 """Calls that real programs make, at their real sizes, with what each launches on an H100."""
 
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
 from support.fusions import REAL_MODELS, UNFUSED
 
 
-class Step(NamedTuple):
-    kernel: str
-    keys: dict  # those that matter
-
-
 def launch(kernel):
-    return lambda **keys: Step(kernel, keys)
+    """A step of a route is a kernel's name, and those of its keys that matter."""
+    return lambda **keys: (kernel, keys)
 
 
 fast_forward = launch("channel_last_fast_forward")
 fast_backward = launch("channel_last_fast_backward")
 forward, backward = launch("channel_last_forward"), launch("channel_last_backward")
 first_forward, first_backward = launch("channel_first_forward"), launch("channel_first_backward")
-wide_forward, wide_backward = (
-    launch("channel_first_wide_forward"),
-    launch("channel_first_wide_backward"),
-)
+wide_forward = launch("channel_first_wide_forward")
+wide_backward = launch("channel_first_wide_backward")
 last_wide_forward = launch("channel_last_wide_forward")
 last_wide_backward = launch("channel_last_wide_backward")
 tensor_forward, tensor_backward = launch("tensor_core_forward"), launch("tensor_core_backward")
 decode, fast_draft = launch("fast_decode"), launch("fast_draft")
-SUM, COPY = Step("filter_gradient", {}), Step("copy_dout", {})
-MASKS, SAVE = Step("tap_masks", {}), Step("save_states", {})
-CHECK, REPAIR = Step("check_offsets", {}), Step("repair_offsets", {})
+SUM, COPY = ("filter_gradient", {}), ("copy_dout", {})
+MASKS, SAVE = ("tap_masks", {}), ("save_states", {})
+CHECK, REPAIR = ("check_offsets", {}), ("repair_offsets", {})
 SEQ_IDX, CU_SEQLENS = 1, 2  # the key `varlen`
 FAST, UNMASKED = range(2)  # `path`
 FIRST, LAST = range(2)  # `pool`
 BY_COLUMN, AS_MATRIX, BY_ELEMENT = range(3)  # a draft's `pool`
 FILTER, POOL = 1, 2  # `float32`
 FUSION_KEYS = {"Gated": 1, "Residual": 2, "Split": 3}  # `fusion`
+FAST_PREFILL = fast_forward(channels=4, varlen=CU_SEQLENS, stateless=0)
 BFLOAT, HALF, FLOAT = torch.bfloat16, torch.float16, torch.float32
 
 
@@ -68,7 +62,7 @@ def contiguous_pool(columns):
 
 
 def transposed_pool(columns):
-    return lambda slots, channels, **dtype: projection(slots, channels, columns, **dtype)
+    return partial(projection, length=columns)
 
 
 def vllm_pool(columns, drafts=0):
@@ -151,6 +145,15 @@ def update(kernel, batch, channels, pool, slots=None, tokens=1, pool_dtype=BFLOA
         x = options["out"] = x[..., 0]
     options |= slots(batch) if slots else {}
     kernel.causal_conv1d_update(x, state, **filter_for(kernel, x, **options))
+
+
+def decodes(batch, channels, pool, slots=None, width=4, **options):
+    """An update and its fast kernel, whose keys follow from the call."""
+    state, float32 = pool(1, 8), FILTER * ("weight_dtype" in options)
+    keys = {"columns": state.shape[2], "pool": LAST if state.stride(1) == 1 else FIRST}
+    keys |= {"float32": float32 + POOL * ("pool_dtype" in options), "width": width}
+    call = update(batch, channels, pool, slots, width=width, **options)
+    return call.launches(decode(**keys, one_token=int("tokens" not in options)))
 
 
 @deferred
@@ -244,19 +247,12 @@ TRANSFORMERS = {
     "LFM3's second turn": conv(1, 2048, 7 + 133, empty, width=7).launches(
         first_forward(taps=8, path=UNMASKED)
     ),
-    "Qwen3-Next decodes": update(1, 8192, contiguous_pool(4)).launches(
-        decode(width=4, columns=4, pool=FIRST, one_token=1)
-    ),
-    "it decodes under autocast": update(8, 8192, contiguous_pool(4), weight_dtype=FLOAT).launches(
-        decode(float32=FILTER)
-    ),
-    "LFM2 decodes": update(4, 2048, contiguous_pool(3), width=3).launches(
-        decode(width=3, columns=3)
-    ),
-    "LFM3 decodes": update(4, 2048, contiguous_pool(7), width=7).launches(
-        decode(width=7, columns=7)
-    ),
+    "Qwen3-Next decodes": decodes(1, 8192, contiguous_pool(4)),
+    "it decodes under autocast": decodes(8, 8192, contiguous_pool(4), weight_dtype=FLOAT),
+    "LFM2 decodes": decodes(4, 2048, contiguous_pool(3), width=3),
+    "LFM3 decodes": decodes(4, 2048, contiguous_pool(7), width=7),
 }
+STREAMED = {"width": 15, "initial_states": projection(64, 1024, 14), "return_final_states": True}
 SPEECH = {
     "w2v-BERT trains": conv1d(32, 1024, 750, 31).launches(
         wide_forward(taps=32), tensor_backward(reach=2), SUM
@@ -280,15 +276,7 @@ SPEECH = {
     "it streams channel-last": update(8, 1024, transposed_pool(30), tokens=16, width=31).launches(
         last_wide_forward(taps=32, channels=2)
     ),
-    "a chunk, keeping its state": conv(
-        64,
-        1024,
-        16,
-        empty,
-        width=15,
-        initial_states=projection(64, 1024, 14),
-        return_final_states=True,
-    ).launches(wide_forward(taps=16)),
+    "keeps a chunk's state": conv(64, 1024, 16, empty, **STREAMED).launches(wide_forward(taps=16)),
 }
 HYENA = {
     "trains": train(1, 4096, 8192, empty, width=128, activation=None).launches(
@@ -314,8 +302,8 @@ MAMBA_SSM = {
     "Mamba2 trains with seq_idx": train(1, 5376, 16384, of=10576, seq_idx=ids(16384)).launches(
         fast_forward(channels=4, varlen=SEQ_IDX), fast_backward(varlen=SEQ_IDX), SUM
     ),
-    "Mamba decodes": update(16, 5120, contiguous_pool(4)).launches(decode(columns=4, pool=FIRST)),
-    "Mamba2 decodes": update(16, 5376, transposed_pool(4)).launches(decode(columns=4, pool=LAST)),
+    "Mamba decodes": decodes(16, 5120, contiguous_pool(4)),
+    "Mamba2 decodes": decodes(16, 5376, transposed_pool(4)),
 }
 LAST_RANKS_STATE = projection(1, 4096, 3).requires_grad_()
 FLA = {
@@ -330,22 +318,18 @@ FLA = {
     "context parallelism": train(1, 4096, 8192, initial_states=LAST_RANKS_STATE).launches(
         fast_forward(stateless=0), backward(taps=4, channels=4), SUM
     ),
-    "decodes": update(32, 4096, contiguous_pool(4)).launches(decode(columns=4, pool=FIRST)),
+    "decodes": decodes(32, 4096, contiguous_pool(4)),
 }
 MEGATRON = {
     "a shard trains on packed samples": train(1, 1024, 8192, seq_idx=ids(8192)).launches(
         fast_forward(channels=2, varlen=SEQ_IDX), fast_backward(channels=4, varlen=SEQ_IDX), SUM
     ),
-    "decodes from a pool": update(64, 5376, contiguous_pool(4), in_order).launches(
-        decode(columns=4, pool=FIRST)
-    ),
+    "decodes from a pool": decodes(64, 5376, contiguous_pool(4), in_order),
 }
 VLLM = {
-    "prefills": prefill(4, 8192, 8192, vllm_pool(3)).launches(
-        fast_forward(channels=4, varlen=CU_SEQLENS, stateless=0)
-    ),
+    "prefills": prefill(4, 8192, 8192, vllm_pool(3)).launches(FAST_PREFILL),
     "prefills a mixed batch": prefill(101, 4096, 8192, vllm_pool(3, drafts=3)).launches(
-        fast_forward(channels=4, varlen=CU_SEQLENS, stateless=0)
+        FAST_PREFILL
     ),
     "prefills beside hundreds of decodes": prefill(512, 8192, 8192, vllm_pool(3)).launches(
         REPAIR, forward(taps=4, channels=4)
@@ -353,27 +337,15 @@ VLLM = {
     "LFM3 prefills": prefill(4, 8192, 2048, vllm_pool(6), width=7).launches(
         fast_forward(taps=8, varlen=CU_SEQLENS)
     ),
-    "decodes": update(256, 8192, vllm_pool(3), in_order).launches(
-        decode(columns=3, pool=LAST, float32=0, one_token=1)
-    ),
-    "LFM2 decodes": update(64, 2048, vllm_pool(2), in_order, width=3).launches(
-        decode(width=3, columns=2, pool=LAST)
-    ),
-    "LFM3 decodes": update(64, 2048, vllm_pool(6), in_order, width=7).launches(
-        decode(width=7, columns=6, pool=LAST)
-    ),
-    "Kimi decodes": update(64, 12288, vllm_pool(3), in_order, weight_dtype=FLOAT).launches(
-        decode(pool=LAST, float32=FILTER)
-    ),
-    "a float32 cache": update(64, 8192, vllm_pool(3), in_order, pool_dtype=FLOAT).launches(
-        decode(pool=LAST, float32=POOL)
-    ),
+    "decodes": decodes(256, 8192, vllm_pool(3), in_order),
+    "LFM2 decodes": decodes(64, 2048, vllm_pool(2), in_order, width=3),
+    "LFM3 decodes": decodes(64, 2048, vllm_pool(6), in_order, width=7),
+    "Kimi decodes": decodes(64, 12288, vllm_pool(3), in_order, weight_dtype=FLOAT),
+    "a float32 cache": decodes(64, 8192, vllm_pool(3), in_order, pool_dtype=FLOAT),
     "prefills into its own output, with the null block": prefill(
         101, 4096, 8192, vllm_pool(3, drafts=3), block_table, out=projection(1, 8192, 4096)
-    ).launches(fast_forward(channels=4, varlen=CU_SEQLENS)),
-    "decodes in place": update(256, 8192, vllm_pool(3, drafts=3), block_table).launches(
-        decode(columns=3, pool=LAST, one_token=1)
-    ),
+    ).launches(FAST_PREFILL),
+    "decodes in place": decodes(256, 8192, vllm_pool(3, drafts=3), block_table),
     "verifies drafts": vllm_drafts(64, 8192).launches(fast_draft(width=4, pool=BY_COLUMN, trees=0)),
     "its adapter drafts on a contiguous pool": vllm_drafts(64, 8192, pool=contiguous_pool).launches(
         fast_draft(pool=BY_ELEMENT)
@@ -389,21 +361,11 @@ SGLANG = {
     "Kimi verifies a tree": sglang_tree(64, 12288, transposed_pool, weight_dtype=FLOAT).launches(
         fast_draft(width=4, pool=BY_COLUMN, float32_filter=1)
     ),
-    "prefills": prefill(4, 8192, 8192, contiguous_pool(3)).launches(
-        fast_forward(channels=4, varlen=CU_SEQLENS, stateless=0)
-    ),
-    "decodes": update(256, 8192, contiguous_pool(3), in_order).launches(
-        decode(columns=3, pool=FIRST, one_token=1)
-    ),
-    "verifies 4 draft tokens": update(64, 8192, contiguous_pool(3), in_order, tokens=4).launches(
-        decode(columns=3, pool=FIRST, one_token=0)
-    ),
-    "LFM2 decodes": update(64, 2048, contiguous_pool(2), in_order, width=3).launches(
-        decode(width=3, columns=2, pool=FIRST)
-    ),
-    "Kimi decodes": update(64, 12288, transposed_pool(3), in_order, weight_dtype=FLOAT).launches(
-        decode(pool=LAST, float32=FILTER)
-    ),
+    "prefills": prefill(4, 8192, 8192, contiguous_pool(3)).launches(FAST_PREFILL),
+    "decodes": decodes(256, 8192, contiguous_pool(3), in_order),
+    "verifies 4 draft tokens": decodes(64, 8192, contiguous_pool(3), in_order, tokens=4),
+    "LFM2 decodes": decodes(64, 2048, contiguous_pool(2), in_order, width=3),
+    "Kimi decodes": decodes(64, 12288, transposed_pool(3), in_order, weight_dtype=FLOAT),
 }
 
 
@@ -436,21 +398,14 @@ def fused_calls(fusion, channels, width):
         step = (forward if is_wide and library == "SGLang" else decode)(fusion=key)
         yield f"decodes in {library}", update(64, channels, pool, slots, **options).launches(step)
     if type(fusion).__name__ != "Residual":
-        yield (
-            "verifies drafts",
-            vllm_drafts(64, channels, **options).launches(fast_draft(fusion=key)),
-        )
+        yield "drafts", vllm_drafts(64, channels, **options).launches(fast_draft(fusion=key))
 
 
-FUSED_CALLS = {
-    f"fused: {model} {what}": pinned
-    for model, shape in REAL_MODELS.items()
-    for what, pinned in fused_calls(*shape)
-}
 LIBRARIES = {"transformers": TRANSFORMERS, "mamba_ssm": MAMBA_SSM, "fla": FLA, "Megatron": MEGATRON}
 LIBRARIES |= {"vLLM": VLLM, "SGLang": SGLANG, "speech": SPEECH, "Hyena": HYENA}
+LIBRARIES |= {f"fused {model}": dict(fused_calls(*shape)) for model, shape in REAL_MODELS.items()}
 REAL_CALLS = {
     f"{library}: {what}": pinned
     for library, calls in LIBRARIES.items()
     for what, pinned in calls.items()
-} | FUSED_CALLS
+}
