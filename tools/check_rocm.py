@@ -22,7 +22,7 @@ def check_without_half_operators(arch: str, work: Path) -> None:
     syntax_only = ("-std=c++17", "-fsyntax-only", "-Wno-unused-command-line-argument")
     toolchain, (section,) = rocm_toolchain([arch]), manifest.kernel_sections("rocm")
     parser = replace(toolchain, gpu=(*toolchain.gpu, *NO_HALF, *syntax_only))
-    ninja.run(compile_steps(parser, section, parser.prepare(section["src"], work)), work)
+    ninja.run(compile_steps(parser, section, parser.prepare(manifest.files("rocm"), work)), work)
     print("The sources also compile with", *NO_HALF)
 
 
