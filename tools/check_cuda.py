@@ -29,7 +29,7 @@ BUDGETS = {
     "channel_last_fast_forward<__*, 4, 2, 16, 0, *, 0>": 8,
     "channel_last_fast_forward<__*, 4, 2, 16, *, [02]>": 6,
     "channel_last_fast_forward<__*, 4, 2, 16, [02], false, 1>": 5,
-    "channel_last_fast_forward<__*, 4, 4, 16, [02], *>": 5,
+    "channel_last_fast_forward<*bfloat16, 4, 4, 16, [02], *>": 5,
     "channel_last_fast_forward<__*, [47], ?, 16, *>": 4,
     "channel_last_fast_forward<*>": 3,
     "channel_last_fast_backward<__*, [34], 2, ?, *, [02], false>": 4,

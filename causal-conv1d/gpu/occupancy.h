@@ -92,8 +92,8 @@ inline int resident_blocks(const ChannelLastWideForward& launch, const Device& d
 inline int resident_blocks(const ChannelLastWideBackward& launch, const Device& device,
                            const Tuning&) {
   const Keys& keys = launch.keys;
-  const int bound = wide_backward_min_blocks(keys[0], keys[1], static_cast<Activation>(keys[2]),
-                                             device.code_capability);
+  const int bound = wide_backward_min_blocks(
+      keys.dtype, keys[0], keys[1], static_cast<Activation>(keys[2]), device.code_capability);
   return wide_blocks(bound, block_reduce_bytes((keys[0] + 1) * keys[1]), keys, device);
 }
 

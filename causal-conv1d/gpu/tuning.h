@@ -76,9 +76,10 @@ CONV_INLINE constexpr int fast_backward_min_blocks(int width, int channels, Fusi
 CONV_INLINE constexpr int wide_forward_min_blocks(int taps, int channels) {
   return taps * channels > 32 ? 3 : 4;
 }
-CONV_INLINE constexpr int wide_backward_min_blocks(int taps, int channels, Activation activation,
-                                                   int capability) {
-  return taps * channels > 32 || activation != Activation::kIdentity || capability != 90 ? 2 : 3;
+CONV_INLINE constexpr int wide_backward_min_blocks(DType dtype, int taps, int channels,
+                                                   Activation activation, int capability) {
+  const bool is_small = dtype != DType::kFloat32 && taps * channels <= 32;
+  return is_small && activation == Activation::kIdentity && capability == 90 ? 3 : 2;
 }
 constexpr int kChannelFirstBackwardMinBlocks = 8;  // on the fast path
 template <int kTaps>
@@ -96,10 +97,10 @@ constexpr int kTensorCoreBackwardMinBlocks = kReach > 8              ? 2
 // 0 sets no bound. The fused multi-token kernels need one, or ptxas spills to fit more.
 template <bool kOneToken, Fusion kFusion>
 constexpr int kFastDecodeMinBlocks = kOneToken || kFusion == Fusion::kNone ? 0 : 3;
-// With 8, Hopper runs vLLM's batch of 64 chains of 8192 channels in one wave. Blackwell would
-// spill.
+// With 8, Hopper runs vLLM's batch of 64 chains of 8192 channels in one wave. Other cards
+// would spill.
 template <bool kIsUnfusedChainOfFourTaps>
-constexpr int kFastDraftMinBlocks = kIsUnfusedChainOfFourTaps && kCodeCapability < 100 ? 8 : 0;
+constexpr int kFastDraftMinBlocks = kIsUnfusedChainOfFourTaps && kCodeCapability == 90 ? 8 : 0;
 constexpr int kStagedForwardMinBlocks = kCodeCapability == 80 ? 4 : 0;  // with none, 8.0 spills
 template <int kWeights>
 constexpr int kGeneralDecodeMinBlocks = kWeights == 4 ? 12 : 8;

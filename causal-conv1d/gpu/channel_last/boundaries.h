@@ -115,7 +115,7 @@ class LaneBoundaries : public Boundaries<Varlen::kSeqIdx, kTaps, kTokens> {
   using Base::Base;
 
   CONV_DEVICE void load(uint32_t batch, int first) {
-    const int nth = min(static_cast<int>(threadIdx.x % 32 / (32 / kSlots)), kIds - 1);
+    const int nth = min(static_cast<int>(threadIdx.x % 32 / (32 / kGathered)), kIds - 1);
     own_ = *this->ids_at(batch, max(first - Base::kHistory + nth, 0));
   }
 

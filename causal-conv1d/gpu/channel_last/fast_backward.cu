@@ -87,12 +87,13 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, fast_backward_min_blocks(kWidth, kC
   using Slices = typename Hooks::Slices;
   constexpr int kDelay = kWidth - 1;
   constexpr TapMask kAllTaps = (1 << kWidth) - 1;
-  // Three blocks of 16 weights have registers for a whole chunk only in the plainest code for 9.0.
+  // A chunk of 8-byte tokens fits in the registers only in the plainest code for 9.0.
+  constexpr bool kIsLarge = kWidth == 4 && kChannels * sizeof(T) == 8;
   constexpr bool kIsPlainest =
       Hooks::kBackwardGroup == 1 && kVarlen == Varlen::kNone && kCodeCapability == 90;
-  constexpr Feed kFeed = kTransposedDout                            ? Feed::kLastTransposed
-                         : kWidth * kChannels == 16 && !kIsPlainest ? Feed::kInPlace
-                                                                    : Feed::kPlain;
+  constexpr Feed kFeed = kTransposedDout            ? Feed::kLastTransposed
+                         : kIsLarge && !kIsPlainest ? Feed::kInPlace
+                                                    : Feed::kPlain;
   // Where a warp shares its tokens, its lanes share the loads of `seq_idx` too.
   using ChunkBoundaries =
       std::conditional_t<kVarlen == Varlen::kSeqIdx && traits_of(kFusion).lanes == 32,

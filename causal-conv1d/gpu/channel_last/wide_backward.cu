@@ -42,8 +42,8 @@ CONV_DEVICE void store_near_ends(const Args& args, const WindowTile& tile, int p
 }
 
 template <typename T, int kTaps, int kChannels, Activation kActivation>
-__global__ void CONV_LAUNCH_BOUNDS(kThreads, wide_backward_min_blocks(kTaps, kChannels, kActivation,
-                                                                      kCodeCapability))
+__global__ void CONV_LAUNCH_BOUNDS(kThreads, wide_backward_min_blocks(kDTypeOf<T>, kTaps, kChannels,
+                                                                      kActivation, kCodeCapability))
     channel_last_wide_backward_kernel(const Args args) {
   using Channels = Simd<kChannels>;
   constexpr bool kNeedsSums = kActivation != Activation::kIdentity;
