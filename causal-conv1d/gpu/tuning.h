@@ -98,9 +98,11 @@ constexpr int kTensorCoreBackwardMinBlocks = kReach > 8              ? 2
 template <bool kOneToken, Fusion kFusion>
 constexpr int kFastDecodeMinBlocks = kOneToken || kFusion == Fusion::kNone ? 0 : 3;
 // With 8, Hopper runs vLLM's batch of 64 chains of 8192 channels in one wave. Other cards
-// would spill.
+// spill with that bound, and with none.
 template <bool kIsUnfusedChainOfFourTaps>
-constexpr int kFastDraftMinBlocks = kIsUnfusedChainOfFourTaps && kCodeCapability == 90 ? 8 : 0;
+constexpr int kFastDraftMinBlocks = kCodeCapability != 90       ? 4
+                                    : kIsUnfusedChainOfFourTaps ? 8
+                                                                : 0;
 constexpr int kStagedForwardMinBlocks = kCodeCapability == 80 ? 4 : 0;  // with none, 8.0 spills
 template <int kWeights>
 constexpr int kGeneralDecodeMinBlocks = kWeights == 4 ? 12 : 8;
