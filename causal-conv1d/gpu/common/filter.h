@@ -81,10 +81,11 @@ struct FilterRegisters {
   // Needs `layout.vectorizes`, and all the taps in one of those types.
   template <typename T>
   CONV_DEVICE void load_exact(const Filter& filter, int64_t channel) {
-    if (sizeof(T) == 4 || filter.weight.dtype == kDTypeOf<T>) {
-      load_vectorized<T>(filter, channel);
-    } else {
+    // In the other order, a Radeon waits for `x` before it loads a 16-bit filter.
+    if (sizeof(T) < 4 && filter.weight.dtype == DType::kFloat32) {
       load_vectorized<float>(filter, channel);
+    } else {
+      load_vectorized<T>(filter, channel);
     }
     pair_up();
   }
