@@ -156,6 +156,10 @@ struct Tuning {
   int long_tile_elements = 96, wide_thread_elements = 512;
   int max_overlap_percent = 25;  // of a sequence, that its last tile may compute again
 
+  // A few packed samples, as in fine-tuning. With `cu_seqlens` and fewer elements for each of
+  // `fill_threads`, the fast backward takes 2 channels, so that more warps hide its searches.
+  int small_offsets_elements = 384;
+
   // The fast backward: a tile's steps, which are its tokens and the halo after them.
   int backward_steps = 24, float_backward_steps = 16;
   int issue_bound_steps = 32, issue_bound_varlen_steps = 40;

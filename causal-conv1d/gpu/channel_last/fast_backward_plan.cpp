@@ -167,7 +167,11 @@ std::optional<ChannelLastFastBackward> ChannelLastFastBackward::plan(const Call&
   if (!fits_fast_kernels(conv) || !has_32_bit_steps(conv, {conv.x, dout, dx})) return {};
   if (conv.length < Tiling::kMinSteps) return {};
   const bool is_transposed = has_transposed_dout(call);
-  const int most = std::min(channels_in_8_bytes(conv), tuning.backward_weights / kNarrowStencil);
+  const int64_t small_input = threads_to_fill(device, tuning) * tuning.small_offsets_elements;
+  const int most =
+      conv.cu_seqlens && element_count(conv) < small_input
+          ? 2
+          : std::min(channels_in_8_bytes(conv), tuning.backward_weights / kNarrowStencil);
   // Lanes that each read a line of a transposed `dout` gain more by occupancy than by wider loads.
   const int channels = is_transposed
                            ? aligned_channels(conv, {conv.x, dx}, 2)
