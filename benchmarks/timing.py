@@ -1,5 +1,6 @@
 """Device time, host time and the bandwidth that sets the floor. Times are in microseconds."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -74,33 +75,24 @@ def wait_for_gpu() -> None:
         torch.cuda.synchronize()
 
 
+def wall_time(call: Call, repeats: int = 1) -> float:
+    """The host's alone: it doesn't wait for what the call has launched."""
+    wait_for_gpu()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - start) * 1e6 / repeats
+
+
 def host_timer(calls: Sequence[Call]) -> Timer:
-    """The wall clock of an eager call."""
-    call, repeats = calls[0], 400
-    call()
-
-    def sample() -> float:
-        wait_for_gpu()
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        return (time.perf_counter() - start) * 1e6 / repeats
-
-    return sample
+    calls[0]()
+    return partial(wall_time, calls[0], 400)
 
 
 def cpu_timer(calls: Sequence[Call]) -> Timer:
-    """The wall clock of as many calls as fill 20 ms."""
+    """As many calls as fill 20 ms."""
     calls[0]()
-
-    def sample() -> float:
-        start, count = time.perf_counter(), 0
-        while (spent := time.perf_counter() - start) < 0.02 or not count:
-            calls[0]()
-            count += 1
-        return spent * 1e6 / count
-
-    return sample
+    return partial(wall_time, calls[0], math.ceil(20_000 / wall_time(calls[0])))
 
 
 def medians(timers: dict[str, Timer], samples: int = 9) -> dict[str, float]:

@@ -3,13 +3,14 @@
 from functools import partial
 
 from ..harness import Suite
+from ..workload import cases_of
 from . import convolution, cpu, engines, fusions, layers, models, neighbours, steps, sweeps, tuning
 
 SUITES = {
     "kernel": Suite(convolution.models_calls),
-    "packed": Suite(partial(convolution.beside_peers, convolution.PACKED)),
+    "packed": Suite(lambda _: cases_of(convolution.PACKED, convolution.PEERS)),
     "filters": Suite(convolution.filters),
-    "ragged": Suite(partial(convolution.beside_peers, convolution.RAGGED)),
+    "ragged": Suite(lambda _: cases_of(convolution.RAGGED, convolution.PEERS)),
     "backends": Suite(convolution.backends),
     "sweep": Suite(sweeps.sequences),
     "decode-sweep": Suite(sweeps.updates),

@@ -200,10 +200,6 @@ def models_calls(_: Bench) -> Iterator[Case]:
         yield case_of(workload, which, PEERS, bytes_moved=0, timer=host_timer)
 
 
-def beside_peers(workloads: list[Workload], _: Bench) -> Iterator[Case]:
-    return cases_of(workloads, PEERS)
-
-
 def filters(_: Bench) -> Iterator[Case]:
     yield from cases_of(FILTERS, PEERS)
     yield from cases_of(WIDE_FILTERS, {"cuDNN": cudnn, "F.conv1d": conv1d})

@@ -7,8 +7,7 @@ recurrence runs in PyTorch and hides the rest.
 
 import inspect
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import cache, partial
@@ -21,7 +20,7 @@ import torch
 from torch import Tensor
 
 from ..harness import Bench, Case
-from ..timing import Timer, wait_for_gpu
+from ..timing import wait_for_gpu, wall_time
 from .convolution import dao_package
 
 VOCABULARY = 1024
@@ -115,61 +114,39 @@ def build(
 class Pass:
     """A call of a model. Training is a forward and a backward, without the optimizer."""
 
-    def __init__(self, model: Any, which: str, ids: Tensor) -> None:
-        self.model, self.which, self.ids = model.train(which == "training"), which, ids
+    def __init__(self, model: Any, which: str, inputs: Tensor) -> None:
+        self.model, self.which, self.inputs = model.train(which == "training"), which, inputs
         self.steps = DECODE_STEPS if which == "decode" else 1
-        takes_cache = "cache" in inspect.signature(model.forward).parameters
-        self.keyword = "cache" if takes_cache else "past_key_values"
-        self.cache = self.start = import_module("transformers").DynamicCache(config=model.config)
-        for _ in range(EARLIER_TURNS[which]):
-            self.infer(ids)
-        self.rewind()
-
-    def rewind(self) -> None:
-        self.cache = deepcopy(self.start)
+        self.options: dict[str, Any] = {}
+        if not inputs.is_floating_point():  # An encoder takes audio, and has no cache.
+            takes_cache = "cache" in inspect.signature(model.forward).parameters
+            empty = import_module("transformers").DynamicCache(config=model.config)
+            self.options = {"cache" if takes_cache else "past_key_values": empty, "use_cache": True}
+        for _ in range(EARLIER_TURNS.get(which, 0)):
+            self.infer(inputs)
+        self.first_options = deepcopy(self.options)
 
     @torch.no_grad()
-    def infer(self, ids: Tensor) -> None:
-        self.model(ids, **{self.keyword: self.cache}, use_cache=True)
+    def infer(self, inputs: Tensor) -> None:
+        self.model(inputs, **self.options)
 
     def __call__(self) -> None:
         if self.which == "training":
-            self.model(self.ids, use_cache=False)[0].mean().backward()
+            self.model(self.inputs, use_cache=False)[0].mean().backward()
             return self.model.zero_grad()
         for _ in range(self.steps):
-            self.infer(self.ids[:, :1] if self.which == "decode" else self.ids)
+            self.infer(self.inputs[:, :1] if self.which == "decode" else self.inputs)
 
-
-class EncoderPass(Pass):
-    def __init__(self, model: Any, which: str, audio: Tensor) -> None:
-        self.model, self.which, self.ids = model.train(which == "training"), which, audio
-        self.steps, self.start = 1, None
-
-    @torch.no_grad()
-    def infer(self, audio: Tensor) -> None:
-        self.model(audio)
-
-
-def pass_timer(calls: Sequence[Pass]) -> Timer:
-    """The wall clock of a step, until the GPU is done."""
-    call = calls[0]
-
-    def sample() -> float:
-        call.rewind()
-        wait_for_gpu()
-        start = time.perf_counter()
-        call()
-        wait_for_gpu()
-        return (time.perf_counter() - start) * 1e6 / call.steps
-
-    return sample
+    def time(self) -> float:
+        """The wall clock of a step from the first cache, until the GPU is done."""
+        self.options = deepcopy(self.first_options)
+        return wall_time(lambda: (self(), wait_for_gpu())) / self.steps
 
 
 def contender(
-    name: str, which: str, package: ModuleType | None, kernel: ModuleType | None, ids: Tensor
+    name: str, which: str, package: ModuleType | None, kernel: ModuleType | None, inputs: Tensor
 ) -> Pass:
-    kind = EncoderPass if MODELS[name].audio else Pass
-    call = kind(build(MODELS[name], ids.device.type, package, kernel), which, ids)
+    call = Pass(build(MODELS[name], inputs.device.type, package, kernel), which, inputs)
     with mock.patch("torch.nn.functional.conv1d", wraps=torch.conv1d) as conv1d:
         call()  # Warms up, and catches a silent fall back to PyTorch.
     count = sum((each.kwargs.get("groups") or each.args[-1]) > 1 for each in conv1d.call_args_list)
@@ -193,6 +170,6 @@ def cases(bench: Bench, encoders: bool = False) -> Iterator[Case]:
             peers = {"stock": partial(ours, None)}
             if bench.on_gpu and dao_package() and not audio:
                 peers["Dao-AILab"] = partial(contender, name, which, dao_package(), None)
-            is_training = which == "training"
-            yield Case(name, which, draw, ours, peers, timer=pass_timer, tracks_memory=is_training)
+            method = {"timer": lambda calls: calls[0].time, "tracks_memory": which == "training"}
+            yield Case(name, which, draw, ours, peers, **method)
         build.cache_clear()
