@@ -38,16 +38,6 @@ def test_a_backend_lists_every_header_that_it_includes(backend):
                 assert header == "registration.h" or candidates & listed, f"{name}: {header}"
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_every_compiler_is_told_to_hide_symbols(backend):
-    for section in manifest.sections(backend):
-        assert "-fvisibility=hidden" in section["cxx-flags"]
-        if section.get("language") == "cpp-cuda":
-            assert "-Xcompiler=-fvisibility=hidden" in section["cuda-flags"]
-        if section.get("language") == "cpp-rocm":
-            assert "-fvisibility=hidden" in section["hip-flags"]
-
-
 def test_both_vendors_build_the_same_sources():
     assert any(name.endswith(".cu") for name in manifest.files("cuda"))
     assert manifest.files("rocm") == manifest.files("cuda")

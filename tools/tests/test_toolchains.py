@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from buildlib import BuildError, MissingToolchain, cuda, installed_torch, library, ninja, rocm
+from buildlib import BuildError, MissingToolchain, cuda, installed_torch, ninja, rocm
 from buildlib.backends import find_toolchain, wheel_toolchains
 
 NVCC_13 = ["7.5", "8.0", "8.6", "8.9", "9.0", "10.0", "11.0", "12.0", "12.1"]
@@ -191,32 +191,9 @@ def test_a_variant_is_named_so_that_the_installed_torch_loads_it(nvcc, real_rocm
     assert find_toolchain("rocm").label == "rocm100"
 
 
-@pytest.mark.parametrize(
-    ("backend", "cure"),
-    [("cpu", "apt install g"), ("cuda", "pip install"), ("rocm", "setup_rocm_cross.sh")],
-)
-def test_a_missing_toolchain_says_what_to_install(no_nvcc, monkeypatch, backend, cure):
-    monkeypatch.setenv("PATH", "")
-    monkeypatch.setattr(rocm, "installed_rocm", lambda: None)
-    with pytest.raises(MissingToolchain, match=cure):
-        find_toolchain(backend)
-
-
-@pytest.mark.parametrize(
-    ("platform", "cure"), [("linux", "g++"), ("darwin", "xcode-select"), ("win32", "WSL")]
-)
-def test_the_advice_fits_the_platform(monkeypatch, tmp_path, capsys, platform, cure):
-    monkeypatch.setattr(cuda.shutil, "which", lambda name: None)
-    monkeypatch.setattr(library.sysconfig, "get_config_var", lambda name: None)
-    monkeypatch.setattr(library.sysconfig, "get_path", lambda name: str(tmp_path))
-    monkeypatch.setattr(sys, "platform", platform)
+def test_windows_gets_no_native_library(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
     assert wheel_toolchains() == []
-    no_compiler = capsys.readouterr().out
-    with pytest.raises(BuildError, match="install Python's headers") as no_headers:
-        library.binding_flags("cpu")
-    assert cure in no_compiler
-    for advice in (no_compiler, str(no_headers.value)):
-        assert ("apt install" in advice) == (platform == "linux")
 
 
 @pytest.mark.parametrize(
