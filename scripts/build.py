@@ -6,7 +6,7 @@ Honours CXX, CXXFLAGS, LDFLAGS and MAX_JOBS; see docs/building.md for the rest.
 import argparse
 from pathlib import Path
 
-from buildlib import ROOT, exit_on_build_error, installed_torch
+from buildlib import ROOT, installed_torch
 from buildlib.backends import BACKENDS, find_toolchain
 from buildlib.variant import build_variant
 
@@ -20,9 +20,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=ROOT, help="write to OUT/build/<variant>")
     parser.add_argument("--jobs", type=int, help="compilers to run at once")
     args = parser.parse_args()
-    with exit_on_build_error():
-        toolchain = find_toolchain(args.backend or installed_torch.backend(), args.arch)
-        print(f"Built {build_variant(toolchain, args.out, args.jobs)}")
+    toolchain = find_toolchain(args.backend or installed_torch.backend(), args.arch)
+    print(f"Built {build_variant(toolchain, args.out, args.jobs)}")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from buildlib import ROOT, BuildError, exit_on_build_error, ninja, output_of
+from buildlib import ROOT, BuildError, ninja, output_of
 from buildlib.toolchain import Toolchain, host_toolchain
 from buildlib.variant import build_variant, work_folder
 from tools.common import run_pytest, sanitizer_variables, sources, steps_for
@@ -99,9 +99,8 @@ def main() -> None:
     parser.add_argument("--only", choices=checks)
     parser.add_argument("--out", type=Path, default=ROOT / ".build/check_cpu")
     args = parser.parse_args()
-    with exit_on_build_error():
-        for name in [args.only] if args.only else checks:
-            checks[name](args.out.resolve())
+    for name in [args.only] if args.only else checks:
+        checks[name](args.out.resolve())
 
 
 if __name__ == "__main__":

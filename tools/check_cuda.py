@@ -13,7 +13,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from buildlib import ROOT, BuildError, exit_on_build_error, manifest, ninja, output_of
+from buildlib import ROOT, BuildError, manifest, ninja, output_of
 from buildlib.cuda import cuda_toolchain
 from buildlib.library import compile_steps
 from buildlib.toolchain import host_compiler
@@ -123,5 +123,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with exit_on_build_error():
-        main()
+    main()

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from buildlib import ROOT, BuildError, exit_on_build_error, manifest, ninja
+from buildlib import ROOT, BuildError, manifest, ninja
 from buildlib.library import compile_steps
 from buildlib.rocm import find_rocm, rocm_toolchain
 from buildlib.variant import build_variant
@@ -42,11 +42,10 @@ def main() -> None:
     parser.add_argument("--arch", nargs="+", default=[], help="default: as for build.py")
     parser.add_argument("--out", type=Path, default=ROOT / ".build/check", help="where to build")
     args = parser.parse_args()
-    with exit_on_build_error():
-        toolchain = rocm_toolchain(args.arch)
-        library = check_registration(build_variant(toolchain, args.out), [find_rocm().runtime()])
-        check_code_objects(library, toolchain.archs)
-        check_without_half_operators(toolchain.archs[0], args.out.resolve() / "no-half")
+    toolchain = rocm_toolchain(args.arch)
+    library = check_registration(build_variant(toolchain, args.out), [find_rocm().runtime()])
+    check_code_objects(library, toolchain.archs)
+    check_without_half_operators(toolchain.archs[0], args.out.resolve() / "no-half")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from buildlib import ROOT, BuildError, exit_on_build_error, ninja, output_of
+from buildlib import ROOT, BuildError, ninja, output_of
 from buildlib.cuda import cuda_toolchain, find_in_toolkit
 from buildlib.toolchain import Toolchain
 from tools.common import sources, steps_for
@@ -137,5 +137,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with exit_on_build_error():
-        main()
+    main()

@@ -10,7 +10,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from buildlib import ROOT, MissingToolchain, exit_on_build_error, output_of
+from buildlib import ROOT, MissingToolchain, output_of
 from buildlib.toolchain import Toolchain, host_toolchain
 from buildlib.variant import build_variant
 from tools.common import run_pytest, sanitizer_variables
@@ -73,5 +73,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with exit_on_build_error():
-        main()
+    main()

@@ -6,7 +6,7 @@ The tests of routes run this. It needs only a C++ compiler.
 from dataclasses import replace
 from pathlib import Path
 
-from buildlib import ROOT, exit_on_build_error, ninja
+from buildlib import ROOT, ninja
 from buildlib.toolchain import host_toolchain
 from buildlib.variant import build_variant
 from tools.common import sources, steps_for
@@ -28,5 +28,4 @@ def build_planner() -> Path:
 
 
 if __name__ == "__main__":
-    with exit_on_build_error():
-        print(f"Built {build_planner()}")
+    print(f"Built {build_planner()}")

@@ -8,7 +8,7 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from buildlib import ROOT, BuildError, exit_on_build_error, ninja
+from buildlib import ROOT, BuildError, ninja
 from buildlib.library import build_library, compile_steps
 from buildlib.rocm import find_rocm, host_gcc_flags, rocm_toolchain
 from buildlib.toolchain import host_toolchain
@@ -86,5 +86,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with exit_on_build_error():
-        main()
+    main()

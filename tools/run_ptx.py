@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import argparse
 import ctypes
-import multiprocessing
 import os
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 from buildlib import ROOT, manifest, output_of
@@ -59,8 +60,8 @@ def main() -> None:
     for step in args.steps:
         if step == "jit":  # Otherwise each of pytest's workers would compile each file, in turn.
             objects = sorted(out.glob(".build/**/*.cu.o"), key=os.path.getsize, reverse=True)
-            with multiprocessing.get_context("spawn").Pool(min(8, os.cpu_count() or 1)) as pool:
-                pool.map(jit, objects, chunksize=1)
+            with ProcessPoolExecutor(min(8, os.cpu_count() or 1), get_context("spawn")) as pool:
+                list(pool.map(jit, objects))
         elif status := subprocess.run(commands[step], cwd=ROOT).returncode:
             sys.exit(status)
 

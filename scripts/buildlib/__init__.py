@@ -8,28 +8,21 @@ from __future__ import annotations
 
 import re
 import subprocess
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 
 
-class BuildError(Exception):
-    """A failure that the user can act on."""
+class BuildError(SystemExit):
+    """A failure that the user can act on. Uncaught, it ends the program without a traceback."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.code = f"error: {message}"
 
 
 class MissingToolchain(BuildError):
     """A compiler is absent, as opposed to present and failing."""
-
-
-@contextmanager
-def exit_on_build_error() -> Iterator[None]:
-    try:
-        yield
-    except BuildError as error:
-        sys.exit(f"error: {error}")
 
 
 def output_of(*command: str | Path) -> str:

@@ -10,20 +10,18 @@ from typing import Any
 
 from setuptools import build_meta
 
-from . import exit_on_build_error, installed_torch, manifest
+from . import installed_torch, manifest
 from .backends import compiles_anything, wheel_toolchains
 from .distribution import build_in_place, built_files, check_setuptools, project
 
 Settings = dict[str, Any]
 
-with exit_on_build_error():
-    check_setuptools()
+check_setuptools()
 
 
 def get_requires_for_build_wheel(config_settings: Settings | None = None) -> list[str]:
-    with exit_on_build_error():
-        if not compiles_anything():
-            return []
+    if not compiles_anything():
+        return []
     torch = manifest.read("pyproject.toml")["project"]["dependencies"]
     return ["ninja"] if installed_torch.find() else ["ninja", *torch]
 
@@ -45,7 +43,7 @@ def build_wheel(
     wheel_directory: str, config_settings: Settings | None = None, metadata_directory: object = None
 ) -> str:
     target = os.path.abspath(wheel_directory)
-    with exit_on_build_error(), project(built_files(wheel_toolchains())):
+    with project(built_files(wheel_toolchains())):
         return build_meta.build_wheel(target, config_settings)
 
 
@@ -54,8 +52,7 @@ def build_editable(
 ) -> str:
     """Ignores `editable_mode`, as setuptools' other modes would point into the temporary folder."""
     target = os.path.abspath(wheel_directory)
-    with exit_on_build_error():
-        build_in_place(wheel_toolchains())
+    build_in_place(wheel_toolchains())
     with project(editable=True):
         return build_meta.build_editable(target)
 
