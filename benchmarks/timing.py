@@ -54,11 +54,6 @@ def device_timer(calls: Sequence[Call]) -> Timer:
     return lambda _held=calls: device_time(graph.replay, 1) / launches
 
 
-def stream_timer(calls: Sequence[Call]) -> Timer:
-    """Device time of eager calls, for work so long that the host stays ahead of it."""
-    return partial(device_time, calls[0], 5)
-
-
 def device_time(call: Call, repeats: int) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     call()  # gives the host its lead

@@ -4,7 +4,7 @@ from functools import partial
 
 from ..harness import Suite
 from ..workload import cases_of
-from . import convolution, cpu, engines, fusions, layers, models, neighbours, steps, sweeps, tuning
+from . import convolution, cpu, engines, fusions, models, neighbours, steps, sweeps, tuning
 
 SUITES = {
     "kernel": Suite(convolution.models_calls),
@@ -19,7 +19,6 @@ SUITES = {
     "engines": Suite(engines.cases),
     "neighbours": Suite(neighbours.cases, report=steps.report),
     "steps": Suite(steps.cases, report=steps.report),
-    "layers": Suite(layers.cases, device=None),
     "models": Suite(models.cases, device=None),
     "encoders": Suite(partial(models.cases, encoders=True), device=None),
     "tuning": Suite(tuning.cases, report=tuning.report),

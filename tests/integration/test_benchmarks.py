@@ -13,7 +13,7 @@ from benchmarks import __main__ as command
 from benchmarks import harness, timing
 from benchmarks.harness import Bench, Case, Suite
 from benchmarks.rows import BASELINE, OURS
-from benchmarks.suites import SUITES, convolution, cpu, engines, fusions, layers, models
+from benchmarks.suites import SUITES, convolution, cpu, engines, fusions, models
 from benchmarks.workload import cases_of
 
 
@@ -64,14 +64,6 @@ def test_the_peers_of_the_bare_convolution_agree(bench):
     peers = {"eager": cpu.eager, "torch.compile": cpu.torch_compile}
     found = contenders_of(cases_of(workloads, peers, agree=harness.results_agree), bench)
     assert found == {key: set(peers) for key in ["forward", "backward", "update"]}
-
-
-def test_fused_layers_agree(bench):
-    pytest.importorskip("fla")
-    assert contenders_of(layers.cases(bench), bench) == {
-        "forward": {"unfused"},
-        "step": {"unfused"},
-    }
 
 
 def test_models_run_with_and_without_the_kernel(bench, nothing_else_installed, monkeypatch):
