@@ -17,6 +17,7 @@ from .rows import (
     ROOT,
     Row,
     contenders_in,
+    gain_columns,
     markdown,
     share_text,
     speeds_over,
@@ -85,6 +86,12 @@ def suites_table(*suites: str) -> str:
     return table(f"On an {main}", lines_of(rows), columns)
 
 
+def gains() -> str:
+    card = card_for("steps", "neighbours")
+    rows = rows_of(card, "steps", "neighbours")
+    return table(f"On an {card}", lines_of(rows), gain_columns(rows))
+
+
 def runs() -> str:
     """Each card's commits, bandwidths and versions."""
     lines = []
@@ -130,6 +137,8 @@ def headline_figures(card: str) -> Iterator[tuple[str, str, Callable[..., str], 
     best = [min(map(row.speed_over, row.times.keys() - {OURS}), default=0) for row in steps]
     yield what, "The best peer", span, list(filter(None, best))
     yield "An engine's calls", "vLLM and SGLang", mean, speeds_over("engine", engines)
+    whole = speeds_over("engine", rows_of(card, "steps"))
+    yield "A whole step of vLLM 0.36: decode, prefill", "Its own kernels", span, whole
     what = "Four layers of LFM2 or Qwen3.5 with `use_in`: prefill, second turn, training"
     yield what, "Stock transformers", span, speeds_over("stock", models)
     yield "", dao, span, speeds_over("Dao-AILab", models)
@@ -158,7 +167,7 @@ def sweeps() -> str:
 
 def current_text(page: str) -> str:
     def block(match: re.Match[str]) -> str:
-        special = {"headline": headline, "runs": runs, "sweeps": sweeps}
+        special = {"headline": headline, "gains": gains, "runs": runs, "sweeps": sweeps}
         text = special.get(match[2], partial(suites_table, *match[2].split()))()
         return f"{match[1]}\n{text}\n<!-- end -->"
 

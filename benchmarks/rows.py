@@ -72,6 +72,11 @@ def time_columns(rows: Sequence[Row]) -> Columns:
     }
 
 
+def gain_columns(rows: Sequence[Row]) -> Columns:
+    """For whole steps and layers, where we differ from an engine by a percent or so."""
+    return {**time_columns(rows), "Gain": lambda row: f"{row.speed_over('engine') - 1:+.1%}"}
+
+
 def table(title: str, lines: Mapping[str, Sequence[Row]], columns: Columns) -> str:
     """The rows of a line share its cells. A column that would be empty is left out."""
 

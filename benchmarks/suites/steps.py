@@ -23,10 +23,11 @@ from kernels import get_local_kernel
 
 from .. import timing
 from ..harness import Bench, Case
-from ..rows import Row, table, time_columns
+from ..rows import Row, gain_columns, table
 from .engines import vllm_module
 
 RUNS = int(os.environ.get("RUNS", 3))  # Each starts its engines anew.
+TURNS = 4  # of each engine in a run, as a prefill's time drifts by 2% with the card's clock
 STEPS = {"decode 1": (1, 32), "decode 64": (64, 32), "prefill": (4, 2048)}  # prompts, and tokens
 NEW_TOKENS = 4
 # Each model's class in transformers, and where it differs from that class's defaults.
@@ -98,20 +99,20 @@ def time_steps(model: str, build: Path | None) -> dict[str, float]:
         prompts = [{"prompt_token_ids": [3 + index] * length} for index in range(count)]
         generate = partial(llm.generate, prompts, sampling, use_tqdm=False)
         call, repeats = (generate, 1) if step == "prefill" else (graph_of(generate).replay, 10)
-        times |= timing.medians({step: partial(timing.device_time, call, repeats)}, samples=5)
+        times |= timing.medians({step: partial(timing.device_time, call, repeats)}, samples=3)
     return times
 
 
 @cache
 def median_times(builds: tuple[Path | None, ...]) -> dict[tuple[Any, ...], float]:
-    """A run's engines start and warm up together, and are then timed one at a time."""
+    """A run's engines start and warm up together, and then take turns, there and back."""
     times, engines = defaultdict(list), [(model, build) for model in MODELS for build in builds]
     for run in range(RUNS):
         with ExitStack() as stack:
             processes = {each: stack.enter_context(new_process()) for each in engines}
             for warming in [processes[each].submit(time_steps, *each) for each in engines]:
                 warming.result()
-            for each in engines[:: (-1) ** run]:
+            for each in (engines + engines[::-1]) * (TURNS // 2):
                 steps = processes[each].submit(time_steps, *each).result()
                 print(f"Run {run + 1}, {each[0]} on {each[1] or 'vLLM'}: {steps}", file=sys.stderr)
                 for step in steps:
@@ -133,5 +134,4 @@ def cases(bench: Bench) -> Iterator[Case]:
 
 
 def report(rows: list[Row]) -> str:
-    gain = {"Gain": lambda row: f"{row.speed_over('engine') - 1:+.2%}"}
-    return table("Step", {row.name: [row] for row in rows}, {**time_columns(rows), **gain})
+    return table("Step", {row.name: [row] for row in rows}, gain_columns(rows))

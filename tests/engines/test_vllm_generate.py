@@ -41,6 +41,7 @@ CONFIGS = {
     "Qwen3_5": HYBRID | {"full_attention_interval": 2, "linear_num_key_heads": 1},
 }
 CONFIGS["Qwen3_5"]["linear_num_value_heads"] = 2
+CONFIGS["Lfm2"]["tie_word_embeddings"] = True  # vLLM ties them, whatever the config says.
 NGRAMS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 
 
@@ -55,6 +56,8 @@ def tiny_model(name):
         elif weight.dim() == 2:
             is_output = path.endswith(("out_proj.weight", "o_proj.weight"))
             weight.normal_(std=1 if "embed" in path else (0.2 if is_output else 1) / 128**0.5)
+        elif path.endswith("embedding_norm.weight"):  # or a tied head only repeats the last token
+            weight.normal_(std=128**-0.5)
     return model.bfloat16().float()
 
 
