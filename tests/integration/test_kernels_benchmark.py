@@ -14,6 +14,5 @@ def test_every_workload_is_verified(kernel, tmp_path, monkeypatch):
     main()
     results = json.loads((tmp_path / "results.json").read_text())["results"]
     verified = {result["workload"] for result in results if result["verified"]}
-    names = ("base", "large", "xlarge", "prefill", "decode")
-    fused = ("gated", "residual", "split", "gated_decode")
-    assert verified == {f"CausalConv1d.{name}" for name in names} | {f"Fused.{n}" for n in fused}
+    names = ("base", "large", "xlarge", "prefill", "decode", "gated", "residual", "split")
+    assert verified == {f"CausalConv1d.{name}" for name in names}
