@@ -2,13 +2,11 @@
 
 import ctypes
 import platform
-import resource
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from types import ModuleType
 
 import torch
 import torch._functorch.config
@@ -35,7 +33,6 @@ WORKLOADS = [
     *variants(Workload("", 2, 2048, 1024, width=3, activation=None)),
     *variants(*(Workload("", batch, 8192, 1, state_columns=4) for batch in (1, 32))),
 ]
-LONG_INPUT = Workload("", 1, 1024, 16384)
 
 
 def decode_step(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -62,31 +59,6 @@ def bare_silu(workload: Workload, which: str, inputs: Inputs) -> Call | None:
     return partial(F.silu, inputs.x) if which == "forward" and workload.activation else None
 
 
-def peak_bytes() -> int:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
-
-
-def extra_memory(kernel: ModuleType) -> float:
-    """The most that a forward and backward pass take beyond their results, as a share of x.
-
-    It reads the process's peak, so it has to run first and to free nothing.
-    """
-
-    def run(workload: Workload) -> float:
-        inputs, dout = workload.draw(), workload.draw().x
-        leaves = [tensor.requires_grad_() for tensor in (inputs.x, inputs.weight, inputs.bias)]
-        before = peak_bytes()
-        out = kernel.causal_conv1d_fn(*leaves, activation="silu")
-        results = [out, *torch.autograd.grad(out, leaves, dout)]
-        kept.append([inputs, dout, results])
-        return (peak_bytes() - before - sum(each.nbytes for each in results)) / dout.nbytes
-
-    kept: list[object] = []
-    run(Workload("", 1, 1024, 256, dtype=torch.float32))  # starts the threads and loads the code
-    return max(map(run, variants(LONG_INPUT)))
-
-
 def keep_freed_memory() -> None:
     """Otherwise glibc unmaps some results, and page faults swamp whichever call comes next."""
     if platform.libc_ver()[0] == "glibc":
@@ -98,7 +70,6 @@ def keep_freed_memory() -> None:
 def cases(bench: Bench) -> Iterator[Case]:
     if bench.backend != "cpu":
         sys.exit("This build has no CPU library: run python scripts/build.py --backend cpu")
-    print(f"Memory beyond the results is at most {extra_memory(bench.kernel):.1%} of x.")
     keep_freed_memory()
     torch._functorch.config.donated_buffer = False  # a backward is timed by running it again
     peers = {"eager": eager, "torch.compile": torch_compile, "F.silu": bare_silu}

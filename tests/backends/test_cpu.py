@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from support.cases import Conv, Prefill, Update, VarlenStates
 from support.draft_cases import Draft
-from support.memory import Memory
+from support.memory import Memory, bytes_allocated
 from support.oracle import assert_same
 
 LENGTHS = (700, 0, 1, 2, 2600, 0, 0, 31, 33, 900)
@@ -91,6 +91,18 @@ def test_results_have_the_same_bits_for_any_thread_count(kernel, shape, layout):
     wanted = results(1)
     for threads in (2, 3, 7, 64):
         assert all(map(torch.equal, results(threads), wanted))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("layout", ["cf", "cl"])
+def test_a_long_input_needs_little_memory_beyond_the_results(kernel, layout):
+    x = Memory("cpu").randn((1, 512, 16384), layout=layout).requires_grad_()
+    weight = torch.ones(512, 4, requires_grad=True)
+
+    def step():
+        torch.autograd.grad(kernel.causal_conv1d_fn(x, weight), [x, weight], x.detach())
+
+    assert 2 <= bytes_allocated("cpu", step) / x.nbytes < 2.05
 
 
 @pytest.mark.skipif(
