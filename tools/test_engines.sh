@@ -17,14 +17,15 @@ venv=$root/.build/engines
   torch_folder python
 } >"$(echo "$venv"/lib/python*/site-packages)/borrowed.pth"
 install() {
-  python -m uv pip install --quiet --no-deps --python "$venv/bin/python" "$@"
+  python -m uv pip install --quiet --python "$venv/bin/python" "$@"
 }
-install -r scripts/requirements/engines.txt
+install --no-deps -r scripts/requirements/engines.txt
+install --excludes <(printf '%s\n' torch vllm sglang) -r scripts/requirements/engines.txt
 # shellcheck disable=SC2086
-[[ -z ${ENGINES:-} ]] || install --upgrade $ENGINES
+[[ -z ${ENGINES:-} ]] || install --no-deps --upgrade $ENGINES
 python -m uv pip freeze --python "$venv/bin/python" | grep -E '^(vllm|sglang)=='
 # For its entry points. The tests take the kernels from build/, so nothing is compiled again.
-CAUSAL_CONV1D_BACKENDS=none install --reinstall --no-cache .
+CAUSAL_CONV1D_BACKENDS=none install --no-deps --reinstall --no-cache .
 
 suites=("$@")
 (($#)) || suites=(vllm_generate sglang vllm ${VLLM_SOURCE:+vllm_own})
