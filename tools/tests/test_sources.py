@@ -20,7 +20,7 @@ auto* gradient = causal_conv1d::activation_gradient<Math, float>;
 
 
 def test_the_cpp_files_compile_as_cpp17(tmp_path):
-    """tools/check_rocm.py does the same for the .cu files."""
+    """The stages `cuda` and `amd` of .ci/run do the same for the .cu files."""
     host = host_toolchain(flags=("-std=c++17", "-fsyntax-only"))
     steps = binding_steps(host, "name", tmp_path)
     for kernels in ("cpu", "cuda"):
