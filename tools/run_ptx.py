@@ -3,8 +3,6 @@
 The GPU tests and memcheck run with the older card's plans. Other arguments go to pytest.
 """
 
-from __future__ import annotations
-
 import argparse
 import ctypes
 import os

@@ -1,7 +1,5 @@
 """Finds nvcc and chooses the compute capabilities."""
 
-from __future__ import annotations
-
 import os
 import re
 import shutil

@@ -1,7 +1,5 @@
 """Translates the .cu files to HIP with torch's hipify, called as kernel-builder calls it."""
 
-from __future__ import annotations
-
 import importlib.util
 import sys
 import tempfile

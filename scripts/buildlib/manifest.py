@@ -1,7 +1,5 @@
 """build.toml, the one list of sources and flags."""
 
-from __future__ import annotations
-
 import sys
 from functools import cache
 from typing import Any

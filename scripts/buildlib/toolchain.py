@@ -1,7 +1,5 @@
 """How to compile and link one library, and the host's C++ compiler."""
 
-from __future__ import annotations
-
 import os
 import platform
 import re
