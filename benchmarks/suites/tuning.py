@@ -8,7 +8,6 @@ A value that the usual kernel isn't compiled for moves the call to another, whic
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
@@ -22,39 +21,32 @@ WORKLOADS["float32"] = replace(WORKLOADS["qwen3-next"], batch=2, dtype=torch.flo
 # The other short calls fill a Radeon whatever `fill_threads` is.
 WORKLOADS["prefill-64"] = replace(WORKLOADS["prefill-512"], length=64)
 
-
-class Choice(NamedTuple):
-    setting: str
-    values: tuple[int, ...]
-    which: str
-    workloads: tuple[str, ...]
-
-
 SHORT_CALLS = ("prefill-64", "prefill-512", "packed-shard")
+# A field of `Tuning`, its values, and the pass and the workloads that it bears on.
 CHOICES = [
-    Choice("fast_forward_channels", (2, 4), "forward", ("qwen3-next", "mamba2-2.7b")),
-    Choice("large_forward_channels", (2, 4), "forward", ("packed-16k", "lfm3")),
-    Choice("fill_threads", (64, 128, 256, 512), "forward", SHORT_CALLS),
-    Choice("backward_block_width", (32, 64, 128), "backward", ("qwen3-next", "mamba2-2.7b")),
-    Choice("narrow_backward_steps", (24, 32, 48, 96), "backward", ("qwen3-next", "packed-16k")),
-    Choice("backward_thread_steps", (48, 96, 192), "backward", ("qwen3-next", "packed-16k")),
-    Choice("issue_bound_elements", (0, 1000), "backward", ("float32",)),  # always, or never
-    Choice("max_band_rounds", (8, 16, 32), "backward", ("mamba-2.8b", "long-128k")),
+    ("fast_forward_channels", (2, 4), "forward", ("qwen3-next", "mamba2-2.7b")),
+    ("large_forward_channels", (2, 4), "forward", ("packed-16k", "lfm3")),
+    ("fill_threads", (64, 128, 256, 512), "forward", SHORT_CALLS),
+    ("backward_block_width", (32, 64, 128), "backward", ("qwen3-next", "mamba2-2.7b")),
+    ("narrow_backward_steps", (24, 32, 48, 96), "backward", ("qwen3-next", "packed-16k")),
+    ("backward_thread_steps", (48, 96, 192), "backward", ("qwen3-next", "packed-16k")),
+    ("issue_bound_elements", (0, 1000), "backward", ("float32",)),  # always, or never
+    ("max_band_rounds", (8, 16, 32), "backward", ("mamba-2.8b", "long-128k")),
 ]
 
 
 def cases(bench: Bench) -> Iterator[Case]:
     kernel = bench.kernel
-    for choice in CHOICES:
-        for name in choice.workloads:
-            case = case_of(WORKLOADS[name], choice.which, {})
+    for setting, values, which, names in CHOICES:
+        for name in names:
+            case = case_of(WORKLOADS[name], which, {})
             planned, inputs, peers = partial(case.ours, kernel), bench.draw(case), {}
             usual = set(launches_of(kernel, planned(inputs)))
-            for value in choice.values:
-                forced = within(kernel.routes.forced(**{choice.setting: value}), planned)
+            for value in values:
+                forced = within(kernel.routes.forced(**{setting: value}), planned)
                 others = set(launches_of(kernel, forced(inputs))) - usual
                 peers[" by ".join([str(value), *sorted(others)])] = forced
-            yield replace(case, name=f"{choice.setting}/{name}", peers=peers)
+            yield replace(case, name=f"{setting}/{name}", peers=peers)
 
 
 def report(rows: list[Row]) -> str:
