@@ -29,6 +29,17 @@ jobs:
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: .ci/run ${{ contains('schedule workflow_dispatch', github.event_name) && 'all' || '' }}
 
+  # Tries the plug-in on the newest vLLM and SGLang, which the pins of `checks` can't see.
+  newest-engines:
+    if: contains('schedule workflow_dispatch', github.event_name)
+    runs-on: ubuntu-latest
+    container: python:3.12-bookworm
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
+      - run: ENGINES="vllm sglang" tools/test_engines.sh
+
   bundle:
     if: github.event_name != 'schedule'
     runs-on: ubuntu-latest
