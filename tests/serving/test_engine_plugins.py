@@ -246,6 +246,7 @@ REFUSED = {
     "bias must have": {"bias": torch.ones(3)},
     "bias must be a tensor": {"bias": [1.0]},
     "activation must": {"activation": "gelu"},
+    "no native library": {"x": torch.ones(2, 2, device="meta")},
 }
 
 
@@ -263,7 +264,7 @@ def compiled(call):
     return torch.compile(lambda given: function(**given), fullgraph=True, backend="aot_eager")
 
 
-@pytest.mark.parametrize("reason", ["argument new_option", "bias must have", "activation must"])
+@pytest.mark.parametrize("reason", [each for each in REFUSED if each != "bias must be a tensor"])
 @pytest.mark.parametrize("call", [SGLANG_STEPS[0], TREE, STEPS[-1]], ids=str)
 def test_sglangs_hooks_compile_whole(registered, call, reason, caplog):
     function, arguments = compiled(call), call.arguments("cpu", torch.float32)

@@ -155,6 +155,8 @@ def _hook(engine: _Engine, path: str) -> Function:
     """Returns `hook(original, *arguments, **keywords)`, which torch.compile can trace."""
     import torch
 
+    from causal_conv1d import _backends
+
     function, adapter = engine.originals[path], engine.adapters[path]
     is_handed_back = engine.handed_back.get(adapter, lambda _: False)
     spec, defaults = inspect.getfullargspec(inspect.unwrap(function)), _defaults(function)
@@ -172,6 +174,9 @@ def _hook(engine: _Engine, path: str) -> Function:
             for name in [name for name in call if name not in shared]:
                 if call.pop(name) is not defaults.get(name, unset):
                     raise TypeError(f"it doesn't know the argument {name}")
+            # Our slower backends would lose to the engine. On the CPU it has only an interpreter.
+            if not (call["x"].is_cpu or _backends.is_native(call["x"].device)):
+                raise NotImplementedError(f"it has no native library for {call['x'].device}")
             if not is_handed_back(call):
                 return adapter(**call)
         except _REFUSALS as error:
