@@ -5,13 +5,6 @@
 namespace amd {
 namespace {
 
-// Which half of its register a 16-bit result takes, unless SDWA has said so.
-void place_half(Operand& target, bool high, const std::string& name) {
-  if (target.width == 32) target.select_half(high);
-  // CDNA's older instructions clear the other half.
-  target.keeps_rest |= !card.is_cdna() || name == "bitop3_b16" || name == "mad_u16";
-}
-
 template <typename Op, typename Result, typename... Sources>
 Step bind(Instruction& instruction, Op op, Result (Op::*)(Sources...) const) {
   constexpr size_t kSources = sizeof...(Sources), kResults = kIsFlagged<Result> ? 2 : 1;
@@ -24,7 +17,10 @@ Step bind(Instruction& instruction, Op op, Result (Op::*)(Sources...) const) {
   for (size_t i = 0; i < kSources; ++i) {
     if (high_halves >> i & 1 && sources[i].width == 32) sources[i].select_half(true);
   }
-  if (sizeof(Result) == 2) place_half(operands[0], high_halves >> kSources & 1, instruction.name);
+  if (sizeof(Result) == 2) {  // It takes half of its register, and CDNA clears the other half.
+    if (operands[0].width == 32) operands[0].select_half(high_halves >> kSources & 1);
+    operands[0].keeps_rest = !card.is_cdna();
+  }
 
   return [op, sources, target = operands[0], flag_target = operands[1]](Wave& wave) {
     with_indices<Sources...>([&]<size_t... kIndex> {
@@ -82,14 +78,10 @@ void add(std::string_view names, Op op) {
                [op](Instruction& instruction) { return bind(instruction, op, &Op::operator()); });
 }
 
-template <typename T>
-void add_truth_table(std::string_view name) {
-  decoders.add(name, [](Instruction& instruction) {
-    const auto op = [table = instruction.take_number("bitop3")](T a, T b, T c) -> T {
-      return look_up_bits(a, b, c, table);
-    };
-    return bind(instruction, op, &decltype(op)::operator());
-  });
+Step decode_truth_table(Instruction& instruction) {
+  const int table = instruction.take_number("bitop3");
+  const auto op = [table](u32 a, u32 b, u32 c) { return look_up_bits(a, b, c, table); };
+  return bind(instruction, op, &decltype(op)::operator());
 }
 
 template <typename T>
@@ -127,28 +119,20 @@ void add_all() {
   add("cndmask_b32", [](u32 a, u32 b, bool second) { return second ? b : a; });
   add("cndmask_b16", [](u16 a, u16 b, bool second) { return second ? b : a; });
   add("not_b32", [](u32 a) { return ~a; });
-  add("not_b16", [](u16 a) -> u16 { return ~a; });
   add("and_b32", [](u32 a, u32 b) { return a & b; });
   add("and_b16", [](u16 a, u16 b) -> u16 { return a & b; });
   add("or_b32", [](u32 a, u32 b) { return a | b; });
   add("or_b16", [](u16 a, u16 b) -> u16 { return a | b; });
   add("xor_b32", [](u32 a, u32 b) { return a ^ b; });
-  add("xor_b16", [](u16 a, u16 b) -> u16 { return a ^ b; });
-  add("xnor_b32", [](u32 a, u32 b) { return ~(a ^ b); });
   add("or3_b32", [](u32 a, u32 b, u32 c) { return a | b | c; });
-  add("xor3_b32", [](u32 a, u32 b, u32 c) { return a ^ b ^ c; });
   add("and_or_b32", [](u32 a, u32 b, u32 c) { return (a & b) | c; });
   add("bfi_b32", [](u32 mask, u32 a, u32 b) { return (mask & a) | (~mask & b); });
-  add_truth_table<u32>("bitop3_b32");
-  add_truth_table<u16>("bitop3_b16");
+  decoders.add("bitop3_b32", decode_truth_table);
   add("perm_b32", [](u32 high, u32 low, u32 selectors) { return permute(high, low, selectors); });
-  add("pack_b32_f16", [](u16 low, u16 high) { return pack(low, high); });
   add("bfrev_b32", [](u32 a) { return __builtin_bitreverse32(a); });
   add("bcnt_u32_b32", [](u32 a, u32 b) { return std::popcount(a) + b; });
 
   add("lshlrev_b16", [](u16 by, u16 a) -> u16 { return a << by % 16; });
-  add("lshrrev_b16", [](u16 by, u16 a) -> u16 { return a >> by % 16; });
-  add("ashrrev_i16", [](u16 by, i16 a) -> i16 { return a >> by % 16; });
   add("lshlrev_b32", [](u32 by, u32 a) { return a << by % 32; });
   add("lshrrev_b32", [](u32 by, u32 a) { return a >> by % 32; });
   add("ashrrev_i32", [](u32 by, i32 a) { return a >> by % 32; });
@@ -164,13 +148,9 @@ void add_all() {
   add("bfe_i32", [](i32 a, u32 at, u32 width) { return bit_field(a, at % 32, width % 32); });
   add("bfm_b32", [](u32 width, u32 at) -> u32 { return low_bits(width % 32) << at % 32; });
 
-  add("add_u16 add_nc_u16", [](u16 a, u16 b) -> u16 { return a + b; });
-  add("sub_u16 sub_nc_u16", [](u16 a, u16 b) -> u16 { return a - b; });
-  add("subrev_u16", [](u16 a, u16 b) -> u16 { return b - a; });
   add("add_u32 add_nc_u32", [](u32 a, u32 b) { return a + b; });
   add("sub_u32 sub_nc_u32", [](u32 a, u32 b) { return a - b; });
   add("subrev_u32 subrev_nc_u32", [](u32 a, u32 b) { return b - a; });
-  add("add_u32_clamp add_nc_u32_clamp", [](u32 a, u32 b) { return a + std::min(b, ~a); });
   add("sub_u32_clamp sub_nc_u32_clamp", [](u32 a, u32 b) { return a - std::min(b, a); });
   add("add3_u32", [](u32 a, u32 b, u32 c) { return a + b + c; });
   add("xad_u32", [](u32 a, u32 b, u32 c) { return (a ^ b) + c; });
@@ -183,15 +163,11 @@ void add_all() {
   add("subbrev_co_u32 subrev_co_ci_u32",
       [](u32 a, u32 b, bool c) { return subtract_with_borrow(b, a, c); });
 
-  add("mul_lo_u16", [](u16 a, u16 b) -> u16 { return u32{a} * b; });
-  add("mad_u16 mad_legacy_u16", [](u16 a, u16 b, u16 c) -> u16 { return u32{a} * b + c; });
   add("mul_lo_u32", [](u32 a, u32 b) { return a * b; });
   add("mul_hi_u32", [](u32 a, u32 b) -> u32 { return u64{a} * b >> 32; });
   add("mul_hi_i32", [](i32 a, i32 b) -> u32 { return i64{a} * b >> 32; });
   add("mul_u32_u24", [](u32 a, u32 b) -> u32 { return product_u24(a, b); });
   add("mul_i32_i24", [](u32 a, u32 b) -> u32 { return product_i24(a, b); });
-  add("mul_hi_u32_u24", [](u32 a, u32 b) -> u32 { return product_u24(a, b) >> 32; });
-  add("mul_hi_i32_i24", [](u32 a, u32 b) -> u32 { return product_i24(a, b) >> 32; });
   add("mad_u32_u24", [](u32 a, u32 b, u32 c) -> u32 { return product_u24(a, b) + c; });
   add("mad_i32_i24", [](u32 a, u32 b, u32 c) -> u32 { return product_i24(a, b) + c; });
   // The flag is bit 64 of the sum.
@@ -221,12 +197,9 @@ void add_all() {
   add("rsq_f32 s_rsq_f32", [](f32 a) { return 1 / std::sqrt(flushed(a)); });
 
   add("cvt_f32_u32", [](u32 a) -> f32 { return a; });
-  add("cvt_f32_ubyte0", [](u32 a) -> f32 { return a & 255; });
   add("cvt_u32_f32", [](f32 a) { return to_unsigned(a); });
   add("cvt_f32_f16", [](f16 a) -> f32 { return a; });
   add("cvt_f16_f32", [](f32 a) -> f16 { return a; });
-  add("cvt_f32_bf16", [](u16 a) { return pack(0, a); });
-  add("cvt_pk_f16_f32", [](f32 a, f32 b) { return pack(bits_of<f16>(a), bits_of<f16>(b)); });
   add("cvt_pk_bf16_f32", [](f32 a, f32 b) { return pack(to_bfloat16(a), to_bfloat16(b)); });
 
   add_comparison("eq", std::equal_to<>{});

@@ -11,7 +11,7 @@
 namespace amd {
 
 // Scalar registers with names, by their number in the instruction encoding.
-constexpr int kVcc = 106, kTtmp = 108, kM0 = 124, kNull = 125, kExec = 126;
+constexpr int kVcc = 106, kTtmp = 108, kNull = 125, kExec = 126;
 constexpr int kScc = 128;  // a flag, kept after them
 // Accumulation registers are kept after the vector registers.
 constexpr int kFirstAccumulator = 256;
@@ -25,13 +25,12 @@ struct Operand {
   int index = 0;  // of the first register
   int64_t integer = 0;
   float real = 0;
-  bool negate = false, absolute = false;
+  bool negate = false;
 
   // The bits of the register that are meant.
   int shift = 0, width = 32;
-  bool sign_extend = false;  // a source's, to 32 bits
-  bool keeps_rest = false;   // a destination's other bits stay, where they would become 0
-  bool is_half = false;      // a float16 source of a float32 instruction
+  bool keeps_rest = false;  // a destination's other bits stay, where they would become 0
+  bool is_half = false;     // a float16 source of a float32 instruction
 
   static Operand scalar(int index) { return {.kind = Kind::kScalar, .index = index}; }
   static Operand vector(int index) { return {.kind = Kind::kVector, .index = index}; }
@@ -55,10 +54,6 @@ inline bool starts_with_any(std::string_view text, std::initializer_list<const c
   return std::ranges::any_of(prefixes, [&](auto prefix) { return text.starts_with(prefix); });
 }
 
-inline bool unwrap(std::string& text, std::string_view open, std::string_view close) {
-  return text.ends_with(close) && remove_prefix(text, open) && remove_suffix(text, close);
-}
-
 // Such as v7 or s[4:5], given the letters.
 inline std::optional<int> register_number(std::string text, std::string_view file) {
   if (!remove_prefix(text, file)) return {};
@@ -73,8 +68,7 @@ inline std::optional<Operand> parse_plain(const std::string& text) {
       {"vcc", Operand::scalar(kVcc)},        {"vcc_lo", Operand::scalar(kVcc)},
       {"vcc_hi", Operand::scalar(kVcc + 1)}, {"exec", Operand::scalar(kExec)},
       {"exec_lo", Operand::scalar(kExec)},   {"exec_hi", Operand::scalar(kExec + 1)},
-      {"m0", Operand::scalar(kM0)},          {"null", Operand::scalar(kNull)},
-      {"src_scc", Operand::scalar(kScc)},    {"src_shared_base", {.kind = Kind::kAperture}},
+      {"null", Operand::scalar(kNull)},      {"src_shared_base", {.kind = Kind::kAperture}},
       {"off", {.kind = Kind::kOff}},
   };
   if (const auto found = named.find(text); found != named.end()) return found->second;
@@ -89,14 +83,11 @@ inline std::optional<Operand> parse_plain(const std::string& text) {
 }
 
 inline std::optional<Operand> parse_operand(std::string text) {
-  const bool sign_extend = unwrap(text, "sext(", ")");
-  const bool negate =
-      unwrap(text, "neg(", ")") || (!std::isdigit(text[1]) && remove_prefix(text, "-"));
-  const bool absolute = unwrap(text, "|", "|");
+  const bool negate = !std::isdigit(text[1]) && remove_prefix(text, "-");
   const bool high = remove_suffix(text, ".h"), low = remove_suffix(text, ".l");
   std::optional<Operand> operand = parse_plain(text);
   if (!operand) return {};
-  operand->sign_extend = sign_extend, operand->negate = negate, operand->absolute = absolute;
+  operand->negate = negate;
   if (high || low) operand->select_half(high);
   return operand;
 }

@@ -85,20 +85,14 @@ void add_all() {
   add("mov_b32", [](u32 a) { return a; });
   add("mov_b64", [](u64 a) { return a; });
   add("movk_i32 sext_i32_i16", [](i16 a) -> i32 { return a; });
-  add("sext_i32_i8", [](u32 a) -> i32 { return sign_extended(a, 8); });
   add("cselect_b32", [](u32 a, u32 b, bool scc) { return scc ? a : b; });
   add("cselect_b64", [](u64 a, u64 b, bool scc) { return scc ? a : b; });
   add("pack_ll_b32_b16", [](u32 a, u32 b) { return pack(a, b); });
-  add("pack_lh_b32_b16", [](u32 a, u32 b) { return pack(a, b >> 16); });
-  add("pack_hl_b32_b16", [](u32 a, u32 b) { return pack(a >> 16, b); });
-  add("pack_hh_b32_b16", [](u32 a, u32 b) { return pack(a >> 16, b >> 16); });
 
   add_bitwise("and", std::bit_and<>{});
   add_bitwise("or", std::bit_or<>{});
   add_bitwise("xor", std::bit_xor<>{});
-  add_bitwise("nand", [](u64 a, u64 b) { return ~(a & b); });
   add_bitwise("nor", [](u64 a, u64 b) { return ~(a | b); });
-  add_bitwise("xnor", [](u64 a, u64 b) { return ~(a ^ b); });
   for (auto name : {"andn2", "and_not1"}) add_bitwise(name, [](u64 a, u64 b) { return a & ~b; });
   for (auto name : {"orn2", "or_not1"}) add_bitwise(name, [](u64 a, u64 b) { return a | ~b; });
   add("not_b32", [](u32 a) { return nonzero(~a); });
@@ -118,7 +112,6 @@ void add_all() {
   add("bitcmp1_b32", [](u32 a, u32 bit) { return (a >> bit % 32 & 1) == 1; });
   add_in_place("bitset0_b32", [](u32 bit, u32 old) { return old & ~(1u << bit % 32); });
   add_in_place("bitset1_b32", [](u32 bit, u32 old) { return old | 1u << bit % 32; });
-  add("bcnt1_i32_b32", [](u32 a) { return nonzero(std::popcount(a)); });
   add("ff1_i32_b32 ctz_i32_b32", [](u32 a) { return trailing_zeros(a); });
   add("ff1_i32_b64 ctz_i32_b64", [](u64 a) { return trailing_zeros(a); });
 
@@ -159,14 +152,10 @@ void add_all() {
   add("mul_f32", [](f32 a, f32 b) { return a * b; });
   add("fmamk_f32 fmaak_f32", [](f32 a, f32 b, f32 c) { return std::fma(a, b, c); });
   add_in_place("fmac_f32", [](f32 a, f32 b, f32 old) { return std::fma(a, b, old); });
-  add("cmp_u_f32", [](f32 a, f32 b) { return std::isunordered(a, b); });
   add("cmp_o_f32", [](f32 a, f32 b) { return !std::isunordered(a, b); });
   add("trunc_f32", [](f32 a) { return std::trunc(a); });
   add("cvt_f32_u32", [](u32 a) -> f32 { return a; });
   add("cvt_u32_f32", [](f32 a) { return to_unsigned(a); });
-  add("cvt_f16_f32", [](f32 a) -> f16 { return a; });
-  add("cvt_f32_f16", [](f16 a) -> f32 { return a; });
-  add("cvt_hi_f32_f16", [](u32 a) -> f32 { return std::bit_cast<f16>(u16(a >> 16)); });
 }
 
 }  // namespace

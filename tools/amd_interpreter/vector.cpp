@@ -48,8 +48,7 @@ void apply_sdwa(Instruction& instruction) {
     select_field(operands[first_source + i], instruction.take(i ? "src1_sel" : "src0_sel"));
   select_field(operands.at(0), instruction.take("dst_sel"));
   const std::string unused = instruction.take("dst_unused");
-  if (unused == "UNUSED_SEXT") throw Unknown{};
-  operands[0].keeps_rest |= unused == "UNUSED_PRESERVE";
+  if (!unused.empty() && unused != "UNUSED_PAD") throw Unknown{};
 }
 
 // One of a pair of registers, or one half of a constant.

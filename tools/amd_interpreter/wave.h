@@ -38,16 +38,13 @@ inline u32 narrow_constant(const Operand& source, bool is_half) {
 // Takes the operand's bits out of each word, and applies its modifiers.
 inline void modify(Lanes<u32>& words, const Operand& source, u32 sign) {
   if (source.width < 32) {
-    const int above = 32 - source.shift - source.width, below = 32 - source.width;
-    for (u32& word : words) {
-      word = source.sign_extend ? static_cast<i32>(word << above) >> below : word << above >> below;
-    }
+    for (u32& word : words) word = bit_field(word, source.shift, source.width);
   }
   if (source.is_half) {
     for (u32& word : words) word = bits_of<f32>(std::bit_cast<f16>(static_cast<u16>(word)));
   }
-  if (source.absolute || source.negate) {
-    for (u32& word : words) word = (word & ~(source.absolute * sign)) ^ source.negate * sign;
+  if (source.negate) {
+    for (u32& word : words) word ^= sign;
   }
 }
 
