@@ -39,6 +39,17 @@ CONV_INLINE int64_t varlen_begin(const Conv& conv, int64_t index) {
   return offset < 0 ? 0 : offset > conv.length ? conv.length : offset;
 }
 
+// Binary search: the last index below `count` whose `start` is at most `position`, or 0.
+template <typename Integer, typename Start>
+CONV_INLINE Integer last_start_up_to(Integer position, Integer count, Start start) {
+  Integer low = 0, high = count;
+  while (high - low > 1) {
+    const Integer middle = low + ((high - low) >> 1);
+    (start(middle) <= position ? low : high) = middle;
+  }
+  return low;
+}
+
 CONV_INLINE int64_t floor_modulo(int64_t value, int64_t modulus) {
   const int64_t remainder = value % modulus;
   return remainder < 0 ? remainder + modulus : remainder;

@@ -56,7 +56,7 @@ class SequenceFinder {
   // Whether a sequence's two offsets are in order and within `x`, and the first sequence's is 0.
   CONV_INLINE bool has_right_offsets(const Indices& indices) const {
     const uint32_t begin = indices.begin.low, end = indices.end.low;
-    const uint32_t high_words = (indices.begin.high | indices.end.high) * indices.end.is_wide;
+    const uint32_t high_words = (indices.begin.high | indices.end.high) * indices.end.is_int64;
     return (begin <= (indices.sequence == 0 ? 0 : end)) & (end <= static_cast<uint32_t>(length_)) &
            (high_words == 0);
   }

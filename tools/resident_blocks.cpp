@@ -7,11 +7,11 @@
 using namespace causal_conv1d::gpu;
 
 template <typename... Kernels>
-int assumed(std::variant<Kernels...>, const std::string& name, Keys keys, const Device& device) {
+int assumed(std::variant<Kernels...>, const std::string& name, Keys keys, const Card& card) {
   const auto ask = [&](auto launch) {
     launch.keys = keys;
-    if constexpr (requires { resident_blocks(launch, device, Tuning{}); })
-      if (name == launch.kName) return resident_blocks(launch, device, tuning_for(device.family));
+    if constexpr (requires { resident_blocks(launch, card); })
+      if (name == launch.kName) return resident_blocks(launch, card);
     return 0;
   };
   return (ask(Kernels{}) + ... + ask(ReduceFilterGradient{}));
@@ -23,6 +23,6 @@ int main() {
   for (int capability, dtype; std::cin >> capability >> name >> dtype >> keys.bytes;) {
     keys.dtype = static_cast<causal_conv1d::DType>(dtype);
     const Device device = {nvidia_family(capability), 1, 0, capability, capability};
-    std::cout << assumed(MainKernel{}, name, keys, device) << '\n';
+    std::cout << assumed(MainKernel{}, name, keys, with_tuning(device)) << '\n';
   }
 }

@@ -78,7 +78,9 @@ Conv with_int32_ids(Conv conv, Context& context) {
   return conv;
 }
 
-Conv with_unpadded_lengths(Conv conv, Context& context) {
+Conv for_kernels(const Conv& given, const View& final_states, Context& context) {
+  Conv conv = with_int32_ids(given, context);
+  if (!conv.seq_idx || !final_states) return conv;
   auto* lengths = static_cast<int64_t*>(context.scratch(conv.batch_size * sizeof(int64_t)));
   conv.unpadded_lengths = lengths;
   for (int64_t batch = 0; batch < conv.batch_size; ++batch) {
@@ -87,11 +89,6 @@ Conv with_unpadded_lengths(Conv conv, Context& context) {
     lengths[batch] = length;
   }
   return conv;
-}
-
-Conv for_kernels(const Conv& given, const View& final_states, Context& context) {
-  const Conv conv = with_int32_ids(given, context);
-  return conv.seq_idx && final_states ? with_unpadded_lengths(conv, context) : conv;
 }
 
 void run_forward(const Conv& conv, const View& out, const cpu::StateOutput& state_output,

@@ -166,11 +166,7 @@ void for_each_tile(const Conv& conv, const Plan& plan, const Block& block, Visit
   const int64_t from = plan.tokens * block.span / plan.spans;
   const int64_t to = plan.tokens * (block.span + 1) / plan.spans;
   const int64_t count = sequences_with_padding(conv);
-  int64_t index = 0;  // the sequence that holds `from`, by binary search
-  for (int64_t past = count; past - index > 1;) {
-    const int64_t middle = index + (past - index) / 2;
-    (start_of(conv, middle) <= from ? index : past) = middle;
-  }
+  int64_t index = last_start_up_to(from, count, [&](int64_t i) { return start_of(conv, i); });
   std::optional<Tile> first, pending;
   for (; index < count && start_of(conv, index) < to; ++index) {
     const Sequence sequence = sequence_at(conv, index);

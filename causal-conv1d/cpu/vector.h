@@ -42,24 +42,6 @@ inline Vector splat(float value) { return value - Vector{}; }  // adding would l
 
 inline Vector keep_where(Ints mask, Vector values) { return mask ? values : Vector{}; }
 
-// Products are fused here or nowhere (the build turns contraction off), so that an output has the
-// same bits whichever loop computes it.
-#if CONV_LANES == 16
-inline Vector multiply_add(Vector a, Vector b, Vector c) { return _mm512_fmadd_ps(a, b, c); }
-#elif CONV_LANES == 8
-inline Vector multiply_add(Vector a, Vector b, Vector c) { return _mm256_fmadd_ps(a, b, c); }
-#elif defined(__aarch64__)
-inline Vector multiply_add(Vector a, Vector b, Vector c) { return vfmaq_f32(c, a, b); }
-#else
-inline Vector multiply_add(Vector a, Vector b, Vector c) { return a * b + c; }
-#endif
-
-#if CONV_LANES > 4 || defined(__aarch64__)
-using Math = ScalarMath<true>;
-#else
-using Math = ScalarMath<false>;
-#endif
-
 // Lane i of the result is lane kIndex[i] of `a` followed by `b`.
 template <int... kIndex>
 inline Vector shuffle(Vector a, Vector b) {
@@ -92,7 +74,11 @@ inline void narrow(BFloat16* target, Vector values) {
   write(target, __builtin_convertvector(rounded >> 16, HalfWords));
 }
 
+// Products are fused in `multiply_add` or nowhere (the build turns contraction off), so that an
+// output has the same bits whichever loop computes it.
 #if CONV_LANES == 16
+using Math = ScalarMath</*kHasFma=*/true>;
+inline Vector multiply_add(Vector a, Vector b, Vector c) { return _mm512_fmadd_ps(a, b, c); }
 inline Vector widen(const Float16* source) {
   return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(source));
 }
@@ -100,14 +86,21 @@ inline void narrow(Float16* target, Vector values) {
   write(target, _mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
 }
 #elif CONV_LANES == 8
+using Math = ScalarMath</*kHasFma=*/true>;
+inline Vector multiply_add(Vector a, Vector b, Vector c) { return _mm256_fmadd_ps(a, b, c); }
 inline Vector widen(const Float16* source) { return _mm256_cvtph_ps(read<__m128i>(source)); }
 inline void narrow(Float16* target, Vector values) {
   write(target, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 #elif defined(__aarch64__)
+using Math = ScalarMath</*kHasFma=*/true>;
+inline Vector multiply_add(Vector a, Vector b, Vector c) { return vfmaq_f32(c, a, b); }
 inline Vector widen(const Float16* source) { return vcvt_f32_f16(read<float16x4_t>(source)); }
 inline void narrow(Float16* target, Vector values) { write(target, vcvt_f16_f32(values)); }
 #else
+using Math = ScalarMath</*kHasFma=*/false>;
+inline Vector multiply_add(Vector a, Vector b, Vector c) { return a * b + c; }
+
 constexpr uint32_t kExponentGap = (127 - 15) << 23;
 constexpr uint32_t kHalfBits = 126 << 23;  // of 0.5f, whose last place is a float16 subnormal's
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "arithmetic.h"
-#include "tile.h"
 
 namespace causal_conv1d::cpu::CONV_ISA {
 

@@ -5,7 +5,7 @@
 
 #include "../backend.h"
 #include "common/launch.h"
-#include "route.h"
+#include "plan.h"
 
 namespace causal_conv1d {
 namespace gpu {
@@ -35,25 +35,23 @@ Device describe_device(int index) {
 }
 
 // Asks once for each device.
-Device device_at(int index) {
+const Card& card_at(int index) {
   static std::mutex mutex;
-  static std::map<int, Device> devices;
+  static std::map<int, Card> cards;
   const std::lock_guard lock(mutex);
-  const auto known = devices.find(index);
-  return known != devices.end() ? known->second : devices[index] = describe_device(index);
-}
-
-// An unfused call's one part is already Call's `out` or `dout`, so the plan gets no parts to check.
-Outputs if_fused(const Outputs& outputs) {
-  return outputs.fusion == Fusion::kNone ? Outputs{} : outputs;
+  const auto known = cards.find(index);
+  return known != cards.end() ? known->second : cards[index] = with_tuning(describe_device(index));
 }
 
 // Returns false to decline the call, which has tokens but no kernel. Its plan is then empty.
 bool run(Call&& call, Context& context) {
-  const Device device = device_at(context.device);
+  // An unfused call's one part is Call's `out` or `dout`, so the plan gets no parts to check.
+  if (call.op != Op::kBackward) call.out = call.outputs.parts[0].view;
+  if (!call.is_fused()) call.outputs = {};
+  const Card& card = card_at(context.device);
   const Plan plan = context.forced_route.empty()
-                        ? make_plan(call, device, tuning_for(device.family))
-                        : make_forced_plan(call, device, context.forced_route);
+                        ? make_plan(call, card)
+                        : make_forced_plan(call, card, context.forced_route);
   if (context.record_route) context.record_route(describe(plan));
 
   // All scratch comes first, so that running out of memory leaves every tensor as it was.
@@ -63,7 +61,7 @@ bool run(Call&& call, Context& context) {
   const auto masks = [&](const std::optional<MakeTapMasks>& launch) {
     return launch ? launch->masks_in(scratch(launch)) : TapMasks{};
   };
-  const Workspace workspace = {device.family == Family::kHopper,
+  const Workspace workspace = {card.family == Family::kHopper,
                                static_cast<cudaStream_t>(context.stream), masks(plan.tap_masks),
                                masks(plan.reach_masks),
                                static_cast<float*>(scratch(plan.filter_gradient))};
@@ -92,24 +90,20 @@ void check_is_compiled(const void* kernel) {
 }  // namespace gpu
 
 bool forward(const Conv& conv, const Outputs& outputs, const View& final_states, Context& context) {
-  const View& out = outputs.parts[0].view;
-  return gpu::run({gpu::Op::kForward, conv, out, final_states, {}, gpu::if_fused(outputs)},
-                  context);
+  return gpu::run({gpu::Op::kForward, conv, {}, final_states, {}, outputs}, context);
 }
 
 bool backward(const Conv& conv, const Outputs& outputs, const Gradients& gradients,
               Context& context) {
-  return gpu::run({gpu::Op::kBackward, conv, {}, {}, gradients, gpu::if_fused(outputs)}, context);
+  return gpu::run({gpu::Op::kBackward, conv, {}, {}, gradients, outputs}, context);
 }
 
 bool update(const Conv& conv, const Outputs& outputs, Context& context) {
-  const View &out = outputs.parts[0].view, &pool = conv.states.values;
-  return gpu::run({gpu::Op::kUpdate, conv, out, pool, {}, gpu::if_fused(outputs)}, context);
+  return gpu::run({gpu::Op::kUpdate, conv, {}, conv.states.values, {}, outputs}, context);
 }
 
 bool draft(const Conv& conv, const Drafts& drafts, const Outputs& outputs, Context& context) {
-  const View &out = outputs.parts[0].view, &pool = conv.states.values;
-  return gpu::run({gpu::Op::kDraft, conv, out, pool, {}, gpu::if_fused(outputs), drafts}, context);
+  return gpu::run({gpu::Op::kDraft, conv, {}, conv.states.values, {}, outputs, drafts}, context);
 }
 
 void last_inputs(const Conv& conv, const View& final_states, Context& context) {

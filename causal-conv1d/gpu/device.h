@@ -1,4 +1,4 @@
-// What a plan knows of the card. "SM" stands for AMD's compute unit too.
+// The facts of a card. "SM" stands for AMD's compute unit too.
 #pragma once
 
 #include <cstdint>

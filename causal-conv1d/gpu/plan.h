@@ -2,6 +2,7 @@
 // runtime, so it can be tested on the host for any card.
 #pragma once
 
+#include <string>
 #include <string_view>
 #include <variant>
 
@@ -52,7 +53,12 @@ struct Plan {
 // `forced_kernel` names the main kernel, with or without its "_forward" or "_backward". It is an
 // error if that one cannot serve the call. A call that is fused or in place gets an empty plan if
 // no kernel serves it.
-Plan make_plan(const Call& call, const Device& device, const Tuning& tuning,
-               std::string_view forced_kernel = {});
+Plan make_plan(const Call& call, const Card& card, std::string_view forced_kernel = {});
+
+// `settings` are name=value words: the main kernel, or what to change in the device or its tuning.
+Plan make_forced_plan(const Call& call, Device device, const std::string& settings);
+
+// A line for each launch: the kernel, its blocks, the dtype, and its other keys as name=value.
+std::string describe(const Plan& plan);
 
 }  // namespace causal_conv1d::gpu

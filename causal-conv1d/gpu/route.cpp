@@ -1,8 +1,9 @@
-#include "route.h"
-
+// Plans as text, for `causal_conv1d.routes`: what a call launched, and how to force another route.
 #include <map>
 #include <sstream>
 #include <stdexcept>
+
+#include "plan.h"
 
 namespace causal_conv1d::gpu {
 namespace {
@@ -90,13 +91,13 @@ Plan make_forced_plan(const Call& call, Device device, const std::string& text) 
   if (const auto family = take(settings, "family")) device.family = family_named(*family);
   take_number(settings, "sm_count", device.sm_count, 1);
   take_number(settings, "bytes_per_sm_cycle", device.bytes_per_sm_cycle, 0);
-  Tuning tuning = tuning_for(device.family);
+  Card card = with_tuning(device);
   for (const Forcible& each : kForcible)
-    take_number(settings, each.name, tuning.*each.field, each.least, each.multiple_of);
+    take_number(settings, each.name, card.*each.field, each.least, each.multiple_of);
   const std::string kernel = take(settings, "kernel").value_or("");
   if (!settings.empty())
     throw std::runtime_error("a route has no setting named " + settings.begin()->first);
-  return make_plan(call, device, tuning, kernel);
+  return make_plan(call, card, kernel);
 }
 
 }  // namespace causal_conv1d::gpu

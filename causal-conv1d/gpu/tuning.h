@@ -26,7 +26,7 @@ constexpr int kRoundsInFlight = 4;  // of the backward, with cp.async
 
 // Wide, channel-first: a thread's most vectors of a tile. Shared memory is scarce on AMD's cards.
 constexpr int kWideForwardVecs = kBuiltForAmd ? 4 : 8, kWideBackwardVecs = kBuiltForAmd ? 2 : 4;
-constexpr int kMinWideLanes = 8;     // of a channel
+constexpr int kMinChannelLanes = 8;
 constexpr int kPiecesInFlight = 16;  // of a tensor that is aligned unlike the result
 
 // Staged.
@@ -62,8 +62,9 @@ CONV_INLINE constexpr int fast_forward_min_blocks(int taps, int channels, bool i
   if (traits_of(fusion).slices > 1) return has_offsets ? 5 : 4;
   return (is_varlen || is_fused ? 6 : 8) - (capability != 90);
 }
-template <Fusion kFusion>
-constexpr int kChannelLastForwardMinBlocks = kFusion == Fusion::kNone ? 5 : 4;
+CONV_INLINE constexpr int channel_last_forward_min_blocks(Fusion fusion) {
+  return fusion == Fusion::kNone ? 5 : 4;
+}
 constexpr int kChannelLastBackwardMinBlocks = 3;
 // The fast backward's 7 taps of four channels need more registers. Except in code for 9.0, so do
 // its fusions with a norm or with 7 taps.
@@ -153,7 +154,7 @@ struct Tuning {
 
   // The fast forward. With fewer elements for each of `fill_threads`, it takes short tiles, and a
   // varlen call fewer channels.
-  int long_tile_elements = 96, wide_thread_elements = 512;
+  int long_tile_elements = 96, large_varlen_elements = 512;
   int max_overlap_percent = 25;  // of a sequence, that its last tile may compute again
 
   // A few packed samples, as in fine-tuning. With `cu_seqlens` and fewer elements for each of
@@ -216,8 +217,6 @@ struct Tuning {
   int block_write_ring_tokens = 4, block_write_ring_ratio = 6;  // columns for each token, at most
 };
 
-struct Hopper : Tuning {};
-
 // The rest is not measured, and follows from the cards' documented sizes. The benchmarks' suite
 // `tuning` times the choices that only a card can settle.
 struct WithoutPdl : Tuning {
@@ -256,9 +255,12 @@ struct Rdna : Amd {
   }
 };
 
-inline const Tuning& tuning_for(Family family) {
-  static constexpr Tuning kByFamily[] = {Hopper(), WithoutPdl(), Cdna(), Rdna()};
-  return kByFamily[static_cast<int>(family)];
+// All that a plan knows besides its call.
+struct Card : Device, Tuning {};
+
+inline Card with_tuning(const Device& device) {
+  static constexpr Tuning kByFamily[] = {Tuning(), WithoutPdl(), Cdna(), Rdna()};
+  return {device, kByFamily[static_cast<int>(device.family)]};
 }
 
 }  // namespace causal_conv1d::gpu

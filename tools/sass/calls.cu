@@ -3,7 +3,7 @@
 //   calls ROUTE BATCH CHANNELS LENGTH WIDTH SEQUENCES [bias] [silu] [seq_idx] [cu_seqlens] [split]
 #include <set>
 
-#include "gpu/route.h"
+#include "gpu/plan.h"
 
 using namespace causal_conv1d;
 using namespace causal_conv1d::gpu;

@@ -16,8 +16,7 @@ void print_launch(const Kernel& plan, const Args& args, const Workspace&, Kernel
   puts("");
   find_instance(typename Kernel::Compiled{}, plan.keys, [&](auto type, auto... keys) {
     constexpr uint64_t kBytes = Keys(DType{}, decltype(keys)::value...).bytes;
-    if constexpr (std::is_same_v<TypeOf<decltype(type)>, BFloat16> && (WANTED))
-      kernel_for(type, keys...);
+    if constexpr (std::is_same_v<decltype(type), BFloat16> && (WANTED)) kernel_for(type, keys...);
   });
 }
 

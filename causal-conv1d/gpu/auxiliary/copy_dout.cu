@@ -2,12 +2,11 @@
 // it through shared memory, so that both its loads and its stores are coalesced where `dout` has
 // the opposite layout. Reads and writes each element once.
 #include "../common/launch.h"
-#include "../common/vec.h"
 
 namespace causal_conv1d::gpu {
 namespace {
 
-constexpr int kTileSize = CopyDout::kTileSize;
+constexpr int kTileSize = kCopyTileSize;
 constexpr int kRowsPerStep = kThreads / kTileSize, kSteps = kTileSize / kRowsPerStep;
 
 // The copy is contiguous along the inner axis, and a transposed source along the outer one.
@@ -62,7 +61,7 @@ void launch(const CopyDout& plan, const Call& call, const Workspace& workspace) 
     std::swap(args.outer_tiles, args.inner_tiles);
   }
   launch_instance(plan, args, workspace,
-                  [](auto type) { return copy_dout_kernel<TypeOf<decltype(type)>>; });
+                  [](auto type) { return copy_dout_kernel<decltype(type)>; });
 }
 
 }  // namespace causal_conv1d::gpu

@@ -1,6 +1,5 @@
 #include "plan.h"
 
-#include "../common/layout.h"
 #include "../occupancy.h"
 
 namespace causal_conv1d::gpu {
@@ -23,8 +22,8 @@ CopyDout CopyDout::plan(const Call& call) {
     launch.copy.channel_stride = token_count(conv);
   }
   if (conv.batch_size == 1) launch.copy.batch_stride = 0;
-  const int64_t channel_tiles = ceil_div(conv.channels, kTileSize);
-  const int64_t token_tiles = ceil_div(conv.length, kTileSize);
+  const int64_t channel_tiles = ceil_div(conv.channels, kCopyTileSize);
+  const int64_t token_tiles = ceil_div(conv.length, kCopyTileSize);
   launch.channel_tiles = FastDivmod(channel_tiles);
   launch.token_tiles = FastDivmod(token_tiles);
   launch.blocks = conv.batch_size * channel_tiles * token_tiles;
@@ -33,24 +32,14 @@ CopyDout CopyDout::plan(const Call& call) {
 }
 
 MakeTapMasks MakeTapMasks::plan(const Conv& conv, int spacing, bool is_reach) {
-  MakeTapMasks launch;
-  launch.keys = {conv.x.dtype, is_reach};
-  launch.blocks = ceil_div(token_count(conv), kThreads);
-  launch.masks = {nullptr, ceil_div(conv.length, spacing), spacing};
-  launch.is_reach = is_reach;
-  launch.scratch_bytes =
-      conv.batch_size * spacing * launch.masks.phase_size + 2 * TapMasks::kMargin;
-  return launch;
+  const TapMasks masks = {nullptr, ceil_div(conv.length, spacing), spacing};
+  const int64_t bytes = conv.batch_size * spacing * masks.phase_size + 2 * TapMasks::kMargin;
+  return {{{conv.x.dtype, is_reach}, ceil_div(token_count(conv), kThreads)}, masks, bytes};
 }
 
 RepairOffsets RepairOffsets::plan(const Conv& conv) {
-  RepairOffsets launch;
-  launch.keys = {conv.x.dtype};
-  launch.blocks = 1;
-  launch.given_offsets = conv.cu_seqlens;
-  launch.given_states = conv.states;
-  launch.scratch_bytes = (2 * conv.sequences + 1) * sizeof(int64_t);
-  return launch;
+  const int64_t bytes = (2 * conv.sequences + 1) * sizeof(int64_t);
+  return {{conv.x.dtype, /*blocks=*/1}, conv.cu_seqlens, conv.states, bytes};
 }
 
 void RepairOffsets::redirect(Conv& conv, void* scratch) {
@@ -61,27 +50,20 @@ void RepairOffsets::redirect(Conv& conv, void* scratch) {
 }
 
 CheckOffsets CheckOffsets::plan(const Conv& conv) {
-  CheckOffsets launch;
-  launch.keys = {conv.x.dtype};
-  launch.blocks = ceil_div(conv.sequences + 1, kThreads);
-  return launch;
+  return {{conv.x.dtype, ceil_div(conv.sequences + 1, kThreads)}};
 }
 
 FindUnpaddedLengths FindUnpaddedLengths::plan(const Conv& conv) {
-  FindUnpaddedLengths launch;
-  launch.keys = {conv.x.dtype};
-  launch.blocks = conv.batch_size;
-  launch.scratch_bytes = conv.batch_size * sizeof(int64_t);
-  return launch;
+  const int64_t bytes = conv.batch_size * sizeof(int64_t);
+  return {{conv.x.dtype, /*blocks=*/conv.batch_size}, bytes};
 }
 
-ReduceFilterGradient ReduceFilterGradient::plan(const Conv& conv, int64_t bands,
-                                                const Device& device, const Tuning& tuning) {
+ReduceFilterGradient ReduceFilterGradient::plan(const Conv& conv, int64_t bands, const Card& card) {
   const int64_t sums = (conv.filter.width + 1) * conv.channels;
   ReduceFilterGradient launch;
   launch.keys = {conv.x.dtype};
   const int64_t resident_threads =
-      int64_t{device.sm_count} * resident_blocks(launch, device, tuning) * kThreads;
+      int64_t{card.sm_count} * resident_blocks(launch, card) * kThreads;
   // Threads share a sum until they half fill the card, or each can load its part at once.
   const int64_t sharing =
       std::min(ceil_div(bands, kPartialSumsInFlight), resident_threads / (2 * sums));
@@ -93,27 +75,21 @@ ReduceFilterGradient ReduceFilterGradient::plan(const Conv& conv, int64_t bands,
 }
 
 StateGradients StateGradients::plan(const Conv& conv) {
-  StateGradients launch;
-  Filter& filter = launch.filter = conv.filter;
+  Filter filter = conv.filter;
   // With no tokens only the history matters, and two dilated taps can replace a wider filter.
   if (token_count(conv) == 0 && filter.width > 2) {
     filter.dilation = filter.history();
     filter.width = 2;
   }
-  launch.keys = {conv.x.dtype, stencil_for(filter.width)};
-  launch.grid = ItemGrid(conv.channels, kThreads);
-  launch.blocks = launch.grid.blocks(2 * conv.sequences * filter.dilation);
-  return launch;
+  const Keys keys = {conv.x.dtype, stencil_for(filter.width)};
+  const ItemGrid grid(conv.channels, kThreads);
+  return {{keys, grid.blocks(2 * conv.sequences * filter.dilation)}, filter, grid};
 }
 
-SaveStates SaveStates::plan(const Call& call) {
-  const Conv& conv = call.conv;
-  const Fusion fusion = call.fusion();
-  SaveStates launch;
-  launch.keys = {conv.x.dtype, traits_of(fusion).has_prologue ? fusion : Fusion::kNone};
-  launch.grid = ItemGrid(conv.channels, kThreads);
-  launch.blocks = launch.grid.blocks(conv.sequences);
-  return launch;
+SaveStates SaveStates::plan(const Conv& conv, Fusion fusion) {
+  const Keys keys = {conv.x.dtype, traits_of(fusion).has_prologue ? fusion : Fusion::kNone};
+  const ItemGrid grid(conv.channels, kThreads);
+  return {{keys, grid.blocks(conv.sequences)}, grid};
 }
 
 }  // namespace causal_conv1d::gpu

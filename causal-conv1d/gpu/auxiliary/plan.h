@@ -2,16 +2,12 @@
 #pragma once
 
 #include "../common/kernel.h"
-#include "../common/tiling.h"
 
 namespace causal_conv1d::gpu {
 
 // Copies `dout` into scratch, in the layout of `dx`.
 struct CopyDout : Launch {
   static constexpr const char* kName = "copy_dout";
-  static constexpr const char* kKeyNames = "";
-  using Compiled = InstanceList<Instance<kAnyType>>;
-  static constexpr int kTileSize = kCopyTileSize;
 
   View source;
   View copy;  // its data is a dummy with the scratch's alignment, until the scratch exists
@@ -47,7 +43,6 @@ struct MakeTapMasks : Launch {
   using Compiled = InstanceList<Instance<kAnyType, false>, Instance<kAnyType, true>>;
 
   TapMasks masks;
-  bool is_reach = false;
   int64_t scratch_bytes = 0;
 
   static MakeTapMasks plan(const Conv& conv, int spacing, bool is_reach);
@@ -61,8 +56,6 @@ struct MakeTapMasks : Launch {
 // in the padding become empty sequences. If any other is wrong, all the tokens get a bad slot.
 struct RepairOffsets : Launch {
   static constexpr const char* kName = "repair_offsets";
-  static constexpr const char* kKeyNames = "";
-  using Compiled = InstanceList<Instance<kAnyType>>;
 
   IndexView given_offsets;
   States given_states;
@@ -77,8 +70,6 @@ struct RepairOffsets : Launch {
 // Overwrites the results with NaN where `cu_seqlens` is wrong.
 struct CheckOffsets : Launch {
   static constexpr const char* kName = "check_offsets";
-  static constexpr const char* kKeyNames = "";
-  using Compiled = InstanceList<Instance<kAnyType>>;
 
   static CheckOffsets plan(const Conv& conv);
 };
@@ -86,8 +77,6 @@ struct CheckOffsets : Launch {
 // Fills Conv::unpadded_lengths, with a block for each batch entry.
 struct FindUnpaddedLengths : Launch {
   static constexpr const char* kName = "unpadded_lengths";
-  static constexpr const char* kKeyNames = "";
-  using Compiled = InstanceList<Instance<kAnyType>>;
 
   int64_t scratch_bytes = 0;
 
@@ -97,15 +86,12 @@ struct FindUnpaddedLengths : Launch {
 // Adds up the partial sums that a backward's bands leave in scratch.
 struct ReduceFilterGradient : Launch {
   static constexpr const char* kName = "filter_gradient";
-  static constexpr const char* kKeyNames = "";
-  using Compiled = InstanceList<Instance<kAnyType>>;
 
   int64_t bands = 0;
   int column_bits = 0;  // a block has 2^column_bits sums, and its other threads share the bands
   int64_t scratch_bytes = 0;
 
-  static ReduceFilterGradient plan(const Conv& conv, int64_t bands, const Device& device,
-                                   const Tuning& tuning);
+  static ReduceFilterGradient plan(const Conv& conv, int64_t bands, const Card& card);
 };
 
 // Fills `dinitial`, and adds `dfinal` to `dx`.
@@ -113,7 +99,7 @@ struct StateGradients : Launch {
   static constexpr const char* kName = "state_gradients";
   static constexpr const char* kKeyNames = "taps";
   using Compiled =
-      InstanceList<Instance<kAnyType, kNarrowStencil>, Instance<kAnyType, kWideStencil>>;
+      InstanceList<Instance<kAnyType, kSmallStencil>, Instance<kAnyType, kLargeStencil>>;
 
   Filter filter;
   ItemGrid grid;
@@ -129,7 +115,7 @@ struct SaveStates : Launch {
 
   ItemGrid grid;
 
-  static SaveStates plan(const Call& call);
+  static SaveStates plan(const Conv& conv, Fusion fusion);
 };
 
 }  // namespace causal_conv1d::gpu

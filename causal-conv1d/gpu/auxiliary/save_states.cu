@@ -34,7 +34,7 @@ template <>
 void launch(const SaveStates& plan, const Call& call, const Workspace& workspace) {
   const Args args = {call.conv, call.final_states, plan.grid, FusionArgs(call)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return save_states_kernel<TypeOf<decltype(type)>, keys...>;
+    return save_states_kernel<decltype(type), keys...>;
   });
 }
 

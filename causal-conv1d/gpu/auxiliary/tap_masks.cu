@@ -1,7 +1,6 @@
 // A thread owns one token. It reads up to 8 ids, or searches the offsets, and writes a byte.
 #include "../common/indexing.h"
 #include "../common/launch.h"
-#include "../common/layout.h"
 
 namespace causal_conv1d::gpu {
 namespace {
@@ -54,7 +53,8 @@ __global__ void __launch_bounds__(kThreads) tap_masks_kernel(const Args args) {
 
 template <>
 void launch(const MakeTapMasks& plan, const Call& call, const Workspace& workspace) {
-  const Args args = {call.conv, plan.is_reach ? workspace.reach_masks : workspace.tap_masks};
+  const bool is_reach = plan.keys[0];
+  const Args args = {call.conv, is_reach ? workspace.reach_masks : workspace.tap_masks};
   launch_instance(plan, args, workspace, [](auto, auto reach) { return tap_masks_kernel<reach>; });
 }
 

@@ -91,7 +91,7 @@ void launch(const ChannelFirstBackward& plan, const Call& call, const Workspace&
       call.conv,           {filter, filter.dilation}, workspace.tap_masks,          plan.tiling,
       call.gradients.dout, call.gradients.dx,         {call, plan.bands, workspace}};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return channel_first_backward_kernel<TypeOf<decltype(type)>, keys...>;
+    return channel_first_backward_kernel<decltype(type), keys...>;
   });
 }
 

@@ -72,7 +72,7 @@ void launch(const ChannelFirstForward& plan, const Call& call, const Workspace& 
   const Args args = {
       call.conv, call.out, {filter, filter.dilation}, workspace.tap_masks, plan.tiling};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return channel_first_forward_kernel<TypeOf<decltype(type)>, keys...>;
+    return channel_first_forward_kernel<decltype(type), keys...>;
   });
 }
 

@@ -1,7 +1,5 @@
 #include "plan.h"
 
-#include <initializer_list>
-
 #include "../occupancy.h"
 
 namespace causal_conv1d::gpu {
@@ -18,17 +16,16 @@ int64_t vecs_per_sequence(const Conv& conv) {
 }
 
 // A small input gives each thread fewer than `most` vectors, so that it still fills the card.
-int64_t filling_vecs(const Conv& conv, int64_t sequence_vecs, int most, const Device& device,
-                     const Tuning& tuning) {
+int64_t filling_vecs(const Conv& conv, int64_t sequence_vecs, int most, const Card& card) {
   const int64_t threads =
-      int64_t{device.sm_count} * tuning.channel_first_fill_blocks * tuning.fill_threads;
+      int64_t{card.sm_count} * card.channel_first_fill_blocks * card.fill_threads;
   const int64_t vecs = conv.batch_size * conv.channels * sequence_vecs;
   return threads ? std::clamp<int64_t>(vecs / threads, 1, most) : most;
 }
 
 bool fits_vectors(const Conv& conv, std::initializer_list<View> views) {
   const int size = vec_size(conv);
-  if (conv.filter.history() >= kWideStencil) return false;
+  if (conv.filter.history() >= kLargeStencil) return false;
   if (is_varlen(conv) && conv.filter.dilation > 1) return false;
   if (conv.batch_size * (conv.length + 2 * size) > kMaxIndex) return false;
   if (conv.batch_size * conv.channels * vecs_per_sequence(conv) > INT32_MAX) return false;
@@ -48,14 +45,14 @@ Path path_of(const Conv& conv) {
 }
 
 ChannelFirstBackward::Tiling backward_tiling(const Conv& conv, int taps, int64_t wave,
-                                             const Tuning& tuning) {
+                                             const Card& card) {
   const int64_t sequence_vecs = vecs_per_sequence(conv), vecs = conv.batch_size * sequence_vecs;
 
   // A small input gives each thread fewer vectors, so that it still fills the card.
   const int64_t thread_vecs =
-      std::clamp<int64_t>(vecs * conv.channels / kThreads / wave, 1, tuning.max_band_rounds);
+      std::clamp<int64_t>(vecs * conv.channels / kThreads / wave, 1, card.max_band_rounds);
   // Short sequences of neighbouring channels adjoin in memory, so few lanes each stay coalesced.
-  const int64_t max_lanes = sequence_vecs < tuning.short_sequence_vecs ? sequence_vecs : kThreads;
+  const int64_t max_lanes = sequence_vecs < card.short_sequence_vecs ? sequence_vecs : kThreads;
   // A vector's history must lie in its own round or in the coming one.
   const int64_t min_lanes = ceil_div(taps - 1, vec_size(conv));
   const int64_t lanes = std::max(std::min(ceil_div(vecs, thread_vecs), max_lanes), min_lanes);
@@ -63,12 +60,12 @@ ChannelFirstBackward::Tiling backward_tiling(const Conv& conv, int taps, int64_t
 
   // The bands fill whole waves of blocks, as nearly as they can.
   const int64_t all_rounds = ceil_div(vecs, 1 << grid.lane_bits), across = grid.blocks(1);
-  const int64_t waves = ceil_div(all_rounds * across, tuning.max_band_rounds * wave);
+  const int64_t waves = ceil_div(all_rounds * across, card.max_band_rounds * wave);
   const int64_t bands = std::max<int64_t>((waves * wave + across / 2) / across, 1);
   int64_t rounds = ceil_div(all_rounds, bands);
   // One band needs no second launch to add up its sums, and that is worth a few rounds.
-  const int launch_rounds = conv.x.dtype == DType::kFloat32 ? tuning.float_second_launch_rounds
-                                                            : tuning.second_launch_rounds;
+  const int launch_rounds =
+      conv.x.dtype == DType::kFloat32 ? card.float_second_launch_rounds : card.second_launch_rounds;
   if (all_rounds <= rounds + launch_rounds) rounds = all_rounds;
   return {grid, static_cast<int>(conv.length), FastDivmod(sequence_vecs), static_cast<int>(vecs),
           static_cast<int>(rounds)};
@@ -77,22 +74,21 @@ ChannelFirstBackward::Tiling backward_tiling(const Conv& conv, int taps, int64_t
 bool fits_staging(const Conv& conv, std::initializer_list<View> views) {
   // The masks take a thread for each token, and unmasked_taps needs two taps.
   if (conv.seq_idx ? token_count(conv) > INT32_MAX : conv.filter.width == 1) return false;
-  return conv.filter.width <= kWideStencil &&
+  return conv.filter.width <= kLargeStencil &&
          std::all_of(views.begin(), views.end(),
                      [](const View& of) { return of.time_stride == 1; });
 }
 
 // A tile needs `halo` inputs besides its own. A block takes up to `max_tiles` full ones.
 template <typename Staged>
-Staged plan_staged(const Conv& conv, int halo, int max_tiles, const Device& device,
-                   const Tuning& tuning) {
+Staged plan_staged(const Conv& conv, int halo, int max_tiles, const Card& card) {
   static_assert((kLaneElements - kLaneBatch) * kThreads >= 2 * kMaxHistory + kQuad,
                 "a tile must hold a batch beside the longest halo");
   Staged launch;
   launch.keys = {conv.x.dtype, stencil_for(conv.filter.width), static_cast<bool>(conv.seq_idx)};
   StagedTiling& tiling = launch.tiling;
   TileScheduler& scheduler = tiling.scheduler;
-  for (int lag = 0; lag < kWideStencil; ++lag)
+  for (int lag = 0; lag < kLargeStencil; ++lag)
     tiling.distances[lag] = std::min(lag * conv.filter.dilation, conv.filter.history());
 
   const int extra = halo + kQuad - 1;  // a tile begins anywhere in its first quad
@@ -110,8 +106,7 @@ Staged plan_staged(const Conv& conv, int halo, int max_tiles, const Device& devi
     scheduler.gap = static_cast<int>(floor_modulo(-conv.length, tiling.tile_tokens));
   }
   // A block takes fewer tiles where the grid would otherwise have under `min_blocks`.
-  const int min_blocks =
-      device.sm_count * resident_blocks(launch, device, tuning) * tuning.staged_waves;
+  const int min_blocks = card.sm_count * resident_blocks(launch, card) * card.staged_waves;
   const int64_t tiles = tiling.grid.blocks(ceil_div(scheduler.positions(conv), tiling.tile_tokens));
   const int64_t block_tiles =
       std::clamp<int64_t>(tiles / min_blocks, 1, max_tiles * max_tokens / tiling.tile_tokens);
@@ -138,7 +133,7 @@ int64_t wide_vecs(const Call& call) {
 // Gives each channel `lanes` threads, and tiles of `vecs` vectors.
 template <typename Kernel>
 std::optional<Kernel> plan_wide(const Call& call, int taps, int lanes, int64_t vecs,
-                                int max_band_tiles, const Device& device, const Tuning& tuning) {
+                                int max_band_tiles, const Card& card) {
   const Conv& conv = call.conv;
   const View &dout = call.gradients.dout, &states = conv.states.values;
   if (conv.x.time_stride != 1 || call.result().time_stride != 1 ||
@@ -147,8 +142,8 @@ std::optional<Kernel> plan_wide(const Call& call, int taps, int lanes, int64_t v
     return {};
   // The gradients of states are summed one by one, which is most of the work on a short chunk.
   const int history = conv.filter.history();
-  if ((call.gradients.dinitial || call.gradients.dfinal) && history > tuning.max_chunk_history &&
-      conv.length < tuning.chunk_histories * history)
+  if ((call.gradients.dinitial || call.gradients.dfinal) && history > card.max_chunk_history &&
+      conv.length < card.chunk_histories * history)
     return {};
   Kernel launch = {};
   launch.alignment = wide_alignment(call);
@@ -156,8 +151,7 @@ std::optional<Kernel> plan_wide(const Call& call, int taps, int lanes, int64_t v
   launch.vecs = static_cast<int>(vecs);
   launch.sequence_tiles = FastDivmod(ceil_div(wide_vecs(call), vecs));
   launch.tiles = static_cast<int>(conv.batch_size * launch.sequence_tiles.value);
-  const int64_t filling =
-      launch.grid.blocks(launch.tiles) / device.sm_count / tuning.wide_fill_blocks;
+  const int64_t filling = launch.grid.blocks(launch.tiles) / card.sm_count / card.wide_fill_blocks;
   launch.bands = ceil_div(int64_t{launch.tiles}, std::clamp<int64_t>(filling, 1, max_band_tiles));
   launch.band_tiles = ceil_div(launch.tiles, static_cast<int>(launch.bands));
   launch.blocks = launch.grid.blocks(launch.bands);
@@ -169,16 +163,14 @@ std::optional<Kernel> plan_wide(const Call& call, int taps, int lanes, int64_t v
 
 }  // namespace
 
-std::optional<ChannelFirstForward> ChannelFirstForward::plan(const Call& call, const Device& device,
-                                                             const Tuning& tuning) {
+std::optional<ChannelFirstForward> ChannelFirstForward::plan(const Call& call, const Card& card) {
   const Conv& conv = call.conv;
   if (!fits_vectors(conv, {conv.x, call.out})) return {};
   const int taps = stencil_for(conv.filter.history() + 1);
   const int64_t pairs = conv.batch_size * conv.channels, vecs = vecs_per_sequence(conv);
-  const int64_t thread_vecs =
-      filling_vecs(conv, vecs, max_thread_vecs(taps, path_of(conv)), device, tuning);
+  const int64_t thread_vecs = filling_vecs(conv, vecs, max_thread_vecs(taps, path_of(conv)), card);
   const int64_t lanes = std::max(ceil_div(vecs, thread_vecs),
-                                 std::min<int64_t>(ceil_div(vecs, 2), tuning.short_sequence_lanes));
+                                 std::min<int64_t>(ceil_div(vecs, 2), card.short_sequence_lanes));
   const bool channels_are_inner = conv.x.channel_stride <= conv.x.batch_stride;
 
   ChannelFirstForward launch;
@@ -191,9 +183,7 @@ std::optional<ChannelFirstForward> ChannelFirstForward::plan(const Call& call, c
   return launch;
 }
 
-std::optional<ChannelFirstBackward> ChannelFirstBackward::plan(const Call& call,
-                                                               const Device& device,
-                                                               const Tuning& tuning) {
+std::optional<ChannelFirstBackward> ChannelFirstBackward::plan(const Call& call, const Card& card) {
   const Conv& conv = call.conv;
   if (!fits_vectors(conv, {conv.x, call.gradients.dout, call.gradients.dx})) return {};
   const int taps = stencil_for(conv.filter.history() + 1);
@@ -201,52 +191,48 @@ std::optional<ChannelFirstBackward> ChannelFirstBackward::plan(const Call& call,
                           vectorizes_time(conv.x, vec_size(conv));
   ChannelFirstBackward launch;
   launch.keys = {conv.x.dtype, taps, path_of(conv), is_aligned};
-  const int64_t wave = int64_t{device.sm_count} * resident_blocks(launch, device, tuning);
-  const Tiling& tiling = launch.tiling = backward_tiling(conv, taps, wave, tuning);
+  const int64_t wave = int64_t{card.sm_count} * resident_blocks(launch, card);
+  const Tiling& tiling = launch.tiling = backward_tiling(conv, taps, wave, card);
   launch.bands = ceil_div(tiling.channel_vecs, tiling.band_rounds << tiling.grid.lane_bits);
   launch.blocks = tiling.grid.blocks(launch.bands);
   launch.mask_spacing = is_varlen(conv) ? 1 : 0;
   return launch;
 }
 
-std::optional<StagedForward> StagedForward::plan(const Call& call, const Device& device,
-                                                 const Tuning& tuning) {
+std::optional<StagedForward> StagedForward::plan(const Call& call, const Card& card) {
   const Conv& conv = call.conv;
   if (!fits_staging(conv, {conv.x, call.out})) return {};
-  return plan_staged<StagedForward>(conv, conv.filter.history(), tuning.staged_forward_tiles,
-                                    device, tuning);
+  return plan_staged<StagedForward>(conv, conv.filter.history(), card.staged_forward_tiles, card);
 }
 
-std::optional<StagedBackward> StagedBackward::plan(const Call& call, const Device& device,
-                                                   const Tuning& tuning) {
+std::optional<StagedBackward> StagedBackward::plan(const Call& call, const Card& card) {
   const Conv& conv = call.conv;
   if (!fits_staging(conv, {conv.x, call.gradients.dout, call.gradients.dx})) return {};
   const int max_tiles =
-      conv.seq_idx ? tuning.masked_staged_backward_tiles : tuning.staged_backward_tiles;
-  auto launch =
-      plan_staged<StagedBackward>(conv, 2 * conv.filter.history(), max_tiles, device, tuning);
+      conv.seq_idx ? card.masked_staged_backward_tiles : card.staged_backward_tiles;
+  auto launch = plan_staged<StagedBackward>(conv, 2 * conv.filter.history(), max_tiles, card);
   launch.reads_reach_masks = static_cast<bool>(conv.seq_idx);
   return launch;
 }
 
 template <bool kBackward>
-auto ChannelFirstWide<kBackward>::plan(const Call& call, const Device& device, const Tuning& tuning)
+auto ChannelFirstWide<kBackward>::plan(const Call& call, const Card& card)
     -> std::optional<ChannelFirstWide> {
   const Conv& conv = call.conv;
   const int history = conv.filter.history();
-  const int taps = history < kMinWindow ? kMinWindow : (history / 8 + 1) * 8;
-  if (taps > kMaxWindow) return {};
+  const int taps = history < kMinVecWindow ? kMinVecWindow : (history / 8 + 1) * 8;
+  if (taps > kMaxVecWindow) return {};
   const TapMask mask = FilterLayout(conv.filter, conv.filter.dilation).taps;
   const int64_t vecs = wide_vecs(call);
   const int64_t thread_vecs =
-      filling_vecs(conv, vecs, kBackward ? kWideBackwardVecs : kWideForwardVecs, device, tuning);
-  const int least = vecs > tuning.short_window_vecs ? 2 * kMinWideLanes : kMinWideLanes;
+      filling_vecs(conv, vecs, kBackward ? kWideBackwardVecs : kWideForwardVecs, card);
+  const int least = vecs > card.short_window_vecs ? 2 * kMinChannelLanes : kMinChannelLanes;
   const int lanes = std::max(1 << ceil_log2(ceil_div(vecs, thread_vecs), kThreads), least);
   // A long sequence has equal tiles, which keep whole groups of lanes busy.
   const int64_t tiles = ceil_div(vecs, thread_vecs * lanes);
   const int64_t tile_vecs = tiles == 1 ? vecs : ceil_div(vecs, tiles * kLaneGroup) * kLaneGroup;
-  const int band = kBackward ? tuning.wide_band_tiles : tuning.window_forward_tiles;
-  auto launch = plan_wide<ChannelFirstWide>(call, taps, lanes, tile_vecs, band, device, tuning);
+  const int band = kBackward ? card.wide_band_tiles : card.window_forward_tiles;
+  auto launch = plan_wide<ChannelFirstWide>(call, taps, lanes, tile_vecs, band, card);
   if (!launch || sure_taps(taps) & ~mask) return {};
   launch->keys = {conv.x.dtype, taps};
   launch->taps = mask;
@@ -254,18 +240,17 @@ auto ChannelFirstWide<kBackward>::plan(const Call& call, const Device& device, c
 }
 
 template <bool kBackward>
-auto TensorCore<kBackward>::plan(const Call& call, const Device& device, const Tuning& tuning)
-    -> std::optional<TensorCore> {
+auto TensorCore<kBackward>::plan(const Call& call, const Card& card) -> std::optional<TensorCore> {
   const Conv& conv = call.conv;
   const Filter& filter = conv.filter;
   // A weight of another type is cut into terms, which would underflow in float16.
   const bool holds_weights =
       conv.x.dtype == DType::kBFloat16 || filter.weight.dtype == conv.x.dtype;
-  if (!device.has_tensor_cores() || !holds_weights) return {};
+  if (!card.has_tensor_cores() || !holds_weights) return {};
   if (kBackward && filter.activation != Activation::kIdentity) return {};
-  const int taps = std::max(1 << ceil_log2(filter.width, kMaxWidth), kMaxWindow);
-  auto launch = plan_wide<TensorCore>(call, taps, kLaneGroup, kMatrixVecs, tuning.wide_band_tiles,
-                                      device, tuning);
+  const int taps = std::max(1 << ceil_log2(filter.width, kMaxWidth), kMaxVecWindow);
+  auto launch =
+      plan_wide<TensorCore>(call, taps, kLaneGroup, kMatrixVecs, card.wide_band_tiles, card);
   if (launch) launch->keys = {conv.x.dtype, taps / 16};
   return launch;
 }

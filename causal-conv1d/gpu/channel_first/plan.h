@@ -6,7 +6,6 @@
 
 #include "../common/kernel.h"
 #include "../common/layout.h"
-#include "../common/tiling.h"
 
 namespace causal_conv1d::gpu {
 
@@ -42,7 +41,7 @@ struct ChannelFirstForward : MainLaunch {
     uint32_t threads;
   } tiling;
 
-  static std::optional<ChannelFirstForward> plan(const Call&, const Device&, const Tuning&);
+  static std::optional<ChannelFirstForward> plan(const Call&, const Card&);
 };
 
 struct ChannelFirstBackward : MainLaunch {
@@ -65,7 +64,7 @@ struct ChannelFirstBackward : MainLaunch {
     int band_rounds;
   } tiling;
 
-  static std::optional<ChannelFirstBackward> plan(const Call&, const Device&, const Tuning&);
+  static std::optional<ChannelFirstBackward> plan(const Call&, const Card&);
 };
 
 // The staged kernels take the other channel-first calls of up to 8 taps: a long dilation, ReLU, and
@@ -79,7 +78,7 @@ constexpr int kQuad = 4;  // elements in one load
 constexpr int kLaneElements = kLaneQuads * kQuad;
 
 struct StagedTiling {
-  int distances[kWideStencil];  // in tokens, by lag. Lags past the filter repeat the oldest
+  int distances[kLargeStencil];  // in tokens, by lag. Lags past the filter repeat the oldest
   ChannelGrid grid;
   TileScheduler scheduler;
   int tile_tokens;
@@ -98,7 +97,7 @@ struct StagedForward : StagedLaunch {
   static constexpr const char* kName = "staged_forward";
   static constexpr Options kSupports = kDilation | kSeqIdx | kSequenceOptions | kOtherActivation;
 
-  static std::optional<StagedForward> plan(const Call&, const Device&, const Tuning&);
+  static std::optional<StagedForward> plan(const Call&, const Card&);
 };
 
 struct StagedBackward : StagedLaunch {
@@ -106,7 +105,7 @@ struct StagedBackward : StagedLaunch {
   static constexpr Options kSupports =
       kDilation | kSeqIdx | kCuSeqlens | kStates | kVarlenStates | kOtherActivation;
 
-  static std::optional<StagedBackward> plan(const Call&, const Device&, const Tuning&);
+  static std::optional<StagedBackward> plan(const Call&, const Card&);
 };
 
 // The wide kernels take speech encoders' filters, and on tensor cores Hyena's. They stage vectors
@@ -121,11 +120,12 @@ struct WideLaunch : MainLaunch {
   TapMask taps;   // of a window in registers
 };
 
-constexpr int kMinWindow = 10, kMaxWindow = 32;
+// The taps of the window that a thread holds for each vector.
+constexpr int kMinVecWindow = 10, kMaxVecWindow = 32;
 
 // The taps that every filter in a window has. Only the smallest window takes the holes of dilation.
 CONV_INLINE constexpr TapMask sure_taps(int window) {
-  return window == kMinWindow ? 1 : (TapMask{2} << (window - 8)) - 1;
+  return window == kMinVecWindow ? 1 : (TapMask{2} << (window - 8)) - 1;
 }
 
 template <bool kBackward>
@@ -134,10 +134,10 @@ struct ChannelFirstWide : WideLaunch {
       kBackward ? "channel_first_wide_backward" : "channel_first_wide_forward";
   static constexpr Options kSupports = kDilation | kStates;
   static constexpr const char* kKeyNames = "taps";
-  using Compiled = InstanceList<Instance<kAnyType, kMinWindow>, Instance<kAnyType, 16>,
-                                Instance<kAnyType, 24>, Instance<kAnyType, kMaxWindow>>;
+  using Compiled = InstanceList<Instance<kAnyType, kMinVecWindow>, Instance<kAnyType, 16>,
+                                Instance<kAnyType, 24>, Instance<kAnyType, kMaxVecWindow>>;
 
-  static std::optional<ChannelFirstWide> plan(const Call&, const Device&, const Tuning&);
+  static std::optional<ChannelFirstWide> plan(const Call&, const Card&);
 };
 
 // A warp's matrix has 16 rows. With an odd number of vectors each, they start in different banks.
@@ -153,7 +153,7 @@ struct TensorCore : WideLaunch {
       InstanceList<Instance<kBackward ? kNvidia16Bit : CompiledFor{}, 2>, Instance<kNvidia16Bit, 4>,
                    Instance<kNvidia16Bit, 8>, Instance<kNvidia16Bit, 16>>;
 
-  static std::optional<TensorCore> plan(const Call&, const Device&, const Tuning&);
+  static std::optional<TensorCore> plan(const Call&, const Card&);
 };
 
 }  // namespace causal_conv1d::gpu

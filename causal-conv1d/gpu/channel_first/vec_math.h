@@ -2,7 +2,6 @@
 #pragma once
 
 #include "../common/element.h"
-#include "../common/kernel.h"
 #include "../common/simd.h"
 #include "../common/tap_masks.h"
 
@@ -174,7 +173,7 @@ struct VecGradients : VecFilter<T, kTaps> {
     });
     // A warp that has an end of a sequence runs both ways. For a wide filter that costs more than
     // always taking the second.
-    if (kTaps <= kWideStencil && bounds.covers(kSize)) {
+    if (kTaps <= kLargeStencil && bounds.covers(kSize)) {
       if (owns) add_to_filter(inputs, dsums, masks);
       return;
     }
@@ -206,7 +205,7 @@ struct VecGradients : VecFilter<T, kTaps> {
   CONV_DEVICE void add_to_filter(const VecInputs<T, kTaps>& inputs, const float (&dsums)[kReach],
                                  const Masks& masks) {
     // nvcc would branch around each token of a wide filter. Interleaved, they get predicates.
-    constexpr int kTogether = kTaps > kWideStencil && !kBuiltForAmd ? 4 : 1;
+    constexpr int kTogether = kTaps > kLargeStencil && !kBuiltForAmd ? 4 : 1;
 #pragma unroll
     for (int first = 0; first < kSize; first += kTogether) {
 #pragma unroll

@@ -31,7 +31,7 @@ CONV_DEVICE void read_filter(VecFilter<T, kTaps>& filter, const Thread& thread,
 template <typename T, int kTaps>
 __global__ void CONV_LAUNCH_BOUNDS(kThreads, kWindowForwardMinBlocks<kTaps>)
     channel_first_wide_forward_kernel(const WideArgs args) {
-  using Thread = WideThread<T, kTaps, kMinWideLanes, kThreads * kWideForwardVecs, 0>;
+  using Thread = WideThread<T, kTaps, kMinChannelLanes, kThreads * kWideForwardVecs, 0>;
   __shared__ typename Thread::Staged x;
   alignas(kMaxVecBytes) __shared__ float all_weights[Thread::kMaxChannels][kTaps];
   Thread thread = {args};
@@ -56,7 +56,7 @@ template <typename T, int kTaps>
 __global__ void CONV_LAUNCH_BOUNDS(kThreads, kWindowBackwardMinBlocks<kTaps>)
     channel_first_wide_backward_kernel(const WideArgs args) {
   constexpr int kSize = kVecSize<T>, kHalo = kHaloVecs<T, kTaps>, kReach = kSize + kTaps - 1;
-  using Thread = WideThread<T, kTaps, kMinWideLanes, kThreads * kWideBackwardVecs, kHalo>;
+  using Thread = WideThread<T, kTaps, kMinChannelLanes, kThreads * kWideBackwardVecs, kHalo>;
   using Quad = Vec<float, kQuad>;
   __shared__ union {
     struct {
@@ -123,14 +123,14 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kWindowBackwardMinBlocks<kTaps>)
 template <>
 void launch(const ChannelFirstWide<false>& plan, const Call& call, const Workspace& workspace) {
   launch_wide(plan, call, workspace, [](auto type, auto taps) {
-    return channel_first_wide_forward_kernel<TypeOf<decltype(type)>, taps>;
+    return channel_first_wide_forward_kernel<decltype(type), taps>;
   });
 }
 
 template <>
 void launch(const ChannelFirstWide<true>& plan, const Call& call, const Workspace& workspace) {
   launch_wide(plan, call, workspace, [](auto type, auto taps) {
-    return channel_first_wide_backward_kernel<TypeOf<decltype(type)>, taps>;
+    return channel_first_wide_backward_kernel<decltype(type), taps>;
   });
 }
 

@@ -144,7 +144,7 @@ void launch(const ChannelLastBackward& plan, const Call& call, const Workspace& 
                      {call, plan.bands, workspace},
                      FusionArgs(call)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return channel_last_backward_kernel<TypeOf<decltype(type)>, keys...>;
+    return channel_last_backward_kernel<decltype(type), keys...>;
   });
 }
 

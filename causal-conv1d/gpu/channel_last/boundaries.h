@@ -147,12 +147,12 @@ class Boundaries<Varlen::kCuSeqlens, kTaps, kTokens, kSlots> {
       : index_(index), sequences_(index.sequences) {
     // The low word of either type holds a valid offset. A wrong one leads to no wrong access.
     const IndexView& offsets = index.cu_seqlens;
-    const bool is_wide = offsets.type == IndexType::kInt64;
-    const int64_t stride = offsets.batch_stride * (is_wide ? 2 : 1);
+    const bool is_int64 = offsets.type == IndexType::kInt64;
+    const int64_t stride = offsets.batch_stride * (is_int64 ? 2 : 1);
     const int entry = threadIdx.x;
     const int32_t* words = static_cast<const int32_t*>(offsets.data) + entry * stride;
     if (entry <= sequences_) own_[0] = words[0];
-    if (entry <= sequences_ && is_wide) own_high_word_ = words[1];
+    if (entry <= sequences_ && is_int64) own_high_word_ = words[1];
     if (entry <= sequences_ && entry > 0) before_own_ = words[-stride];
     if (has_many()) {
 #pragma unroll

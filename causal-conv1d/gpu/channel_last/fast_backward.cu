@@ -219,7 +219,7 @@ void launch(const ChannelLastFastBackward& plan, const Call& call, const Workspa
       conv.filter,     {conv.filter, 1}, VarlenIndex(conv),   {call, plan.bands, workspace},
       FusionArgs(call)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return channel_last_fast_backward_kernel<TypeOf<decltype(type)>, keys...>;
+    return channel_last_fast_backward_kernel<decltype(type), keys...>;
   });
 }
 

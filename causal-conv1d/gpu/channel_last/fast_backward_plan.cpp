@@ -15,19 +15,17 @@ bool has_transposed_dout(const Call& call) {
 
 class Tiler {
  public:
-  Tiler(const Call& call, int channels, int blocks_per_sm, const Device& device,
-        const Tuning& tuning)
+  Tiler(const Call& call, int channels, int blocks_per_sm, const Card& card)
       : conv_(call.conv),
-        device_(device),
-        tuning_(tuning),
+        card_(card),
         channels_(channels),
         token_bytes_(channels * size_of(conv_.x.dtype)),
         slices_(traits_of(call.fusion()).slices),
         is_transposed_(has_transposed_dout(call)),
         is_normalising_(traits_of(call.fusion()).lanes > 1),
         halo_(conv_.filter.history()),
-        block_width_(backward_block_width(call, tuning)),
-        min_block_width_(std::max(tuning.min_backward_block_width, traits_of(call.fusion()).lanes)),
+        block_width_(backward_block_width(call, card)),
+        min_block_width_(std::max(card.min_backward_block_width, traits_of(call.fusion()).lanes)),
         blocks_per_sm_(blocks_per_sm) {}
 
   // Besides the usual tiling, it tries spreading a small input evenly over one wave of blocks, and
@@ -39,13 +37,13 @@ class Tiler {
       const int64_t threads = std::max<int64_t>(bands, 1) * (kThreads / block_width);
       const int64_t steps = steps_for(std::max<int64_t>(threads / conv_.batch_size, 1));
       const int64_t rounds = ceil_div(conv_.batch_size * tiles_for(steps), threads);
-      if (steps * rounds > tuning_.max_small_thread_steps) return;
+      if (steps * rounds > card_.max_small_thread_steps) return;
       const Tiling tiling = cut(block_width, static_cast<int>(steps), static_cast<int>(rounds));
       if (cost(tiling) < cost(best)) best = tiling;
     };
     const int widest = 1 << best.grid.width_bits;
     for (int blocks = 1; blocks <= blocks_per_sm_; ++blocks)
-      consider(widest, int64_t{device_.sm_count} * blocks * widest * channels_ / conv_.channels);
+      consider(widest, int64_t{card_.sm_count} * blocks * widest * channels_ / conv_.channels);
     for (int width = widest; width >= min_block_width_; width /= 2) consider(width, 1);
     return best;
   }
@@ -79,37 +77,35 @@ class Tiler {
   }
 
   bool has_bandwidth_for(int elements) const {
-    return device_.bytes_per_sm_cycle >= elements * size_of(conv_.x.dtype);
+    return card_.bytes_per_sm_cycle >= elements * size_of(conv_.x.dtype);
   }
-  bool is_issue_bound() const { return has_bandwidth_for(tuning_.issue_bound_elements); }
+  bool is_issue_bound() const { return has_bandwidth_for(card_.issue_bound_elements); }
   // A norm, or four channels of 7 taps, gives a step more instructions for the same bytes.
-  bool is_heavy() const { return is_normalising_ || (channels_ == 4 && halo_ >= kNarrowStencil); }
+  bool is_heavy() const { return is_normalising_ || (channels_ == 4 && halo_ >= kSmallStencil); }
   // Whether instructions are the limit by far.
   bool is_starved() const {
-    return is_heavy() ? is_issue_bound() : has_bandwidth_for(tuning_.starved_elements);
+    return is_heavy() ? is_issue_bound() : has_bandwidth_for(card_.starved_elements);
   }
 
   int preferred_steps() const {
-    if (is_transposed_) return tuning_.transposed_dout_steps;
-    if (slices_ * token_bytes_ < 8) return tuning_.narrow_backward_steps;
-    if (is_starved())
-      return halo_ < kNarrowStencil ? tuning_.starved_steps : tuning_.starved_lfm3_steps;
-    if (is_heavy()) return tuning_.issue_bound_steps;
+    if (is_transposed_) return card_.transposed_dout_steps;
+    if (slices_ * token_bytes_ < 8) return card_.narrow_backward_steps;
+    if (is_starved()) return halo_ < kSmallStencil ? card_.starved_steps : card_.starved_lfm3_steps;
+    if (is_heavy()) return card_.issue_bound_steps;
     if (is_issue_bound())
-      return is_varlen(conv_) ? tuning_.issue_bound_varlen_steps : tuning_.issue_bound_steps;
-    return conv_.x.dtype == DType::kFloat32 && !is_varlen(conv_) ? tuning_.float_backward_steps
-                                                                 : tuning_.backward_steps;
+      return is_varlen(conv_) ? card_.issue_bound_varlen_steps : card_.issue_bound_steps;
+    return conv_.x.dtype == DType::kFloat32 && !is_varlen(conv_) ? card_.float_backward_steps
+                                                                 : card_.backward_steps;
   }
 
   // A few short tiles for each thread.
   Tiling usual() const {
-    const bool stays_whole =
-        conv_.length <= std::max(tuning_.max_whole_sequence, preferred_steps());
+    const bool stays_whole = conv_.length <= std::max(card_.max_whole_sequence, preferred_steps());
     const int steps = stays_whole ? static_cast<int>(steps_for(1)) : preferred_steps();
     // A block that is one tile deep stores every thread's sums, so each needs twice the work. A
     // starved one saves instructions by that.
     const int thread_steps =
-        tuning_.backward_thread_steps * (block_width_ == kThreads || is_starved() ? 2 : 1);
+        card_.backward_thread_steps * (block_width_ == kThreads || is_starved() ? 2 : 1);
     const int rounds = ceil_div(thread_steps, steps);
     Tiling tiling = cut(block_width_, steps, rounds);
     if (rounds > 1) taper(tiling, rounds);
@@ -118,15 +114,15 @@ class Tiler {
 
   // Tapering needs a few waves. An issue-bound card then takes more rounds, for fewer partial sums.
   void taper(Tiling& tiling, int usual_rounds) const {
-    const int64_t resident_threads = int64_t{device_.sm_count} * blocks_per_sm_ * kThreads;
+    const int64_t resident_threads = int64_t{card_.sm_count} * blocks_per_sm_ * kThreads;
     const int64_t group_wave = ceil_div(resident_threads, tiling.grid.groups);
-    const int fewest = is_issue_bound() ? usual_rounds : tuning_.min_tapered_rounds;
+    const int fewest = is_issue_bound() ? usual_rounds : card_.min_tapered_rounds;
     const int most =
-        is_issue_bound() ? 2 * usual_rounds : std::min(usual_rounds, tuning_.max_tapered_rounds);
+        is_issue_bound() ? 2 * usual_rounds : std::min(usual_rounds, card_.max_tapered_rounds);
     const int64_t rounds =
-        std::min<int64_t>(tiling.tiles / (tuning_.min_tapered_waves * group_wave), most);
+        std::min<int64_t>(tiling.tiles / (card_.min_tapered_waves * group_wave), most);
     if (rounds < fewest) return;
-    const int64_t taper = ceil_div(tuning_.tapered_waves * group_wave, rounds);
+    const int64_t taper = ceil_div(card_.tapered_waves * group_wave, rounds);
     tiling.taper = static_cast<uint32_t>(taper);
     // Round r deals `threads - r * taper` tiles.
     tiling.threads =
@@ -136,22 +132,21 @@ class Tiler {
   // The estimated time, in halves of a step.
   int64_t cost(const Tiling& tiling) const {
     const int64_t blocks = tiling.grid.blocks(tiling.threads);
-    const int64_t turns = blocks <= int64_t{device_.sm_count} * blocks_per_sm_
-                              ? 2 * ceil_div(blocks, device_.sm_count) + 1
-                              : grid_time(blocks, device_, blocks_per_sm_);
+    const int64_t turns = blocks <= int64_t{card_.sm_count} * blocks_per_sm_
+                              ? 2 * ceil_div(blocks, card_.sm_count) + 1
+                              : grid_time(blocks, card_, blocks_per_sm_);
     const int64_t thread_steps = int64_t{tiling.steps} * ceil_div(tiling.tiles, tiling.threads);
-    int64_t cost = turns * (thread_steps + tuning_.block_start_steps);
-    if (token_bytes_ << tiling.grid.width_bits < tuning_.cache_line_bytes)
-      cost += cost * tuning_.narrow_block_percent / 100;
+    int64_t cost = turns * (thread_steps + card_.block_start_steps);
+    if (token_bytes_ << tiling.grid.width_bits < card_.cache_line_bytes)
+      cost += cost * card_.narrow_block_percent / 100;
     // A step takes its time partly by its channels, and partly by its bytes.
-    const int step_time = tuning_.channel_step_bytes * channels_ + token_bytes_;
+    const int step_time = card_.channel_step_bytes * channels_ + token_bytes_;
     const bool needs_second_launch = tiling.grid.bands(tiling.threads) > 1;
-    return cost + (needs_second_launch ? tuning_.second_launch_cost / step_time : 0);
+    return cost + (needs_second_launch ? card_.second_launch_cost / step_time : 0);
   }
 
   const Conv& conv_;
-  const Device& device_;
-  const Tuning& tuning_;
+  const Card& card_;
   const int channels_, token_bytes_, slices_;
   const bool is_transposed_, is_normalising_;
   const int halo_, block_width_, min_block_width_, blocks_per_sm_;
@@ -160,23 +155,20 @@ class Tiler {
 }  // namespace
 
 std::optional<ChannelLastFastBackward> ChannelLastFastBackward::plan(const Call& call,
-                                                                     const Device& device,
-                                                                     const Tuning& tuning) {
+                                                                     const Card& card) {
   const Conv& conv = call.conv;
   const View &dout = call.gradients.dout, &dx = call.gradients.dx;
   if (!fits_fast_kernels(conv) || !has_32_bit_steps(conv, {conv.x, dout, dx})) return {};
   if (conv.length < Tiling::kMinSteps) return {};
   const bool is_transposed = has_transposed_dout(call);
-  const int64_t small_input = threads_to_fill(device, tuning) * tuning.small_offsets_elements;
-  const int most =
-      conv.cu_seqlens && element_count(conv) < small_input
-          ? 2
-          : std::min(channels_in_8_bytes(conv), tuning.backward_weights / kNarrowStencil);
+  const int64_t small_input = threads_to_fill(card) * card.small_offsets_elements;
+  const int most = conv.cu_seqlens && element_count(conv) < small_input
+                       ? 2
+                       : std::min(channels_in_8_bytes(conv), card.backward_weights / kSmallStencil);
   // Lanes that each read a line of a transposed `dout` gain more by occupancy than by wider loads.
-  const int channels = is_transposed
-                           ? aligned_channels(conv, {conv.x, dx}, 2)
-                           : thread_channels(call, {conv.x, dout, dx},
-                                             channels_that_fill(conv, most, 2, device, tuning));
+  const int channels = is_transposed ? aligned_channels(conv, {conv.x, dx}, 2)
+                                     : thread_channels(call, {conv.x, dout, dx},
+                                                       channels_that_fill(conv, most, 2, card));
 
   ChannelLastFastBackward launch;
   const bool lacks_bias = call.fusion() == Fusion::kSplit && !conv.filter.bias;
@@ -185,8 +177,8 @@ std::optional<ChannelLastFastBackward> ChannelLastFastBackward::plan(const Call&
   if (!Compiled::has(launch.keys)) return {};
   // A fusion's lanes share the loads of `seq_idx`, which needs them to have the same tokens.
   if (conv.seq_idx && conv.channels % (traits_of(call.fusion()).lanes * channels) != 0) return {};
-  const int blocks_per_sm = resident_blocks(launch, device, tuning);
-  launch.tiling = Tiler(call, channels, blocks_per_sm, device, tuning).cheapest();
+  const int blocks_per_sm = resident_blocks(launch, card);
+  launch.tiling = Tiler(call, channels, blocks_per_sm, card).cheapest();
   launch.blocks = launch.tiling.grid.blocks(launch.tiling.threads);
   launch.bands = launch.tiling.grid.bands(launch.tiling.threads);
   return launch;

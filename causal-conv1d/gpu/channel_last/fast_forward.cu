@@ -150,7 +150,7 @@ void launch(const ChannelLastFastForward& plan, const Call& call, const Workspac
                      SequenceFinder(call.conv),
                      FusionArgs(call)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return channel_last_fast_forward_kernel<TypeOf<decltype(type)>, keys...>;
+    return channel_last_fast_forward_kernel<decltype(type), keys...>;
   });
 }
 

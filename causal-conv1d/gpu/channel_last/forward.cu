@@ -57,7 +57,7 @@ CONV_DEVICE void save_final_states(const Args& args) {
 }
 
 template <typename T, int kTaps, int kChannels, Fusion kFusion = Fusion::kNone>
-__global__ void CONV_LAUNCH_BOUNDS(kThreads, kChannelLastForwardMinBlocks<kFusion>)
+__global__ void CONV_LAUNCH_BOUNDS(kThreads, channel_last_forward_min_blocks(kFusion))
     channel_last_forward_kernel(const Args args) {
   pdl_wait();
   using Token = Vec<T, kChannels>;
@@ -124,7 +124,7 @@ void launch(const ChannelLastForward& plan, const Call& call, const Workspace& w
       workspace.tap_masks, plan.tiling,     {call.conv, call.final_states, plan.channels},
       plan.state_work,     FusionArgs(call)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return channel_last_forward_kernel<TypeOf<decltype(type)>, keys...>;
+    return channel_last_forward_kernel<decltype(type), keys...>;
   });
 }
 

@@ -30,7 +30,7 @@ ColumnAccess slot_access(const Call& call, int channels) {
 bool fits_thread_tiling(const Conv& conv) {
   // A large input's tiles have at least four positions each, which bounds their number.
   const int64_t positions = token_count(conv) + conv.sequences * kChunkTokens;
-  return conv.filter.width <= kWideStencil && positions / 4 <= ThreadTiling::kMaxTiles;
+  return conv.filter.width <= kLargeStencil && positions / 4 <= ThreadTiling::kMaxTiles;
 }
 
 // Tiles of at most `tokens`. Where it can, it makes each range part of one sequence or a few whole
@@ -47,40 +47,39 @@ ThreadTiling cut_tiles(const Conv& conv, int channels, int block_width, int toke
 
 // A small input is cut so as to give each SM a few blocks. For a larger one, a tile takes one chunk
 // more than usual where that saves a second wave.
-int forward_tile_tokens(const Conv& conv, const ChannelLastForward& launch, const Device& device,
-                        const Tuning& tuning) {
+int forward_tile_tokens(const Conv& conv, const ChannelLastForward& launch, const Card& card) {
   const int channels = launch.channels;
-  const int usual = channels < channels_in_8_bytes(conv) ? tuning.narrow_tile_tokens
-                    : conv.cu_seqlens                    ? tuning.varlen_tile_tokens
-                                                         : tuning.forward_tile_tokens;
+  const int usual = channels < channels_in_8_bytes(conv) ? card.narrow_tile_tokens
+                    : conv.cu_seqlens                    ? card.varlen_tile_tokens
+                                                         : card.forward_tile_tokens;
   const int most = usual + kChunkTokens;
   const auto tokens_for = [&](int blocks_per_sm) {
-    const int64_t threads = int64_t{device.sm_count} * blocks_per_sm * kThreads;
+    const int64_t threads = int64_t{card.sm_count} * blocks_per_sm * kThreads;
     return ceil_div(element_count(conv) / channels, threads * kChunkTokens) * kChunkTokens;
   };
-  const int64_t spread = tokens_for(tuning.small_forward_blocks);
+  const int64_t spread = tokens_for(card.small_forward_blocks);
   if (spread <= most) return static_cast<int>(spread);
-  return tokens_for(resident_blocks(launch, device, tuning)) == most ? most : usual;
+  return tokens_for(resident_blocks(launch, card)) == most ? most : usual;
 }
 
 // Long tiles amortise their setup, their halo and their block's partial sums, but lengthen the tail
 // where the last blocks run alone. This tries every length of whole chunks.
 ThreadTiling cheapest_backward_tiles(const Call& call, const ChannelLastBackward& launch,
-                                     const Device& device, const Tuning& tuning) {
+                                     const Card& card) {
   const Conv& conv = call.conv;
   const int taps = launch.keys[0], channels = launch.channels;
   const bool is_narrow = size_of(conv.x.dtype) == 2 && channels < 4;
-  const int max_steps = is_narrow ? tuning.max_narrow_backward_steps : tuning.max_backward_steps;
-  const int block_width = backward_block_width(call, tuning);
-  const int blocks_per_sm = resident_blocks(launch, device, tuning);
+  const int max_steps = is_narrow ? card.max_narrow_backward_steps : card.max_backward_steps;
+  const int block_width = backward_block_width(call, card);
+  const int blocks_per_sm = resident_blocks(launch, card);
   ThreadTiling best;
   int64_t least_cost = INT64_MAX;
   for (int steps = kChunkTokens; steps <= max_steps; steps += kChunkTokens) {
     const int tokens = steps - (taps - 1);
     const ThreadTiling tiling = cut_tiles(conv, channels, block_width, tokens);
     const int64_t tiles = tiling.tiles(conv);
-    const int64_t cost = grid_time(tiling.grid.blocks(tiles), device, blocks_per_sm) *
-                         (tokens + tuning.tile_start_steps + 2 * taps);
+    const int64_t cost = grid_time(tiling.grid.blocks(tiles), card, blocks_per_sm) *
+                         (tokens + card.tile_start_steps + 2 * taps);
     if (tiles <= ThreadTiling::kMaxTiles && cost < least_cost) best = tiling, least_cost = cost;
   }
   return best;
@@ -89,39 +88,38 @@ ThreadTiling cheapest_backward_tiles(const Call& call, const ChannelLastBackward
 }  // namespace
 
 std::optional<ChannelLastFastForward> ChannelLastFastForward::plan(const Call& call,
-                                                                   const Device& device,
-                                                                   const Tuning& tuning) {
+                                                                   const Card& card) {
   const Conv& conv = call.conv;
   const Filter& filter = conv.filter;
   if (!fits_fast_kernels(conv) || !has_32_bit_steps(conv, {conv.x, call.out})) return {};
   if (conv.states.slot_of && !conv.cu_seqlens) return {};
   const auto has_fewer = [&](int elements) {
-    return element_count(conv) < threads_to_fill(device, tuning) * elements;
+    return element_count(conv) < threads_to_fill(card) * elements;
   };
 
   const int taps = stencil_for(filter.width);
   const Fusion fusion = call.fusion();
   const bool is_small =
-      !call.is_fused() && taps == kNarrowStencil && has_fewer(tuning.long_tile_elements);
-  const bool is_float = taps == kNarrowStencil && conv.x.dtype == DType::kFloat32;
+      !call.is_fused() && taps == kSmallStencil && has_fewer(card.long_tile_elements);
+  const bool is_float = taps == kSmallStencil && conv.x.dtype == DType::kFloat32;
   const int tokens = is_small ? kShortTileTokens : is_float ? kFloatTileTokens : kTileTokens;
   // Every tile is whole, so a sequence's last overlaps the one before. That work is wasted.
   const int64_t overlap = floor_modulo(-conv.length, tokens);
-  const bool wastes = !is_small && 100 * overlap > tuning.max_overlap_percent * conv.length;
+  const bool wastes = !is_small && 100 * overlap > card.max_overlap_percent * conv.length;
   if (conv.length < tokens || wastes) return {};
 
   // More channels share the work on a long history or on boundaries. With both, registers run out.
-  const bool is_wide = taps > kNarrowStencil
-                           ? !is_varlen(conv)
-                           : is_varlen(conv) && !has_fewer(tuning.wide_thread_elements);
-  const int most = std::min(is_wide ? tuning.large_forward_channels : tuning.fast_forward_channels,
+  const bool is_large = taps > kSmallStencil
+                            ? !is_varlen(conv)
+                            : is_varlen(conv) && !has_fewer(card.large_varlen_elements);
+  const int most = std::min(is_large ? card.large_forward_channels : card.fast_forward_channels,
                             channels_in_8_bytes(conv));
   const int channels =
-      thread_channels(call, {conv.x, call.out}, channels_that_fill(conv, most, 2, device, tuning));
+      thread_channels(call, {conv.x, call.out}, channels_that_fill(conv, most, 2, card));
 
   ChannelLastFastForward launch;
   launch.channels = channels;
-  launch.syncs_stores = straddles_sectors(call.out, tuning);
+  launch.syncs_stores = straddles_sectors(call.out, card);
   // A stateless instance reaches the barrier before its loads arrive, so it can't line up stores.
   const bool is_stateless =
       !(options_of(call) & (kStates | kSlots | kKeepsPadding)) && !launch.syncs_stores;
@@ -158,20 +156,18 @@ std::optional<ChannelLastFastForward> ChannelLastFastForward::plan(const Call& c
   return launch;
 }
 
-std::optional<ChannelLastForward> ChannelLastForward::plan(const Call& call, const Device& device,
-                                                           const Tuning& tuning) {
+std::optional<ChannelLastForward> ChannelLastForward::plan(const Call& call, const Card& card) {
   const Conv& conv = call.conv;
   if (!fits_thread_tiling(conv) || !has_32_bit_steps(conv, {conv.x, call.out})) return {};
   const int taps = stencil_for(conv.filter.width);
-  const int most = std::min(channels_in_8_bytes(conv), tuning.forward_weights / taps);
+  const int most = std::min(channels_in_8_bytes(conv), card.forward_weights / taps);
   const int channels =
-      thread_channels(call, {conv.x, call.out}, channels_that_fill(conv, most, 1, device, tuning));
+      thread_channels(call, {conv.x, call.out}, channels_that_fill(conv, most, 1, card));
 
   ChannelLastForward launch;
   launch.keys = {conv.x.dtype, taps, channels, call.fusion()};
   launch.channels = channels;
-  launch.tiling =
-      cut_tiles(conv, channels, kThreads, forward_tile_tokens(conv, launch, device, tuning));
+  launch.tiling = cut_tiles(conv, channels, kThreads, forward_tile_tokens(conv, launch, card));
   launch.blocks = launch.tiling.grid.blocks(launch.tiling.tiles(conv));
   // A tile stops at the ends of a sequence by itself, so only `seq_idx` needs masks.
   launch.mask_spacing = conv.seq_idx ? conv.filter.dilation : 0;
@@ -187,22 +183,21 @@ std::optional<ChannelLastForward> ChannelLastForward::plan(const Call& call, con
   return launch;
 }
 
-std::optional<ChannelLastBackward> ChannelLastBackward::plan(const Call& call, const Device& device,
-                                                             const Tuning& tuning) {
+std::optional<ChannelLastBackward> ChannelLastBackward::plan(const Call& call, const Card& card) {
   const Conv& conv = call.conv;
   const Gradients& gradients = call.gradients;
   const auto views = {conv.x, gradients.dout, gradients.dx};
   if (!fits_thread_tiling(conv) || !has_32_bit_steps(conv, views)) return {};
   const int taps = stencil_for(conv.filter.width);
-  const int most = std::min(channels_in_8_bytes(conv), tuning.backward_weights / taps);
-  int channels = thread_channels(call, views, channels_that_fill(conv, most, 1, device, tuning));
+  const int most = std::min(channels_in_8_bytes(conv), card.backward_weights / taps);
+  int channels = thread_channels(call, views, channels_that_fill(conv, most, 1, card));
   if (call.is_fused() && channels != traits_of(call.fusion()).channels) return {};
-  if (call.is_fused() && taps == kWideStencil) channels = kWideFusedChannels;
+  if (call.is_fused() && taps == kLargeStencil) channels = kLargeFusedChannels;
 
   ChannelLastBackward launch;
   launch.keys = {conv.x.dtype, taps, channels, call.fusion()};
   launch.channels = channels;
-  launch.tiling = cheapest_backward_tiles(call, launch, device, tuning);
+  launch.tiling = cheapest_backward_tiles(call, launch, card);
   launch.blocks = launch.tiling.grid.blocks(launch.tiling.tiles(conv));
   launch.bands = launch.tiling.grid.bands(launch.tiling.tiles(conv));
   launch.mask_spacing = conv.seq_idx ? conv.filter.dilation : 0;

@@ -5,7 +5,6 @@
 #pragma once
 
 #include "../common/kernel.h"
-#include "../common/tiling.h"
 #include "../fusion/plan.h"
 
 namespace causal_conv1d::gpu {
@@ -22,29 +21,25 @@ struct ChannelLastFastForward : MainLaunch {
   static constexpr Options kSupports = kSeqIdx | kCuSeqlens | kStates | kVarlenStates | kSlots |
                                        kHasInitialState | kFused | kKeepsPadding;
   static constexpr const char* kKeyNames = "taps channels tokens varlen stateless fusion";
-  template <CompiledFor kTypes, int kChannels, int kTokens, Varlen kVarlen>
-  using StatelessOrNot = InstanceList<Instance<kTypes, 4, kChannels, kTokens, kVarlen, true>,
-                                      Instance<kTypes, 4, kChannels, kTokens, kVarlen, false>>;
-  template <int kChannels, int kTokens, Fusion kFusion>
-  using Fusing =
-      InstanceList<Instance<k16Bit, 4, kChannels, kTokens, Varlen::kNone, false, kFusion>,
-                   Instance<k16Bit, 4, kChannels, kTokens, Varlen::kSeqIdx, false, kFusion>,
-                   Instance<k16Bit, 4, kChannels, kTokens, Varlen::kCuSeqlens, false, kFusion>>;
+  template <int kChannels, Varlen kVarlen>
+  using StatelessOrNot = InstanceList<Instance<k16Bit, 4, kChannels, kTileTokens, kVarlen, true>,
+                                      Instance<k16Bit, 4, kChannels, kTileTokens, kVarlen, false>>;
+  template <CompiledFor kTypes, int kChannels, int kTokens, bool kStateless,
+            Fusion kFusion = Fusion::kNone>
+  using EachVarlen = InstanceList<
+      Instance<kTypes, 4, kChannels, kTokens, Varlen::kNone, kStateless, kFusion>,
+      Instance<kTypes, 4, kChannels, kTokens, Varlen::kSeqIdx, kStateless, kFusion>,
+      Instance<kTypes, 4, kChannels, kTokens, Varlen::kCuSeqlens, kStateless, kFusion>>;
   using Compiled = InstanceList<
       // Large inputs.
-      StatelessOrNot<k16Bit, 2, kTileTokens, Varlen::kNone>,         //
-      StatelessOrNot<k16Bit, 4, kTileTokens, Varlen::kSeqIdx>,       //
-      StatelessOrNot<k16Bit, 4, kTileTokens, Varlen::kCuSeqlens>,    //
-      StatelessOrNot<kFloat, 2, kFloatTileTokens, Varlen::kNone>,    //
-      StatelessOrNot<kFloat, 2, kFloatTileTokens, Varlen::kSeqIdx>,  //
-      StatelessOrNot<kFloat, 2, kFloatTileTokens, Varlen::kCuSeqlens>,
+      StatelessOrNot<2, Varlen::kNone>, StatelessOrNot<4, Varlen::kSeqIdx>,
+      StatelessOrNot<4, Varlen::kCuSeqlens>, EachVarlen<kFloat, 2, kFloatTileTokens, true>,
+      EachVarlen<kFloat, 2, kFloatTileTokens, false>,
       // Packed prompts of a few hundred tokens.
       Instance<k16Bit, 4, 2, kTileTokens, Varlen::kSeqIdx, false>,
       Instance<k16Bit, 4, 2, kTileTokens, Varlen::kCuSeqlens, false>,
       // Short prompts.
-      Instance<kAnyType, 4, 2, kShortTileTokens, Varlen::kNone, false>,
-      Instance<kAnyType, 4, 2, kShortTileTokens, Varlen::kSeqIdx, false>,
-      Instance<kAnyType, 4, 2, kShortTileTokens, Varlen::kCuSeqlens, false>,
+      EachVarlen<kAnyType, 2, kShortTileTokens, false>,
       // LFM3's 7 taps.
       Instance<k16Bit, 7, 4, kTileTokens, Varlen::kNone, true>,
       Instance<k16Bit, 8, 4, kTileTokens, Varlen::kNone, false>,
@@ -52,17 +47,16 @@ struct ChannelLastFastForward : MainLaunch {
       Instance<k16Bit, 8, 2, kTileTokens, Varlen::kCuSeqlens, false>,
       Instance<k16Bit, 8, 2, kTileTokens, Varlen::kNone, false, Fusion::kGated>,
       // LFM2, Canon layers, and Qwen3-Next with its kin.
-      Fusing<2, kTileTokens, Fusion::kGated>, Fusing<2, kTileTokens, Fusion::kResidual>,
-      Fusing<4, kTileTokens, Fusion::kSplit>,
-      Instance<k16Bit, 4, 4, kTileTokens, Varlen::kNone, true, Fusion::kSplit>,
-      Instance<k16Bit, 4, 4, kTileTokens, Varlen::kSeqIdx, true, Fusion::kSplit>,
-      Instance<k16Bit, 4, 4, kTileTokens, Varlen::kCuSeqlens, true, Fusion::kSplit>>;
+      EachVarlen<k16Bit, 2, kTileTokens, false, Fusion::kGated>,
+      EachVarlen<k16Bit, 2, kTileTokens, false, Fusion::kResidual>,
+      EachVarlen<k16Bit, 4, kTileTokens, false, Fusion::kSplit>,
+      EachVarlen<k16Bit, 4, kTileTokens, true, Fusion::kSplit>>;
 
   // Whether an instance needs an exact filter: vectorizable, with all of `taps`, in float32 or in
   // the type of `x`. The others serve any filter that fits their stencil, for more instructions.
   static CONV_INLINE constexpr bool has_exact_filter(int taps, bool stateless, Fusion fusion) {
     return stateless || fusion == Fusion::kSplit ||
-           (taps != kNarrowStencil && taps != kWideStencil);
+           (taps != kSmallStencil && taps != kLargeStencil);
   }
 
   // LFM3 has no activation, and SiLU's registers would cost its instance a block on each SM.
@@ -82,7 +76,7 @@ struct ChannelLastFastForward : MainLaunch {
   int channels = 0;
   bool syncs_stores = false;
 
-  static std::optional<ChannelLastFastForward> plan(const Call&, const Device&, const Tuning&);
+  static std::optional<ChannelLastFastForward> plan(const Call&, const Card&);
 };
 
 // The backward of the same calls, where they have no states.
@@ -132,7 +126,7 @@ struct ChannelLastFastBackward : MainLaunch {
     uint32_t tiles, threads, taper;
   } tiling;
 
-  static std::optional<ChannelLastFastBackward> plan(const Call&, const Device&, const Tuning&);
+  static std::optional<ChannelLastFastBackward> plan(const Call&, const Card&);
 };
 
 // A thread's tile is a range of the scheduler, and may cross sequences. With dilation, that many
@@ -148,10 +142,10 @@ struct ThreadTiling {
 };
 
 // The fused instances of the next two kernels, by taps and channels.
-template <int kWideChannels>
+template <int kLargeFusedChannels>
 using EachFusion =
     InstanceList<Instance<k16Bit, 4, 2, Fusion::kGated>,
-                 Instance<k16Bit, 8, kWideChannels, Fusion::kGated>,
+                 Instance<k16Bit, 8, kLargeFusedChannels, Fusion::kGated>,
                  Instance<k16Bit, 4, 2, Fusion::kResidual>, Instance<k16Bit, 4, 4, Fusion::kSplit>>;
 
 // Every option but kOtherActivation, at up to 8 taps: dilation, LFM3's packed sequences, and a
@@ -177,7 +171,7 @@ struct ChannelLastForward : MainLaunch {
   StateWork state_work;
   int channels = 0;
 
-  static std::optional<ChannelLastForward> plan(const Call&, const Device&, const Tuning&);
+  static std::optional<ChannelLastForward> plan(const Call&, const Card&);
 };
 
 // Its backward: training with states or dilation, and what the fast backward isn't compiled for.
@@ -187,19 +181,19 @@ struct ChannelLastBackward : MainLaunch {
       kDilation | kSeqIdx | kCuSeqlens | kStates | kVarlenStates | kFused;
   static constexpr const char* kKeyNames = "taps channels fusion";
   // Without cp.async, two gated channels of 8 taps would spill on a Radeon.
-  static constexpr int kWideFusedChannels = kBuiltForAmd ? 1 : 2;
+  static constexpr int kLargeFusedChannels = kBuiltForAmd ? 1 : 2;
   using Compiled = InstanceList<Instance<kNvidia16Bit, 4, 4>, Instance<kAnyType, 4, 2>,
                                 Instance<kAnyType, 4, 1>, Instance<kNvidiaAnyType, 8, 2>,
-                                Instance<kAnyType, 8, 1>, EachFusion<kWideFusedChannels>>;
+                                Instance<kAnyType, 8, 1>, EachFusion<kLargeFusedChannels>>;
 
   ThreadTiling tiling;
   int channels = 0;
 
-  static std::optional<ChannelLastBackward> plan(const Call&, const Device&, const Tuning&);
+  static std::optional<ChannelLastBackward> plan(const Call&, const Card&);
 };
 
-// Wide filters have windows of so many taps.
-constexpr int kSmallWindow = 16, kLargeWindow = 32;
+// The taps of the window that a wide filter's thread holds for each chunk.
+constexpr int kSmallChunkWindow = 16, kLargeChunkWindow = 32;
 constexpr int kWideLaneBits = 5, kWideLanes = 1 << kWideLaneBits;
 constexpr int kWideBandTiles = kThreads / kWideLanes;
 
@@ -220,14 +214,14 @@ struct ChannelLastWideForward : MainLaunch {
   static constexpr const char* kName = "channel_last_wide_forward";
   static constexpr Options kSupports = kStates;
   static constexpr const char* kKeyNames = "taps channels";
-  using Compiled =
-      InstanceList<Instance<k16Bit, 9, 2>,  // Parakeet and Nemotron ASR
-                   Instance<kAnyType, kSmallWindow, 2>, Instance<kAnyType, kLargeWindow, 2>,
-                   Instance<kAnyType, kLargeWindow, 1>>;
+  using Compiled = InstanceList<Instance<k16Bit, 9, 2>,  // Parakeet and Nemotron ASR
+                                Instance<kAnyType, kSmallChunkWindow, 2>,
+                                Instance<kAnyType, kLargeChunkWindow, 2>,
+                                Instance<kAnyType, kLargeChunkWindow, 1>>;
 
   WideTiling tiling;
 
-  static std::optional<ChannelLastWideForward> plan(const Call&, const Device&, const Tuning&);
+  static std::optional<ChannelLastWideForward> plan(const Call&, const Card&);
 };
 
 struct ChannelLastWideBackward : MainLaunch {
@@ -235,15 +229,15 @@ struct ChannelLastWideBackward : MainLaunch {
   static constexpr Options kSupports = kStates;
   static constexpr const char* kKeyNames = "taps channels activation";
   // Two channels only just fit in a thread's registers with SiLU or in the large window.
-  using Compiled = InstanceList<Instance<kAnyType, kSmallWindow, 2, Activation::kIdentity>,
-                                Instance<kNvidiaAnyType, kSmallWindow, 2, Activation::kSilu>,
-                                Instance<kNvidia16Bit, kLargeWindow, 2, Activation::kIdentity>,
-                                Instance<kAnyType, kLargeWindow, 1, Activation::kIdentity>,
-                                Instance<kAnyType, kLargeWindow, 1, Activation::kSilu>>;
+  using Compiled = InstanceList<Instance<kAnyType, kSmallChunkWindow, 2, Activation::kIdentity>,
+                                Instance<kNvidiaAnyType, kSmallChunkWindow, 2, Activation::kSilu>,
+                                Instance<kNvidia16Bit, kLargeChunkWindow, 2, Activation::kIdentity>,
+                                Instance<kAnyType, kLargeChunkWindow, 1, Activation::kIdentity>,
+                                Instance<kAnyType, kLargeChunkWindow, 1, Activation::kSilu>>;
 
   WideTiling tiling;
 
-  static std::optional<ChannelLastWideBackward> plan(const Call&, const Device&, const Tuning&);
+  static std::optional<ChannelLastWideBackward> plan(const Call&, const Card&);
 };
 
 }  // namespace causal_conv1d::gpu

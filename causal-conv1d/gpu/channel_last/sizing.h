@@ -1,8 +1,6 @@
 // What the channel-last plans share: how many channels a thread takes, and what a grid costs.
 #pragma once
 
-#include <initializer_list>
-
 #include "../occupancy.h"
 
 namespace causal_conv1d::gpu {
@@ -18,15 +16,14 @@ inline int aligned_channels(const Conv& conv, std::initializer_list<View> views,
   return channels;
 }
 
-inline int64_t threads_to_fill(const Device& device, const Tuning& tuning) {
-  return int64_t{device.sm_count} * tuning.fill_threads;
+inline int64_t threads_to_fill(const Card& card) {
+  return int64_t{card.sm_count} * card.fill_threads;
 }
 
 // A tiny input takes as long as one thread does, so there a thread gets fewer `channels`.
-inline int channels_that_fill(const Conv& conv, int channels, int fewest, const Device& device,
-                              const Tuning& tuning) {
+inline int channels_that_fill(const Conv& conv, int channels, int fewest, const Card& card) {
   const int64_t chunks = conv.batch_size * conv.channels * ceil_div(conv.length, kChunkTokens);
-  while (channels > fewest && chunks / channels < threads_to_fill(device, tuning)) channels /= 2;
+  while (channels > fewest && chunks / channels < threads_to_fill(card)) channels /= 2;
   return channels;
 }
 
@@ -54,28 +51,28 @@ inline bool fits_fast_kernels(const Conv& conv) {
   if (ids && (ids.type != IndexType::kInt32 || ids.time_stride != 1)) return false;
   if (ids && ids.batch_stride * (conv.batch_size - 1) > INT32_MAX) return false;
   if (conv.cu_seqlens && conv.sequences >= kMaxSharedOffsets) return false;
-  return conv.filter.width > 1 && conv.filter.width <= kWideStencil &&
+  return conv.filter.width > 1 && conv.filter.width <= kLargeStencil &&
          element_count(conv) <= INT32_MAX;
 }
 
 // Whether a sector of `result` can hold the end of one token and the start of the next.
-inline bool straddles_sectors(const View& result, const Tuning& tuning) {
-  return result.time_stride * size_of(result.dtype) % tuning.sector_bytes != 0;
+inline bool straddles_sectors(const View& result, const Card& card) {
+  return result.time_stride * size_of(result.dtype) % card.sector_bytes != 0;
 }
 
 // A backward block is a few tiles deep, and adds up their sums for the filter. Where two blocks
 // would each write part of a sector, which is slow, it is wider and so has fewer edges.
-inline int backward_block_width(const Call& call, const Tuning& tuning) {
+inline int backward_block_width(const Call& call, const Card& card) {
   const View& dx = call.gradients.dx;
-  if (!straddles_sectors(dx, tuning))
-    return std::max(tuning.backward_block_width, traits_of(call.fusion()).lanes);
+  if (!straddles_sectors(dx, card))
+    return std::max(card.backward_block_width, traits_of(call.fusion()).lanes);
   return dx.time_stride * size_of(dx.dtype) % 8 == 0 ? kThreads / 2 : kThreads;
 }
 
 // How long the card takes over a grid, in halves of the time that a block needs on a full SM. A
 // last wave that is part full saves only half of what it lacks.
-inline int64_t grid_time(int64_t blocks, const Device& device, int blocks_per_sm) {
-  const int64_t each = ceil_div(blocks, device.sm_count);
+inline int64_t grid_time(int64_t blocks, const Card& card, int blocks_per_sm) {
+  const int64_t each = ceil_div(blocks, card.sm_count);
   return 2 * (each + 1) + (each > blocks_per_sm ? floor_modulo(-each, blocks_per_sm) : 0);
 }
 

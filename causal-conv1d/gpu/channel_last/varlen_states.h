@@ -15,7 +15,7 @@ CONV_FLATTEN CONV_DEVICE void with_vector_slot(ColumnAccess access, const States
                                                int64_t slot, int64_t channel, Visit visit) {
   constexpr ColumnAccess kByColumn = ColumnAccess::kByColumn, kAsMatrix = ColumnAccess::kAsMatrix;
   const int history = static_cast<int>(states.columns);
-  if (kTaps > kNarrowStencil || access == kByColumn)
+  if (kTaps > kSmallStencil || access == kByColumn)
     return visit(
         Columns<T, kTaps - 1, kChannels, kByColumn>(states.values, history, slot, channel));
   if (history == 3)
@@ -99,15 +99,15 @@ CONV_DEVICE void run_state_block(const FusionHooks<kFusion, T, kChannels>& hooks
 #pragma unroll
     for (int lag = kTaps - 1; lag > 0; --lag) state[lag] = state[lag - 1];
   };
+  const auto load_slot = [&](auto slot) {
+    const auto stored = slot.unpack(slot.load(0));
+#pragma unroll
+    for (const Token& column : stored.columns) push(column);
+  };
   if (access == ColumnAccess::kByElement) {
     load_history<true>(state, hooks, conv, layout, start);
   } else if (sequence.has_state) {
-    with_vector_slot<T, kTaps, kChannels>(access, conv.states, sequence.slot, channel,
-                                          [&](auto slot) {
-                                            const auto stored = slot.unpack(slot.load(0));
-#pragma unroll
-                                            for (const Token& column : stored.columns) push(column);
-                                          });
+    with_vector_slot<T, kTaps, kChannels>(access, conv.states, sequence.slot, channel, load_slot);
   }
   fill_stencil<true>(stencil, state, conv, layout, start);
 
@@ -122,14 +122,13 @@ CONV_DEVICE void run_state_block(const FusionHooks<kFusion, T, kChannels>& hooks
   const auto token_at = [&](int lag) { return state[lag]; };
   if (access == ColumnAccess::kByElement)
     return store_final_state<T, kTaps>(conv, final_states, sequence.slot, channel, token_at);
-  with_vector_slot<T, kTaps, kChannels>(access, conv.states, sequence.slot, channel,
-                                        [&](auto slot) {
-                                          typename decltype(slot)::State latest = {};
+  const auto store_slot = [&](auto slot) {
+    typename decltype(slot)::State latest = {};
 #pragma unroll
-                                          for (int lag = kTaps - 1; lag > 0; --lag)
-                                            latest.push(state[lag]);
-                                          slot.store(latest);
-                                        });
+    for (int lag = kTaps - 1; lag > 0; --lag) latest.push(state[lag]);
+    slot.store(latest);
+  };
+  with_vector_slot<T, kTaps, kChannels>(access, conv.states, sequence.slot, channel, store_slot);
 }
 
 }  // namespace causal_conv1d::gpu

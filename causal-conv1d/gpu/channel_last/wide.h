@@ -112,7 +112,7 @@ class SharedFilter {
 
   // The whole block constructs it, for its barrier.
   CONV_DEVICE SharedFilter(const Conv& conv, const WindowTile& tile) : width_(conv.filter.width) {
-    constexpr int kLags = kTaps <= kSmallWindow ? kSmallWindow : kLargeWindow;
+    constexpr int kLags = kTaps <= kSmallChunkWindow ? kSmallChunkWindow : kLargeChunkWindow;
     constexpr int kRows = kThreads / kLags, kTurns = kBlockChannels / kRows;
     alignas(8) __shared__ float weights[kLags][kPitch];
     const View &weight = conv.filter.weight, &bias = conv.filter.bias;
@@ -177,7 +177,7 @@ class SharedFilter {
   static constexpr int kPitch = kBlockChannels + 2;  // spreads a channel's taps over the banks
   // Single channels have only the largest window. Pairs take the smallest that fits.
   static constexpr int kFewestTaps =
-      (kChannels == 2 && kTaps == kLargeWindow ? kSmallWindow : kWideStencil) + 1;
+      (kChannels == 2 && kTaps == kLargeChunkWindow ? kSmallChunkWindow : kLargeStencil) + 1;
 
   int width_;
   float biases_[kChannels];

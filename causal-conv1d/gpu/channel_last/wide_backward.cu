@@ -119,7 +119,7 @@ template <>
 void launch(const ChannelLastWideBackward& plan, const Call& call, const Workspace& workspace) {
   const Args args = {plan.tiling, call.conv, call.gradients, {call, plan.bands, workspace}};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return channel_last_wide_backward_kernel<TypeOf<decltype(type)>, keys...>;
+    return channel_last_wide_backward_kernel<decltype(type), keys...>;
   });
 }
 

@@ -83,7 +83,7 @@ void launch(const ChannelLastWideForward& plan, const Call& call, const Workspac
   const Args args = {plan.tiling, call.conv, call.out,
                      plan.handles_states ? call.final_states : View{}};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return channel_last_wide_forward_kernel<TypeOf<decltype(type)>, keys...>;
+    return channel_last_wide_forward_kernel<decltype(type), keys...>;
   });
 }
 

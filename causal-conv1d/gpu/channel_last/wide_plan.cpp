@@ -7,7 +7,7 @@ namespace {
 // The most channels for a thread, or 0 if the kernels can't serve these `views`. They count in 32
 // bits, and move states like tokens, with no conversion.
 int wide_channels(const Conv& conv, std::initializer_list<View> views) {
-  if (conv.filter.width <= kWideStencil || conv.filter.width > kLargeWindow) return 0;
+  if (conv.filter.width <= kLargeStencil || conv.filter.width > kLargeChunkWindow) return 0;
   if (std::max({token_count(conv), conv.channels, conv.states.columns}) > INT32_MAX / 2) return 0;
   int channels = 2;
   for (const View& view : views) {
@@ -18,7 +18,8 @@ int wide_channels(const Conv& conv, std::initializer_list<View> views) {
 }
 
 int window_for(const Conv& conv, int channels) {
-  return channels > 1 && conv.filter.width <= kSmallWindow ? kSmallWindow : kLargeWindow;
+  return channels > 1 && conv.filter.width <= kSmallChunkWindow ? kSmallChunkWindow
+                                                                : kLargeChunkWindow;
 }
 
 WideTiling cut(const Conv& conv, int channels, int lead, int tokens) {
@@ -29,7 +30,7 @@ WideTiling cut(const Conv& conv, int channels, int lead, int tokens) {
 // An SM holds so few of these blocks that each runs at its own pace, so the time is the waves times
 // a tile's. `start_tokens` is what beginning a tile costs.
 WideTiling cheapest(const Conv& conv, int channels, int lead, int most_tokens, int start_tokens,
-                    int blocks_per_sm, const Device& device, const Tuning& tuning) {
+                    int blocks_per_sm, const Card& card) {
   const int64_t blocks_per_band = ceil_div(conv.channels, kWideLanes * channels);
   const int64_t longest = std::min<int64_t>(conv.length + lead + kChunkTokens - 1, most_tokens);
   int best = 0;
@@ -37,8 +38,7 @@ WideTiling cheapest(const Conv& conv, int channels, int lead, int most_tokens, i
   for (int tokens = kChunkTokens; tokens <= longest; tokens += kChunkTokens) {
     const int64_t tiles = conv.batch_size * ceil_div(conv.length + lead, tokens);
     const int64_t blocks = ceil_div(tiles, kWideBandTiles) * blocks_per_band;
-    const int64_t cost =
-        ceil_div(blocks, device.sm_count * blocks_per_sm) * (tokens + start_tokens);
+    const int64_t cost = ceil_div(blocks, card.sm_count * blocks_per_sm) * (tokens + start_tokens);
     if (cost < least_cost) best = tokens, least_cost = cost;
   }
   return cut(conv, channels, lead, best);
@@ -47,8 +47,7 @@ WideTiling cheapest(const Conv& conv, int channels, int lead, int most_tokens, i
 }  // namespace
 
 std::optional<ChannelLastWideForward> ChannelLastWideForward::plan(const Call& call,
-                                                                   const Device& device,
-                                                                   const Tuning& tuning) {
+                                                                   const Card& card) {
   const Conv& conv = call.conv;
   const int channels =
       wide_channels(conv, {conv.x, call.out, conv.states.values, call.final_states});
@@ -60,14 +59,13 @@ std::optional<ChannelLastWideForward> ChannelLastWideForward::plan(const Call& c
     launch.keys = {conv.x.dtype, window_for(conv, channels), channels};
   // The last tile saves the state. In place, that would race with the first tile, which reads it.
   const bool is_whole =
-      is_initial_states(conv, call.final_states) && conv.length <= tuning.max_whole_wide_tokens;
+      is_initial_states(conv, call.final_states) && conv.length <= card.max_whole_wide_tokens;
   launch.tiling =
       is_whole
           ? cut(conv, channels, 0, static_cast<int>(conv.length))
           : cheapest(conv, channels, 0,
-                     tuning.wide_forward_windows * (launch.keys[0] / kChunkTokens * kChunkTokens),
-                     tuning.wide_forward_start_tokens, resident_blocks(launch, device, tuning),
-                     device, tuning);
+                     card.wide_forward_windows * (launch.keys[0] / kChunkTokens * kChunkTokens),
+                     card.wide_forward_start_tokens, resident_blocks(launch, card), card);
   launch.blocks = launch.tiling.blocks(conv);
   launch.handles_states = conv.states.columns == conv.filter.history() &&
                           (is_whole || !overlaps_initial_states(conv, call.final_states));
@@ -75,8 +73,7 @@ std::optional<ChannelLastWideForward> ChannelLastWideForward::plan(const Call& c
 }
 
 std::optional<ChannelLastWideBackward> ChannelLastWideBackward::plan(const Call& call,
-                                                                     const Device& device,
-                                                                     const Tuning& tuning) {
+                                                                     const Card& card) {
   const Conv& conv = call.conv;
   const auto& [dout, dfinal, dx, dweight, dbias, dinitial] = call.gradients;
   const int most = wide_channels(conv, {conv.x, dout, dx, conv.states.values, dfinal, dinitial});
@@ -92,9 +89,8 @@ std::optional<ChannelLastWideBackward> ChannelLastWideBackward::plan(const Call&
 
   ChannelLastWideBackward launch;
   launch.keys = keys(channels);
-  launch.tiling = cheapest(conv, channels, lead, tuning.max_wide_backward_tokens,
-                           tuning.wide_backward_start_tokens,
-                           resident_blocks(launch, device, tuning), device, tuning);
+  launch.tiling = cheapest(conv, channels, lead, card.max_wide_backward_tokens,
+                           card.wide_backward_start_tokens, resident_blocks(launch, card), card);
   launch.blocks = launch.tiling.blocks(conv);
   launch.bands = launch.tiling.bands(conv);
   launch.handles_states = true;

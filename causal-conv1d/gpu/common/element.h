@@ -62,33 +62,6 @@ CONV_DEVICE float input_at(const Conv& conv, const Sequence& sequence, int64_t c
       .value(dtype);
 }
 
-// Goes from the oldest column up, so a state that shifts in place is read before it is overwritten.
-// `input(position, wanted)` does the work of input_at.
-template <typename Input>
-CONV_DEVICE void save_state(const Conv& conv, const View& target, const Sequence& sequence,
-                            int64_t channel, Input input) {
-  constexpr int kInFlight = kStateColumnsInFlight;
-  const int64_t columns = conv.states.columns, oldest = sequence.length - columns;
-  // A ring keeps the columns that no new input replaces.
-  const bool is_ring = static_cast<bool>(conv.states.ring_position);
-  const int64_t first = is_ring && oldest < 0 ? 0 : oldest;
-  int64_t column = is_ring ? (sequence.oldest_column + first) % columns : 0;
-  for (int64_t position = first; position < sequence.length; position += kInFlight) {
-    float values[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const bool shows =
-          position + i < sequence.length && reaches_final_state(conv, sequence, position + i);
-      values[i] = input(position + i, shows);
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (position + i < sequence.length) store(target, sequence.slot, channel, column, values[i]);
-      column = column + 1 == columns ? 0 : column + 1;
-    }
-  }
-}
-
 // Stores the gradient of the input at `position`, in `x` or in the initial state, given the part
 // that comes through the outputs. The sequence is unpadded.
 CONV_DEVICE void store_input_gradient(const Conv& conv, const Gradients& gradients,

@@ -33,17 +33,6 @@ CONV_DEVICE int64_t channel_in(const ChannelGrid& grid) {
          threadIdx.x >> grid.lane_bits;
 }
 
-// Binary search: the last index below `count` whose `start` is at most `position`, or 0.
-template <typename Index, typename Start>
-CONV_DEVICE Index last_start_up_to(Index position, Index count, Start start) {
-  Index low = 0, high = count;
-  while (high - low > 1) {
-    const Index middle = low + ((high - low) >> 1);
-    (start(middle) <= position ? low : high) = middle;
-  }
-  return low;
-}
-
 // Calls `visit(sequence, first, count)` with the positions of each sequence that lie in a range.
 // With kEmptyToo, that includes each empty sequence that begins there.
 template <bool kEmptyToo = false, typename Visit>

@@ -7,11 +7,9 @@
 //   plan()       its launch for a call, or nothing where it can't serve that shape or layout
 #pragma once
 
-#include <algorithm>
 #include <optional>
 
-#include "../call.h"
-#include "../tuning.h"
+#include "tiling.h"
 
 namespace causal_conv1d::gpu {
 
@@ -59,6 +57,10 @@ struct InstanceList {
 };
 
 struct Launch {
+  // Unless a kernel has keys, it has one instantiation for each type.
+  static constexpr const char* kKeyNames = "";
+  using Compiled = Instance<kAnyType>;
+
   Keys keys;
   int64_t blocks = 0;
 };
@@ -72,12 +74,23 @@ struct MainLaunch : Launch {
   bool checks_offsets = false;  // it does the work of RepairOffsets and CheckOffsets
 };
 
+// That of a kernel whose thread takes a whole sequence, and advances its state.
+struct SequenceLaunch : MainLaunch {
+  FastDivmod blocks_per_sequence;
+
+  void set_grid(const Conv& conv, int thread_channels) {
+    blocks_per_sequence = FastDivmod(ceil_div(conv.channels, thread_channels * kThreads));
+    blocks = sequences_with_padding(conv) * blocks_per_sequence.value;
+    handles_states = true;
+  }
+};
+
 // The sizes of a Stencil. Each serves any filter of up to that many taps.
-constexpr int kNarrowStencil = 4, kWideStencil = 8;
+constexpr int kSmallStencil = 4, kLargeStencil = 8;
 constexpr int kNoStencil = 12;  // for a wider filter: no instantiation has it
 
 constexpr int stencil_for(int taps) {
-  return taps <= kNarrowStencil ? kNarrowStencil : taps <= kWideStencil ? kWideStencil : kNoStencil;
+  return taps <= kSmallStencil ? kSmallStencil : taps <= kLargeStencil ? kLargeStencil : kNoStencil;
 }
 
 }  // namespace causal_conv1d::gpu

@@ -22,27 +22,20 @@ void launch(const Kernel& plan, const Call& call, const Workspace& workspace);
 void check(cudaError_t error);
 void check_is_compiled(const void* kernel);
 
-template <typename T>
-struct TypeTag {
-  using Type = T;
-};
-
-template <typename Tag>
-using TypeOf = typename Tag::Type;
-
 // Calls `found(type, keys...)` where an instance has the `wanted` keys, with them as constants.
+// `type` is a value of the type of `x`.
 template <CompiledFor kTypes, auto... kKeys, typename Found>
 bool find_instance(Instance<kTypes, kKeys...> instance, const Keys& wanted, Found found) {
   if (!instance.has(wanted)) return false;
   const auto try_type = [&](auto type) {
-    constexpr DType kDType = kDTypeOf<TypeOf<decltype(type)>>;
+    constexpr DType kDType = kDTypeOf<decltype(type)>;
     if constexpr (includes(kTypes, kDType)) {
       if (wanted.dtype == kDType) found(type, std::integral_constant<decltype(kKeys), kKeys>{}...);
     }
   };
-  try_type(TypeTag<float>{});
-  try_type(TypeTag<Half>{});
-  try_type(TypeTag<BFloat16>{});
+  try_type(float{});
+  try_type(Half{});
+  try_type(BFloat16{});
   return true;
 }
 

@@ -133,7 +133,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, (kFastDecodeMinBlocks<kOneToken, kF
 template <>
 void launch(const FastDecode& plan, const Call& call, const Workspace& workspace) {
   const Conv& conv = call.conv;
-  const Args args = {plan.blocks_per_entry,
+  const Args args = {plan.blocks_per_sequence,
                      static_cast<uint32_t>(conv.channels),
                      static_cast<int>(conv.length),
                      conv.filter.activation,
@@ -149,7 +149,7 @@ void launch(const FastDecode& plan, const Call& call, const Workspace& workspace
                      conv.states.ring_position,
                      FusionArgs(call)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return fast_decode_kernel<TypeOf<decltype(type)>, keys...>;
+    return fast_decode_kernel<decltype(type), keys...>;
   });
 }
 

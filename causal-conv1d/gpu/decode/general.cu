@@ -264,13 +264,13 @@ void launch(const GeneralDecode& plan, const Call& call, const Workspace& worksp
   const Args args = {conv,
                      call.out,
                      {conv.filter, conv.filter.dilation},
-                     plan.blocks_per_entry,
+                     plan.blocks_per_sequence,
                      static_cast<uint32_t>(pool.time_stride * size_of(pool.dtype)),
                      plan.stages_output,
                      plan.block_writes_state,
                      FastDivmod(conv.states.columns)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return general_decode_kernel<TypeOf<decltype(type)>, keys...>;
+    return general_decode_kernel<decltype(type), keys...>;
   });
 }
 

@@ -17,14 +17,14 @@ bool vectorizes_pool(const States& states, Pool pool, int channels) {
 }
 
 // A barrier pays only where an SM has some work.
-bool should_stage_output(const Call& call, int64_t sm_channels, const Tuning& tuning) {
+bool should_stage_output(const Call& call, int64_t sm_channels, const Card& card) {
   const int64_t tokens = call.conv.length;
   return tokens > 1 && tokens <= kMaxStagedOutputs && has_contiguous_channels(call.out, tokens) &&
-         (tokens >= tuning.staged_output_tokens ||
-          sm_channels * tokens >= tuning.staged_output_fills * tuning.fill_threads);
+         (tokens >= card.staged_output_tokens ||
+          sm_channels * tokens >= card.staged_output_fills * card.fill_threads);
 }
 
-bool should_write_as_block(const Conv& conv, int64_t sm_channels, const Tuning& tuning) {
+bool should_write_as_block(const Conv& conv, int64_t sm_channels, const Card& card) {
   constexpr int kMaxOffset = 1 << 27;  // offsets in a block are 32-bit, even those past its end
   constexpr int kMaxChannels = 2 * kThreads;
   const View &pool = conv.states.values, &x = conv.x;
@@ -34,17 +34,17 @@ bool should_write_as_block(const Conv& conv, int64_t sm_channels, const Tuning& 
       kMaxOffset)
     return false;
   const bool is_ring = static_cast<bool>(conv.states.ring_position);
-  if (!is_ring && columns >= tuning.block_write_columns) return true;
-  if (sm_channels * columns < tuning.block_write_fills * tuning.fill_threads) return false;
-  if (!is_ring) return columns * size_of(x.dtype) >= tuning.block_write_bytes;
+  if (!is_ring && columns >= card.block_write_columns) return true;
+  if (sm_channels * columns < card.block_write_fills * card.fill_threads) return false;
+  if (!is_ring) return columns * size_of(x.dtype) >= card.block_write_bytes;
   // The block visits every column of a ring, so enough of them must change.
-  return conv.length >= tuning.block_write_ring_tokens &&
-         conv.length * tuning.block_write_ring_ratio >= columns;
+  return conv.length >= card.block_write_ring_tokens &&
+         conv.length * card.block_write_ring_ratio >= columns;
 }
 
 }  // namespace
 
-std::optional<FastDecode> FastDecode::plan(const Call& call, const Device&, const Tuning&) {
+std::optional<FastDecode> FastDecode::plan(const Call& call, const Card&) {
   const Conv& conv = call.conv;
   const States& states = conv.states;
   const auto float_filter = is_wider_than_x(conv, conv.filter.weight);
@@ -67,43 +67,37 @@ std::optional<FastDecode> FastDecode::plan(const Call& call, const Device&, cons
     return Keys(conv.x.dtype, conv.filter.width, columns, pool, float32, one_token, fusion);
   };
   launch.keys = keys(conv.length == 1 && !states.ring_position && Compiled::has(keys(true)));
-  launch.blocks_per_entry = FastDivmod(ceil_div(conv.channels, channels * kThreads));
-  launch.blocks = conv.batch_size * launch.blocks_per_entry.value;
-  launch.handles_states = true;
+  launch.set_grid(conv, channels);
   return launch;
 }
 
-std::optional<GeneralDecode> GeneralDecode::plan(const Call& call, const Device& device,
-                                                 const Tuning& tuning) {
+std::optional<GeneralDecode> GeneralDecode::plan(const Call& call, const Card& card) {
   constexpr int64_t kMaxIndex = 1 << 30;  // the kernel counts in 32 bits
   const Conv& conv = call.conv;
   const View& pool = conv.states.values;
   const auto float_pool = is_wider_than_x(conv, pool);
-  if (!pool || !float_pool || conv.filter.history() >= kWideStencil ||
+  if (!pool || !float_pool || conv.filter.history() >= kLargeStencil ||
       std::max({conv.channels, conv.length, conv.states.columns, pool.time_stride}) >= kMaxIndex)
     return {};
 
   // Most of a thread's instructions compute addresses, so on a full card two channels share them.
   const int taps = stencil_for(conv.filter.history() + 1);
-  const int64_t sm_channels = conv.batch_size * conv.channels / device.sm_count;
-  const bool stages_output = should_stage_output(call, sm_channels, tuning);
+  const int64_t sm_channels = conv.batch_size * conv.channels / card.sm_count;
+  const bool stages_output = should_stage_output(call, sm_channels, card);
   const bool can_pair = (!stages_output || can_stage_output(2 * size_of(conv.x.dtype))) &&
-                        taps == kNarrowStencil && !*float_pool && conv.channels % 2 == 0 &&
+                        taps == kSmallStencil && !*float_pool && conv.channels % 2 == 0 &&
                         conv.filter.weight.dtype == conv.x.dtype &&
                         FilterLayout(conv.filter, conv.filter.dilation).vectorizes;
-  const bool takes_pairs =
-      can_pair && sm_channels >= tuning.paired_decode_fills * tuning.fill_threads;
+  const bool takes_pairs = can_pair && sm_channels >= card.paired_decode_fills * card.fill_threads;
   const int channels = takes_pairs ? 2 : 1;
 
   GeneralDecode launch;
   launch.keys = {conv.x.dtype, taps, channels, *float_pool};
-  launch.blocks_per_entry = FastDivmod(ceil_div(conv.channels, channels * kThreads));
-  launch.blocks = conv.batch_size * launch.blocks_per_entry.value;
-  launch.handles_states = true;
+  launch.set_grid(conv, channels);
   launch.stages_output = stages_output;
   // The block would read `x` again after the outputs are written, so not in place.
   launch.block_writes_state =
-      !(options_of(call) & kInPlace) && should_write_as_block(conv, sm_channels, tuning);
+      !(options_of(call) & kInPlace) && should_write_as_block(conv, sm_channels, card);
   return launch;
 }
 

@@ -5,7 +5,6 @@
 #pragma once
 
 #include "../common/kernel.h"
-#include "../common/tiling.h"
 #include "../fusion/plan.h"
 
 namespace causal_conv1d::gpu {
@@ -20,7 +19,7 @@ CONV_INLINE constexpr int fast_decode_channels(Pool pool, int columns, int eleme
   return pool == Pool::kChannelLast || 2 * columns * element_bytes < kMaxVecBytes ? 4 : 2;
 }
 
-struct FastDecode : MainLaunch {
+struct FastDecode : SequenceLaunch {
   static constexpr const char* kName = "fast_decode";
   static constexpr Options kSupports = kStates | kSlots | kRing | kFused | kKeepsPadding | kInPlace;
   // An instance for one token takes no ring.
@@ -62,9 +61,7 @@ struct FastDecode : MainLaunch {
       Fusing<7, 6, Pool::kChannelLast, Fusion::kGated>, EachPool<4, Fusion::kResidual>,
       EachPool<4, Fusion::kSplit>>;
 
-  FastDivmod blocks_per_entry;
-
-  static std::optional<FastDecode> plan(const Call&, const Device&, const Tuning&);
+  static std::optional<FastDecode> plan(const Call&, const Card&);
 };
 
 // Whether a general thread's outputs may go through shared memory. The buffer for a pair of floats
@@ -72,7 +69,7 @@ struct FastDecode : MainLaunch {
 CONV_INLINE constexpr bool can_stage_output(int token_bytes) { return token_bytes <= 4; }
 
 // Any strides, any length of state, and rings, with a history of up to 7.
-struct GeneralDecode : MainLaunch {
+struct GeneralDecode : SequenceLaunch {
   static constexpr const char* kName = "general_decode";
   static constexpr Options kSupports =
       kDilation | kStates | kSlots | kRing | kKeepsPadding | kInPlace | kOtherActivation;
@@ -81,12 +78,11 @@ struct GeneralDecode : MainLaunch {
                                 Instance<kAnyType, 8, 1, false>, Instance<k16Bit, 4, 1, true>,
                                 Instance<k16Bit, 8, 1, true>>;
 
-  FastDivmod blocks_per_entry;
   // In these two cases a thread's own stores would be scattered, so the block coalesces them.
   bool stages_output = false;       // a channel-first `out`, through shared memory
   bool block_writes_state = false;  // a channel-first pool, as one run of memory
 
-  static std::optional<GeneralDecode> plan(const Call&, const Device&, const Tuning&);
+  static std::optional<GeneralDecode> plan(const Call&, const Card&);
 };
 
 }  // namespace causal_conv1d::gpu

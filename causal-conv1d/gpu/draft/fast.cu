@@ -8,8 +8,7 @@
 #include "../common/launch.h"
 #include "../fusion/hooks.h"
 #include "links.h"
-#include "slot.h"
-#include "windows.h"
+#include "writers.h"
 
 namespace causal_conv1d::gpu {
 namespace {
@@ -35,14 +34,14 @@ struct TraitsOf {
   using Weight = std::conditional_t<kFloatFilter, float, T>;
   // With kAnyWidth, the width and the strides are known only at run time.
   static constexpr bool kIsVectorized = kWidth != kAnyWidth;
-  static constexpr int kTaps = kIsVectorized ? kWidth : kWideStencil, kColumns = kTaps - 1;
+  static constexpr int kTaps = kIsVectorized ? kWidth : kLargeStencil, kColumns = kTaps - 1;
   static constexpr int kChannels = fast_draft_channels(kWidth);
   static constexpr bool kMayBranch = kTrees;  // and may have windows
   // A tree's step is much code, so only the instance for SGLang's usual pool unrolls its loop.
   static constexpr int kUnrolledSteps =
       kMayBranch && kPool != ColumnAccess::kAsMatrix ? 1 : kTokensInFlight;
   static constexpr int kMinBlocks =
-      kFastDraftMinBlocks<(kWidth == kNarrowStencil && !kTrees && kFusion == Fusion::kNone)>;
+      kFastDraftMinBlocks<(kWidth == kSmallStencil && !kTrees && kFusion == Fusion::kNone)>;
 
   using Hooks = FusionHooks<kFusion, T, kChannels>;
   using Slot = Columns<T, kColumns, kChannels, kPool>;
@@ -320,7 +319,7 @@ void launch(const FastDraft& plan, const Call& call, const Workspace& workspace)
                       windows_overlap(windows, conv.filter.history())},
                      FusionArgs(call)};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return fast_draft_kernel<TraitsOf<TypeOf<decltype(type)>, keys...>>;
+    return fast_draft_kernel<TraitsOf<decltype(type), keys...>>;
   });
 }
 

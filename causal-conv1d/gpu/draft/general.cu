@@ -94,7 +94,7 @@ void launch(const GeneralDraft& plan, const Call& call, const Workspace& workspa
   const Args args = {plan.blocks_per_sequence, call.conv,           {call.conv, call.drafts},
                      DraftTree(call.drafts),   call.drafts.windows, call.out};
   launch_instance(plan, args, workspace,
-                  [](auto type) { return general_draft_kernel<TypeOf<decltype(type)>>; });
+                  [](auto type) { return general_draft_kernel<decltype(type)>; });
 }
 
 }  // namespace causal_conv1d::gpu

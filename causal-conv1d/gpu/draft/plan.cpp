@@ -31,23 +31,14 @@ std::optional<Keys> vectorized_keys(const Call& call) {
   return {};
 }
 
-template <typename Kernel>
-Kernel with_grid(const Conv& conv, int channels) {
-  Kernel launch = {};
-  launch.blocks_per_sequence = FastDivmod(ceil_div(conv.channels, channels * kThreads));
-  launch.blocks = sequences_with_padding(conv) * launch.blocks_per_sequence.value;
-  launch.handles_states = true;
-  return launch;
-}
-
 }  // namespace
 
-std::optional<FastDraft> FastDraft::plan(const Call& call, const Device&, const Tuning&) {
+std::optional<FastDraft> FastDraft::plan(const Call& call, const Card&) {
   const Conv& conv = call.conv;
   const View& pool = conv.states.values;
   const Windows& windows = call.drafts.windows;
   const int history = conv.filter.history();
-  if (history >= kWideStencil || conv.channels > INT32_MAX || pool.dtype != conv.x.dtype ||
+  if (history >= kLargeStencil || conv.channels > INT32_MAX || pool.dtype != conv.x.dtype ||
       (windows.values && windows.values.dtype != conv.x.dtype))
     return {};
   // A tree reads its tokens again where it branches.
@@ -55,19 +46,20 @@ std::optional<FastDraft> FastDraft::plan(const Call& call, const Device&, const 
   // SharedTree's table has an entry for each thread.
   if (call.drafts.parents && DraftFinder(conv, call.drafts).max_length() > kThreads) return {};
 
-  const Keys keys = vectorized_keys(call).value_or(
+  FastDraft launch;
+  launch.keys = vectorized_keys(call).value_or(
       Keys(conv.x.dtype, kAnyWidth, ColumnAccess::kByElement, false, true, call.fusion()));
-  const int channels = fast_draft_channels(keys[0]);
-  FastDraft launch = with_grid<FastDraft>(conv, channels);
-  launch.keys = keys;
+  const int channels = fast_draft_channels(launch.keys[0]);
+  launch.set_grid(conv, channels);
   launch.scatters_windows = channels > 1 && window_access(windows, history, channels) !=
                                                 column_access(pool, history, channels);
   return launch;
 }
 
-std::optional<GeneralDraft> GeneralDraft::plan(const Call& call, const Device&, const Tuning&) {
-  GeneralDraft launch = with_grid<GeneralDraft>(call.conv, 1);
-  launch.keys = Keys(call.conv.x.dtype);
+std::optional<GeneralDraft> GeneralDraft::plan(const Call& call, const Card&) {
+  GeneralDraft launch;
+  launch.keys = {call.conv.x.dtype};
+  launch.set_grid(call.conv, 1);
   return launch;
 }
 

@@ -6,7 +6,6 @@
 
 #include "../../draft.h"
 #include "../common/kernel.h"
-#include "../common/tiling.h"
 #include "../fusion/plan.h"
 
 namespace causal_conv1d::gpu {
@@ -18,11 +17,11 @@ constexpr Options kDraftOptions =
 constexpr int kAnyWidth = 0;
 
 CONV_INLINE constexpr int fast_draft_channels(int width) {
-  return width == kAnyWidth ? 1 : width <= kNarrowStencil ? 4 : 2;
+  return width == kAnyWidth ? 1 : width <= kSmallStencil ? 4 : 2;
 }
 
 // The pool and the windows have the type of `x`.
-struct FastDraft : MainLaunch {
+struct FastDraft : SequenceLaunch {
   static constexpr const char* kName = "fast_draft";
   static constexpr Options kSupports = kDraftOptions | kFused | kInPlace;
   // An instance for trees also takes windows, with a tree or a chain.
@@ -41,22 +40,17 @@ struct FastDraft : MainLaunch {
       Chains<3, false, Fusion::kGated>, Chains<7, false, Fusion::kGated>,
       Chains<4, false, Fusion::kSplit>>;
 
-  FastDivmod blocks_per_sequence;
   bool scatters_windows;  // their layout is not the pool's, so they are stored by elements
 
-  static std::optional<FastDraft> plan(const Call&, const Device&, const Tuning&);
+  static std::optional<FastDraft> plan(const Call&, const Card&);
 };
 
 // Any history and any mix of types.
-struct GeneralDraft : MainLaunch {
+struct GeneralDraft : SequenceLaunch {
   static constexpr const char* kName = "general_draft";
   static constexpr Options kSupports = kDraftOptions | kOtherActivation;
-  static constexpr const char* kKeyNames = "";
-  using Compiled = InstanceList<Instance<kAnyType>>;
 
-  FastDivmod blocks_per_sequence;
-
-  static std::optional<GeneralDraft> plan(const Call&, const Device&, const Tuning&);
+  static std::optional<GeneralDraft> plan(const Call&, const Card&);
 };
 
 }  // namespace causal_conv1d::gpu

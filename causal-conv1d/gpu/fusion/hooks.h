@@ -146,18 +146,40 @@ struct FusedGradientStencil : GradientStencil<kTaps, kChannels> {
   }
 };
 
-// Writes one channel of a sequence's final state, which holds the prologue's results.
+// Writes one channel of a sequence's final state, which holds the prologue's results. It goes from
+// the oldest column up, so a state that shifts in place is read before it is overwritten.
 template <Fusion kFusion, typename T>
 CONV_DEVICE void save_state(const Conv& conv, const FusionArgs& args, const View& target,
-                            const Sequence& sequence, int64_t channel) {
-  save_state(conv, target, unpadded(conv, sequence), channel, [&](int64_t position, bool wanted) {
+                            const Sequence& padded, int64_t channel) {
+  const Sequence sequence = unpadded(conv, padded);
+  const auto input = [&](int64_t position, bool wanted) {
     if constexpr (traits_of(kFusion).has_prologue) {
       const FusionHooks<kFusion, T, 1> hooks(args, channel);
-      const T* x = conv.x.at<T>(sequence.batch, channel, sequence.begin + position);
+      const T* x = conv.x.at<T>(padded.batch, channel, padded.begin + position);
       if (wanted && position >= 0) return hooks.prologue(hooks.load(x).of)[0];
     }
-    return input_at(conv, sequence, channel, position, wanted);
-  });
+    return input_at(conv, padded, channel, position, wanted);
+  };
+  constexpr int kInFlight = kStateColumnsInFlight;
+  const int64_t columns = conv.states.columns, oldest = sequence.length - columns;
+  // A ring keeps the columns that no new input replaces.
+  const bool is_ring = static_cast<bool>(conv.states.ring_position);
+  const int64_t first = is_ring && oldest < 0 ? 0 : oldest;
+  int64_t column = is_ring ? (sequence.oldest_column + first) % columns : 0;
+  for (int64_t position = first; position < sequence.length; position += kInFlight) {
+    float values[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const bool shows =
+          position + i < sequence.length && reaches_final_state(conv, sequence, position + i);
+      values[i] = input(position + i, shows);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (position + i < sequence.length) store(target, sequence.slot, channel, column, values[i]);
+      column = column + 1 == columns ? 0 : column + 1;
+    }
+  }
 }
 
 }  // namespace causal_conv1d::gpu

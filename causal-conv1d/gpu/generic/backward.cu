@@ -142,13 +142,12 @@ __global__ void __launch_bounds__(kThreads) generic_backward_kernel(const Args a
   });
 
   const int low_bit = first_lane_bit(tiling);
+  const auto store_dbias = [&](int, const float (&total)[1]) {
+    if (thread.has_channel)
+      args.filter_gradient.store_band(range_in(tiling), thread.channel, filter.width, total);
+  };
   // Its barrier serves `dweight` too.
-  block_reduce({low_bit, low_bit + kThreadBits - tiling.channel_bits}, dbias,
-               [&](int, const float (&total)[1]) {
-                 if (thread.has_channel)
-                   args.filter_gradient.store_band(range_in(tiling), thread.channel, filter.width,
-                                                   total);
-               });
+  block_reduce({low_bit, low_bit + kThreadBits - tiling.channel_bits}, dbias, store_dbias);
   for (int tap = thread.start(); tap < filter.width; tap += thread.lanes)
     args.filter_gradient.store_band(range_in(tiling), thread.channel, tap, {dweight.total(tap)});
 }
@@ -159,7 +158,7 @@ template <>
 void launch(const GenericBackward& plan, const Call& call, const Workspace& workspace) {
   const Args args = {call.conv, call.gradients, plan.tiling, {call, plan.bands, workspace}};
   launch_instance(plan, args, workspace,
-                  [](auto type) { return generic_backward_kernel<TypeOf<decltype(type)>>; });
+                  [](auto type) { return generic_backward_kernel<decltype(type)>; });
 }
 
 }  // namespace causal_conv1d::gpu

@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kThreads) generic_forward_kernel(const Args ar
 template <>
 void launch(const GenericForward& plan, const Call& call, const Workspace& workspace) {
   launch_instance(plan, Args{call.conv, call.out, plan.tiling}, workspace,
-                  [](auto type) { return generic_forward_kernel<TypeOf<decltype(type)>>; });
+                  [](auto type) { return generic_forward_kernel<decltype(type)>; });
 }
 
 }  // namespace causal_conv1d::gpu

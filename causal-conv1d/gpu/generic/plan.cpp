@@ -37,7 +37,7 @@ GenericTiling fit_tile(const Conv& conv, int floats, ChannelFloats needs) {
 
 }  // namespace
 
-std::optional<GenericForward> GenericForward::plan(const Call& call, const Device&, const Tuning&) {
+std::optional<GenericForward> GenericForward::plan(const Call& call, const Card&) {
   const Conv& conv = call.conv;
   const Filter& filter = conv.filter;
   GenericForward launch;
@@ -51,8 +51,7 @@ std::optional<GenericForward> GenericForward::plan(const Call& call, const Devic
   return launch;
 }
 
-std::optional<GenericBackward> GenericBackward::plan(const Call& call, const Device& device,
-                                                     const Tuning& tuning) {
+std::optional<GenericBackward> GenericBackward::plan(const Call& call, const Card& card) {
   constexpr int kMaxTiles = 1024;  // keeps a range within 32 bits
   const Conv& conv = call.conv;
   const Filter& filter = conv.filter;
@@ -67,9 +66,9 @@ std::optional<GenericBackward> GenericBackward::plan(const Call& call, const Dev
   TileScheduler& scheduler = tiling.scheduler;
   scheduler.lead = call.gradients.dinitial ? filter.history() : 0;
   scheduler.gap += scheduler.lead;
-  const int64_t wave = int64_t{device.sm_count} * resident_blocks(launch, device, tuning);
+  const int64_t wave = int64_t{card.sm_count} * resident_blocks(launch, card);
   const int64_t ranges =
-      ceil_div(tuning.generic_backward_waves * wave, tiling.blocks_per_range.value);
+      ceil_div(card.generic_backward_waves * wave, tiling.blocks_per_range.value);
   const int64_t tiles = ceil_div(scheduler.positions(conv), ranges * tiling.tile_tokens);
   scheduler.range_size =
       static_cast<int>(std::clamp<int64_t>(tiles, 1, kMaxTiles)) * tiling.tile_tokens;

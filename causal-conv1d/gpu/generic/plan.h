@@ -5,7 +5,6 @@
 #pragma once
 
 #include "../common/kernel.h"
-#include "../common/tiling.h"
 
 namespace causal_conv1d::gpu {
 
@@ -29,9 +28,6 @@ struct GenericTiling {
 };
 
 struct GenericLaunch : MainLaunch {
-  static constexpr const char* kKeyNames = "";
-  using Compiled = InstanceList<Instance<kAnyType>>;
-
   GenericTiling tiling;
 };
 
@@ -39,7 +35,7 @@ struct GenericForward : GenericLaunch {
   static constexpr const char* kName = "generic_forward";
   static constexpr Options kSupports = kDilation | kSeqIdx | kSequenceOptions | kOtherActivation;
 
-  static std::optional<GenericForward> plan(const Call&, const Device&, const Tuning&);
+  static std::optional<GenericForward> plan(const Call&, const Card&);
 };
 
 struct GenericBackward : GenericLaunch {
@@ -47,7 +43,7 @@ struct GenericBackward : GenericLaunch {
   static constexpr Options kSupports =
       kDilation | kSeqIdx | kCuSeqlens | kStates | kVarlenStates | kOtherActivation;
 
-  static std::optional<GenericBackward> plan(const Call&, const Device&, const Tuning&);
+  static std::optional<GenericBackward> plan(const Call&, const Card&);
 };
 
 }  // namespace causal_conv1d::gpu

@@ -1,13 +1,48 @@
-// Threads own tokens as in staged_forward.cu. A staged tile of `dout` becomes the dsums, the
-// gradients before the activation, in place, and those give `dx`. Each tensor moves once, except
-// that the halo after a tile is worked out again, since its outputs read the tile's last inputs.
+// A block owns a few channels over a range of tokens, which it stages tile by tile. A thread takes
+// every 32nd token of one channel. Each tensor moves once, plus a history around each tile.
 #include "../common/filter_gradient.h"
 #include "staged_thread.h"
 
 namespace causal_conv1d::gpu {
 namespace {
 
-struct Args {
+struct ForwardArgs {
+  StagedArgs staged;
+  View out;
+};
+
+template <typename T, int kTaps, bool kMasked>
+__global__ void CONV_LAUNCH_BOUNDS(kThreads, kStagedForwardMinBlocks)
+    staged_forward_kernel(const ForwardArgs args) {
+  __shared__ StagedTile tile;
+  const Conv& conv = args.staged.conv;
+  const int history = conv.filter.history();
+  pdl_wait();
+  const StagedThread<T, kTaps, kMasked> thread(args.staged);
+
+  thread.for_each_own_tile([&](const Sequence& sequence, int64_t first, int count) {
+    if (skips_output(sequence.status, conv.keeps_padding)) return;
+    T* out = thread.template at<T>(args.out, sequence, first);
+    if (sequence.status != Status::kLive)
+      return thread.fill(out, count, skipped_output(sequence.status));
+    StagedLoad<T> x(thread, conv.x, sequence, first - history, history + count);
+    __syncthreads();  // the last tile has been read
+    float* inputs = x.store_to(tile);
+    thread.stage_state(inputs, sequence, first - history);
+    __syncthreads();
+
+    const auto masks = thread.masks_from(args.staged.masks, sequence, first);
+    with_activation(conv.filter.activation, [&](Activation activation) {
+      thread.generate(out, count, [&](int i) {
+        float output[1];
+        thread.stencil_at(inputs + history + i, -1).output(activation, masks(i), output);
+        return output[0];
+      });
+    });
+  });
+}
+
+struct BackwardArgs {
   StagedArgs staged;
   TapMasks reach;
   View dout;
@@ -46,8 +81,11 @@ CONV_DEVICE float dinput_of(const Stencil<kTaps, 1>& dsums, TapMask reach) {
   return sum;
 }
 
+// A staged tile of `dout` becomes the dsums, the gradients before the activation, in place, and
+// those give `dx`. The halo after a tile is worked out again, since its outputs read the tile's
+// last inputs.
 template <typename T, int kTaps, bool kMasked>
-__global__ void __launch_bounds__(kThreads) staged_backward_kernel(const Args args) {
+__global__ void __launch_bounds__(kThreads) staged_backward_kernel(const BackwardArgs args) {
   __shared__ StagedTile x_tile, dout_tile;
   const Conv& conv = args.staged.conv;
   const int history = conv.filter.history();
@@ -92,14 +130,22 @@ __global__ void __launch_bounds__(kThreads) staged_backward_kernel(const Args ar
 }  // namespace
 
 template <>
-void launch(const StagedBackward& plan, const Call& call, const Workspace& workspace) {
-  const Args args = {{plan, call, workspace},
-                     workspace.reach_masks,
-                     call.gradients.dout,
-                     call.gradients.dx,
-                     {call, plan.bands, workspace}};
+void launch(const StagedForward& plan, const Call& call, const Workspace& workspace) {
+  const ForwardArgs args = {{plan, call, workspace}, call.out};
   launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return staged_backward_kernel<TypeOf<decltype(type)>, keys...>;
+    return staged_forward_kernel<decltype(type), keys...>;
+  });
+}
+
+template <>
+void launch(const StagedBackward& plan, const Call& call, const Workspace& workspace) {
+  const BackwardArgs args = {{plan, call, workspace},
+                             workspace.reach_masks,
+                             call.gradients.dout,
+                             call.gradients.dx,
+                             {call, plan.bands, workspace}};
+  launch_instance(plan, args, workspace, [](auto type, auto... keys) {
+    return staged_backward_kernel<decltype(type), keys...>;
   });
 }
 
