@@ -42,7 +42,8 @@ class Context {
 // In a backward, the parts of `outputs` hold their gradients. A call that is fused, or whose output
 // is `x` itself, may have no kernel. These four then write nothing and return false.
 
-// `final_states` (sequence, channel, history) is optional, and may be `conv.states.values`.
+// `final_states` (sequence, channel, column) is optional, and may be `conv.states.values`. With
+// empty `outputs` the filter is ignored, and only the states are written.
 bool forward(const Conv& conv, const Outputs& outputs, const View& final_states, Context& context);
 
 bool backward(const Conv& conv, const Outputs& outputs, const Gradients& gradients,
@@ -52,8 +53,5 @@ bool backward(const Conv& conv, const Outputs& outputs, const Gradients& gradien
 bool update(const Conv& conv, const Outputs& outputs, Context& context);
 
 bool draft(const Conv& conv, const Drafts& drafts, const Outputs& outputs, Context& context);
-
-// Fills `final_states` with each sequence's last `conv.states.columns` inputs. Ignores the filter.
-void last_inputs(const Conv& conv, const View& final_states, Context& context);
 
 }  // namespace causal_conv1d

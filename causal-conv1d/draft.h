@@ -51,7 +51,7 @@ class DraftFinder {
         row_of_(drafts.windows.row_of),
         window_rows_(drafts.windows.rows),
         spare_columns_(at_most(spare_columns(conv), INT32_MAX - 1)),
-        max_length_(entry_length()),
+        max_length_(sequences_.entry_length()),
         has_windows_(drafts.windows.is_given) {
     if (!drafts.history_at_front) {
       read_column_ = write_column_ = {spare_columns_, -1};
@@ -64,7 +64,6 @@ class DraftFinder {
   }
 
   CONV_INLINE const SequenceFinder& sequences() const { return sequences_; }
-  CONV_INLINE int entry_length() const { return sequences_.entry_length(); }
   int max_length() const { return max_length_; }  // a longer sequence gets kBadSlot
 
   template <bool kWindows = true>

@@ -106,10 +106,6 @@ bool forward(const Conv& conv, const Outputs& outputs, const View& final_states,
   return true;
 }
 
-void last_inputs(const Conv& conv, const View& final_states, Context& context) {
-  run_forward(conv, {}, {final_states, false}, context);
-}
-
 bool backward(const Conv& conv, const Outputs& outputs, const Gradients& gradients,
               Context& context) {
   if (outputs.fusion != Fusion::kNone) return false;

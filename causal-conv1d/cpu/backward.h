@@ -15,12 +15,7 @@ class BackwardWorker : Worker {
   // `partials` is (span, channel, tap), with the bias as one more tap.
   BackwardWorker(const Conv& conv, const Plan& plan, const Gradients& gradients,
                  const View& partials)
-      : Worker(conv, plan),
-        gradients_(gradients),
-        partials_(partials),
-        dsum_buffer_(tile_floats()),
-        group_buffer_((plan.tile_tokens + plan.halo) * plan.group_channels + filter_pitch()),
-        dfilter_(filter_floats()) {}
+      : Worker(conv, plan), gradients_(gradients), partials_(partials) {}
 
   void run(const Block& block) {
     begin_block(block);
@@ -160,9 +155,10 @@ class BackwardWorker : Worker {
   const View& partials_;
   FloatTile dsums_ = {};
   Prefetcher prefetchers_[3];
-  AlignedFloats dsum_buffer_;
-  AlignedFloats group_buffer_;
-  std::vector<double> dfilter_;  // laid out as `filter_`
+  AlignedFloats dsum_buffer_{tile_floats()};
+  AlignedFloats group_buffer_{(plan_.tile_tokens + plan_.halo) * plan_.group_channels +
+                              filter_pitch()};
+  std::vector<double> dfilter_ = std::vector<double>(filter_floats());  // laid out as `filter_`
 };
 
 inline void backward(const Conv& conv, const Gradients& gradients, Context& context) {

@@ -13,9 +13,7 @@ class DraftWorker : Worker {
         finder_(conv, drafts),
         tree_(drafts),
         windows_(drafts.windows),
-        out_(out),
-        path_buffer_(tree_.is_chain() ? 0 : tile_floats()),
-        output_buffer_(plan.block_groups * kLanes) {}
+        out_(out) {}
 
   void run(const Block& block) {
     begin_block(block);
@@ -72,7 +70,8 @@ class DraftWorker : Worker {
   const DraftTree tree_;
   const Windows& windows_;
   const View& out_;
-  AlignedFloats path_buffer_, output_buffer_;
+  AlignedFloats path_buffer_{tree_.is_chain() ? 0 : tile_floats()};
+  AlignedFloats output_buffer_{plan_.block_groups * kLanes};
   FloatTile path_ = {}, output_ = {};
 };
 

@@ -159,14 +159,8 @@ void move(const FloatTile& tile, const View& view, int64_t batch, int64_t token,
 
 // These three act on the first `count` tokens. `load` and `clear` also zero the rest of their last
 // vector, so fill a tile in the order of its tokens.
-inline void load(const FloatTile& tile, const View& view, int64_t batch, int64_t token, int count) {
-  move<Direction::kLoad>(tile, view, batch, token, count);
-}
-
-inline void store(const FloatTile& tile, const View& view, int64_t batch, int64_t token,
-                  int count) {
-  move<Direction::kStore>(tile, view, batch, token, count);
-}
+constexpr auto& load = move<Direction::kLoad>;
+constexpr auto& store = move<Direction::kStore>;
 
 inline void clear(FloatTile tile, int count) {
   for (int at = 0; at < count * tile.group_channels; at += kLanes) {

@@ -7,15 +7,7 @@ namespace causal_conv1d::cpu::CONV_ISA {
 
 class Worker {
  protected:
-  Worker(const Conv& conv, const Plan& plan)
-      : conv_(conv),
-        plan_(plan),
-        history_(conv.filter.history()),
-        // An odd number of vectors keeps the groups from mapping to the same cache sets.
-        pitch_(((plan.tile_tokens + 2 * plan.halo) * plan.group_channels + kLanes) | kLanes),
-        input_buffer_(tile_floats()),
-        filter_buffer_(filter_floats()),
-        id_buffer_(conv.seq_idx ? pitch_ : 0) {}
+  Worker(const Conv& conv, const Plan& plan) : conv_(conv), plan_(plan) {}
 
   int tile_floats() const { return plan_.block_groups * pitch_; }
   int filter_floats() const { return plan_.block_groups * filter_pitch(); }
@@ -111,15 +103,17 @@ class Worker {
 
   const Conv& conv_;
   const Plan& plan_;
-  const int history_;
+  const int history_ = conv_.filter.history();
   FloatTile inputs_ = {};
   FloatTile filter_ = {};
 
  private:
-  const int pitch_;
-  AlignedFloats input_buffer_;
-  AlignedFloats filter_buffer_;
-  std::vector<int32_t> id_buffer_;
+  // An odd number of vectors keeps the groups from mapping to the same cache sets.
+  const int pitch_ =
+      ((plan_.tile_tokens + 2 * plan_.halo) * plan_.group_channels + kLanes) | kLanes;
+  AlignedFloats input_buffer_{tile_floats()};
+  AlignedFloats filter_buffer_{filter_floats()};
+  std::vector<int32_t> id_buffer_ = std::vector<int32_t>(conv_.seq_idx ? pitch_ : 0);
 };
 
 }  // namespace causal_conv1d::cpu::CONV_ISA

@@ -106,8 +106,4 @@ bool draft(const Conv& conv, const Drafts& drafts, const Outputs& outputs, Conte
   return gpu::run({gpu::Op::kDraft, conv, {}, conv.states.values, {}, outputs, drafts}, context);
 }
 
-void last_inputs(const Conv& conv, const View& final_states, Context& context) {
-  gpu::run({gpu::Op::kLastInputs, conv, {}, final_states, {}}, context);
-}
-
 }  // namespace causal_conv1d

@@ -5,7 +5,7 @@
 
 namespace causal_conv1d::gpu {
 
-enum class Op { kForward, kBackward, kUpdate, kDraft, kLastInputs };
+enum class Op { kForward, kBackward, kUpdate, kDraft };
 
 struct Call {
   Op op;
@@ -43,6 +43,12 @@ enum Option : Options {
 // What a kernel supports by finding its sequences with sequence_at(), and asking skips_output().
 constexpr Options kSequenceOptions =
     kCuSeqlens | kStates | kVarlenStates | kSlots | kHasInitialState | kRing | kKeepsPadding;
+
+// What the generic and staged kernels support. A backward has no pool.
+constexpr Options generic_options(bool is_backward) {
+  return kDilation | kSeqIdx | kOtherActivation |
+         (is_backward ? kCuSeqlens | kStates | kVarlenStates : kSequenceOptions);
+}
 
 inline Options options_of(const Call& call) {
   // These name every field, so a new one doesn't compile until someone has looked at it here.

@@ -107,11 +107,11 @@ inline int resident_blocks(const ChannelFirstBackward& launch, const Card& card)
 
 constexpr int kStagedTileBytes = kThreads * kLaneElements * sizeof(float);
 
-inline int resident_blocks(const StagedForward&, const Card& card) {
+inline int resident_blocks(const Staged<false>&, const Card& card) {
   return fitting_blocks(card.resident.staged_forward, 128, kStagedTileBytes, card);
 }
 
-inline int resident_blocks(const StagedBackward& launch, const Card& card) {
+inline int resident_blocks(const Staged<true>& launch, const Card& card) {
   const int shared = 2 * kStagedTileBytes + block_reduce_bytes(launch.keys[0] + 1);
   return fitting_blocks(card.resident.staged_backward, 168, shared, card);
 }

@@ -25,7 +25,8 @@ struct Planner {
                                                     "' is unknown or cannot serve this call");
     }
     add_auxiliary_launches();
-    return !call.is_fused() || auxiliary_launches_fuse();
+    const bool can_save = !plan.save_states || SaveStates::Compiled::has(plan.save_states->keys);
+    return !call.is_fused() || (can_save && !plan.state_gradients);
   }
 
   bool choose_main_kernel() {
@@ -40,7 +41,7 @@ struct Planner {
       }
       return choose_among<ChannelLastFastBackward, ChannelLastBackward, ChannelLastWideBackward,
                           ChannelFirstBackward, ChannelFirstWide<true>, TensorCore<true>,
-                          StagedBackward, GenericBackward>(card.brief_backward_tokens);
+                          Staged<true>, GenericBackward>(card.brief_backward_tokens);
     }
     if (call.op == Op::kDraft) return consider<FastDraft>(true) || consider<GeneralDraft>(true);
     if (call.op == Op::kUpdate) {
@@ -49,12 +50,12 @@ struct Planner {
     }
     return choose_among<ChannelLastFastForward, ChannelLastForward, ChannelLastWideForward,
                         ChannelFirstForward, ChannelFirstWide<false>, TensorCore<false>,
-                        StagedForward, GenericForward>(card.brief_forward_tokens);
+                        Staged<false>, GenericForward>(card.brief_forward_tokens);
   }
 
   // The first kernel that is preferred for the call, and that can serve it, wins.
   template <typename Fast, typename ChannelLast, typename ChannelLastWide, typename ChannelFirst,
-            typename ChannelFirstWindows, typename Matrices, typename Staged, typename Generic>
+            typename ChannelFirstWindows, typename Matrices, typename StagedTiles, typename Generic>
   bool choose_among(int brief_tokens) {
     const bool along_time = runs_along_time();
     const bool is_brief = conv.cu_seqlens && conv.length <= brief_tokens * conv.sequences;
@@ -63,8 +64,8 @@ struct Planner {
     return consider<ChannelFirst>(along_time) || consider<Matrices>(along_time && fills_matrices) ||
            consider<ChannelFirstWindows>(along_time) || consider<Fast>(!along_time) ||
            consider<ChannelLast>(!along_time || is_brief) ||
-           consider<ChannelLastWide>(!along_time) || consider<Staged>(along_time && fills_tiles) ||
-           consider<Generic>(true);
+           consider<ChannelLastWide>(!along_time) ||
+           consider<StagedTiles>(along_time && fills_tiles) || consider<Generic>(true);
   }
 
   template <typename Kernel>
@@ -136,11 +137,6 @@ struct Planner {
     } else if (call.out || call.final_states) {
       plan.check_offsets = CheckOffsets::plan(conv);
     }
-  }
-
-  bool auxiliary_launches_fuse() const {
-    return !plan.state_gradients &&
-           (!plan.save_states || SaveStates::Compiled::has(plan.save_states->keys));
   }
 };
 

@@ -19,8 +19,8 @@ using MainKernel =
     std::variant<ChannelLastFastForward, ChannelLastFastBackward, ChannelLastForward,
                  ChannelLastBackward, ChannelLastWideForward, ChannelLastWideBackward,
                  ChannelFirstForward, ChannelFirstBackward, ChannelFirstWide<false>,
-                 ChannelFirstWide<true>, TensorCore<false>, TensorCore<true>, StagedForward,
-                 StagedBackward, GenericForward, GenericBackward, FastDecode, GeneralDecode,
+                 ChannelFirstWide<true>, TensorCore<false>, TensorCore<true>, Staged<false>,
+                 Staged<true>, GenericForward, GenericBackward, FastDecode, GeneralDecode,
                  FastDraft, GeneralDraft>;
 
 // The launches, in order. Those that write scratch give its size.

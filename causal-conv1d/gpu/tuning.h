@@ -217,50 +217,37 @@ struct Tuning {
   int block_write_ring_tokens = 4, block_write_ring_ratio = 6;  // columns for each token, at most
 };
 
-// The rest is not measured, and follows from the cards' documented sizes. The benchmarks' suite
-// `tuning` times the choices that only a card can settle.
-struct WithoutPdl : Tuning {
-  constexpr WithoutPdl() {
-    second_launch_cost *= 2;
-    second_launch_rounds *= 2;
-    float_second_launch_rounds *= 2;
-  }
-};
-
-// L2 has lines of 128 bytes, and writes them to memory in halves.
-struct Amd : WithoutPdl {
-  constexpr Amd() {
-    sector_bytes = 64;
-    backward_weights = 8;  // without cp.async, the prefetched tokens take registers too
-  }
-};
-
-// Instinct cards. A compute unit has four SIMDs for wavefronts of 64, and 64 KiB of LDS before
-// gfx950.
-struct Cdna : Amd {
-  constexpr Cdna() {
-    issue_bound_elements = 0;  // always
-    fill_threads = 4 * 64;
-    resident = {4, {8, 4}, {8, 5}, 4, 1, 1, 12};  // on gfx942
-    backward_block_width = 64;                    // so that a wavefront stays in one tile
-  }
-};
-
-// Radeon cards. What HIP counts as an SM is a pair of compute units, with four SIMDs for wavefronts
-// of 32 and 128 KiB of LDS. They have issue slots to spare.
-struct Rdna : Amd {
-  constexpr Rdna() {
-    fill_threads = 4 * 32;
-    resident = {8, {12, 8}, {16, 10}, 8, 3, 3, 16};  // on gfx1201
-  }
-};
-
 // All that a plan knows besides its call.
 struct Card : Device, Tuning {};
 
+// What differs from Hopper is not measured, and follows from the cards' documented sizes. The
+// benchmarks' suite `tuning` times the choices that only a card can settle.
 inline Card with_tuning(const Device& device) {
-  static constexpr Tuning kByFamily[] = {Tuning(), WithoutPdl(), Cdna(), Rdna()};
-  return {device, kByFamily[static_cast<int>(device.family)]};
+  Card card = {device, Tuning()};
+  if (device.family != Family::kHopper) {  // no PDL hides a second launch
+    card.second_launch_cost *= 2;
+    card.second_launch_rounds *= 2;
+    card.float_second_launch_rounds *= 2;
+  }
+  if (device.is_amd()) {
+    card.sector_bytes = 64;     // L2 has lines of 128 bytes, and writes them to memory in halves
+    card.backward_weights = 8;  // without cp.async, the prefetched tokens take registers too
+  }
+  // Instinct cards. A compute unit has four SIMDs for wavefronts of 64, and 64 KiB of LDS before
+  // gfx950.
+  if (device.family == Family::kCdna) {
+    card.issue_bound_elements = 0;  // always
+    card.fill_threads = 4 * 64;
+    card.resident = {4, {8, 4}, {8, 5}, 4, 1, 1, 12};  // on gfx942
+    card.backward_block_width = 64;                    // so that a wavefront stays in one tile
+  }
+  // Radeon cards. What HIP counts as an SM is a pair of compute units, with four SIMDs for
+  // wavefronts of 32 and 128 KiB of LDS. They have issue slots to spare.
+  if (device.family == Family::kRdna) {
+    card.fill_threads = 4 * 32;
+    card.resident = {8, {12, 8}, {16, 10}, 8, 3, 3, 16};  // on gfx1201
+  }
+  return card;
 }
 
 }  // namespace causal_conv1d::gpu

@@ -220,7 +220,7 @@ Tensor varlen_states(const Tensor& x, const Tensor& cu_seqlens, int64_t state_le
 
   TorchContext context(arguments.x);
   Tensor states = new_states(conv, arguments.x.dtype, context);
-  last_inputs(conv, Argument(states).view(), context);
+  causal_conv1d::forward(conv, Outputs{}, Argument(states).view(), context);
   return states;
 }
 

@@ -52,16 +52,15 @@ __global__ void __launch_bounds__(kThreads) copy_dout_kernel(const Args args) {
 
 template <>
 void launch(const CopyDout& plan, const Call& call, const Workspace& workspace) {
-  Args args = {plan.source,      call.gradients.dout, call.conv.channels,
-               call.conv.length, plan.channel_tiles,  plan.token_tiles};
-  if (plan.to_channel_last) {
+  Args args = {plan.source, call.gradients.dout, call.conv.channels, call.conv.length};
+  if (call.gradients.dx.time_stride != 1) {
     std::swap(args.source.channel_stride, args.source.time_stride);
     std::swap(args.copy.channel_stride, args.copy.time_stride);
     std::swap(args.outer_size, args.inner_size);
-    std::swap(args.outer_tiles, args.inner_tiles);
   }
-  launch_instance(plan, args, workspace,
-                  [](auto type) { return copy_dout_kernel<decltype(type)>; });
+  args.outer_tiles = FastDivmod(plan.tiles_in(args.outer_size));
+  args.inner_tiles = FastDivmod(plan.tiles_in(args.inner_size));
+  launch_instance(plan, args, workspace, CONV_INSTANCES(copy_dout_kernel));
 }
 
 }  // namespace causal_conv1d::gpu

@@ -11,11 +11,10 @@ struct CopyDout : Launch {
 
   View source;
   View copy;  // its data is a dummy with the scratch's alignment, until the scratch exists
-  bool to_channel_last = false;
-  FastDivmod channel_tiles, token_tiles;
   int64_t scratch_bytes = 0;
 
   static CopyDout plan(const Call& call);
+  static int64_t tiles_in(int64_t extent) { return ceil_div(extent, kCopyTileSize); }
 };
 
 // A byte for each token: its TapMask. Comparing the ids once, rather than once for each channel,
@@ -45,7 +44,11 @@ struct MakeTapMasks : Launch {
   TapMasks masks;
   int64_t scratch_bytes = 0;
 
-  static MakeTapMasks plan(const Conv& conv, int spacing, bool is_reach);
+  static MakeTapMasks plan(const Conv& conv, int spacing, bool is_reach) {
+    const TapMasks masks = {nullptr, ceil_div(conv.length, spacing), spacing};
+    const int64_t bytes = conv.batch_size * spacing * masks.phase_size + 2 * TapMasks::kMargin;
+    return {{{conv.x.dtype, is_reach}, ceil_div(token_count(conv), kThreads)}, masks, bytes};
+  }
 
   TapMasks masks_in(void* scratch) const {
     return {static_cast<uint8_t*>(scratch) + TapMasks::kMargin, masks.phase_size, masks.spacing};
@@ -61,17 +64,27 @@ struct RepairOffsets : Launch {
   States given_states;
   int64_t scratch_bytes = 0;
 
-  static RepairOffsets plan(const Conv& conv);
+  static RepairOffsets plan(const Conv& conv) {
+    const int64_t bytes = (2 * conv.sequences + 1) * sizeof(int64_t);
+    return {{conv.x.dtype, /*blocks=*/1}, conv.cu_seqlens, conv.states, bytes};
+  }
 
   // Makes the later launches read the repaired indices.
-  static void redirect(Conv& conv, void* scratch);
+  static void redirect(Conv& conv, void* scratch) {
+    int64_t* offsets = static_cast<int64_t*>(scratch);
+    conv.cu_seqlens = {offsets, 1, 0, IndexType::kInt64};
+    conv.states.slot_of = {offsets + conv.sequences + 1, 1, 0, IndexType::kInt64};
+    conv.states.pad_slot = -1;
+  }
 };
 
 // Overwrites the results with NaN where `cu_seqlens` is wrong.
 struct CheckOffsets : Launch {
   static constexpr const char* kName = "check_offsets";
 
-  static CheckOffsets plan(const Conv& conv);
+  static CheckOffsets plan(const Conv& conv) {
+    return {{conv.x.dtype, ceil_div(conv.sequences + 1, kThreads)}};
+  }
 };
 
 // Fills Conv::unpadded_lengths, with a block for each batch entry.
@@ -80,7 +93,10 @@ struct FindUnpaddedLengths : Launch {
 
   int64_t scratch_bytes = 0;
 
-  static FindUnpaddedLengths plan(const Conv& conv);
+  static FindUnpaddedLengths plan(const Conv& conv) {
+    const int64_t bytes = conv.batch_size * sizeof(int64_t);
+    return {{conv.x.dtype, /*blocks=*/conv.batch_size}, bytes};
+  }
 };
 
 // Adds up the partial sums that a backward's bands leave in scratch.
@@ -115,7 +131,11 @@ struct SaveStates : Launch {
 
   ItemGrid grid;
 
-  static SaveStates plan(const Conv& conv, Fusion fusion);
+  static SaveStates plan(const Conv& conv, Fusion fusion) {
+    const Keys keys = {conv.x.dtype, traits_of(fusion).has_prologue ? fusion : Fusion::kNone};
+    const ItemGrid grid(conv.channels, kThreads);
+    return {{keys, grid.blocks(conv.sequences)}, grid};
+  }
 };
 
 }  // namespace causal_conv1d::gpu

@@ -90,9 +90,7 @@ void launch(const ChannelFirstBackward& plan, const Call& call, const Workspace&
   const Args args = {
       call.conv,           {filter, filter.dilation}, workspace.tap_masks,          plan.tiling,
       call.gradients.dout, call.gradients.dx,         {call, plan.bands, workspace}};
-  launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return channel_first_backward_kernel<decltype(type), keys...>;
-  });
+  launch_instance(plan, args, workspace, CONV_INSTANCES(channel_first_backward_kernel));
 }
 
 }  // namespace causal_conv1d::gpu

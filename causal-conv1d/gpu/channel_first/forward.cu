@@ -71,9 +71,7 @@ void launch(const ChannelFirstForward& plan, const Call& call, const Workspace& 
   const Filter& filter = call.conv.filter;
   const Args args = {
       call.conv, call.out, {filter, filter.dilation}, workspace.tap_masks, plan.tiling};
-  launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return channel_first_forward_kernel<decltype(type), keys...>;
-  });
+  launch_instance(plan, args, workspace, CONV_INSTANCES(channel_first_forward_kernel));
 }
 
 }  // namespace causal_conv1d::gpu

@@ -71,51 +71,10 @@ ChannelFirstBackward::Tiling backward_tiling(const Conv& conv, int taps, int64_t
           static_cast<int>(rounds)};
 }
 
-bool fits_staging(const Conv& conv, std::initializer_list<View> views) {
-  // The masks take a thread for each token, and unmasked_taps needs two taps.
-  if (conv.seq_idx ? token_count(conv) > INT32_MAX : conv.filter.width == 1) return false;
-  return conv.filter.width <= kLargeStencil &&
-         std::all_of(views.begin(), views.end(),
-                     [](const View& of) { return of.time_stride == 1; });
-}
-
-// A tile needs `halo` inputs besides its own. A block takes up to `max_tiles` full ones.
-template <typename Staged>
-Staged plan_staged(const Conv& conv, int halo, int max_tiles, const Card& card) {
-  static_assert((kLaneElements - kLaneBatch) * kThreads >= 2 * kMaxHistory + kQuad,
-                "a tile must hold a batch beside the longest halo");
-  Staged launch;
-  launch.keys = {conv.x.dtype, stencil_for(conv.filter.width), static_cast<bool>(conv.seq_idx)};
-  StagedTiling& tiling = launch.tiling;
-  TileScheduler& scheduler = tiling.scheduler;
-  for (int lag = 0; lag < kLargeStencil; ++lag)
-    tiling.distances[lag] = std::min(lag * conv.filter.dilation, conv.filter.history());
-
-  const int extra = halo + kQuad - 1;  // a tile begins anywhere in its first quad
-  // As few lanes as leave most of a tile to its own tokens. A block's channels share the masks.
-  const int lanes = std::max(ceil_div(extra, kLaneBatch), kLaneGroup);
-  tiling.grid = ChannelGrid(conv, ceil_log2(lanes, kThreads));
-  const int step = kLaneBatch << tiling.grid.lane_bits;
-  const int max_tokens = ((kLaneElements << tiling.grid.lane_bits) - extra) / step * step;
-  if (conv.cu_seqlens) {
-    tiling.tile_tokens = max_tokens;
-    scheduler.gap = step;
-  } else {  // equal tiles, none of which spans two sequences
-    const int64_t tiles = ceil_div(conv.length, max_tokens);
-    tiling.tile_tokens = static_cast<int>(ceil_div(conv.length, tiles * step)) * step;
-    scheduler.gap = static_cast<int>(floor_modulo(-conv.length, tiling.tile_tokens));
-  }
-  // A block takes fewer tiles where the grid would otherwise have under `min_blocks`.
-  const int min_blocks = card.sm_count * resident_blocks(launch, card) * card.staged_waves;
-  const int64_t tiles = tiling.grid.blocks(ceil_div(scheduler.positions(conv), tiling.tile_tokens));
-  const int64_t block_tiles =
-      std::clamp<int64_t>(tiles / min_blocks, 1, max_tiles * max_tokens / tiling.tile_tokens);
-  scheduler.range_size = tiling.tile_tokens * static_cast<int>(block_tiles);
-
-  launch.bands = scheduler.ranges(conv);
-  launch.blocks = tiling.grid.blocks(launch.bands);
-  launch.mask_spacing = conv.seq_idx ? 1 : 0;
-  return launch;
+bool has_contiguous_tokens(const Call& call) {
+  const View& dout = call.gradients.dout;
+  return call.conv.x.time_stride == 1 && call.result().time_stride == 1 &&
+         (!dout || dout.time_stride == 1);
 }
 
 // A forward is limited by memory, which is faster where a warp's store fills whole sectors.
@@ -135,9 +94,8 @@ template <typename Kernel>
 std::optional<Kernel> plan_wide(const Call& call, int taps, int lanes, int64_t vecs,
                                 int max_band_tiles, const Card& card) {
   const Conv& conv = call.conv;
-  const View &dout = call.gradients.dout, &states = conv.states.values;
-  if (conv.x.time_stride != 1 || call.result().time_stride != 1 ||
-      (dout && dout.time_stride != 1) || (states && states.dtype != conv.x.dtype) ||
+  const View& states = conv.states.values;
+  if (!has_contiguous_tokens(call) || (states && states.dtype != conv.x.dtype) ||
       std::max(token_count(conv), conv.channels) > kMaxIndex)
     return {};
   // The gradients of states are summed one by one, which is most of the work on a short chunk.
@@ -199,19 +157,50 @@ std::optional<ChannelFirstBackward> ChannelFirstBackward::plan(const Call& call,
   return launch;
 }
 
-std::optional<StagedForward> StagedForward::plan(const Call& call, const Card& card) {
+template <bool kBackward>
+auto Staged<kBackward>::plan(const Call& call, const Card& card) -> std::optional<Staged> {
+  static_assert((kLaneElements - kLaneBatch) * kThreads >= 2 * kMaxHistory + kQuad,
+                "a tile must hold a batch beside the longest halo");
   const Conv& conv = call.conv;
-  if (!fits_staging(conv, {conv.x, call.out})) return {};
-  return plan_staged<StagedForward>(conv, conv.filter.history(), card.staged_forward_tiles, card);
-}
+  if (!has_contiguous_tokens(call) || conv.filter.width > kLargeStencil) return {};
+  // The masks take a thread for each token, and unmasked_taps needs two taps.
+  if (conv.seq_idx ? token_count(conv) > INT32_MAX : conv.filter.width == 1) return {};
+  Staged launch;
+  launch.keys = {conv.x.dtype, stencil_for(conv.filter.width), static_cast<bool>(conv.seq_idx)};
+  StagedTiling& tiling = launch.tiling;
+  TileScheduler& scheduler = tiling.scheduler;
+  for (int lag = 0; lag < kLargeStencil; ++lag)
+    tiling.distances[lag] = std::min(lag * conv.filter.dilation, conv.filter.history());
 
-std::optional<StagedBackward> StagedBackward::plan(const Call& call, const Card& card) {
-  const Conv& conv = call.conv;
-  if (!fits_staging(conv, {conv.x, call.gradients.dout, call.gradients.dx})) return {};
-  const int max_tiles =
-      conv.seq_idx ? card.masked_staged_backward_tiles : card.staged_backward_tiles;
-  auto launch = plan_staged<StagedBackward>(conv, 2 * conv.filter.history(), max_tiles, card);
-  launch.reads_reach_masks = static_cast<bool>(conv.seq_idx);
+  // A tile begins anywhere in its first quad, and needs the history, in a backward on both sides.
+  const int extra = kQuad - 1 + (kBackward ? 2 : 1) * conv.filter.history();
+  // As few lanes as leave most of a tile to its own tokens. A block's channels share the masks.
+  const int lanes = std::max(ceil_div(extra, kLaneBatch), kLaneGroup);
+  tiling.grid = ChannelGrid(conv, ceil_log2(lanes, kThreads));
+  const int step = kLaneBatch << tiling.grid.lane_bits;
+  const int max_tokens = ((kLaneElements << tiling.grid.lane_bits) - extra) / step * step;
+  if (conv.cu_seqlens) {
+    tiling.tile_tokens = max_tokens;
+    scheduler.gap = step;
+  } else {  // equal tiles, none of which spans two sequences
+    const int64_t tiles = ceil_div(conv.length, max_tokens);
+    tiling.tile_tokens = static_cast<int>(ceil_div(conv.length, tiles * step)) * step;
+    scheduler.gap = static_cast<int>(floor_modulo(-conv.length, tiling.tile_tokens));
+  }
+  const int max_tiles = !kBackward     ? card.staged_forward_tiles
+                        : conv.seq_idx ? card.masked_staged_backward_tiles
+                                       : card.staged_backward_tiles;
+  // A block takes fewer tiles where the grid would otherwise have under `min_blocks`.
+  const int min_blocks = card.sm_count * resident_blocks(launch, card) * card.staged_waves;
+  const int64_t tiles = tiling.grid.blocks(ceil_div(scheduler.positions(conv), tiling.tile_tokens));
+  const int64_t block_tiles =
+      std::clamp<int64_t>(tiles / min_blocks, 1, max_tiles * max_tokens / tiling.tile_tokens);
+  scheduler.range_size = tiling.tile_tokens * static_cast<int>(block_tiles);
+
+  launch.bands = scheduler.ranges(conv);
+  launch.blocks = tiling.grid.blocks(launch.bands);
+  launch.mask_spacing = conv.seq_idx ? 1 : 0;
+  launch.reads_reach_masks = kBackward && conv.seq_idx;
   return launch;
 }
 
@@ -255,6 +244,8 @@ auto TensorCore<kBackward>::plan(const Call& call, const Card& card) -> std::opt
   return launch;
 }
 
+template struct Staged<false>;
+template struct Staged<true>;
 template struct ChannelFirstWide<false>;
 template struct ChannelFirstWide<true>;
 template struct TensorCore<false>;

@@ -84,28 +84,18 @@ struct StagedTiling {
   int tile_tokens;
 };
 
-struct StagedLaunch : MainLaunch {
+template <bool kBackward>
+struct Staged : MainLaunch {
+  static constexpr const char* kName = kBackward ? "staged_backward" : "staged_forward";
+  static constexpr Options kSupports = generic_options(kBackward);
   // The scheduler keeps the sequences of `cu_seqlens` apart, so only `seq_idx` needs masks.
   static constexpr const char* kKeyNames = "taps masked";
   using Compiled = InstanceList<Instance<kAnyType, 4, false>, Instance<kAnyType, 4, true>,
                                 Instance<kAnyType, 8, false>, Instance<kAnyType, 8, true>>;
 
   StagedTiling tiling;
-};
 
-struct StagedForward : StagedLaunch {
-  static constexpr const char* kName = "staged_forward";
-  static constexpr Options kSupports = kDilation | kSeqIdx | kSequenceOptions | kOtherActivation;
-
-  static std::optional<StagedForward> plan(const Call&, const Card&);
-};
-
-struct StagedBackward : StagedLaunch {
-  static constexpr const char* kName = "staged_backward";
-  static constexpr Options kSupports =
-      kDilation | kSeqIdx | kCuSeqlens | kStates | kVarlenStates | kOtherActivation;
-
-  static std::optional<StagedBackward> plan(const Call&, const Card&);
+  static std::optional<Staged> plan(const Call&, const Card&);
 };
 
 // The wide kernels take speech encoders' filters, and on tensor cores Hyena's. They stage vectors

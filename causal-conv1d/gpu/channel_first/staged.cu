@@ -130,23 +130,19 @@ __global__ void __launch_bounds__(kThreads) staged_backward_kernel(const Backwar
 }  // namespace
 
 template <>
-void launch(const StagedForward& plan, const Call& call, const Workspace& workspace) {
-  const ForwardArgs args = {{plan, call, workspace}, call.out};
-  launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return staged_forward_kernel<decltype(type), keys...>;
-  });
+void launch(const Staged<false>& plan, const Call& call, const Workspace& workspace) {
+  const ForwardArgs args = {{plan.tiling, call, workspace}, call.out};
+  launch_instance(plan, args, workspace, CONV_INSTANCES(staged_forward_kernel));
 }
 
 template <>
-void launch(const StagedBackward& plan, const Call& call, const Workspace& workspace) {
-  const BackwardArgs args = {{plan, call, workspace},
+void launch(const Staged<true>& plan, const Call& call, const Workspace& workspace) {
+  const BackwardArgs args = {{plan.tiling, call, workspace},
                              workspace.reach_masks,
                              call.gradients.dout,
                              call.gradients.dx,
                              {call, plan.bands, workspace}};
-  launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return staged_backward_kernel<decltype(type), keys...>;
-  });
+  launch_instance(plan, args, workspace, CONV_INSTANCES(staged_backward_kernel));
 }
 
 }  // namespace causal_conv1d::gpu

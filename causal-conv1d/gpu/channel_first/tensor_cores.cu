@@ -219,16 +219,12 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kTensorCoreBackwardMinBlocks<kReach
 
 template <>
 void launch(const TensorCore<false>& plan, const Call& call, const Workspace& workspace) {
-  launch_wide(plan, call, workspace, [](auto type, auto reach) {
-    return tensor_core_forward_kernel<decltype(type), reach>;
-  });
+  launch_wide(plan, call, workspace, CONV_INSTANCES(tensor_core_forward_kernel));
 }
 
 template <>
 void launch(const TensorCore<true>& plan, const Call& call, const Workspace& workspace) {
-  launch_wide(plan, call, workspace, [](auto type, auto reach) {
-    return tensor_core_backward_kernel<decltype(type), reach>;
-  });
+  launch_wide(plan, call, workspace, CONV_INSTANCES(tensor_core_backward_kernel));
 }
 
 }  // namespace causal_conv1d::gpu

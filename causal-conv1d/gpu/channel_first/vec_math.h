@@ -76,7 +76,7 @@ struct VecInputs {
     if (begin <= -kHistory) return;
     clear_before(begin);
     if (!sequence.has_state) return;
-    const StateReader state(conv, sequence, opaque(channel));
+    const StateReader state = {conv.states, sequence, opaque(channel)};
     DynamicElement newest_first[kHistory];
 #pragma unroll
     for (int age = 0; age < kHistory; ++age)

@@ -122,16 +122,12 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, kWindowBackwardMinBlocks<kTaps>)
 
 template <>
 void launch(const ChannelFirstWide<false>& plan, const Call& call, const Workspace& workspace) {
-  launch_wide(plan, call, workspace, [](auto type, auto taps) {
-    return channel_first_wide_forward_kernel<decltype(type), taps>;
-  });
+  launch_wide(plan, call, workspace, CONV_INSTANCES(channel_first_wide_forward_kernel));
 }
 
 template <>
 void launch(const ChannelFirstWide<true>& plan, const Call& call, const Workspace& workspace) {
-  launch_wide(plan, call, workspace, [](auto type, auto taps) {
-    return channel_first_wide_backward_kernel<decltype(type), taps>;
-  });
+  launch_wide(plan, call, workspace, CONV_INSTANCES(channel_first_wide_backward_kernel));
 }
 
 }  // namespace causal_conv1d::gpu

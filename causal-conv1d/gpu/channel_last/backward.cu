@@ -143,9 +143,7 @@ void launch(const ChannelLastBackward& plan, const Call& call, const Workspace& 
                      plan.tiling,
                      {call, plan.bands, workspace},
                      FusionArgs(call)};
-  launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return channel_last_backward_kernel<decltype(type), keys...>;
-  });
+  launch_instance(plan, args, workspace, CONV_INSTANCES(channel_last_backward_kernel));
 }
 
 }  // namespace causal_conv1d::gpu

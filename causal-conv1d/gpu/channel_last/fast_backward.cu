@@ -33,34 +33,27 @@ struct ThreadTile {
 };
 
 // A thread's tiles, one from each round. After its last come tiles with no steps.
-class TileQueue {
- public:
-  CONV_DEVICE TileQueue(const Tiling& tiling, int64_t thread)
-      : tiling_(tiling),
-        thread_(static_cast<uint32_t>(thread)),
-        index_(thread_),
-        round_size_(tiling.threads) {}
+struct TileQueue {
+  const Tiling& tiling;
+  const uint32_t thread;
+  uint32_t next = thread, round_size = tiling.threads;
 
   CONV_DEVICE ThreadTile pop() {
-    const bool exists = thread_ < round_size_ && index_ < tiling_.tiles;
-    const ThreadTile tile = exists ? tile_at(index_) : ThreadTile{};
-    index_ += round_size_;
-    round_size_ -= min(round_size_, tiling_.taper);
+    const bool exists = thread < round_size && next < tiling.tiles;
+    const ThreadTile tile = exists ? tile_at(next) : ThreadTile{};
+    next += round_size;
+    round_size -= min(round_size, tiling.taper);
     return tile;
   }
 
- private:
   CONV_DEVICE ThreadTile tile_at(uint32_t index) const {
-    const FastDivmod& per_sequence = tiling_.tiles_per_sequence;
+    const FastDivmod& per_sequence = tiling.tiles_per_sequence;
     const uint32_t batch = per_sequence.quotient(index), nth = per_sequence.remainder(index);
-    const int tokens = nth + 1 == per_sequence.value ? tiling_.steps : tiling_.tokens;
-    const int shortfall = tiling_.first_shortfall;
-    return nth == 0 ? ThreadTile{batch, 0, tokens - shortfall, tiling_.first_steps}
-                    : ThreadTile{batch, nth * tiling_.tokens - shortfall, tokens, tiling_.steps};
+    const int tokens = nth + 1 == per_sequence.value ? tiling.steps : tiling.tokens;
+    const int shortfall = tiling.first_shortfall;
+    return nth == 0 ? ThreadTile{batch, 0, tokens - shortfall, tiling.first_steps}
+                    : ThreadTile{batch, nth * tiling.tokens - shortfall, tokens, tiling.steps};
   }
-
-  const Tiling& tiling_;
-  uint32_t thread_, index_, round_size_;
 };
 
 // Steps over a chunk that a boundary reaches. That is so rare that its instruction cache misses
@@ -116,7 +109,7 @@ __global__ void CONV_LAUNCH_BOUNDS(kThreads, fast_backward_min_blocks(kWidth, kC
     return dout;
   };
   // The pipeline fetches `next`, and moves on to it before the current tile ends.
-  TileQueue queue(tiling, cell.item);
+  TileQueue queue = {tiling, static_cast<uint32_t>(cell.item)};
   ThreadTile next = queue.pop();
   Slices next_history[kDelay];  // newest first
   const auto load_next_history = [&] {
@@ -218,9 +211,7 @@ void launch(const ChannelLastFastBackward& plan, const Call& call, const Workspa
       plan.tiling,     conv.x,           call.gradients.dout, call.gradients.dx,
       conv.filter,     {conv.filter, 1}, VarlenIndex(conv),   {call, plan.bands, workspace},
       FusionArgs(call)};
-  launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return channel_last_fast_backward_kernel<decltype(type), keys...>;
-  });
+  launch_instance(plan, args, workspace, CONV_INSTANCES(channel_last_fast_backward_kernel));
 }
 
 }  // namespace causal_conv1d::gpu

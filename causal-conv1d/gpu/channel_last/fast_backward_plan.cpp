@@ -13,20 +13,13 @@ bool has_transposed_dout(const Call& call) {
          dout.channel_stride <= INT32_MAX / size_of(dout.dtype);
 }
 
-class Tiler {
- public:
-  Tiler(const Call& call, int channels, int blocks_per_sm, const Card& card)
-      : conv_(call.conv),
-        card_(card),
-        channels_(channels),
-        token_bytes_(channels * size_of(conv_.x.dtype)),
-        slices_(traits_of(call.fusion()).slices),
-        is_transposed_(has_transposed_dout(call)),
-        is_normalising_(traits_of(call.fusion()).lanes > 1),
-        halo_(conv_.filter.history()),
-        block_width_(backward_block_width(call, card)),
-        min_block_width_(std::max(card.min_backward_block_width, traits_of(call.fusion()).lanes)),
-        blocks_per_sm_(blocks_per_sm) {}
+struct Tiler {
+  const Call& call;
+  const Card& card;
+  const int channels, blocks_per_sm;
+  const Conv& conv = call.conv;
+  const FusionTraits fusion = traits_of(call.fusion());
+  const int token_bytes = channels * size_of(conv.x.dtype), halo = conv.filter.history();
 
   // Besides the usual tiling, it tries spreading a small input evenly over one wave of blocks, and
   // over so few that each channel has one band and needs no second launch.
@@ -35,94 +28,95 @@ class Tiler {
     if (best.taper > 0) return best;
     const auto consider = [&](int block_width, int64_t bands) {
       const int64_t threads = std::max<int64_t>(bands, 1) * (kThreads / block_width);
-      const int64_t steps = steps_for(std::max<int64_t>(threads / conv_.batch_size, 1));
-      const int64_t rounds = ceil_div(conv_.batch_size * tiles_for(steps), threads);
-      if (steps * rounds > card_.max_small_thread_steps) return;
+      const int64_t steps = steps_for(std::max<int64_t>(threads / conv.batch_size, 1));
+      const int64_t rounds = ceil_div(conv.batch_size * tiles_for(steps), threads);
+      if (steps * rounds > card.max_small_thread_steps) return;
       const Tiling tiling = cut(block_width, static_cast<int>(steps), static_cast<int>(rounds));
       if (cost(tiling) < cost(best)) best = tiling;
     };
     const int widest = 1 << best.grid.width_bits;
-    for (int blocks = 1; blocks <= blocks_per_sm_; ++blocks)
-      consider(widest, int64_t{card_.sm_count} * blocks * widest * channels_ / conv_.channels);
-    for (int width = widest; width >= min_block_width_; width /= 2) consider(width, 1);
+    const int narrowest = std::max(card.min_backward_block_width, fusion.lanes);
+    for (int blocks = 1; blocks <= blocks_per_sm; ++blocks)
+      consider(widest, int64_t{card.sm_count} * blocks * widest * channels / conv.channels);
+    for (int width = widest; width >= narrowest; width /= 2) consider(width, 1);
     return best;
   }
 
- private:
   // The tiles of `steps` that cover a sequence.
-  int64_t tiles_for(int64_t steps) const { return ceil_div(conv_.length - halo_, steps - halo_); }
+  int64_t tiles_for(int64_t steps) const { return ceil_div(conv.length - halo, steps - halo); }
 
   // The steps with which `tiles` cover a sequence, or one tile more if they would exceed it.
   int64_t steps_for(int64_t tiles) const {
     const auto in_chunks = [&](int64_t count) {
-      return ceil_div(ceil_div(conv_.length - halo_, count) + halo_, kChunkTokens) * kChunkTokens;
+      return ceil_div(ceil_div(conv.length - halo, count) + halo, kChunkTokens) * kChunkTokens;
     };
-    return std::max<int64_t>(in_chunks(in_chunks(tiles) > conv_.length ? tiles + 1 : tiles),
+    return std::max<int64_t>(in_chunks(in_chunks(tiles) > conv.length ? tiles + 1 : tiles),
                              Tiling::kMinSteps);
   }
 
   // `steps` is whole chunks, from kMinSteps to the length.
   Tiling cut(int block_width, int steps, int rounds) const {
     Tiling tiling = {};
-    tiling.grid = ItemGrid(conv_.channels / channels_, block_width);
+    tiling.grid = ItemGrid(conv.channels / channels, block_width);
     tiling.steps = steps;
-    tiling.tokens = steps - halo_;
+    tiling.tokens = steps - halo;
     tiling.tiles_per_sequence = FastDivmod(tiles_for(steps));
-    tiling.first_shortfall = static_cast<int>(floor_modulo(steps - conv_.length, tiling.tokens));
+    tiling.first_shortfall = static_cast<int>(floor_modulo(steps - conv.length, tiling.tokens));
     tiling.first_steps =
         std::max(steps - tiling.first_shortfall / kChunkTokens * kChunkTokens, Tiling::kMinSteps);
-    tiling.tiles = static_cast<uint32_t>(conv_.batch_size * tiling.tiles_per_sequence.value);
+    tiling.tiles = static_cast<uint32_t>(conv.batch_size * tiling.tiles_per_sequence.value);
     tiling.threads = ceil_div(tiling.tiles, rounds);
     return tiling;
   }
 
   bool has_bandwidth_for(int elements) const {
-    return card_.bytes_per_sm_cycle >= elements * size_of(conv_.x.dtype);
+    return card.bytes_per_sm_cycle >= elements * size_of(conv.x.dtype);
   }
-  bool is_issue_bound() const { return has_bandwidth_for(card_.issue_bound_elements); }
+  bool is_issue_bound() const { return has_bandwidth_for(card.issue_bound_elements); }
   // A norm, or four channels of 7 taps, gives a step more instructions for the same bytes.
-  bool is_heavy() const { return is_normalising_ || (channels_ == 4 && halo_ >= kSmallStencil); }
+  bool is_heavy() const { return fusion.lanes > 1 || (channels == 4 && halo >= kSmallStencil); }
   // Whether instructions are the limit by far.
   bool is_starved() const {
-    return is_heavy() ? is_issue_bound() : has_bandwidth_for(card_.starved_elements);
+    return is_heavy() ? is_issue_bound() : has_bandwidth_for(card.starved_elements);
   }
 
   int preferred_steps() const {
-    if (is_transposed_) return card_.transposed_dout_steps;
-    if (slices_ * token_bytes_ < 8) return card_.narrow_backward_steps;
-    if (is_starved()) return halo_ < kSmallStencil ? card_.starved_steps : card_.starved_lfm3_steps;
-    if (is_heavy()) return card_.issue_bound_steps;
+    if (has_transposed_dout(call)) return card.transposed_dout_steps;
+    if (fusion.slices * token_bytes < 8) return card.narrow_backward_steps;
+    if (is_starved()) return halo < kSmallStencil ? card.starved_steps : card.starved_lfm3_steps;
+    if (is_heavy()) return card.issue_bound_steps;
     if (is_issue_bound())
-      return is_varlen(conv_) ? card_.issue_bound_varlen_steps : card_.issue_bound_steps;
-    return conv_.x.dtype == DType::kFloat32 && !is_varlen(conv_) ? card_.float_backward_steps
-                                                                 : card_.backward_steps;
+      return is_varlen(conv) ? card.issue_bound_varlen_steps : card.issue_bound_steps;
+    return conv.x.dtype == DType::kFloat32 && !is_varlen(conv) ? card.float_backward_steps
+                                                               : card.backward_steps;
   }
 
   // A few short tiles for each thread.
   Tiling usual() const {
-    const bool stays_whole = conv_.length <= std::max(card_.max_whole_sequence, preferred_steps());
+    const bool stays_whole = conv.length <= std::max(card.max_whole_sequence, preferred_steps());
     const int steps = stays_whole ? static_cast<int>(steps_for(1)) : preferred_steps();
+    const int block_width = backward_block_width(call, card);
     // A block that is one tile deep stores every thread's sums, so each needs twice the work. A
     // starved one saves instructions by that.
     const int thread_steps =
-        card_.backward_thread_steps * (block_width_ == kThreads || is_starved() ? 2 : 1);
+        card.backward_thread_steps * (block_width == kThreads || is_starved() ? 2 : 1);
     const int rounds = ceil_div(thread_steps, steps);
-    Tiling tiling = cut(block_width_, steps, rounds);
+    Tiling tiling = cut(block_width, steps, rounds);
     if (rounds > 1) taper(tiling, rounds);
     return tiling;
   }
 
   // Tapering needs a few waves. An issue-bound card then takes more rounds, for fewer partial sums.
   void taper(Tiling& tiling, int usual_rounds) const {
-    const int64_t resident_threads = int64_t{card_.sm_count} * blocks_per_sm_ * kThreads;
+    const int64_t resident_threads = int64_t{card.sm_count} * blocks_per_sm * kThreads;
     const int64_t group_wave = ceil_div(resident_threads, tiling.grid.groups);
-    const int fewest = is_issue_bound() ? usual_rounds : card_.min_tapered_rounds;
+    const int fewest = is_issue_bound() ? usual_rounds : card.min_tapered_rounds;
     const int most =
-        is_issue_bound() ? 2 * usual_rounds : std::min(usual_rounds, card_.max_tapered_rounds);
+        is_issue_bound() ? 2 * usual_rounds : std::min(usual_rounds, card.max_tapered_rounds);
     const int64_t rounds =
-        std::min<int64_t>(tiling.tiles / (card_.min_tapered_waves * group_wave), most);
+        std::min<int64_t>(tiling.tiles / (card.min_tapered_waves * group_wave), most);
     if (rounds < fewest) return;
-    const int64_t taper = ceil_div(card_.tapered_waves * group_wave, rounds);
+    const int64_t taper = ceil_div(card.tapered_waves * group_wave, rounds);
     tiling.taper = static_cast<uint32_t>(taper);
     // Round r deals `threads - r * taper` tiles.
     tiling.threads =
@@ -132,24 +126,18 @@ class Tiler {
   // The estimated time, in halves of a step.
   int64_t cost(const Tiling& tiling) const {
     const int64_t blocks = tiling.grid.blocks(tiling.threads);
-    const int64_t turns = blocks <= int64_t{card_.sm_count} * blocks_per_sm_
-                              ? 2 * ceil_div(blocks, card_.sm_count) + 1
-                              : grid_time(blocks, card_, blocks_per_sm_);
+    const int64_t turns = blocks <= int64_t{card.sm_count} * blocks_per_sm
+                              ? 2 * ceil_div(blocks, card.sm_count) + 1
+                              : grid_time(blocks, card, blocks_per_sm);
     const int64_t thread_steps = int64_t{tiling.steps} * ceil_div(tiling.tiles, tiling.threads);
-    int64_t cost = turns * (thread_steps + card_.block_start_steps);
-    if (token_bytes_ << tiling.grid.width_bits < card_.cache_line_bytes)
-      cost += cost * card_.narrow_block_percent / 100;
+    int64_t cost = turns * (thread_steps + card.block_start_steps);
+    if (token_bytes << tiling.grid.width_bits < card.cache_line_bytes)
+      cost += cost * card.narrow_block_percent / 100;
     // A step takes its time partly by its channels, and partly by its bytes.
-    const int step_time = card_.channel_step_bytes * channels_ + token_bytes_;
+    const int step_time = card.channel_step_bytes * channels + token_bytes;
     const bool needs_second_launch = tiling.grid.bands(tiling.threads) > 1;
-    return cost + (needs_second_launch ? card_.second_launch_cost / step_time : 0);
+    return cost + (needs_second_launch ? card.second_launch_cost / step_time : 0);
   }
-
-  const Conv& conv_;
-  const Card& card_;
-  const int channels_, token_bytes_, slices_;
-  const bool is_transposed_, is_normalising_;
-  const int halo_, block_width_, min_block_width_, blocks_per_sm_;
 };
 
 }  // namespace
@@ -177,8 +165,7 @@ std::optional<ChannelLastFastBackward> ChannelLastFastBackward::plan(const Call&
   if (!Compiled::has(launch.keys)) return {};
   // A fusion's lanes share the loads of `seq_idx`, which needs them to have the same tokens.
   if (conv.seq_idx && conv.channels % (traits_of(call.fusion()).lanes * channels) != 0) return {};
-  const int blocks_per_sm = resident_blocks(launch, card);
-  launch.tiling = Tiler(call, channels, blocks_per_sm, card).cheapest();
+  launch.tiling = Tiler{call, card, channels, resident_blocks(launch, card)}.cheapest();
   launch.blocks = launch.tiling.grid.blocks(launch.tiling.threads);
   launch.bands = launch.tiling.grid.bands(launch.tiling.threads);
   return launch;

@@ -149,9 +149,7 @@ void launch(const ChannelLastFastForward& plan, const Call& call, const Workspac
                      plan.state_blocks,
                      SequenceFinder(call.conv),
                      FusionArgs(call)};
-  launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return channel_last_fast_forward_kernel<decltype(type), keys...>;
-  });
+  launch_instance(plan, args, workspace, CONV_INSTANCES(channel_last_fast_forward_kernel));
 }
 
 }  // namespace causal_conv1d::gpu

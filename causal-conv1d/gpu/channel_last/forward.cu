@@ -123,9 +123,7 @@ void launch(const ChannelLastForward& plan, const Call& call, const Workspace& w
       call.conv,           call.out,        {call.conv, plan.channels},
       workspace.tap_masks, plan.tiling,     {call.conv, call.final_states, plan.channels},
       plan.state_work,     FusionArgs(call)};
-  launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return channel_last_forward_kernel<decltype(type), keys...>;
-  });
+  launch_instance(plan, args, workspace, CONV_INSTANCES(channel_last_forward_kernel));
 }
 
 }  // namespace causal_conv1d::gpu

@@ -39,11 +39,9 @@ struct TileStart {
 
 template <typename T, int kChannels>
 CONV_DEVICE void fill_tokens(TokenCursor target, int tokens, float value) {
-  float values[kChannels];
-#pragma unroll
-  for (int c = 0; c < kChannels; ++c) values[c] = value;
+  const auto same = [=](int) { return value; };
 #pragma unroll 1
-  for (int i = 0; i < tokens; ++i) Vec<T, kChannels>::round(values).store(target.take());
+  for (int i = 0; i < tokens; ++i) Vec<T, kChannels>::round_each(same).store(target.take());
 }
 
 // How a kernel loads its filter and its initial state.
@@ -142,9 +140,9 @@ CONV_DEVICE void fill_stencil(Stencil<kTaps, kChannels>& stencil,
     float values[kChannels];
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
-      const float stored = StateReader(conv, start.sequence, opaque(start.channel) + c)
-                               .load(min(max(position, -history), -1))
-                               .value(conv.states.values.dtype);
+      const StateReader state = {conv.states, start.sequence, opaque(start.channel) + c};
+      const float stored =
+          state.load(min(max(position, -history), -1)).value(conv.states.values.dtype);
       values[c] = position < 0 ? stored : stencil.inputs[kTaps - 2][c];
     }
     stencil.push(values);

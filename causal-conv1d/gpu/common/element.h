@@ -26,24 +26,17 @@ CONV_DEVICE void put_skipped_outputs(Status status, int length, Put put) {
 }
 
 // One channel of a sequence that has a state.
-class StateReader {
- public:
-  CONV_DEVICE StateReader(const Conv& conv, const Sequence& sequence, int64_t channel)
-      : states_(conv.states),
-        sequence_(sequence),
-        offset_(states_.values.offset(sequence.slot, channel, 0)) {}
+struct StateReader {
+  const States& states;
+  const Sequence& sequence;
+  const int64_t channel;
+  const int64_t offset = states.values.offset(sequence.slot, channel, 0);
 
   // `position` is from -columns to -1.
   CONV_DEVICE DynamicElement load(int64_t position) const {
-    return DynamicElement::load(
-        states_.values,
-        offset_ + sequence_.state_column(position, states_.columns) * states_.values.time_stride);
+    const int64_t column = sequence.state_column(position, states.columns);
+    return DynamicElement::load(states.values, offset + column * states.values.time_stride);
   }
-
- private:
-  const States& states_;
-  const Sequence& sequence_;
-  int64_t offset_;
 };
 
 // The input at a position of a sequence: a token of `x`, or where negative a column of its state.

@@ -58,4 +58,9 @@ void launch_instance(const Kernel& plan, const Args& args, const Workspace& work
                       workspace.stream, workspace.uses_pdl));
 }
 
+// The `kernel_for` of a kernel whose template parameters are the type of `x` and then its keys. It
+// is a macro since a function template can't be passed as an argument.
+#define CONV_INSTANCES(kernel) \
+  [](auto type, auto... keys) { return kernel<decltype(type), keys...>; }
+
 }  // namespace causal_conv1d::gpu

@@ -226,27 +226,22 @@ class Math {
   }
 
  private:
-  static CONV_DEVICE float power_of_two(float x) {
 #if defined(__CUDA_ARCH__)
+  static CONV_DEVICE float power_of_two(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
-#elif defined(__HIP_DEVICE_COMPILE__)
-    return __builtin_amdgcn_exp2f(x);
-#else
-    return exp2f(x);
-#endif
   }
-
   static CONV_DEVICE float reciprocal(float x) {
-#if defined(__CUDA_ARCH__)
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
-#elif defined(__HIP_DEVICE_COMPILE__)
-    return __builtin_amdgcn_rcpf(x);
-#else
-    return 1.0f / x;
-#endif
   }
+#elif defined(__HIP_DEVICE_COMPILE__)
+  static CONV_DEVICE float power_of_two(float x) { return __builtin_amdgcn_exp2f(x); }
+  static CONV_DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+#else
+  static CONV_DEVICE float power_of_two(float x) { return exp2f(x); }
+  static CONV_DEVICE float reciprocal(float x) { return 1.0f / x; }
+#endif
 
   template <typename Pair>
   static CONV_DEVICE Pair power_of_two(Pair x) {

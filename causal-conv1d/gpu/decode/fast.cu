@@ -5,8 +5,8 @@
 // A thread moves so few bytes that its instructions set the speed. So every size is a template
 // parameter, and the arguments are few.
 #include "../../index_words.h"
+#include "../common/columns.h"
 #include "../common/launch.h"
-#include "../common/register_state.h"
 #include "../fusion/hooks.h"
 #include "plan.h"
 

@@ -269,9 +269,7 @@ void launch(const GeneralDecode& plan, const Call& call, const Workspace& worksp
                      plan.stages_output,
                      plan.block_writes_state,
                      FastDivmod(conv.states.columns)};
-  launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return general_decode_kernel<decltype(type), keys...>;
-  });
+  launch_instance(plan, args, workspace, CONV_INSTANCES(general_decode_kernel));
 }
 
 }  // namespace causal_conv1d::gpu

@@ -9,13 +9,6 @@ std::optional<bool> is_wider_than_x(const Conv& conv, const View& view) {
   return view.dtype == DType::kFloat32 ? std::optional(true) : std::nullopt;
 }
 
-// Whether each thread's share of the pool is a few aligned accesses.
-bool vectorizes_pool(const States& states, Pool pool, int channels) {
-  const View& view = states.values;
-  if (pool == Pool::kChannelLast) return vectorizes_channels(view, channels);
-  return vectorizes_matrix(view, static_cast<int>(states.columns), channels);
-}
-
 // A barrier pays only where an SM has some work.
 bool should_stage_output(const Call& call, int64_t sm_channels, const Card& card) {
   const int64_t tokens = call.conv.length;
@@ -55,8 +48,11 @@ std::optional<FastDecode> FastDecode::plan(const Call& call, const Card&) {
   const Pool pool = states.values.channel_stride == 1 ? Pool::kChannelLast : Pool::kChannelFirst;
   const Fusion fusion = call.fusion();
   const int channels = fast_decode_channels(pool, columns, size_of(states.values.dtype), fusion);
+  const bool vectorizes_pool = pool == Pool::kChannelLast
+                                   ? vectorizes_channels(states.values, channels)
+                                   : vectorizes_matrix(states.values, columns, channels);
   if (conv.channels % channels != 0 || std::max(conv.channels, conv.length) > INT32_MAX ||
-      !FilterLayout(conv.filter, 1).vectorizes || !vectorizes_pool(states, pool, channels) ||
+      !FilterLayout(conv.filter, 1).vectorizes || !vectorizes_pool ||
       !vectorizes_channels(conv.x, channels) || !vectorizes_channels(call.out, channels) ||
       !fits_parts(call, channels))
     return {};

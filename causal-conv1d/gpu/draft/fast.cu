@@ -65,7 +65,7 @@ CONV_DEVICE DraftFinder::Indices load_indices(const DraftFinder& finder,
                                               const typename Traits::Tree& tree, uint32_t index,
                                               bool prefetches) {
   auto indices = finder.locate<Traits::kMayBranch>(index);
-  auto links = tree.locate_links(index, finder.entry_length());
+  auto links = tree.locate_links(index, finder.sequences().entry_length());
   prepare_load(indices.begin, prefetches);
   prepare_load(indices.end, prefetches);
   prepare_load(indices.slot, prefetches);

@@ -93,8 +93,7 @@ template <>
 void launch(const GeneralDraft& plan, const Call& call, const Workspace& workspace) {
   const Args args = {plan.blocks_per_sequence, call.conv,           {call.conv, call.drafts},
                      DraftTree(call.drafts),   call.drafts.windows, call.out};
-  launch_instance(plan, args, workspace,
-                  [](auto type) { return general_draft_kernel<decltype(type)>; });
+  launch_instance(plan, args, workspace, CONV_INSTANCES(general_draft_kernel));
 }
 
 }  // namespace causal_conv1d::gpu

@@ -27,21 +27,20 @@ struct GenericTiling {
   CONV_INLINE int lanes() const { return kThreads >> channel_bits; }
 };
 
-struct GenericLaunch : MainLaunch {
-  GenericTiling tiling;
-};
-
-struct GenericForward : GenericLaunch {
+struct GenericForward : MainLaunch {
   static constexpr const char* kName = "generic_forward";
-  static constexpr Options kSupports = kDilation | kSeqIdx | kSequenceOptions | kOtherActivation;
+  static constexpr Options kSupports = generic_options(/*is_backward=*/false);
+
+  GenericTiling tiling;
 
   static std::optional<GenericForward> plan(const Call&, const Card&);
 };
 
-struct GenericBackward : GenericLaunch {
+struct GenericBackward : MainLaunch {
   static constexpr const char* kName = "generic_backward";
-  static constexpr Options kSupports =
-      kDilation | kSeqIdx | kCuSeqlens | kStates | kVarlenStates | kOtherActivation;
+  static constexpr Options kSupports = generic_options(/*is_backward=*/true);
+
+  GenericTiling tiling;
 
   static std::optional<GenericBackward> plan(const Call&, const Card&);
 };

@@ -32,41 +32,31 @@ CONV_DEVICE void slide(const float* factors, int factor_step, const float* value
   }
 }
 
-// The lowest bit of a thread's index that tells its lane, rather than its channel.
-CONV_DEVICE int first_lane_bit(const GenericTiling& tiling) {
-  return tiling.channel_last ? tiling.channel_bits : 0;
-}
-
-CONV_DEVICE int channel_in_tile(const GenericTiling& tiling) {
-  return tiling.channel_last ? threadIdx.x & ((1 << tiling.channel_bits) - 1)
-                             : threadIdx.x >> (kThreadBits - tiling.channel_bits);
-}
-
-CONV_DEVICE uint32_t range_in(const GenericTiling& tiling) {
-  return tiling.blocks_per_range.quotient(blockIdx.x);
-}
-
-// Calls `visit(sequence, first, count)` for each tile of the block's range.
-template <typename Visit>
-CONV_DEVICE void for_each_tile(const GenericTiling& tiling, const Conv& conv, Visit visit) {
-  for_each_tile(tiling.scheduler, conv, range_in(tiling), tiling.tile_tokens, visit);
-}
-
 // One thread's share of the work on its channel of a tile.
 template <typename T>
 struct TileThread {
   const Conv& conv;
-  int64_t channel;
-  bool has_channel;
-  int lane, lanes;
+  const GenericTiling& tiling;
+  const int64_t block_in_range = tiling.blocks_per_range.remainder(blockIdx.x);
+  const int64_t channel = block_in_range << tiling.channel_bits | channel_in_tile();
+  const bool has_channel = channel < conv.channels;
+  const int lanes = tiling.lanes(), lane = threadIdx.x >> first_lane_bit() & (lanes - 1);
 
-  CONV_DEVICE TileThread(const Conv& conv, const GenericTiling& tiling)
-      : conv(conv),
-        channel(int64_t{tiling.blocks_per_range.remainder(blockIdx.x)} << tiling.channel_bits |
-                channel_in_tile(tiling)),
-        has_channel(channel < conv.channels),
-        lane(threadIdx.x >> first_lane_bit(tiling) & (tiling.lanes() - 1)),
-        lanes(tiling.lanes()) {}
+  // The lowest bit of a thread's index that tells its lane, rather than its channel.
+  CONV_DEVICE int first_lane_bit() const { return tiling.channel_last ? tiling.channel_bits : 0; }
+
+  CONV_DEVICE int channel_in_tile() const {
+    return tiling.channel_last ? threadIdx.x & ((1 << tiling.channel_bits) - 1)
+                               : threadIdx.x >> (kThreadBits - tiling.channel_bits);
+  }
+
+  CONV_DEVICE uint32_t range() const { return tiling.blocks_per_range.quotient(blockIdx.x); }
+
+  // Calls `visit(sequence, first, count)` for each tile of the block's range.
+  template <typename Visit>
+  CONV_DEVICE void for_each_own_tile(Visit visit) const {
+    for_each_tile(tiling.scheduler, conv, range(), tiling.tile_tokens, visit);
+  }
 
   // This thread's first index, in a loop that steps by `lanes`. With no channel it is past any end.
   CONV_DEVICE int start() const { return has_channel ? lane : 1 << 24; }

@@ -1,23 +1,62 @@
-// The gradients that involve states. A thread owns one channel and one phase of the dilation at one
-// end of a sequence, and slides a stencil over the few outputs there. At the start that gives
-// `dinitial`. At the end it works `dx` out again, so that adding `dfinal` costs no second rounding.
-#include "../common/element.h"
+// The work on states that a main kernel leaves: where they end, their values and their gradients.
 #include "../common/indexing.h"
 #include "../common/launch.h"
-#include "../common/stencil.h"
+#include "../common/padding.h"
+#include "../fusion/hooks.h"
 
 namespace causal_conv1d::gpu {
 namespace {
 
-struct Args {
+struct LengthArgs {
+  IndexView seq_idx;
+  int64_t length;
+  int64_t* unpadded_lengths;
+};
+
+// A block owns one batch entry, and finds its last real token once for all the channels.
+__global__ void __launch_bounds__(kThreads) unpadded_lengths_kernel(const LengthArgs args) {
+  pdl_wait();
+  pdl_launch_dependents();
+  const int64_t length = count_before_padding<kIndicesInFlight>(
+      args.length, [&](int64_t token) { return args.seq_idx(blockIdx.x, token) >= 0; });
+  if (threadIdx.x == 0) args.unpadded_lengths[blockIdx.x] = length;
+}
+
+struct SaveArgs {
+  Conv conv;
+  View final_states;
+  ItemGrid grid;
+  FusionArgs fusion;
+};
+
+// Moves the last inputs of each sequence into its state, for any strides and dtypes. A thread owns
+// one channel of one sequence, and moves an element at a time.
+template <typename T, Fusion kFusion = Fusion::kNone>
+__global__ void __launch_bounds__(kThreads) save_states_kernel(const SaveArgs args) {
+  pdl_wait();
+  const Conv& conv = args.conv;
+  if (conv.cu_seqlens) pdl_launch_dependents();  // hides the launch of check_offsets
+  const ItemCell cell = cell_in(args.grid, blockIdx.x);
+  if (cell.item >= conv.sequences) return;
+  const Sequence sequence = sequence_at(conv, cell.item);
+  // In place, an empty sequence leaves its slot alone, even one that `has_initial_state` hides.
+  const bool keeps_slot = sequence.length == 0 && args.final_states.data == conv.states.values.data;
+  if (sequence.status == Status::kLive && !keeps_slot)
+    save_state<kFusion, T>(conv, args.fusion, args.final_states, sequence, cell.group);
+}
+
+struct GradientArgs {
   Conv conv;
   Gradients gradients;
   FilterLayout layout;
   ItemGrid grid;
 };
 
+// A thread owns one channel and one phase of the dilation at one end of a sequence, and slides a
+// stencil over the few outputs there. At the start that gives `dinitial`. At the end it works `dx`
+// out again, so that adding `dfinal` costs no second rounding.
 template <int kTaps>
-__global__ void __launch_bounds__(kThreads) state_gradients_kernel(const Args args) {
+__global__ void __launch_bounds__(kThreads) state_gradients_kernel(const GradientArgs args) {
   pdl_wait();
   constexpr int kOutputs = kTaps - 1;
   const Conv& conv = args.conv;
@@ -72,8 +111,21 @@ __global__ void __launch_bounds__(kThreads) state_gradients_kernel(const Args ar
 }  // namespace
 
 template <>
+void launch(const FindUnpaddedLengths& plan, const Call& call, const Workspace& workspace) {
+  const Conv& conv = call.conv;
+  launch_instance(plan, LengthArgs{conv.seq_idx, conv.length, conv.unpadded_lengths}, workspace,
+                  [](auto) { return unpadded_lengths_kernel; });
+}
+
+template <>
+void launch(const SaveStates& plan, const Call& call, const Workspace& workspace) {
+  const SaveArgs args = {call.conv, call.final_states, plan.grid, FusionArgs(call)};
+  launch_instance(plan, args, workspace, CONV_INSTANCES(save_states_kernel));
+}
+
+template <>
 void launch(const StateGradients& plan, const Call& call, const Workspace& workspace) {
-  Args args = {call.conv, call.gradients, {plan.filter, 1}, plan.grid};
+  GradientArgs args = {call.conv, call.gradients, {plan.filter, 1}, plan.grid};
   args.conv.filter = plan.filter;
   launch_instance(plan, args, workspace,
                   [](auto, auto taps) { return state_gradients_kernel<taps>; });

@@ -1,13 +1,56 @@
-// A block owns a few channels over a range of tiles, and a thread a share of one channel. It first
-// turns a tile of `dout` into the dsums, the gradients before the activation, and takes `dx` and
-// the filter's gradient from those. Each tensor moves once, plus a history around each tile.
+// A block owns a few channels, and a thread a share of one channel of each tile. Each tensor moves
+// once, plus a history around each tile.
 #include "../common/filter_gradient.h"
 #include "tile.h"
 
 namespace causal_conv1d::gpu {
 namespace {
 
-struct Args {
+struct ForwardArgs {
+  Conv conv;
+  View out;
+  GenericTiling tiling;
+};
+
+// A block has one tile.
+template <typename T>
+__global__ void __launch_bounds__(kThreads) generic_forward_kernel(const ForwardArgs args) {
+  pdl_wait();
+  __shared__ float tile[kGenericForwardFloats];
+  const Conv& conv = args.conv;
+  const Filter& filter = conv.filter;
+  const int history = filter.history();
+  const TileThread<T> thread = {conv, args.tiling};
+  float* weights = tile + thread.channel_in_tile() * args.tiling.pitch;
+  float* inputs = weights + filter.width + 1;
+  thread.stage_filter(weights);
+
+  thread.for_each_own_tile([&](const Sequence& sequence, int64_t first, int count) {
+    if (skips_output(sequence.status, conv.keeps_padding)) return;
+    T* out = args.out.at<T>(sequence.batch, thread.channel, sequence.begin + first);
+    const auto put = [&](int i, float value) {
+      Vec<T, 1>::round({value}).store(out + i * args.out.time_stride);
+    };
+    if (sequence.status != Status::kLive) {
+      for (int i = thread.start(); i < count; i += thread.lanes)
+        put(i, skipped_output(sequence.status));
+      return;
+    }
+    thread.stage_inputs(inputs, sequence, first - history, history + count);
+    const bool masked = needs_masks(conv, sequence, first - history, history + count);
+    const auto counts = [&](int i, int tap) {
+      return same_id(conv, sequence.batch, first + i - history + tap * filter.dilation, first + i);
+    };
+    thread.correlate(
+        weights, 1, inputs, weights[filter.width], count, masked, counts, [&](int i, float sum) {
+          put(i, masked && !counts(i, filter.width - 1) ? 0.0f
+                                                        : activate<Math>(filter.activation, sum));
+        });
+    __syncthreads();
+  });
+}
+
+struct BackwardArgs {
   Conv conv;
   Gradients gradients;
   GenericTiling tiling;
@@ -70,8 +113,10 @@ class WeightGradient {
   int groups_, shares_;
 };
 
+// A block has a range of tiles. It first turns a tile of `dout` into the dsums, the gradients
+// before the activation, and takes `dx` and the filter's gradient from those.
 template <typename T>
-__global__ void __launch_bounds__(kThreads) generic_backward_kernel(const Args args) {
+__global__ void __launch_bounds__(kThreads) generic_backward_kernel(const BackwardArgs args) {
   pdl_wait();
   __shared__ float tile[kGenericBackwardFloats];
   const Conv& conv = args.conv;
@@ -79,8 +124,8 @@ __global__ void __launch_bounds__(kThreads) generic_backward_kernel(const Args a
   const GenericTiling& tiling = args.tiling;
   const Filter& filter = conv.filter;
   const int history = filter.history(), dilation = filter.dilation, newest = filter.width - 1;
-  const TileThread<T> thread(conv, tiling);
-  float* weights = tile + channel_in_tile(tiling) * tiling.pitch;
+  const TileThread<T> thread = {conv, tiling};
+  float* weights = tile + thread.channel_in_tile() * tiling.pitch;
   float* inputs = weights + filter.width + 1;
   float* dsums = inputs + tiling.tile_tokens + 2 * history + slide_slack(filter);
   WeightGradient<T> dweight(thread, dsums + tiling.tile_tokens + history + slide_slack(filter));
@@ -88,7 +133,7 @@ __global__ void __launch_bounds__(kThreads) generic_backward_kernel(const Args a
   thread.stage_filter(weights);
 
   // `first` is negative in the tiles of the initial state.
-  for_each_tile(tiling, conv, [&](const Sequence& sequence, int64_t first, int count) {
+  thread.for_each_own_tile([&](const Sequence& sequence, int64_t first, int count) {
     const int skipped = first < 0 ? static_cast<int>(-first) : 0;
     T* dx = gradients.dx.at<T>(sequence.batch, thread.channel, sequence.begin + first);
     const auto put_dx = [&](int i, float value) {
@@ -141,24 +186,29 @@ __global__ void __launch_bounds__(kThreads) generic_backward_kernel(const Args a
     __syncthreads();
   });
 
-  const int low_bit = first_lane_bit(tiling);
+  const int low_bit = thread.first_lane_bit();
   const auto store_dbias = [&](int, const float (&total)[1]) {
     if (thread.has_channel)
-      args.filter_gradient.store_band(range_in(tiling), thread.channel, filter.width, total);
+      args.filter_gradient.store_band(thread.range(), thread.channel, filter.width, total);
   };
   // Its barrier serves `dweight` too.
   block_reduce({low_bit, low_bit + kThreadBits - tiling.channel_bits}, dbias, store_dbias);
   for (int tap = thread.start(); tap < filter.width; tap += thread.lanes)
-    args.filter_gradient.store_band(range_in(tiling), thread.channel, tap, {dweight.total(tap)});
+    args.filter_gradient.store_band(thread.range(), thread.channel, tap, {dweight.total(tap)});
 }
 
 }  // namespace
 
 template <>
+void launch(const GenericForward& plan, const Call& call, const Workspace& workspace) {
+  launch_instance(plan, ForwardArgs{call.conv, call.out, plan.tiling}, workspace,
+                  CONV_INSTANCES(generic_forward_kernel));
+}
+
+template <>
 void launch(const GenericBackward& plan, const Call& call, const Workspace& workspace) {
-  const Args args = {call.conv, call.gradients, plan.tiling, {call, plan.bands, workspace}};
-  launch_instance(plan, args, workspace,
-                  [](auto type) { return generic_backward_kernel<decltype(type)>; });
+  const BackwardArgs args = {call.conv, call.gradients, plan.tiling, {call, plan.bands, workspace}};
+  launch_instance(plan, args, workspace, CONV_INSTANCES(generic_backward_kernel));
 }
 
 }  // namespace causal_conv1d::gpu
