@@ -99,9 +99,9 @@ def vllm_module(name: str) -> ModuleType:
     return import_module(f"vllm.{name}")
 
 
-def sglang_module(name: str) -> ModuleType:
+def sglang_module(name: str, package: str = "kernels.ops") -> ModuleType:
     os.environ.setdefault("SGLANG_HOST_IP", "127.0.0.1")  # or it probes the network for one
-    return import_module(f"sglang.kernels.ops.{name}")
+    return import_module(f"sglang.{package}.{name}")
 
 
 @cache
@@ -138,10 +138,13 @@ def engine(call: EngineCall, arguments: Arguments) -> Call | None:
     return partial(getattr(module, call.function), **arguments)
 
 
-def engine_with_table(call: EngineCall, arguments: Arguments) -> Call | None:
-    """SGLang's prefill can also run without one, and either way may be the faster."""
-    if (call.engine, call.which) != ("SGLang", "prefill") or not find_spec("sglang"):
+def other_way(call: EngineCall, arguments: Arguments) -> Call | None:
+    """SGLang's prefill may get a launch table, and its decode has a CUDA kernel too."""
+    if call.engine != "SGLang" or call.which == "tree" or not find_spec("sglang"):
         return None
+    if call.which == "decode":
+        module = sglang_module("causal_conv1d", "srt.layers.attention.mamba")
+        return partial(module.causal_conv1d_update, **arguments)
     return engine(call, arguments | {"block_table": sglang_launch_table(call.lengths)})
 
 
@@ -160,7 +163,7 @@ def serving_timer(calls: Sequence[Call]) -> Timer:
 def cases(_: Bench) -> Iterator[Case]:
     for call in CALLS:
         name = f"{call.engine} {call.which}/{call.size}"
-        ways = {"engine": engine, "engine (with its table)": engine_with_table}
+        ways = {"engine": engine, "engine (its other way)": other_way}
         ours, peers = partial(adapter, call), {way: partial(ways[way], call) for way in ways}
         case = Case(name, call.which, call.draw, ours, peers, call.bytes_moved, agree=agree)
         yield case
