@@ -148,9 +148,11 @@ void launch(const FastDecode& plan, const Call& call, const Workspace& workspace
                      conv.keeps_padding,
                      conv.states.ring_position,
                      FusionArgs(call)};
-  launch_instance(plan, args, workspace, [](auto type, auto... keys) {
-    return fast_decode_kernel<decltype(type), keys...>;
-  });
+  // Between a projection and a recurrence, PDL makes a layer slower, however late the kernel
+  // releases its dependents. It gains only back to back.
+  Workspace without_pdl = workspace;
+  without_pdl.uses_pdl = false;
+  launch_instance(plan, args, without_pdl, CONV_INSTANCES(fast_decode_kernel));
 }
 
 }  // namespace causal_conv1d::gpu
