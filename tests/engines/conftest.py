@@ -18,8 +18,7 @@ def _package(kernel):
 
 
 @pytest.fixture(autouse=True)
-def _seeded_and_without_autograd():
-    torch.manual_seed(0)
+def _without_autograd():
     with torch.no_grad():
         yield
 

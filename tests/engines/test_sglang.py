@@ -1,6 +1,7 @@
 """SGLang's loader, kernels and layers."""
 
 import contextlib
+import functools
 import importlib
 import inspect
 import sys
@@ -11,7 +12,6 @@ import comparisons
 import engine_setup
 import pytest
 import torch
-from comparisons import compare_layer, indices, on_the_cpu, randomized
 
 from support import engine_calls
 from support.engine_calls import DISPATCH, PREFILL, SGLANG, SGLANG_STEPS, TREES
@@ -22,6 +22,9 @@ TRITON = "sglang.kernels.ops.mamba.causal_conv1d_triton"
 ATTENTION = "sglang.srt.layers.attention"
 DISPATCHING = f"{ATTENTION}.mamba.causal_conv1d"
 HIDDEN, SLOTS, STEPS = 32, 6, 5
+
+indices = functools.partial(torch.tensor, dtype=torch.int32)
+on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="sets the engine up for the CPU")
 
 
 class AbsentPackage:
@@ -140,6 +143,36 @@ def one_rank():
         get_parallel().override(tp_size=1, tp_rank=0, tp_group=group),
     ):
         yield
+
+
+def randomized(layer):
+    for parameter in layer.parameters():
+        parameter.normal_(std=0.3)
+    return layer
+
+
+def compare_layer(run, modules, calls, exact, close=()):
+    """Runs a layer with the plug-in, and then without it in `modules`. Returns the calls counted.
+
+    The caches in `exact` are the convolution's, and those in `close` depend on its output.
+    """
+    caches = [*exact, *close]
+    before = [cache.clone() for cache in caches]
+    result, counted = run(), dict(calls)
+    after = [cache.clone() for cache in caches]
+    for cache, values in zip(caches, before):
+        cache.copy_(values)
+    with pytest.MonkeyPatch.context() as patch:
+        for module in modules:
+            for name, value in list(vars(module).items()):
+                if "causal_conv1d" in name and hasattr(value, "__wrapped__"):
+                    patch.setattr(module, name, value.__wrapped__)
+        wanted = run()
+    assert calls == counted and wanted.abs().max() > 0.01
+    torch.testing.assert_close([result, *after], [wanted, *caches], atol=1e-4, rtol=1e-4)
+    for old, ours, theirs in zip(before, after, exact):
+        assert torch.equal(ours, theirs) and not torch.equal(ours, old)
+    return counted
 
 
 def layer_cache(pool, **others):

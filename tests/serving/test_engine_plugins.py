@@ -222,7 +222,7 @@ def test_an_option_that_an_older_release_swallows_is_not_applied(plugin):
         (engine_calls.sglang_prefill(pool_dtype=torch.float16), True),
         (engine_calls.sglang_decode(pool_dtype=torch.float16), False),
         (engine_calls.sglang_decode(accepted=True), False),
-        (engine_calls.sglang_verify(windows="transposed"), False),
+        (engine_calls.sglang_verify(windows="cl"), False),
     ],
     ids=str,
 )

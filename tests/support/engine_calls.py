@@ -85,15 +85,6 @@ class _Maker(Memory):
     def offsets(self, lengths):
         return self.place([0, *itertools.accumulate(lengths)], torch.int32)
 
-    def windows(self, layout, steps):
-        rows, history = 6, self.history
-        if layout == "overlapping":
-            line = self.randn((rows, CHANNELS, steps + history - 1), self.pool_dtype)
-            return line.unfold(2, history, 1).transpose(1, 2)
-        order = {"contiguous": "cf", "transposed": "cl"}[layout]
-        flat = self.randn((rows * steps, CHANNELS, history), self.pool_dtype, order)
-        return flat.unflatten(0, (rows, steps))
-
 
 LENGTHS, FLAGS = [19, 1, 0, 2, 3, 2], [True, True, False, False, True, True]
 
@@ -167,10 +158,11 @@ def sglang_decode(maker, pool="channel_first", pad=-1, slots=True, length=0, acc
 
 
 @_calls("sglang", UPDATE, engine_oracle.sglang_update)
-def sglang_verify(maker, pool="channel_first", windows="contiguous", tree=False, surplus=0):
+def sglang_verify(maker, pool="channel_first", windows="cf", tree=False, surplus=0):
     arguments = sglang_decode().make(maker, pool, length=5)
     if windows:
-        arguments["intermediate_conv_window"] = maker.windows(windows, 5 + surplus)
+        shape = 6, 5 + surplus, CHANNELS, maker.history
+        arguments["intermediate_conv_window"] = maker.windows(shape, maker.pool_dtype, windows)
         arguments["intermediate_state_indices"] = maker.indices([4, 1, 0, 2] + [5] * surplus)
     if tree:
         children, siblings = (maker.indices(links + links[:surplus]) for links in TREES)
@@ -217,10 +209,10 @@ SGLANG = [
     sglang_decode(slots=False, pool="paged", length=3, activation=True),
     *(sglang_decode(accepted=True, length=length) for length in (0, 3)),
     *(sglang_verify(tree=tree) for tree in (False, True)),
-    *(sglang_verify(**pool, windows="overlapping") for pool in _POOL_TYPES[::2]),
-    sglang_verify(**_LFM, windows="overlapping", surplus=1),
-    sglang_verify(windows="transposed", pool="paged"),
-    sglang_verify(tree=True, windows="transposed", pool="paged", index_dtype=torch.int64),
+    *(sglang_verify(**pool, windows="sliding_cf") for pool in _POOL_TYPES[::2]),
+    sglang_verify(**_LFM, windows="sliding_cf", surplus=1),
+    sglang_verify(windows="cl", pool="paged"),
+    sglang_verify(tree=True, windows="cl", pool="paged", index_dtype=torch.int64),
     sglang_verify(**_LFM, tree=True, surplus=1),
     sglang_verify(tree=True, windows=None),
 ]
@@ -237,7 +229,7 @@ SGLANG_STEPS = [
     sglang_prefill(flags=False),
     sglang_prefill(split=16, pool="paged"),
     sglang_decode(),
-    sglang_verify(windows="overlapping"),
+    sglang_verify(windows="sliding_cf"),
     sglang_verify(tree=True),
 ]
 STEPS = [*VLLM_STEPS, *SGLANG_STEPS, DISPATCH[0]]

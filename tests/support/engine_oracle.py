@@ -28,9 +28,8 @@ def _prefill(x, out, pool, pad, query_start_loc, cache_indices, has_initial_stat
         slot = index if cache_indices is None else cache_indices[index]
         if length and slot != pad and (has_initial_state is None or not has_initial_state[index]):
             pool[slot, :, : given["weight"].shape[1] - 1] = 0
-    return _draft(x[None], pool, cache_indices, pad, given, out[None], cu_seqlens=query_start_loc)[
-        0
-    ]
+    _draft(x[None], pool, cache_indices, pad, given, out[None], cu_seqlens=query_start_loc)
+    return out
 
 
 def vllm_prefill(x, conv_states, null_block_id, **given):

@@ -344,12 +344,14 @@ def layouts(draw):
 
 
 def filters(draw):
-    widths = product((*range(1, 10), 16, 33, 256), [1])
-    apart = [(1, 5), (2, 2), (2, 11), (4, 3), (6, 2), (7, 2), (12, 3), (2, 1024), (256, 4)]
+    widths = product((*range(1, 10), 16, 33), [1])
+    apart = [(1, 5), (2, 2), (2, 11), (4, 3), (6, 2), (7, 2), (12, 3), (2, 1024), (5, 256)]
     for (width, dilation), layout in product([*widths, *apart], MAIN_LAYOUTS):
         shape = [2, 3], [8, 10], [(width - 1) * dilation + more for more in (40, 67, 131)]
         for ids in (None, [*IDS, "scattered"]):
             yield draw.conv(shape, layout, width=width, dilation=dilation, ids=ids)
+    for dilation, layout in product((1, 4), MAIN_LAYOUTS):
+        yield draw.conv((2, 8, 255 * dilation + 40), layout, width=256, dilation=dilation)
     yield Conv((2, 8, 16), ids="packed", lengths=(3, 13))  # `seq_idx` overrides the offsets.
 
 
