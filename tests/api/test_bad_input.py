@@ -18,7 +18,6 @@ def zeros(*shape):
 FAULTS = [
     ("fn", "x", zeros(8, 12), ["(8, 12)"]),
     ("fn", "x", lambda x: x.int(), ["int32", "float32"]),
-    ("fn", "x", [1.0], ["list", "tensor"]),
     ("fn", "weight", zeros(7, 4), ["(7, 4)", "(8, ", "channels are axis 1"]),
     ("fn", "weight", zeros(8, 1, 4), ["(8, 1, 4)", "weight.squeeze(1)"]),
     ("update", "weight", zeros(8, 1, 4), ["(8, 1, 4)", "weight.squeeze(1)"]),
@@ -26,7 +25,6 @@ FAULTS = [
     ("fn", "weight", zeros(8, 257), ["257", "1 to 256"]),
     ("fn", "weight", None, ["None", "tensor"]),
     ("fn", "bias", zeros(9), ["(9,)", "(8,)"]),
-    ("fn", "seq_idx", "silu", ["str", "tensor"]),
     ("fn", "seq_idx", zeros(2, 11), ["(2, 11)", "(2, 12)"]),
     ("fn", "seq_idx", lambda ids: ids.float(), ["float32", "int32", "int64"]),
     ("fn", "initial_states", zeros(2, 8, 4), ["(2, 8, 4)", "(2, 8, 3)"]),
@@ -37,13 +35,10 @@ FAULTS = [
     ("fn", "dilation", 2**70, ["1024"]),
     ("fn", "dilation", 1.5, ["float", "integer"]),
     ("fn", "dilation", torch.tensor(2.5), ["float32", "integer"]),
-    ("update", "dilation", torch.tensor(1.0), ["float32", "integer"]),
     ("prefill", "dilation", torch.tensor([1, 1]), ["(2,)", "integer"]),
-    ("varlen_states", "state_len", torch.tensor(2.5), ["float32", "integer"]),
     ("ragged", "x", zeros(2, 8, 12), ["cu_seqlens", "2", "1"]),
     ("ragged", "cu_seqlens", zeros(0), ["at least one"]),
     ("ragged", "initial_states", zeros(1, 8, 3), ["(1, 8, 3)", "(2, 8, 3)"]),
-    ("backward", "x", [1.0], ["list", "tensor"]),
     ("backward", "dout", zeros(2, 8, 11), ["(2, 8, 11)", "(2, 8, 12)"]),
     ("backward", "dx", lambda dx: dx.float(), ["float32", "bfloat16"]),
     ("update", "x", zeros(2, 8, 1, 1), ["(2, 8, 1, 1)"]),
@@ -85,6 +80,23 @@ def test_message(valid, name, argument, wrong, words, training):
     assert all(word in message for word in words), message
 
 
+@pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize("name", NAMES)
+def test_any_spoiled_tensor_is_named(valid, name, training):
+    call = valid(name)
+    call.get("bias", call["x"]).requires_grad_(training)
+    for argument, tensor in call.tensors.items():
+        call.refuses(f"^{argument} must be .*list", **{argument: tensor.tolist()})
+        for offset in (0, 8):
+            call.refuses(f"^{argument} .*freed", **{argument: freed(tensor, offset)})
+        wrong = [tensor[None, None], tensor.flatten()[0], tensor.cfloat(), tensor.short()]
+        wrong += [tensor.cpu().to_sparse().to(tensor.device)]
+        if argument not in ("x", "cu_seqlens"):  # These set the sizes that the others must have.
+            wrong.append(torch.cat([tensor, tensor], -2 if tensor.dim() > 2 else 0))
+        for value in wrong + [tensor.to("meta")] * (argument != "x"):
+            call.refuses(rf"\b{argument}\b", **{argument: value})
+
+
 @pytest.mark.parametrize("name", ["fn", *POOL_NAMES])
 @pytest.mark.parametrize("activation", ["gelu", "SiLU", True, ["silu"]], ids=str)
 def test_an_unknown_activation(valid, name, activation):
@@ -102,13 +114,6 @@ def test_tensors_on_different_devices(target, valid):
     for moved in (["conv_state"], call.tensors.keys() - {"conv_state"}):
         message = call.refuses("conv_state", **{name: call[name].to(other) for name in moved})
         assert all(word in message for word in ("x ", target.device, other))
-
-
-@pytest.mark.parametrize("offset", [0, 8])
-@pytest.mark.parametrize("name", NAMES)
-def test_a_freed_storage(valid, name, offset):
-    for argument, value in (call := valid(name)).tensors.items():
-        call.refuses(f"^{argument} .*freed", **{argument: freed(value, offset)})
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`CausalConv1d`. tests/integration has it with FSDP2, ONNX and fla."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -126,35 +127,26 @@ def test_forward_mode_treats_the_state_as_reverse_mode_does(kernel, mode):
             torch.func.jvp(lambda state: module(x, state.clone()), (state,), (state + 1,))
 
 
-def backward_through_checkpoint(step, x, use_reentrant):
-    x = x.clone().requires_grad_()
-    checkpoint(lambda x: joined(step(x)).sin(), x, use_reentrant=use_reentrant).sum().backward()
-
-
 @pytest.mark.parametrize("length", [1, 5])
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_a_checkpoint_may_advance_only_its_own_state(kernel, device, fuse, use_reentrant, length):
     module = kernel.CausalConv1d(CHANNELS, fuse=fuse, device=device)
-    x, state = tokens_for(module, 2, length), module.new_state(2).normal_()
+    x, state = tokens_for(module, 2, length).requires_grad_(), module.new_state(2).normal_()
 
     def two_chunks(x):
         own = state.clone()
         module(x, own)
         return module(x, own)
 
+    def backward(step):
+        checkpoint(lambda x: joined(step(x)).sin(), x, use_reentrant=use_reentrant).sum().backward()
+
     (want,) = torch.autograd.grad(joined(two_chunks(x)).sin().sum(), module.weight)
-    backward_through_checkpoint(two_chunks, x, use_reentrant)
+    backward(two_chunks)
     assert torch.equal(module.weight.grad, want)
-    with pytest.raises(kernel.ArgumentError, match="that a checkpoint now needs"):
-        backward_through_checkpoint(lambda x: module(x, state), x, use_reentrant)
-
-
-@pytest.mark.parametrize(("use_reentrant", "length"), [(False, 5), (True, 5), (True, 1)])
-def test_a_checkpoint_of_a_compiled_module_raises_too(kernel, use_reentrant, length):
-    compiled = compiled_if(True, module := kernel.CausalConv1d(CHANNELS))
-    x, state = tokens_for(module, 2, length), module.new_state(2)
-    with pytest.raises(kernel.ArgumentError, match="that a checkpoint now needs"):
-        backward_through_checkpoint(lambda x: compiled(x, state), x, use_reentrant)
+    for run in [module] if fuse else [module, compiled_if(True, module)]:
+        with pytest.raises(kernel.ArgumentError, match="that a checkpoint now needs"):
+            backward(partial(run, state=state))
 
 
 def test_under_autocast_the_output_follows_x(kernel, device):

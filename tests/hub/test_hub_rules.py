@@ -11,14 +11,12 @@ PACKAGE = Path(__file__).parents[2] / "torch-ext/causal_conv1d"
 FILES = sorted(PACKAGE.rglob("*.py"))
 REGISTRATIONS = {"define", "impl", "custom_op", "register_fake", "register_autograd"}
 
-each_file = pytest.mark.parametrize("path", FILES, ids=lambda path: str(path.relative_to(PACKAGE)))
-
 
 def nodes(path):
     return list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
 
 
-@each_file
+@pytest.mark.parametrize("path", FILES, ids=lambda path: str(path.relative_to(PACKAGE)))
 def test_imports_are_relative_or_of_torch_or_the_standard_library(path):
     allowed = {"torch", *sys.stdlib_module_names}
     if path.parent.name == "triton":  # which is imported on first use
@@ -28,12 +26,6 @@ def test_imports_are_relative_or_of_torch_or_the_standard_library(path):
             assert {alias.name.partition(".")[0] for alias in node.names} <= allowed
         if isinstance(node, ast.ImportFrom) and node.level == 0:
             assert node.module.partition(".")[0] in allowed
-
-
-@pytest.mark.parametrize("path", sorted(PACKAGE.glob("[!_]*.py")), ids=lambda path: path.name)
-def test_a_public_module_takes_the_private_ones_from_the_package(path):
-    """Under an alias in sys.modules, any other relative import would load them again."""
-    assert not [n for n in nodes(path) if isinstance(n, ast.ImportFrom) and n.level and n.module]
 
 
 def test_registrations_name_their_op_through_the_prefix():

@@ -49,6 +49,7 @@ def test_an_alias_and_a_second_import(in_new_process):
                 importlib.import_module("causal_conv1d." + module.name)
         from causal_conv1d.engines import sglang, vllm
         assert vllm._functions is sglang._common._functions is kernel._functions
+        # A public module takes the private ones from the package, or the alias loads them again.
         assert not [name for name in sys.modules if name.startswith("causal_conv1d._")]
         from causal_conv1d.cpp_functions import causal_conv1d_fwd_function
         x = torch.ones(1, 1, 2)

@@ -44,23 +44,15 @@ def with_ids(kernel, x, seq_idx, conv):
     return kernel.causal_conv1d_fn(x, **conv, seq_idx=seq_idx, return_final_states=True)
 
 
-def with_offsets(kernel, x, cu_seqlens, conv):
-    return (kernel.causal_conv1d_fn(x, **conv, cu_seqlens=cu_seqlens, activation="relu"),)
-
-
 def varlen_with_states(kernel, x, cu_seqlens, conv):
-    results = kernel.causal_conv1d_fn(x, **conv, cu_seqlens=cu_seqlens, return_final_states=True)
+    options = {"cu_seqlens": cu_seqlens, "return_final_states": True, "activation": "relu"}
+    results = kernel.causal_conv1d_fn(x, **conv, **options)
     return *results, kernel.causal_conv1d_varlen_states(x[0].t(), cu_seqlens, 3)
-
-
-def update(kernel, x, states, conv):
-    pool = states.clone()
-    return kernel.causal_conv1d_update(x, pool, **conv, activation="silu"), pool
 
 
 def prompt_then_update(kernel, x, states, conv):
     _, states = with_states(kernel, x, states, conv)
-    return kernel.causal_conv1d_update(x, states, **conv), states
+    return kernel.causal_conv1d_update(x, states, **conv, activation="silu"), states
 
 
 def prefill(kernel, x, cu_seqlens, conv):
@@ -68,8 +60,8 @@ def prefill(kernel, x, cu_seqlens, conv):
     return kernel.causal_conv1d_prefill(x, pool, **conv, cu_seqlens=cu_seqlens), pool
 
 
-BATCHED = [with_states, in_a_buffer, with_ids, update, prompt_then_update, gated_then_split]
-VARLEN = [with_offsets, varlen_with_states, prefill]
+BATCHED = [with_states, in_a_buffer, with_ids, prompt_then_update, gated_then_split]
+VARLEN = [varlen_with_states, prefill]
 
 
 def inputs_for(call, batch_size, length):

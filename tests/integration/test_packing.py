@@ -67,20 +67,9 @@ def test_a_scan_that_takes_marks_gets_its_own(name, pair, device):
         assert torch.equal(got, logits)
 
 
-@pytest.mark.parametrize("start", [0, 2])
-@pytest.mark.parametrize("option", ["return_flash_attn_kwargs", "return_seq_idx", None])
-def test_the_collator(option, start, pair, ids, device):
-    options = {option: True} if option else {}
-    collate = transformers.DataCollatorWithFlattening(**options, position_ids_start=start)
-    batch = collate([{"input_ids": sample} for sample in ids[0].cpu().split(LENGTHS)])
-    batch = {k: v.to(device) if torch.is_tensor(v) else v for k, v in batch.items()}
-    models = pair("qwen3_5")
-    models.assert_apart(models.model(**batch).logits, ids)
-
-
-def test_positional_ids_that_rows_share(pair, positions, device):
+def test_positional_ids_that_rows_share_and_that_start_past_0(pair, positions, device):
     models, ids = pair("lfm2"), tokens(device, sum(LENGTHS), rows=3)
-    hidden = models.model.model.forward(ids, None, positions)[0]
+    hidden = models.model.model.forward(ids, None, positions + 2)[0]
     models.assert_apart(models.model.lm_head(hidden), ids, LENGTHS * 3)
 
 

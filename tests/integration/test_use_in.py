@@ -60,52 +60,39 @@ def test_a_saved_model_loads_as_a_stock_one(pair, device, calls, tmp_path):
 
 
 @gated_and_not
-def test_other_hub_kernels_stay_through_train_and_eval(name, kernel, device, calls):
-    norms = []
-
-    class Norm(torch.nn.Module):
-        def forward(self, hidden_states):
-            norms.append(None)
-            return type(self).forward(self, hidden_states)
-
-    model = tiny_model(name, device)
-    norm = getattr(model.model.layers[0], "ffn_norm" if name == "lfm2" else "input_layernorm")
-    mapping = {norm.kernel_layer_name: {device: Repository(Norm)}}
-    model.kernel_config = transformers.KernelConfig(mapping, inherit_mapping=False)
-    model.set_use_kernels(True)
-    kernel.use_in(model)
-    for switch in (model.eval, model.train, model.eval):
-        norms.clear()
-        switch()(tokens(device))
-        assert norms and calls.pop("forward") == 1
-
-
-@gated_and_not
-def test_it_comes_before_a_hub_convolution(name, kernel, device, calls, monkeypatch, tmp_path):
+def test_it_displaces_only_the_hubs_convolution(name, kernel, device, calls, monkeypatch, tmp_path):
     """`from_pretrained` kernelizes by default, and again at each `train()` and `eval()`."""
-    hub_calls = []
 
     class Convolution(torch.nn.Module):
         can_torch_compile = True
 
         def forward(self, hidden_states, weight, bias=None, activation=None, dilation=1, **kwargs):
-            hub_calls.append(None)
+            calls["hub"] += 1
             return hidden_states
 
-    mapping = {"causal_conv1d_fn": {device: Repository(Convolution)}}
-    monkeypatch.setattr("transformers.integrations.hub_kernels._KERNEL_MAPPING_CACHE", mapping)
+    class Norm(torch.nn.Module):
+        can_torch_compile = True
+
+        def forward(self, hidden_states):
+            calls["norm"] += 1
+            return type(self).forward(self, hidden_states)
+
     stock, ids = tiny_model(name, device), tokens(device)
+    norm = getattr(stock.model.layers[0], "ffn_norm" if name == "lfm2" else "input_layernorm")
+    layers = {"causal_conv1d_fn": Convolution, norm.kernel_layer_name: Norm}
+    mapping = {key: {device: Repository(layer)} for key, layer in layers.items()}
+    monkeypatch.setattr("transformers.integrations.hub_kernels._KERNEL_MAPPING_CACHE", mapping)
     stock.save_pretrained(tmp_path)
     with torch.device(device):
         model = type(stock).from_pretrained(tmp_path)
     model(ids)
-    assert len(hub_calls) == 1
+    assert calls.pop("hub") == 1 and calls.pop("norm")
 
     kernel.use_in(model)
     for run, mode in [(train, Mode.TRAINING), (generate, Mode.INFERENCE), (train, Mode.TRAINING)]:
         assert_match(run(model, ids), run(stock, ids))
         assert mode in model.kernels_mode and calls.pop("forward") == 1
-    assert len(hub_calls) == 1
+        assert calls.pop("norm") and "hub" not in calls
 
 
 def test_a_forward_that_was_wrapped_first_is_refused(kernel, device, calls):
@@ -194,12 +181,6 @@ def test_generation_from_a_padded_batch(name, options, pair, device):
     mask = torch.ones_like(ids := tokens(device))
     mask[1, :9] = 0
     pair(name).assert_same(generate, ids, attention_mask=mask, disable_compile=True, **options)
-
-
-def test_assisted_generation(pair, device, calls):
-    (stock, model), ids = pair("lfm2"), tokens(device, length=4, rows=1).repeat(1, 3)
-    assert_match(generate(model, ids, prompt_lookup_num_tokens=3), generate(stock, ids))
-    assert calls.keys() == {"forward"}
 
 
 @pytest.mark.parametrize("keyword", ["seq_idx", "cu_seq_lens_q"])

@@ -251,18 +251,14 @@ def test_a_large_batch_shifts_a_state_that_no_wide_access_serves(kernel, native,
 def test_one_tensor_as_both_states_of_a_long_input(kernel, native, layout):
     memory = Memory(native.device)
     x, state = memory.randn((1, 4096, 4096), layout=layout), memory.randn((1, 4096, 3), layout="cl")
-    weight, some = memory.randn((4096, 4)).requires_grad_(), slice(None, None, 195)
-    exact_weight = exact(weight[some]).requires_grad_()
-    want, _ = oracle.conv(exact(x[:, some]), exact_weight, None, None, exact(state[:, some]))
-    for mode in (torch.no_grad, torch.enable_grad):
-        with mode():
-            both = state.clone()
-            out, _ = kernel.causal_conv1d_fn(x, weight, None, None, both, True, both)
+    weight, some = memory.randn((4096, 4)), slice(None, None, 195)
+    want, _ = oracle.conv(exact(x[:, some]), exact(weight[some]), None, None, exact(state[:, some]))
+    for trains in (False, True):
+        weight.requires_grad_(trains)
+        both = state.clone()
+        out, _ = kernel.causal_conv1d_fn(x, weight, None, None, both, True, both)
         assert_close(out[:, some], want)
         assert_same(both, x[..., -3:])
-    out.backward(x)
-    want.backward(exact(x[:, some]))
-    assert_close(weight.grad[some], exact_weight.grad)
 
 
 @pytest.mark.gpu

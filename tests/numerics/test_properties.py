@@ -1,4 +1,4 @@
-"""Drawn calls. Right ones match the oracle; wrong ones fail clearly and keep to their memory."""
+"""Drawn calls. Right ones match the oracle, and those with wrong indices keep to their memory."""
 
 import dataclasses
 
@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
 
 from support import oracle
-from support.calls import NAMES, SLOTS, valid_call
+from support.calls import SLOTS, valid_call
 from support.cases import VarlenStates, for_oracle
 from support.fusions import MODELS, Residual, assert_replaces, replaced
 from support.memory import LAYOUTS, Memory, Strides
@@ -88,33 +88,6 @@ def test_any_valid_call_is_right(kernel, target, data, margin, is_fused):
         case = with_a_fusion(draw, case)
     note(case)
     case.check(kernel, target.device, margin)
-
-
-SPOILERS = {
-    "two more axes": lambda tensor: tensor[None, None],
-    "no axes": lambda tensor: tensor.flatten()[0],
-    "complex": lambda tensor: tensor.to(torch.complex64),
-    "int16": lambda tensor: tensor.to(torch.int16),
-    "a list": lambda tensor: tensor.tolist(),
-    "sparse": lambda tensor: tensor.cpu().to_sparse().to(tensor.device),
-}
-# These would put the blame for a wrong `x` on the others.
-MISMATCHES = {
-    "meta": lambda tensor: tensor.to("meta"),
-    "longer": lambda tensor: torch.cat([tensor, tensor], -2 if tensor.dim() > 2 else 0),
-}
-
-
-@quick
-@given(name=st.sampled_from(NAMES), training=st.booleans(), data=st.data())
-def test_any_wrong_argument_is_named_and_nothing_is_written(kernel, target, name, training, data):
-    call = valid_call(kernel, Memory(target.device, margin=64), name)
-    argument = data.draw(st.sampled_from(list(call.tensors)))
-    spoilers = SPOILERS if argument == "x" else SPOILERS | MISMATCHES
-    free = {"longer"} if argument == "cu_seqlens" else set()
-    wrong = spoilers[data.draw(st.sampled_from(sorted(set(spoilers) - free)))](call[argument])
-    call.get("bias", call["x"]).requires_grad_(training)
-    call.refuses(rf"\b{argument}\b", **{argument: wrong})
 
 
 def hostile_values(dtype, length):

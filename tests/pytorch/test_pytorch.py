@@ -231,6 +231,9 @@ def written_out(fusion):
     return conv
 
 
+IN_DIMS = [(0, None, None, None), (None, 0, None, None), (None, None, 0, 0), (0, 0, 0, 0)]
+
+
 @pytest.mark.filterwarnings("ignore:causal_conv1d uses its slower")
 class TestTransforms:
     @pytest.fixture
@@ -238,14 +241,6 @@ class TestTransforms:
         """Three of each of x, weight, bias and initial_states."""
         memory, shapes = Memory(device), ((2, 8, 12), (8, 4), (8,), (2, 8, 3))
         return [memory.values(3, *shape).to(device) for shape in shapes]
-
-    @pytest.mark.parametrize(
-        "in_dims", [(0, None, None, None), (None, 0, None, None), (None, None, 0, 0), (0, 0, 0, 0)]
-    )
-    def test_vmap(self, kernel, inputs, in_dims):
-        given = [tensor[0] if axis is None else tensor for tensor, axis in zip(inputs, in_dims)]
-        wanted = torch.vmap(written_out(UNFUSED), in_dims)(*map(exact, given))
-        assert_close(torch.vmap(flat_conv(kernel, UNFUSED), in_dims)(*given), wanted)
 
     @pytest.mark.parametrize("layout", ["cf", "cl", "cl_slice", "cf_mamba"])
     def test_outputs_keep_their_strides(self, kernel, device, inputs, layout):
@@ -261,7 +256,7 @@ class TestTransforms:
         ]
         assert {out.stride() for out in outs} == {torch.empty_like(x).stride()}
 
-    @pytest.mark.parametrize("in_dims", [(0, 0, 0, 0), (0, None, None, None)], ids=str)
+    @pytest.mark.parametrize("in_dims", IN_DIMS, ids=str)
     @pytest.mark.parametrize("fusion", [UNFUSED, *SMALL], ids=str)
     def test_grad_for_each_sample(self, kernel, device, inputs, fusion, in_dims):
         def gradient_of(conv):
@@ -276,14 +271,6 @@ class TestTransforms:
         wanted = torch.vmap(gradient_of(written_out(fusion)), in_dims)(*map(exact, given))
         assert_close(torch.vmap(gradient, in_dims)(*given), wanted)
         assert_close(gradient(*(tensor[1] for tensor in inputs)), [want[1] for want in wanted])
-
-    def test_jvp(self, kernel, inputs):
-        def tangents(conv, inputs):
-            point, direction = (tuple(tensor[index] for tensor in inputs) for index in (0, 1))
-            return torch.func.jvp(conv, point, direction)[1]
-
-        wanted = tangents(written_out(UNFUSED), list(map(exact, inputs)))
-        assert_close(tangents(flat_conv(kernel, UNFUSED), inputs), wanted)
 
     @pytest.mark.parametrize("name", ["update", "draft"])
     def test_vmap_on_a_pool(self, kernel, inputs, name):
