@@ -65,6 +65,20 @@ def device_time(call: Call, repeats: int) -> float:
     return start.elapsed_time(end) * 1000 / repeats
 
 
+def busy_time(call: Call, repeats: int) -> float:
+    """The GPU's time without its gaps, for a call that can't be a graph and waits for the host."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(repeats):
+            call()
+        torch.cuda.synchronize()
+    spans = [event.time_range for event in profile.events() if event.device_type.name == "CUDA"]
+    busy = reached = 0.0
+    for start, end in sorted((span.start, span.end) for span in spans):  # With PDL they overlap.
+        busy += max(end, reached) - max(start, reached)
+        reached = max(end, reached)
+    return busy / repeats
+
+
 def wait_for_gpu() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()

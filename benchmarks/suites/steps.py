@@ -27,7 +27,7 @@ from ..rows import Row, gain_columns, table
 from .engines import vllm_module
 
 RUNS = int(os.environ.get("RUNS", 3))  # Each starts its engines anew.
-TURNS = 4  # of each engine in a run, as a prefill's time drifts by 2% with the card's clock
+TURNS = 4  # of each engine in a run
 STEPS = {"decode 1": (1, 32), "decode 64": (64, 32), "prefill": (4, 2048)}  # prompts, and tokens
 NEW_TOKENS = 4
 # Each model's class in transformers, and where it differs from that class's defaults.
@@ -90,7 +90,7 @@ def engine(model: str, build: Path | None) -> Any:
 
 
 def time_steps(model: str, build: Path | None) -> dict[str, float]:
-    """A decode is its CUDA graph, which ends before the logits. A prefill is a whole request."""
+    """A decode is its CUDA graph, which ends before the logits. A prefill is all its kernels."""
     llm, times = engine(model, build), {}
     for step, (count, length) in STEPS.items():
         sampling = vllm_module("sampling_params").SamplingParams(
@@ -98,8 +98,10 @@ def time_steps(model: str, build: Path | None) -> dict[str, float]:
         )
         prompts = [{"prompt_token_ids": [3 + index] * length} for index in range(count)]
         generate = partial(llm.generate, prompts, sampling, use_tqdm=False)
-        call, repeats = (generate, 1) if step == "prefill" else (graph_of(generate).replay, 10)
-        times |= timing.medians({step: partial(timing.device_time, call, repeats)}, samples=3)
+        if step == "prefill":
+            times[step] = timing.busy_time(generate, 2)
+        else:
+            times[step] = timing.device_time(graph_of(generate).replay, 20)
     return times
 
 
