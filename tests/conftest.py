@@ -18,7 +18,8 @@ from kernels import get_kernel
 from support import triton_interpreter
 from support.calls import valid_call
 from support.cases import LARGE_PLANS
-from support.memory import Memory
+from support.fusions import SMALL, UNFUSED
+from support.memory import MAIN_LAYOUTS, Memory
 
 REPO_ID = "kernels-community/causal-conv1d"
 os.environ.setdefault("LOCAL_KERNELS", f"{REPO_ID}={Path(__file__).parents[1]}")
@@ -187,10 +188,9 @@ def check_released(as_installed):
 
     def check(pattern, script, *arguments):
         command = [sys.executable, released / script, *arguments]
-        output = subprocess.run(command, env=as_installed, capture_output=True, text=True)
-        assert output.returncode == 0, output.stderr
+        output = subprocess.check_output(command, env=as_installed, text=True)
         files = {f"{path.parent.name}/{path.name}" for path in released.glob(f"*/{pattern}")}
-        assert files and files <= set(output.stdout.split())
+        assert files and files <= set(output.split())
 
     return check
 
@@ -229,6 +229,16 @@ def gpu(request, kernel):
     """The device whose library has the GPU kernels: a card, or the CPU under an emulator."""
     for target in _select(request, kernel):
         yield target.device
+
+
+@pytest.fixture(params=MAIN_LAYOUTS)
+def layout(request):
+    return request.param
+
+
+@pytest.fixture(params=[UNFUSED, *SMALL], ids=str)
+def fusion(request):
+    return request.param
 
 
 @pytest.fixture

@@ -42,8 +42,7 @@ def run_each_level(out: Path, tests: list[str], variables: dict[str, str]) -> No
 
 def check_levels(out: Path) -> None:
     build_variant(host_toolchain(), out / "plain")
-    more = ["tests/numerics/test_streaming.py", "tests/serving/test_speculation.py"]
-    run_each_level(out / "plain", TESTS + more, {})
+    run_each_level(out / "plain", [*TESTS, "tests/numerics/test_streaming.py"], {})
 
 
 def check_sanitizers(out: Path) -> None:

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from support.calls import NAMES, POOL_NAMES
-from support.fusions import SMALL, UNFUSED
 from support.memory import freed
 
 pytestmark = [pytest.mark.kernels_ci, pytest.mark.no_launch]
@@ -130,7 +129,6 @@ class TestInEachMode:
         call.refuses(r"sizes of fuse .* 8 channels of x, got \(4, 3\)", fuse=kernel.Split((4, 3)))
         call.refuses("sizes of fuse .* 8 channels of x", fuse=kernel.Split((4, 2**70)))
 
-    @pytest.mark.parametrize("fusion", [UNFUSED, *SMALL], ids=str)
     def test_another_wrong_argument(self, valid, way, name, training, fusion):
         call = valid(name, fusion)
         x, bias = call["x"], call["bias"].requires_grad_(training)

@@ -1,4 +1,4 @@
-"""Runs the Python examples of each page, in order and in one namespace."""
+"""The manual: its Python examples, which run in order and in one namespace, and its speeds."""
 
 import re
 import textwrap
@@ -8,6 +8,8 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parents[2]
+# The hub's copy of this folder lies outside the repository, and has no pages.
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")] if (ROOT / "build.toml").exists() else []
 
 
 def examples(page):
@@ -24,12 +26,7 @@ def needs_a_gpu(example):
     return re.search(r"""["']cuda["':]|\.cuda\(""", example) and "is_available" not in example
 
 
-def pytest_generate_tests(metafunc):
-    """The hub's copy of this folder lies outside the repository, and has no pages."""
-    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")] if (ROOT / "build.toml").exists() else []
-    metafunc.parametrize("page", sorted(filter(examples, pages)), ids=lambda page: page.name)
-
-
+@pytest.mark.parametrize("page", sorted(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples(install, page, monkeypatch):
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
@@ -41,3 +38,12 @@ def test_examples(install, page, monkeypatch):
         exec(compile(example, page, "exec"), namespace)
     if possible != every:
         pytest.skip("ran all but the examples that need a GPU")
+
+
+def test_the_stated_speeds_are_those_of_the_stored_runs():
+    """If not, run `python -m benchmarks --pages`."""
+    pages = pytest.importorskip("benchmarks.pages", reason="the hub's copy has no benchmarks")
+    for page in pages.PAGES:
+        assert "<!-- benchmarks: " in (text := page.read_text(encoding="utf-8")), page
+        assert text == pages.current_text(text), page
+    assert pages.chart_digest().encode() in pages.CHART.read_bytes()

@@ -31,12 +31,9 @@ def inputs(device):
 @pytest.mark.parametrize("is_learned", [False, True])
 def test_it_may_be_the_initial_states(kernel, inputs, is_compiled, is_learned):
     x, weight, states, final = inputs
-    dweight = exact_dweight(x, weight, states)
-
-    def step(states):
-        return kernel.causal_conv1d_fn(x, weight, None, None, states, True, states, "silu")
-
-    out, returned = compiled_if(is_compiled, step)(states.requires_grad_(is_learned))
+    dweight = exact_dweight(x, weight, states.requires_grad_(is_learned))
+    conv = compiled_if(is_compiled, kernel.causal_conv1d_fn)
+    out, returned = conv(x, weight, None, None, states, True, states, "silu")
     assert_same(states, final, "final_states_out")
     assert_same(returned, final, "final_states")
     assert_close(torch.autograd.grad(out.sum(), weight)[0], dweight, "dweight")

@@ -17,60 +17,54 @@ GPU = torch.device("cuda", 0)
 @pytest.fixture
 def install(kernel, monkeypatch):
     """Makes the package look like a pip install, on a machine with one GPU."""
-    names = [kind.name for kind in kernel._core.kinds.KINDS.values()]
-    ops = {name: getattr(kernel._backends.pytorch, name) for name in names}
+    backends, names = kernel._backends, [kind.name for kind in kernel._core.kinds.KINDS.values()]
+    ops = {name: getattr(backends.pytorch, name) for name in names}
     triton = types.SimpleNamespace(check_device=lambda device: None, **ops)
 
     def set_up(libraries, architecture="9.0", has_triton=True, nvcc=()):
         monkeypatch.setattr(kernel._ops, "LIBRARIES", libraries, raising=False)
         monkeypatch.setattr(kernel._ops, "NVCC_RELEASE", nvcc, raising=False)
-        monkeypatch.setattr(
-            kernel._backends.libraries, "architecture_of", lambda device: architecture
-        )
+        monkeypatch.setattr(backends.libraries, "architecture_of", lambda device: architecture)
         monkeypatch.setattr(torch.version, "hip", "7.1" if "gfx" in architecture else None)
-        monkeypatch.setattr(kernel._backends.native, "_bare_op", lambda namespace, name: None)
+        monkeypatch.setattr(backends.native, "_bare_op", lambda namespace, name: None)
         monkeypatch.setitem(sys.modules, f"{kernel.__name__}._library_file", types.ModuleType("_"))
         monkeypatch.setitem(
-            sys.modules, f"{kernel.__name__}._backends.triton", triton if has_triton else None
+            sys.modules, f"{backends.__name__}.triton", triton if has_triton else None
         )
 
     monkeypatch.setattr(kernel._core.slow, "_given", set())
-    kernel._backends.BACKENDS.clear()
+    backends.BACKENDS.clear()
     yield set_up
-    kernel._backends.BACKENDS.clear()
+    backends.BACKENDS.clear()
 
 
 @pytest.mark.parametrize(
-    ("backend", "built", "present", "wanted"),
+    ("built", "served", "others"),
     [
-        ("cuda", ["8.0", "9.0"], "9.0", "cuda"),
-        ("cuda", ["8.0"], "8.9", "cuda"),
-        ("cuda", ["8.6"], "8.0", "triton"),
-        ("cuda", ["8.0", "8.6"], "8.7", "triton"),
-        ("cuda", ["7.0"], "7.2", "triton"),
-        ("cuda", ["10.0", "10.0f"], "10.1", "triton"),
-        ("cuda", ["8.7"], "8.9", "triton"),
-        ("cuda", ["8.7"], "8.7", "cuda"),
-        ("cuda", ["8.0+PTX"], "8.7", "cuda"),
-        ("cuda", ["10.1"], "11.0", "cuda"),
-        ("cuda", ["8.0"], "9.0", "triton"),
-        ("cuda", ["9.0+PTX"], "12.0", "cuda"),
-        ("cuda", ["12.0+PTX"], "9.0", "triton"),
-        ("cuda", ["9.0a"], "9.0", "cuda"),
-        ("cuda", ["10.0a+PTX"], "10.3", "triton"),
-        ("cuda", ["10.0f"], "10.3", "cuda"),
-        ("cuda", ["9.0+PTX"], "gfx942", "triton"),
-        ("rocm", ["gfx90a", "gfx942"], "gfx942", "rocm"),
-        ("rocm", ["gfx942:xnack-"], "gfx942", "rocm"),
-        ("rocm", ["gfx942"], "gfx1201", "triton"),
-        ("rocm", ["gfx942"], "9.0", "triton"),
+        ("7.0", [], ["7.2"]),
+        ("8.0", ["8.9"], ["9.0"]),
+        ("8.0 8.6", [], ["8.7"]),
+        ("8.0 9.0", ["9.0"], []),
+        ("8.0+PTX", ["8.7"], []),
+        ("8.6", [], ["8.0"]),
+        ("8.7", ["8.7"], ["8.9"]),
+        ("9.0a", ["9.0"], []),
+        ("9.0+PTX", ["12.0"], ["gfx942"]),
+        ("10.0 10.0f", [], ["10.1"]),
+        ("10.0a+PTX", [], ["10.3"]),
+        ("10.0f", ["10.3"], []),
+        ("10.1", ["11.0"], []),
+        ("12.0+PTX", [], ["9.0"]),
+        ("gfx90a gfx942", ["gfx942"], []),
+        ("gfx942:xnack-", ["gfx942"], []),
+        ("gfx942", [], ["gfx1201", "9.0"]),
     ],
 )
-def test_a_library_serves_only_the_gpus_that_it_runs_on(
-    kernel, install, backend, built, present, wanted
-):
-    install({backend: ("_library_file", built)}, present)
-    assert kernel.backend_for(GPU) == wanted
+def test_a_library_serves_only_the_gpus_that_it_runs_on(kernel, install, built, served, others):
+    backend = "rocm" if "gfx" in built else "cuda"
+    for present in served + others:
+        install({backend: ("_library_file", built.split())}, present)
+        assert kernel.backend_for(GPU) == (backend if present in served else "triton")
 
 
 @pytest.mark.parametrize(
@@ -176,12 +170,11 @@ def test_float64_on_a_gpu_warns(kernel, monkeypatch):
 
 
 def test_a_good_native_call_runs_no_python_check(kernel, native, monkeypatch):
-    monkeypatch.setattr(
-        kernel._core.checks, "check_tensor", lambda *_, **__: pytest.fail("checked")
-    )
+    monkeypatch.setattr(kernel._core.checks, "check_tensor", check := mock.Mock())
     x, state = torch.ones(2, 1, 1, 2, device=native.device)
     assert kernel.causal_conv1d_fn(x, x[0]).tolist() == [[[1, 2]]]
     assert kernel.causal_conv1d_update(x, state, x[0]).tolist() == [[[2, 2]]]
+    check.assert_not_called()
 
 
 def test_the_report_names_each_backend(kernel, capsys):

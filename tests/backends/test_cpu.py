@@ -75,7 +75,6 @@ def test_matches_the_oracle_on_several_threads(kernel, case):
     case.check(kernel, "cpu")
 
 
-@pytest.mark.parametrize("layout", ["cf", "cl"])
 @pytest.mark.parametrize("shape", [(3, 300, 1500), (1, 21, 9001), (40, 530, 7)], ids=str)
 def test_results_have_the_same_bits_for_any_thread_count(kernel, shape, layout):
     memory = Memory("cpu")
@@ -94,7 +93,6 @@ def test_results_have_the_same_bits_for_any_thread_count(kernel, shape, layout):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("layout", ["cf", "cl"])
 def test_a_long_input_needs_little_memory_beyond_the_results(kernel, layout):
     x = Memory("cpu").randn((1, 512, 16384), layout=layout).requires_grad_()
     weight = torch.ones(512, 4, requires_grad=True)

@@ -63,5 +63,4 @@ def test_a_fusion_in_python_alone_runs_on_every_backend(kernel, valid, name):
         out, _ = call(x=call["x"].requires_grad_(), fuse=fuse)
         return out, *torch.autograd.grad(out.sum(), call["x"])
 
-    for got, want in zip(run(Doubled()), run(None), strict=True):
-        assert_same(got, 2 * want)
+    assert_same(run(Doubled()), [2 * want for want in run(None)])

@@ -7,6 +7,7 @@ import importlib
 import re
 import subprocess
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -19,8 +20,6 @@ TARGETS = {
     "gfx942": ("hip", "gfx942", 64),
     "gfx1201": ("hip", "gfx1201", 32),
 }
-
-each_layout = pytest.mark.parametrize("layout", ["cf", "cl"])
 
 
 @pytest.fixture
@@ -85,7 +84,6 @@ def widest_load(compiled):
     return max(int(count or 1) * int(bits) // 8 for count, bits in loads)
 
 
-@each_layout
 @pytest.mark.parametrize("compiled", TARGETS, indirect=True)
 def test_training_loads_vectors_and_spills_nothing(kernel, compiled, layout, tmp_path):
     train(kernel, layout)
@@ -104,7 +102,6 @@ def test_every_option_compiles(kernel, compiled):
     assert names == ["forward_kernel", "backward_kernel", "update_kernel"]
 
 
-@each_layout
 def test_a_new_length_or_batch_compiles_nothing(kernel, compiled, layout):
     for rows, length in [(2, 64), (1, 1), (3, 2), (16, 65), (1, 72), (2, 2047), (1, 4096)]:
         train(kernel, layout, length, rows, with_options=layout == "cl")
@@ -141,27 +138,22 @@ def test_a_declined_call_warns_once_with_reason_and_cure(
     assert not compiled
 
 
-def no_compiler():
-    raise RuntimeError("found no cc")
-
-
 @pytest.mark.parametrize(
-    ("version", "start", "backend", "words"),
+    ("version", "fault", "backend", "words"),
     [
-        ("3.5.1", lambda: None, "pytorch", "Triton 3.5.1 is too old .install 3.6 or later"),
-        ("3.6.0", no_compiler, "pytorch", "does not start: found no cc .it needs a C compiler"),
-        ("3.6.0", lambda: None, "triton", "because no library.$"),
-        ("3.10.0+git", lambda: None, "triton", "because no library.$"),
+        ("3.5.1", None, "pytorch", "Triton 3.5.1 is too old .install 3.6 or later"),
+        ("3.6.0", "no cc", "pytorch", "does not start: no cc .it needs a C compiler"),
+        ("3.6.0", None, "triton", "because no library.$"),
+        ("3.10.0+git", None, "triton", "because no library.$"),
     ],
     ids=["old", "broken", "oldest", "newer"],
 )
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_only_an_unfit_triton_is_passed_over_with_reason_and_cure(
-    kernel, monkeypatch, version, start, backend, words
+    kernel, monkeypatch, version, fault, backend, words
 ):
-    def no_library(device):
-        raise kernel._backends.Unavailable("no library")
-
+    no_library = mock.Mock(side_effect=kernel._backends.Unavailable("no library"))
+    start = mock.Mock(side_effect=fault and RuntimeError(fault))
     driver = types.SimpleNamespace(get_current_target=start)
     monkeypatch.setattr(triton, "__version__", version)
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)

@@ -54,6 +54,5 @@ sys.modules["loaded"].causal_conv1d_fn(x, x[0])
 sys.modules["loaded"].causal_conv1d_update(x, state, x[0])
 assert "loaded._backends" in sys.modules and "loaded._backends.triton" not in sys.modules
 """
-    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert output.returncode == 0, output.stderr
-    assert set(output.stdout.split()) - sys.stdlib_module_names <= {"loaded", "torch"}
+    imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert set(imported) - sys.stdlib_module_names <= {"loaded", "torch"}

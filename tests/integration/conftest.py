@@ -84,3 +84,26 @@ def calls(kernel, device, monkeypatch):
         count("plain_forward", lambda *_: "forward")
         count("plain_update", lambda *_: "update")
     return counts
+
+
+@pytest.fixture(params=[True, False], ids=["dynamo", "TorchScript"])
+def export(request, tmp_path):
+    """A function that returns a model's kinds of ONNX nodes, and a function that runs them."""
+    import onnx
+    from onnxruntime import InferenceSession
+
+    def export(model, inputs, axes):
+        path, dynamo = tmp_path / "model.onnx", request.param
+        options = {"dynamic_shapes" if dynamo else "dynamic_axes": axes, "input_names": list(axes)}
+        torch.onnx.export(model.eval(), inputs, path, dynamo=dynamo, **options)
+        nodes = onnx.load(path).graph.node
+        assert {node.domain for node in nodes} == {""}
+        session = InferenceSession(path, providers=["CPUExecutionProvider"])
+
+        def run(*inputs):
+            feed = {name: x.cpu().numpy() for name, x in zip(axes, inputs)}
+            return [torch.tensor(out, device=inputs[0].device) for out in session.run(None, feed)]
+
+        return [node.op_type for node in nodes], run
+
+    return export

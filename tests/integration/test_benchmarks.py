@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from kernels._internals import cli
 
 from benchmarks import __main__ as command
 from benchmarks import harness, timing
@@ -135,3 +136,15 @@ def test_a_run_replaces_its_suites_and_lists_its_faults(bench, monkeypatch, tmp_
         {"name": "level", "which": "forward", "times": {OURS: 101, "peer": 200}}
     ]
     assert [row["name"] for row in replaced["rows"]] == ["differs", "slow"]
+
+
+def test_the_hubs_command_verifies_every_workload(kernel, tmp_path, monkeypatch):
+    (tmp_path / "build").symlink_to(Path(kernel.__file__).parents[1])
+    (tmp_path / "benchmarks").symlink_to(Path(__file__).parents[2] / "benchmarks")
+    options = ["--iterations", "2", "--warmup", "0", "--output", tmp_path / "results.json"]
+    monkeypatch.setattr("sys.argv", ["kernels", "benchmark", *map(str, [tmp_path, *options])])
+    cli.main()
+    results = json.loads((tmp_path / "results.json").read_text())["results"]
+    verified = {result["workload"] for result in results if result["verified"]}
+    names = ("base", "large", "xlarge", "prefill", "decode", "gated", "residual", "split")
+    assert verified == {f"CausalConv1d.{name}" for name in names}

@@ -14,8 +14,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from support import calls
 from support.memory import Memory
 from support.oracle import assert_close
 
@@ -40,14 +41,10 @@ class Traffic(CommDebugMode):
 def problem(width=4, layout="cl", rows=ROWS):
     """The same on every rank."""
     memory = Memory("cpu")
-    shapes = {"x": (rows, CHANNELS, LENGTH), "weight": (CHANNELS, width), "bias": (CHANNELS,)}
-    leaves = {
-        name: memory.randn(shape, torch.float32, layout).requires_grad_()
-        for name, shape in shapes.items()
-    }
+    tensors = calls.leaves(memory, shape := (rows, CHANNELS, LENGTH), torch.float32, layout, width)
     # An id may come back inside one window, and -1 is padding.
     ids = torch.randint(-1, 3, (rows, LENGTH), generator=memory.generator)
-    return leaves, ids, memory.values(*shapes["x"])
+    return dict(zip(("x", "weight", "bias"), tensors)), ids, memory.values(*shape)
 
 
 def results_and_gradients(conv, leaves, **options):
@@ -57,8 +54,7 @@ def results_and_gradients(conv, leaves, **options):
 
 
 def assert_all_close(results, wanted):
-    for got, want in zip(results, wanted, strict=True):
-        assert_close(got.full_tensor() if isinstance(got, DTensor) else got, want)
+    assert_close(tree_map_only(DTensor, DTensor.full_tensor, results), wanted)
 
 
 def cuts_between_ranks(mesh, placements):

@@ -21,11 +21,8 @@ BATCH, LENGTH, INNER, STATE = 2, 21, 8, 4
 @pytest.fixture
 def library(install, monkeypatch):
     """The module of the fused path, imported without the library's models."""
-    try:
-        version = importlib.metadata.version("mamba_ssm")
-    except importlib.metadata.PackageNotFoundError:
-        version = None
-    if version != "2.2.4":
+    installed = next(importlib.metadata.distributions(name="mamba_ssm"), None)
+    if not installed or installed.version != "2.2.4":
         pytest.skip("needs mamba_ssm 2.2.4")
     install()
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "torch-ext/pip")

@@ -5,8 +5,8 @@ import torch
 
 from support.oracle import assert_close
 
-onnx = pytest.importorskip("onnx")
-onnxruntime = pytest.importorskip("onnxruntime")
+pytest.importorskip("onnx")
+pytest.importorskip("onnxruntime")
 pytest.importorskip("onnxscript")
 
 CHANNELS, WIDTH, DILATION, HISTORY = 4, 3, 2, 4
@@ -72,24 +72,6 @@ def inputs_for(call, batch_size, length):
     return x, torch.randint(-1, 2, x.shape[:2]) if call is with_ids else states
 
 
-@pytest.fixture(params=[True, False], ids=["dynamo", "TorchScript"])
-def export(request, tmp_path):
-    """A function that returns a model's kinds of nodes, and a function that runs them."""
-
-    def export(model, inputs, axes):
-        path, dynamo = tmp_path / "model.onnx", request.param
-        options = {"dynamic_shapes" if dynamo else "dynamic_axes": axes, "input_names": list(axes)}
-        torch.onnx.export(model.eval(), inputs, path, dynamo=dynamo, **options)
-        nodes = onnx.load(path).graph.node
-        assert {node.domain for node in nodes} == {""}
-        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        return [node.op_type for node in nodes], lambda *inputs: map(
-            torch.from_numpy, session.run(None, {name: x.numpy() for name, x in zip(axes, inputs)})
-        )
-
-    return export
-
-
 @pytest.mark.parametrize("call", BATCHED + VARLEN)
 def test_export(kernel, export, call):
     batch, length = {} if call in VARLEN else {0: "batch"}, {1: "length"}
@@ -99,8 +81,7 @@ def test_export(kernel, export, call):
         assert kinds.count("Conv") == 1 and "Add" not in kinds
     for sizes in [(2, 9), (1, 1), (3, 2), (2, 40)]:
         inputs = inputs_for(call, *sizes)
-        for got, want in zip(run(*inputs), model(*inputs), strict=True):
-            assert_close(got, want)
+        assert_close(run(*inputs), model(*inputs))
 
 
 @pytest.mark.parametrize("fuse", [None, "Gated"])

@@ -255,16 +255,8 @@ def test_an_exported_model_keeps_samples_apart(pair, device):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("dynamo", [True, False])
 @torch.no_grad()
-def test_onnx_refuses_samples_that_it_cannot_keep_apart(dynamo, pair, device, tmp_path):
-    from onnxruntime import InferenceSession
-
-    def run(*inputs):
-        session = InferenceSession(tmp_path / "model.onnx")
-        feed = {each.name: x.cpu().numpy() for each, x in zip(session.get_inputs(), inputs)}
-        return torch.tensor(session.run(None, feed)[0], device=device)
-
+def test_onnx_refuses_samples_that_it_cannot_keep_apart(export, pair, device):
     class Logits(torch.nn.Module):
         def forward(self, ids, mask, positions):
             return self.model(ids, mask, positions).logits
@@ -272,8 +264,8 @@ def test_onnx_refuses_samples_that_it_cannot_keep_apart(dynamo, pair, device, tm
     (stock, model), ids, wrapper = pair("lfm2"), tokens(device, 5), Logits()
     mask = torch.tensor([[1, 1, 0, 1, 1], [0, 0, 1, 1, 1]], device=device)
     inputs, wrapper.model = (ids, mask, (mask.cumsum(1) - 1) * mask), model
-    torch.onnx.export(wrapper.eval(), inputs, tmp_path / "model.onnx", dynamo=dynamo, verbose=False)
-    assert_match(run(*inputs)[mask == 1], stock(*inputs).logits[mask == 1])
+    _, run = export(wrapper, inputs, {"ids": {}, "mask": {}, "positions": {}})
+    assert_match(run(*inputs)[0][mask == 1], stock(*inputs).logits[mask == 1])
     positions = marks_for([3, 2, 5], device, rows=2)["position_ids"]
     with pytest.raises(Exception, match="out of data bounds"):
         run(ids, torch.ones_like(mask), positions)

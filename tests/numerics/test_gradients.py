@@ -1,7 +1,6 @@
 """Second derivatives, repeatability, and what autograd may do with the results."""
 
 from functools import partial
-from itertools import product
 
 import pytest
 import torch
@@ -10,9 +9,7 @@ from support import oracle
 from support.calls import POOL_NAMES, flat_conv, leaves
 from support.fusions import MODELS, SMALL, UNFUSED
 from support.oracle import assert_close, assert_same, exact
-from support.table import MAIN_LAYOUTS
 
-each_fusion = pytest.mark.parametrize("fusion", [UNFUSED, *SMALL], ids=str)
 each_model = pytest.mark.parametrize(
     ("fusion", "channels", "width"), [(UNFUSED, 8, 4), *MODELS], ids=str
 )
@@ -20,28 +17,23 @@ pytestmark = pytest.mark.filterwarnings("ignore:causal_conv1d uses its slower")
 
 
 @pytest.mark.parametrize(
-    ("way", "fusion", "activation", "dilation", "cut_by", "indices"),
+    ("way", "fusion", "activation", "dilation", "cuts"),
     [
-        ("eager", UNFUSED, None, 1, "seq_idx", None),
-        ("eager", UNFUSED, "silu", 2, "seq_idx", [[0, 0, 1, -1, 1, 1]]),
-        ("eager", UNFUSED, "relu", 1, "seq_idx", [[0, 0, 0, 1, 1, 1]]),
-        ("eager", UNFUSED, "silu", 1, "cu_seqlens", [0, 1, 1, 5]),
-        *(
-            (way, fusion, fusion.activation, 1, "seq_idx", None)
-            for way, fusion in product(("eager", "served"), SMALL)
-        ),
+        ("eager", UNFUSED, None, 1, {}),
+        ("eager", UNFUSED, "silu", 2, {"seq_idx": [[0, 0, 1, -1, 1, 1]]}),
+        ("eager", UNFUSED, "relu", 1, {"seq_idx": [[0, 0, 0, 1, 1, 1]]}),
+        ("eager", UNFUSED, "silu", 1, {"cu_seqlens": [0, 1, 1, 5]}),
+        *((way, each, each.activation, 1, {}) for way in ("eager", "served") for each in SMALL),
     ],
     ids=str,
     indirect=["way"],
 )
 @pytest.mark.no_launch
-def test_gradcheck_and_gradgradcheck(
-    kernel, target, memory, way, fusion, activation, dilation, cut_by, indices
-):
+def test_gradcheck_to_second_order(kernel, target, memory, way, fusion, activation, dilation, cuts):
     channels = 2 if fusion == UNFUSED else 8
-    sequences = len(indices) - 1 if cut_by == "cu_seqlens" else 1
+    sequences = len(cuts["cu_seqlens"]) - 1 if "cu_seqlens" in cuts else 1
     inputs = leaves(memory, (1, channels, 6), torch.float64, "cl", 3, dilation, sequences, fusion)
-    cuts = {cut_by: indices and memory.place(indices, torch.int64)}
+    cuts = {name: memory.place(indices, torch.int64) for name, indices in cuts.items()}
     conv = flat_conv(kernel, fusion, activation=activation, dilation=dilation, **cuts)
     # A whole Jacobian takes thousands of launches.
     fast_mode = target != ("cpu", "native") or channels > 2
@@ -51,12 +43,11 @@ def test_gradcheck_and_gradgradcheck(
 
 
 def test_double_backward(kernel, memory):
-    def penalty_gradients(conv, x, weight, bias, states):
-        out, final = conv(x, weight, bias, None, states, activation="silu")
-        first = torch.autograd.grad(
-            out.square().sum() + final.square().sum(), (x, weight, bias, states), create_graph=True
-        )
-        return torch.autograd.grad(sum(g.square().sum() for g in first), (x, weight, bias, states))
+    def penalty_gradients(conv, *inputs):
+        out, final = conv(*inputs[:3], initial_states=inputs[3], activation="silu")
+        loss = out.square().sum() + final.square().sum()
+        first = torch.autograd.grad(loss, inputs, create_graph=True)
+        return torch.autograd.grad(sum(g.square().sum() for g in first), inputs)
 
     conv = partial(kernel.causal_conv1d_fn, return_final_states=True)
     inputs = leaves(memory, (2, 8, 20), torch.float32)
@@ -65,7 +56,6 @@ def test_double_backward(kernel, memory):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 @pytest.mark.parametrize(
     ("width", "dilation", "ragged"),
     [(4, 1, False), (4, 1, True), (7, 1, False), (7, 2, False), (12, 1, False)],
@@ -107,7 +97,6 @@ def test_a_call_saves_only_its_inputs(kernel, memory, way, fusion, channels, wid
     assert [each.data_ptr() for each in saved] == [each.data_ptr() for each in inputs]
 
 
-@each_fusion
 def test_a_nan_in_an_unused_output_reaches_no_gradient(kernel, memory, way, fusion):
     x, weight, *others = leaves(memory, (1, 8, 6), torch.bfloat16, fusion=fusion)
     x.detach()[..., 0] = torch.nan
@@ -130,7 +119,6 @@ def test_one_input_and_one_result(kernel, memory, result, only):
 
 
 @pytest.mark.parametrize("name", POOL_NAMES)
-@each_fusion
 def test_a_pool_stays_out_of_the_graph_and_its_version_advances(valid, way, fusion, name):
     def run(learned, pad_slot_id):
         call = valid(name, fusion)

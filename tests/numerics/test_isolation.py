@@ -10,12 +10,10 @@ from support.cases import assert_does, beside_the_oracle, on_the_oracle
 from support.fusions import MODELS, on_fused_kernels
 from support.memory import Memory
 from support.oracle import assert_close, assert_same
-from support.table import MAIN_LAYOUTS
 
 CHANNELS, LENGTH = 16, 144
 OFFSETS = [0, 1, 17, 19, 48, 64, LENGTH]
 
-each_layout = pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 each_filter = pytest.mark.parametrize(
     ("width", "dilation"), [(1, 1), (2, 1), (3, 1), (4, 1), (5, 1), (7, 1), (4, 3), (7, 2), (11, 2)]
 )
@@ -32,7 +30,6 @@ def spoiled(memory, shape, layout, channels, times):
 
 @pytest.mark.parametrize("activation", [None, "silu", "relu"])
 @pytest.mark.parametrize("cut_by", ["rows", "seq_idx", "cu_seqlens"])
-@each_layout
 @each_filter
 def test_forward_and_backward(kernel, memory, layout, width, dilation, cut_by, activation):
     rows, sequences = (1, len(OFFSETS) - 1) if cut_by == "cu_seqlens" else (2, 2)
@@ -61,7 +58,6 @@ def test_forward_and_backward(kernel, memory, layout, width, dilation, cut_by, a
 
 
 @pytest.mark.parametrize("width", [9, 13, 19, 31, 40, 130])
-@each_layout
 def test_a_wide_filter(kernel, native, layout, width):
     """It is padded up to a window or a matrix. The last input reaches only one tap's gradient."""
     memory, shape = Memory(native.device), (1, 8, 1000)
@@ -73,7 +69,6 @@ def test_a_wide_filter(kernel, native, layout, width):
 
 @pytest.mark.parametrize(("tokens", "token_layout"), [(1, "cl"), (6, "cl"), (6, "cf")])
 @pytest.mark.parametrize("ring", [False, True])
-@each_layout
 @each_filter
 def test_update(kernel, memory, layout, width, dilation, ring, tokens, token_layout):
     columns = (width - 1) * dilation + 1
@@ -89,7 +84,6 @@ def test_update(kernel, memory, layout, width, dilation, ring, tokens, token_lay
 
 
 @pytest.mark.parametrize("name", ["weight", "bias"])
-@each_layout
 @each_filter
 def test_a_filter_spoils_its_own_channel_only(kernel, memory, layout, width, dilation, name):
     shape = 2, CHANNELS, LENGTH

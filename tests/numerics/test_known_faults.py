@@ -8,7 +8,7 @@ from support import oracle
 from support.cases import Conv, Update
 from support.memory import Strides
 from support.oracle import assert_close, assert_same, exact
-from support.table import MAIN_LAYOUTS, TILES
+from support.table import TILES
 
 PITCH_514 = Strides(64 * 514, 1, 514, 128)
 CASES = [
@@ -64,14 +64,12 @@ def test_the_final_state_follows_the_last_real_token(kernel, target, ids, state)
         assert gradient.tolist() == [[[value in state for value in inputs.flatten().tolist()]]]
 
 
-@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 @pytest.mark.parametrize("tile", TILES)
 def test_every_length_near_a_tile_edge(kernel, native, tile, layout):
     for length in range(max(tile - 8, 1), tile + 9):
         Conv((1, 4, length), f"{layout}_slice").check(kernel, native.device)
 
 
-@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 def test_products_are_not_rounded_early(kernel, memory, layout):
     x = memory.place([[[1 + 2**-7, 1 + 2**-6]] * 8], torch.bfloat16, layout)
     weight = memory.place([[1 + 2**-7, -1]] * 8, torch.bfloat16)
@@ -79,7 +77,6 @@ def test_products_are_not_rounded_early(kernel, memory, layout):
     assert (kernel.causal_conv1d_update(x[..., 1], x[..., :1].clone(), weight) == 2**-14).all()
 
 
-@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 def test_silu_is_accurate_and_finite_over_its_range(kernel, memory, layout):
     for limit in (0.01, 1, 20, 200, 1e30):
         values = torch.linspace(-limit, limit, 512).view(1, 8, 64)

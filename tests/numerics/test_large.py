@@ -10,9 +10,9 @@ from filelock import FileLock
 from support import oracle
 from support.cases import Conv, Prefill, Update, assert_does, beside_the_oracle, on_the_oracle
 from support.fusions import REAL_MODELS, Split, are_fused, replaced
-from support.memory import Memory
+from support.memory import MAIN_LAYOUTS, Memory
 from support.oracle import assert_close, assert_same, exact
-from support.table import CARRIED, MAIN_LAYOUTS, like_its_model
+from support.table import CARRIED, like_its_model
 
 MANY = 70_000
 
@@ -125,7 +125,6 @@ def test_a_slot_past_32_bits(kernel, memory, alone, function):
 
 @pytest.mark.gpu
 @pytest.mark.large
-@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 def test_an_output_past_32_bits(kernel, alone, layout):
     if kernel.backend_for("cuda") == "pytorch":
         pytest.skip("the PyTorch path would need several copies of x")
@@ -167,7 +166,6 @@ IDS, OFFSETS = {"ids": "packed"}, {"lengths": (1, 699, 0, 3, 1345, 13_946)}
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 @pytest.mark.parametrize(
     ("dtype", "width", "dilation", "alignment", "cuts"),
     [
@@ -240,14 +238,12 @@ def test_fusions_at_model_sizes(kernel, gpu, case):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 def test_a_large_batch_shifts_a_state_that_no_wide_access_serves(kernel, native, layout):
     case = Update((17, 4097, 5), layout, spare_columns=4, state_layout="cf")
     case.check(kernel, native.device)
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 def test_one_tensor_as_both_states_of_a_long_input(kernel, native, layout):
     memory = Memory(native.device)
     x, state = memory.randn((1, 4096, 4096), layout=layout), memory.randn((1, 4096, 3), layout="cl")
@@ -273,13 +269,11 @@ def test_a_long_sum_of_positive_terms(kernel, width):
     assert_close(weight.grad[:4], exact_weight.grad)
 
 
-@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 @pytest.mark.parametrize("shape", [(1, 65_536, 4), (MANY, 2, 2)], ids=["channels", "rows"])
 def test_many_channels_or_rows(kernel, target, not_interpreted, shape, layout):
     Conv(shape, layout, **CARRIED).check(kernel, target.device)
 
 
-@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 @pytest.mark.parametrize("tokens", [2, 13])
 def test_many_sequences(kernel, memory, not_interpreted, layout, tokens):
     x, states = memory.randn((1, 2, tokens * MANY), layout=layout), memory.randn((MANY, 2, 3))

@@ -7,6 +7,7 @@ from support import oracle
 from support.memory import Memory, poisoned_allocations
 
 DIGITS = torch.tensor([[100.0, 10.0, 1.0]])  # so that an output spells its window
+FOUR_DIGITS = torch.tensor([[1000.0, 100.0, 10.0, 1.0]])
 
 
 def row(*values):
@@ -21,26 +22,11 @@ def test_sequence_ids():
 
 
 @pytest.mark.parametrize(
-    ("count", "want_out", "want_state"),
-    [
-        (None, (345, 456), (3, 4, 5, 6)),
-        (7, (235, 356), (6, 2, 3, 5)),
-        (-3, (415, 156), (1, 5, 6, 4)),
-    ],
-)
-def test_shifting_and_ring_states(count, want_out, want_state):
-    counts = None if count is None else torch.tensor([count])
-    out, state = oracle.update(row(5, 6), row(1, 2, 3, 4), DIGITS, cache_seqlens=counts)
-    assert torch.equal(out, row(*want_out))
-    assert torch.equal(state, row(*want_state))
-
-
-FOUR_DIGITS = torch.tensor([[1000.0, 100.0, 10.0, 1.0]])
-
-
-@pytest.mark.parametrize(
     ("counts", "before", "tokens", "want_out", "after"),
     [
+        ({"cache_seqlens": None}, (1, 2, 3, 4), (5, 6), (345, 456), (3, 4, 5, 6)),
+        ({"cache_seqlens": [7]}, (1, 2, 3, 4), (5, 6), (235, 356), (6, 2, 3, 5)),
+        ({"cache_seqlens": [-3]}, (1, 2, 3, 4), (5, 6), (415, 156), (1, 5, 6, 4)),
         ({"num_rejected": 0}, (9, 9, 1, 2, 3), (4, 5, 6), (1234, 2345, 3456), (2, 3, 4, 5, 6)),
         ({"num_rejected": 1}, (2, 3, 4, 5, 6), (7, 8), (3457, 4578), (3, 4, 5, 7, 8)),
         ({"num_rejected": 2}, (3, 4, 5, 7, 8), (9,), (3459,), (3, 3, 4, 5, 9)),
@@ -49,8 +35,10 @@ FOUR_DIGITS = torch.tensor([[1000.0, 100.0, 10.0, 1.0]])
         ({"num_accepted": [1]}, (4, 5, 7, 8, 6), (9,), (4579,), (5, 7, 9, 8, 6)),
     ],
 )
-def test_drafts_with_counts(counts, before, tokens, want_out, after):
-    out, pool = oracle.draft(row(*tokens), row(*before), FOUR_DIGITS, **counts)
+def test_updates_and_drafts(counts, before, tokens, want_out, after):
+    is_update = "cache_seqlens" in counts
+    function, weight = (oracle.update, DIGITS) if is_update else (oracle.draft, FOUR_DIGITS)
+    out, pool = function(row(*tokens), row(*before), weight, **counts)
     assert torch.equal(out, row(*want_out))
     assert torch.equal(pool, row(*after))
 

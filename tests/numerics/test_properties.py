@@ -12,9 +12,9 @@ from support import oracle
 from support.calls import SLOTS, valid_call
 from support.cases import VarlenStates, for_oracle
 from support.fusions import MODELS, Residual, assert_replaces, replaced
-from support.memory import LAYOUTS, Memory, Strides
+from support.memory import LAYOUTS, MAIN_LAYOUTS, Memory, Strides
 from support.oracle import assert_close, assert_same
-from support.table import ACTIVATIONS, DTYPES, FUSIONS, IDS, INDEX_DTYPES, MAIN_LAYOUTS, Draw
+from support.table import ACTIVATIONS, DTYPES, FUSIONS, IDS, INDEX_DTYPES, Draw
 
 # `--hypothesis-profile thorough` explores further.
 quick = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))

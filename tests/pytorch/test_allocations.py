@@ -59,7 +59,6 @@ def test_a_call_with_out_allocates_nothing(kernel, native, case):
     assert bytes_allocated(native.device, lambda: function(**arguments)) == out.nbytes
 
 
-@pytest.mark.parametrize("layout", ["cf", "cl"])
 def test_the_pytorch_backend_accumulates_in_place(kernel, device, layout):
     """It needs `x` and the sums in float32, and the output, however many taps there are."""
     memory = Memory(device)

@@ -14,7 +14,7 @@ from support import oracle
 from support.calls import POOL_NAMES, flat_conv
 from support.cases import Conv, Prefill, Update, VarlenStates, beside_the_oracle
 from support.draft_cases import Draft, LinkedDraft
-from support.fusions import MODELS, SMALL, UNFUSED, replaced
+from support.fusions import MODELS, replaced
 from support.graphs import compiled
 from support.memory import Memory, twin
 from support.oracle import assert_close, assert_same, exact
@@ -51,7 +51,7 @@ WRITING_CASES = [
 ]
 
 
-def each(cases):
+def each(*cases):
     return pytest.mark.parametrize("case", cases, ids=str)
 
 
@@ -87,15 +87,13 @@ class FirstCalls(TorchDispatchMode):
 
 
 @each(
-    [
-        *(dataclasses.replace(case, dtype=torch.float32) for case in CONVS[:3]),
-        *CONVS[3:],
-        *POOL_CASES,
-        *WRITING_CASES,
-        Prefill((1, 16, 12), lengths=(5, 6), **RESIDUAL),
-        Draft((1, 8, 6), lengths=(3, 2), spare_columns=2, accepted=(1, 3)),
-        LinkedDraft((2, 8, 3), tree="star", windows="cl"),
-    ]
+    *(dataclasses.replace(case, dtype=torch.float32) for case in CONVS[:3]),
+    *CONVS[3:],
+    *POOL_CASES,
+    *WRITING_CASES,
+    Prefill((1, 16, 12), lengths=(5, 6), **RESIDUAL),
+    Draft((1, 8, 6), lengths=(3, 2), spare_columns=2, accepted=(1, 3)),
+    LinkedDraft((2, 8, 3), tree="star", windows="cl"),
 )
 def test_opcheck(kernel, device, case):
     with FirstCalls() as mode:
@@ -107,14 +105,12 @@ def test_opcheck(kernel, device, case):
 
 
 @each(
-    [
-        *CONVS,
-        *POOL_CASES,
-        *WRITING_CASES,
-        Conv((2, 8, 20), final="aliased"),
-        Conv((2, 16, 20), final="aliased", **GATED),
-        Conv((2, 384, 20), "cf", **SPLIT),
-    ]
+    *CONVS,
+    *POOL_CASES,
+    *WRITING_CASES,
+    Conv((2, 8, 20), final="aliased"),
+    Conv((2, 16, 20), final="aliased", **GATED),
+    Conv((2, 384, 20), "cf", **SPLIT),
 )
 def test_compile(kernel, device, case):
     check_wrapped(kernel, device, case, functools.partial(compiled, dynamic=True))
@@ -141,7 +137,7 @@ def test_inductor_trains_and_keeps_an_update_whose_output_is_unused(kernel, devi
     assert_same(pool, x[..., -3:])
 
 
-@each([WRITING_CASES[-1], CONVS[-1]])
+@each(WRITING_CASES[-1], CONVS[-1])
 def test_inductor_writes_overlapping_windows_and_fused_parts(kernel, device, case):
     check_wrapped(kernel, device, case, functools.partial(torch.compile, fullgraph=True))
 
@@ -156,7 +152,7 @@ def test_a_compiled_update_refuses_a_gradient_only_in_the_backward(kernel, devic
         out.sum().backward()
 
 
-@each([*CONVS, *POOL_CASES, dataclasses.replace(CONVS[3], layout="cf")])
+@each(*CONVS, *POOL_CASES, dataclasses.replace(CONVS[3], layout="cf"))
 @pytest.mark.parametrize("strict", [False, True], ids=["loose", "strict"])
 def test_export(kernel, device, case, strict):
     def exported(function):
@@ -178,7 +174,7 @@ def test_export(kernel, device, case, strict):
     check_wrapped(kernel, device, case, exported)
 
 
-@each(CONVS)
+@each(*CONVS)
 @pytest.mark.parametrize("saves_the_op", [None, False, True], ids=["whole", "recomputed", "saved"])
 def test_checkpointing(kernel, device, case, saves_the_op):
     seen = []
@@ -198,12 +194,12 @@ def test_checkpointing(kernel, device, case, saves_the_op):
 
 
 @pytest.mark.filterwarnings("ignore:causal_conv1d uses its slower")
-@each([*CONVS, *POOL_CASES, Conv((2, 384, 9), final="given", unused=1, **SPLIT)])
+@each(*CONVS, *POOL_CASES, Conv((2, 384, 9), final="given", unused=1, **SPLIT))
 def test_each_way_to_a_backend(kernel, target, way, case):
     case.check(kernel, target.device)
 
 
-@each([*POOL_CASES, *WRITING_CASES])
+@each(*POOL_CASES, *WRITING_CASES)
 def test_inference_mode(kernel, target, case):
     with torch.inference_mode():
         case.check(kernel, target.device)
@@ -257,7 +253,6 @@ class TestTransforms:
         assert {out.stride() for out in outs} == {torch.empty_like(x).stride()}
 
     @pytest.mark.parametrize("in_dims", IN_DIMS, ids=str)
-    @pytest.mark.parametrize("fusion", [UNFUSED, *SMALL], ids=str)
     def test_grad_for_each_sample(self, kernel, device, inputs, fusion, in_dims):
         def gradient_of(conv):
             def loss(*arguments):

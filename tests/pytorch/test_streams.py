@@ -11,9 +11,8 @@ from support.cases import Conv, Prefill, Update, VarlenStates, assert_does, on_t
 from support.draft_cases import Draft
 from support.fusions import MODELS, UNFUSED
 from support.graphs import capture
-from support.memory import Memory
+from support.memory import MAIN_LAYOUTS, Memory
 from support.oracle import assert_close, assert_same
-from support.table import MAIN_LAYOUTS
 
 
 def every_function(kernel, memory, layout, fusion=UNFUSED, channels=16, width=4):
@@ -87,7 +86,6 @@ def test_a_graph_replays_with_new_indices_and_padding(kernel, memory, case, chan
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 def test_work_goes_to_the_current_stream(kernel, layout):
     step, (x, *_), _ = every_function(kernel, Memory("cuda"), layout)
     late = x.clone()
@@ -121,7 +119,6 @@ def test_tensors_on_a_device_that_is_not_the_current_one(kernel, case):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
 def test_each_kernel_waits_for_the_one_before(kernel, native, layout):
     """A GPU may start a launch early, and only the kernel's own wait keeps it off stale input."""
     memory = Memory(native.device)

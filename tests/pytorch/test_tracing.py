@@ -8,7 +8,6 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from support.calls import NAMES, POOL_NAMES, leaves, valid_call
-from support.fusions import SMALL, UNFUSED
 from support.graphs import compiled
 from support.memory import Memory
 from support.oracle import assert_as_close, assert_close
@@ -162,7 +161,6 @@ def test_flops_are_those_of_conv1d(kernel, device, dilation, frozen):
     assert flops(lambda: ours().sum().backward()) == flops(lambda: theirs().sum().backward())
 
 
-@pytest.mark.parametrize("fusion", [UNFUSED, *SMALL], ids=str)
 @pytest.mark.parametrize("name", ["fn", *POOL_NAMES])
 def test_flops_are_those_of_the_convolution(kernel, device, name, fusion):
     call = valid_call(kernel, Memory(device), name, fusion)

@@ -1,38 +1,13 @@
 """`causal_conv1d.engines`, with no engine installed. engines/ compares it with the real ones."""
 
 import functools
-import inspect
 
 import pytest
 import torch
 
 from support import engine_calls
-from support.engine_calls import PREFILL, SGLANG_STEPS, STEPS, UPDATE, VLLM_STEPS, Call, check
+from support.engine_calls import SGLANG_STEPS, STEPS, VLLM_STEPS, Call, check
 from support.memory import bytes_allocated
-
-SIGNATURES = {
-    ("vllm", PREFILL): "x, weight, bias, conv_states, query_start_loc, cache_indices=None, "
-    "has_initial_state=None, activation='silu', pad_slot_id=-1, null_block_id=0, metadata=None, "
-    "validate_data=False",
-    ("vllm", UPDATE): "x, conv_state, weight, bias=None, activation=None, conv_state_indices=None, "
-    "num_accepted_tokens=None, query_start_loc=None, max_query_len=-1, null_block_id=0, "
-    "validate_data=False, out=None, enable_pdl=False",
-    ("sglang", PREFILL): "x, weight, bias, conv_states, query_start_loc, seq_lens_cpu, "
-    "cache_indices=None, has_initial_state=None, activation='silu', pad_slot_id=-1, "
-    "validate_data=False, block_table=None, output_split_size=0, **kwargs",
-    ("sglang", UPDATE): "x, conv_state, weight, bias=None, activation=None, cache_seqlens=None, "
-    "conv_state_indices=None, num_accept_tokens=None, intermediate_conv_window=None, "
-    "intermediate_state_indices=None, retrieve_next_token=None, retrieve_next_sibling=None, "
-    "retrieve_parent_token=None, pad_slot_id=-1, metadata=None, validate_data=False",
-}
-
-
-@pytest.mark.parametrize(("adapter", "name"), SIGNATURES)
-def test_signature(kernel, adapter, name):
-    function = getattr(getattr(kernel.engines, adapter), name)
-    parameters = inspect.signature(function).parameters.values()
-    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
-    assert str(bare) == f"({SIGNATURES[adapter, name]})"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

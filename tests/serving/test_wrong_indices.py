@@ -11,8 +11,8 @@ from support.calls import Call
 from support.cases import Prefill, assert_does, for_oracle, on_the_oracle
 from support.draft_cases import Draft, LinkedDraft
 from support.fusions import MODELS
-from support.memory import Memory
-from support.table import FLOAT_FILTER, MAIN_LAYOUTS, like_its_model
+from support.memory import MAIN_LAYOUTS, Memory
+from support.table import FLOAT_FILTER, like_its_model
 
 SEQUENCES = {"shape": (1, 8, 10), "lengths": (3, 4, 0, 2), "slots": (2, 0, 1, 3), "pool": 4}
 COUNTS = {"spare_columns": 3, "rejected": (3, 0, 0, 1)}

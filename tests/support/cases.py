@@ -10,7 +10,7 @@ from functools import partial
 from itertools import accumulate
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from support import oracle
 from support.fusions import UNFUSED, Fusion, Split, assert_replaces, replaced
@@ -107,9 +107,6 @@ class Case:
             arguments["bias"] = self._floats(memory, [channels], self.bias_dtype, self.side_layout)
         return arguments
 
-    def _fuse(self, kernel):
-        return {"fuse": self.fusion.of(kernel)} if self.is_fused else {}
-
     def _compare(self, outs, wanted, x):
         """`x` is None if the outputs were given."""
         if self.is_fused:
@@ -123,12 +120,10 @@ class Case:
 def for_oracle(arguments):
     """Keyword arguments with every tensor on the CPU, and floats in float64."""
 
-    def convert(value):
-        if not isinstance(value, torch.Tensor):
-            return value
-        return exact(value) if value.is_floating_point() else value.cpu()
+    def convert(tensor):
+        return exact(tensor) if tensor.is_floating_point() else tensor.cpu()
 
-    converted = {name: convert(value) for name, value in arguments.items()}
+    converted = tree_map_only(torch.Tensor, convert, dict(arguments))
     if arguments.get("windows") is not None:  # A plain copy of sliding ones wouldn't overlap.
         converted["windows"] = twin(arguments["windows"], exact)
     return converted
@@ -234,7 +229,7 @@ class Conv(Case):
 
         if self.final == "aliased":
             arguments["initial_states"] = given.copy_(arguments["initial_states"])
-        result = conv(**arguments, final_states_out=given, **self._fuse(kernel))
+        result = conv(**arguments, final_states_out=given, fuse=self.fusion.of(kernel))
         result, *states = result if self.final else [result]
         outs = self.fusion.outputs(result)
         self._compare(outs, wanted[: len(outs)], x)
@@ -338,27 +333,22 @@ class PoolCase(Case):
             "pad_slot_id": self.pad_slot_id,
         }
 
-    def _given_outs(self, memory, x, shapes):
-        if self.out in (None, "x"):
-            return [x] if self.out else []
-        return [memory.randn(shape, self.dtype, self.out) for shape in shapes]
-
     def _check(self, kernel, memory):
         arguments = self.arguments(memory)
         wanted, want_written = self._wanted(kernel, arguments)
-        given = self._given_outs(memory, arguments["x"], [want.shape for want in wanted])
+        given = [arguments["x"]] if self.out == "x" else []
+        if self.out not in (None, "x"):
+            given = [memory.randn(want.shape, self.dtype, self.out) for want in wanted]
         before = [out.to("cpu", copy=True) for out in given]
         out = None if not given else tuple(given) if isinstance(self.fusion, Split) else given[0]
-        outs = self.function(kernel)(**arguments, out=out, **self._fuse(kernel))
+        outs = self.function(kernel)(**arguments, out=out, fuse=self.fusion.of(kernel))
         outs = self.fusion.outputs(outs)
         if given:
             assert all(out is each for out, each in zip(outs, given, strict=True))
             padding, outs = self._padding(), [out.cpu() for out in outs]
             for out, old in zip(outs, before):
                 assert_same(out.where(padding, 0), old.where(padding, 0), "the padding of out")
-            outs, wanted = (
-                [each.cpu().where(~padding, 0) for each in tensors] for tensors in (outs, wanted)
-            )
+            outs, wanted = tree_map(lambda each: each.cpu().where(~padding, 0), (outs, wanted))
         self._compare(outs, wanted, None if given else arguments["x"])
         for name, want in want_written.items():
             assert_same(arguments[name], want, name)

@@ -10,39 +10,29 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 
-def _pitched(order, pitch=lambda size: size, offset=0):
-    """`order` lists the axes from the outermost; `pitch` pads the innermost."""
+def _pitched(order, excess=None, offset=0):
+    """`order` has the outermost axis first. `excess` pads the innermost past a multiple of 8."""
 
     def layout(shape):
         outer, middle, inner = order
-        strides = [1, 1, 1]
-        strides[middle] = pitch(max(shape[inner], 1))
+        strides, size = [1, 1, 1], max(shape[inner], 1)
+        strides[middle] = size if excess is None else (size + 7) // 8 * 8 + 8 + excess
         strides[outer] = strides[middle] * max(shape[middle], 1)
         return strides, offset
 
     return layout
 
 
-def _aligned(size):
-    return (size + 7) // 8 * 8 + 8
-
-
-# Each maps a (row, channel, time) shape to strides and a storage offset. "cf" is channel-first and
-# "cl" channel-last; "by2" and "by4" are aligned to that many elements and no more.
+# A slice's excess and offset. "by2" and "by4" are aligned to that many elements and no more.
+_SLICES = {"slice": (0, 8), "by4": (4, 4), "by2": (2, 2), "odd": (1, 0), "offset": (0, 1)}
+MAIN_LAYOUTS = ["cf", "cl"]  # channel-first and channel-last
+# Each maps a (row, channel, time) shape to strides and a storage offset.
 LAYOUTS = {
     "cf": _pitched((0, 1, 2)),
-    "cf_slice": _pitched((0, 1, 2), _aligned, 8),
-    "cf_by4": _pitched((0, 1, 2), lambda size: _aligned(size) + 4, 4),
-    "cf_by2": _pitched((0, 1, 2), lambda size: _aligned(size) + 2, 2),
-    "cf_odd": _pitched((0, 1, 2), lambda size: _aligned(size) + 1),
-    "cf_offset": _pitched((0, 1, 2), _aligned, 1),
+    **{f"cf_{name}": _pitched((0, 1, 2), *place) for name, place in _SLICES.items()},
     "cf_mamba": _pitched((1, 0, 2)),
     "cl": _pitched((0, 2, 1)),
-    "cl_slice": _pitched((0, 2, 1), _aligned, 8),
-    "cl_by4": _pitched((0, 2, 1), lambda size: _aligned(size) + 4, 4),
-    "cl_by2": _pitched((0, 2, 1), lambda size: _aligned(size) + 2, 2),
-    "cl_odd": _pitched((0, 2, 1), lambda size: _aligned(size) + 1),
-    "cl_offset": _pitched((0, 2, 1), _aligned, 1),
+    **{f"cl_{name}": _pitched((0, 2, 1), *place) for name, place in _SLICES.items()},
     "cl_time_major": _pitched((2, 0, 1)),
     "cl_odd_rows": lambda shape: ((shape[1] * shape[2] + 1, 1, shape[1]), 0),
     "cf_odd_rows": lambda shape: ((shape[1] * shape[2] + 1, shape[2], 1), 0),
@@ -78,7 +68,7 @@ def _sliding(name):
 
 
 # For a draft's (row, step, channel, column) windows. Sliding ones overlap, as SGLang's chains do.
-WINDOW_LAYOUTS = {name: _stacked(name, name not in ("cf", "cl")) for name in LAYOUTS}
+WINDOW_LAYOUTS = {name: _stacked(name, name not in MAIN_LAYOUTS) for name in LAYOUTS}
 SLIDING_LAYOUTS = {f"sliding_{name}": _sliding(name) for name in ("cf", "cl", "cf_odd", "cl_odd")}
 
 

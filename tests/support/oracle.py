@@ -118,31 +118,18 @@ def update(
 
 
 def prefill(
-    x,
-    conv_state,
-    weight,
-    bias=None,
-    activation=None,
-    cu_seqlens=None,
-    conv_state_indices=None,
-    has_initial_state=None,
-    dilation=1,
-    pad_slot_id=None,
+    x, conv_state, cu_seqlens, conv_state_indices, has_initial_state=None, pad_slot_id=None, **conv
 ):
-    """The output and the new pool."""
+    """The output and the new pool. Each sequence is an update of its slot, with `conv`."""
     out, pool = torch.zeros_like(x), conv_state.clone()
     slots = _slots(len(cu_seqlens) - 1, conv_state_indices, pad_slot_id)
     for index, (begin, end) in enumerate(pairwise(cu_seqlens.tolist())):
-        slot = slots[index]
-        if slot >= len(pool):
-            out[..., begin:end] = torch.nan
-        if begin == end or not 0 <= slot < len(pool):
+        if begin == end or slots[index] < 0:
             continue
+        state = pool[slots[index] :][:1]  # It is empty past the pool, which gives NaN.
         if has_initial_state is not None and not has_initial_state[index]:
-            pool[slot] = 0
-        out[..., begin:end], pool[slot] = update(
-            x[..., begin:end], pool[slot, None], weight, bias, activation, dilation=dilation
-        )
+            state.zero_()
+        out[..., begin:end], state[:] = update(x[..., begin:end], state, **conv)
     return out, pool
 
 

@@ -13,7 +13,7 @@ import torch
 from support.cases import Conv, Prefill, Update, VarlenStates
 from support.draft_cases import TREES, Draft, LinkedDraft
 from support.fusions import MODELS, QKV, Gated, Residual, Split
-from support.memory import LAYOUTS, OVERLAPPING_LAYOUTS, SLIDING_LAYOUTS, Strides
+from support.memory import LAYOUTS, MAIN_LAYOUTS, OVERLAPPING_LAYOUTS, SLIDING_LAYOUTS, Strides
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 INDEX_DTYPES = [torch.int32, torch.int64]
@@ -21,7 +21,6 @@ OTHER_ACTIVATIONS = ["relu"]  # On a GPU, only the general kernels have these.
 ACTIVATIONS = [None, "identity", "silu", "swish", *OTHER_ACTIVATIONS]
 IDS = ["packed", "padded", "scattered", "rare"]
 TILES = [2**power for power in range(2, 12)]
-MAIN_LAYOUTS = ["cf", "cl"]
 ALL_LAYOUTS = [*LAYOUTS, *OVERLAPPING_LAYOUTS]
 RAGGED = [  # lengths, and the columns of padding after them
     ((4, 0, 4), 0),
