@@ -9,6 +9,8 @@ import torch
 from kernels import use_kernel_mapping
 from model_inputs import LENGTHS, marks_for, tokens
 
+PACKAGES = "causal_conv1d", "mamba_ssm", "fla"
+
 
 @pytest.fixture(autouse=True)
 def _exact_and_offline(monkeypatch):
@@ -21,9 +23,10 @@ def _exact_and_offline(monkeypatch):
     torch.compiler.reset()
 
 
-@pytest.fixture
-def nothing_else_installed(monkeypatch):
-    packages = ("causal_conv1d", "mamba_ssm", "fla")
+@pytest.fixture(autouse=True)
+def _nothing_else_installed(request, monkeypatch):
+    """Only a file that is named after one of the `PACKAGES` can import it."""
+    packages = [name for name in PACKAGES if not request.path.stem.endswith(name)]
     for name in [*packages, *sys.modules]:
         if name.partition(".")[0] in packages:
             monkeypatch.setitem(sys.modules, name, None)

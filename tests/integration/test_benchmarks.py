@@ -67,7 +67,7 @@ def test_the_peers_of_the_bare_convolution_agree(bench):
     assert found == {key: set(peers) for key in ["forward", "backward", "update"]}
 
 
-def test_models_run_with_and_without_the_kernel(bench, nothing_else_installed, monkeypatch):
+def test_models_run_with_and_without_the_kernel(bench, monkeypatch):
     """A contender fails if PyTorch's convolution runs, or for the stock one if it doesn't."""
     tiny = {name: model._replace(width=64) for name, model in models.MODELS.items()}
     for name, audio in {"w2v-BERT": (8, 160), "VibeVoice": (1, 3200)}.items():

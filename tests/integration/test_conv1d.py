@@ -14,8 +14,6 @@ from tiny_models import DIRECT, GROUPED, config_of, tiny_model
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
-pytestmark = pytest.mark.usefixtures("nothing_else_installed")
-
 # Their grouped filters are centred, strided or not depthwise. VibeVoice ASR's are the tokenizer's.
 OTHERS = """cohere_asr_v2 convbert data2vec deberta_v2 fastspeech2_conformer granite_speech5 hubert
     higgs_audio_v2_tokenizer lasr mimi omniasr parakeet pocket_tts_audio_tokenizer pp_ocrv6_tiny_rec

@@ -7,8 +7,6 @@ from model_runs import assert_match, generate, one_at_a_time, train, turns, with
 from tiny_models import EVERY_MODEL, MULTIMODAL
 from torch.nn.functional import pad
 
-pytestmark = pytest.mark.usefixtures("nothing_else_installed")
-
 LANGUAGE_MODELS = [name for name in EVERY_MODEL if name != "liquid_codec"]
 
 

@@ -13,8 +13,6 @@ from tiny_models import IMAGE_TOKEN, new_model, with_layers
 from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import pad
 
-pytestmark = pytest.mark.usefixtures("nothing_else_installed")
-
 
 def with_a_scan_that_takes_marks(model, device):
     """As fla's and mamba_ssm's do. Returns the shape of each call's batch, filled as they run."""

@@ -13,8 +13,6 @@ import trl
 from model_inputs import tokens
 from tiny_models import tiny_model
 
-pytestmark = pytest.mark.usefixtures("nothing_else_installed")
-
 PAGE = Path(__file__).parents[2] / "docs/integration.md"
 SAMPLES = [sample.tolist() for sample in tokens("cpu", 19, rows=1)[0].split([5, 3, 2, 9])]
 DATASET = datasets.Dataset.from_dict({"input_ids": SAMPLES})

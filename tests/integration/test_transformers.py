@@ -12,8 +12,6 @@ from model_inputs import NEW_TOKENS, marks_for, tokens
 from model_runs import Pair, assert_match, generate, one_at_a_time, train
 from tiny_models import Repository, tiny_model
 
-pytestmark = pytest.mark.usefixtures("nothing_else_installed")
-
 PROGRAM = """
 import sys
 import kernels, torch, transformers

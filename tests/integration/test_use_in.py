@@ -18,8 +18,6 @@ from model_inputs import LENGTHS, NEW_TOKENS, tokens
 from model_runs import assert_match, generate, one_at_a_time, train, turns, with_gradients
 from tiny_models import Repository, new_model, tiny_model, with_layers
 
-pytestmark = pytest.mark.usefixtures("nothing_else_installed")
-
 gated_and_not = pytest.mark.parametrize("name", ["lfm2", "qwen3_5"])
 
 
