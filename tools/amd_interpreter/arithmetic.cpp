@@ -23,24 +23,17 @@ Step bind(Instruction& instruction, Op op, Result (Op::*)(Sources...) const) {
   }
 
   return [op, sources, target = operands[0], flag_target = operands[1]](Wave& wave) {
-    with_indices<Sources...>([&]<size_t... kIndex> {
-      [&](const Lanes<Sources>&... inputs) {
-        if constexpr (kIsFlagged<Result>) {
-          Lanes<decltype(Result::value)> values;
-          Lanes<bool> flags;
-          for (int lane = 0; lane < kMostLanes; ++lane) {
-            const Result result = op(inputs[lane]...);
-            values[lane] = result.value, flags[lane] = result.flag;
-          }
-          wave.write(target, values);
-          wave.write(flag_target, flags);
-        } else {
-          Lanes<Result> values;
-          for (int lane = 0; lane < kMostLanes; ++lane) values[lane] = op(inputs[lane]...);
-          wave.write(target, values);
-        }
-      }(wave.read<Sources>(sources[kIndex])...);
-    });
+    const auto compute = [&](const Lanes<Sources>&... inputs) {
+      return lanes_of([&](int lane) { return op(inputs[lane]...); });
+    };
+    const auto run = [&](auto&... each) { return compute(wave.read<Sources>(each)...); };
+    const Lanes<Result> results = std::apply(run, sources);
+    if constexpr (kIsFlagged<Result>) {
+      wave.write(target, lanes_of([&](int lane) { return results[lane].value; }));
+      wave.write(flag_target, lanes_of([&](int lane) { return results[lane].flag; }));
+    } else {
+      wave.write(target, results);
+    }
   };
 }
 
@@ -58,15 +51,6 @@ u32 permute(u32 high, u32 low, u32 selectors) {
   return result;
 }
 
-u32 look_up_bits(u32 a, u32 b, u32 c, int truth_table) {
-  u32 result = 0;
-  for (int row = 0; row < 8; ++row) {
-    if (truth_table >> row & 1)
-      result |= (row & 4 ? a : ~a) & (row & 2 ? b : ~b) & (row & 1 ? c : ~c);
-  }
-  return result;
-}
-
 u64 product_u24(u32 a, u32 b) { return (a & low_bits(24)) * (b & low_bits(24)); }
 i64 product_i24(u32 a, u32 b) { return sign_extended(a, 24) * sign_extended(b, 24); }
 
@@ -79,8 +63,13 @@ void add(std::string_view names, Op op) {
 }
 
 Step decode_truth_table(Instruction& instruction) {
-  const int table = instruction.take_number("bitop3");
-  const auto op = [table](u32 a, u32 b, u32 c) { return look_up_bits(a, b, c, table); };
+  const auto op = [table = instruction.take_number("bitop3")](u32 a, u32 b, u32 c) {
+    u32 result = 0;
+    for (int row = 0; row < 8; ++row) {
+      if (table >> row & 1) result |= (row & 4 ? a : ~a) & (row & 2 ? b : ~b) & (row & 1 ? c : ~c);
+    }
+    return result;
+  };
   return bind(instruction, op, &decltype(op)::operator());
 }
 
@@ -113,8 +102,7 @@ void add_comparison(const std::string& name, Holds holds) {
 }
 
 void add_all() {
-  add("mov_b32 accvgpr_read_b32 accvgpr_write_b32 accvgpr_mov_b32", [](u32 a) { return a; });
-  add("mov_b64", [](u64 a) { return a; });
+  add_common([](auto names, auto op) { add(names, op); });
   add("mov_b16", [](u16 a) { return a; });
   add("cndmask_b32", [](u32 a, u32 b, bool second) { return second ? b : a; });
   add("cndmask_b16", [](u16 a, u16 b, bool second) { return second ? b : a; });
@@ -129,7 +117,6 @@ void add_all() {
   add("bfi_b32", [](u32 mask, u32 a, u32 b) { return (mask & a) | (~mask & b); });
   decoders.add("bitop3_b32", decode_truth_table);
   add("perm_b32", [](u32 high, u32 low, u32 selectors) { return permute(high, low, selectors); });
-  add("bfrev_b32", [](u32 a) { return __builtin_bitreverse32(a); });
   add("bcnt_u32_b32", [](u32 a, u32 b) { return std::popcount(a) + b; });
 
   add("lshlrev_b16", [](u16 by, u16 a) -> u16 { return a << by % 16; });
@@ -146,7 +133,6 @@ void add_all() {
   add("alignbit_b32", [](u32 a, u32 b, u32 by) -> u32 { return (u64{a} << 32 | b) >> by % 32; });
   add("bfe_u32", [](u32 a, u32 at, u32 width) { return bit_field(a, at % 32, width % 32); });
   add("bfe_i32", [](i32 a, u32 at, u32 width) { return bit_field(a, at % 32, width % 32); });
-  add("bfm_b32", [](u32 width, u32 at) -> u32 { return low_bits(width % 32) << at % 32; });
 
   add("add_u32 add_nc_u32", [](u32 a, u32 b) { return a + b; });
   add("sub_u32 sub_nc_u32", [](u32 a, u32 b) { return a - b; });
@@ -154,18 +140,14 @@ void add_all() {
   add("sub_u32_clamp sub_nc_u32_clamp", [](u32 a, u32 b) { return a - std::min(b, a); });
   add("add3_u32", [](u32 a, u32 b, u32 c) { return a + b + c; });
   add("xad_u32", [](u32 a, u32 b, u32 c) { return (a ^ b) + c; });
-  add("add_co_u32", [](u32 a, u32 b) { return add_with_carry(a, b, false); });
-  add("sub_co_u32", [](u32 a, u32 b) { return subtract_with_borrow(a, b, false); });
-  add("subrev_co_u32", [](u32 a, u32 b) { return subtract_with_borrow(b, a, false); });
-  add("addc_co_u32 add_co_ci_u32", [](u32 a, u32 b, bool c) { return add_with_carry(a, b, c); });
-  add("subb_co_u32 sub_co_ci_u32",
-      [](u32 a, u32 b, bool c) { return subtract_with_borrow(a, b, c); });
+  add("add_co_u32", [](u32 a, u32 b) { return carrying(u64{a} + b); });
+  add("sub_co_u32", [](u32 a, u32 b) { return carrying(u64{a} - b); });
+  add("subrev_co_u32", [](u32 a, u32 b) { return carrying(u64{b} - a); });
+  add("addc_co_u32 add_co_ci_u32", [](u32 a, u32 b, bool c) { return carrying(u64{a} + b + c); });
+  add("subb_co_u32 sub_co_ci_u32", [](u32 a, u32 b, bool c) { return carrying(u64{a} - b - c); });
   add("subbrev_co_u32 subrev_co_ci_u32",
-      [](u32 a, u32 b, bool c) { return subtract_with_borrow(b, a, c); });
+      [](u32 a, u32 b, bool c) { return carrying(u64{b} - a - c); });
 
-  add("mul_lo_u32", [](u32 a, u32 b) { return a * b; });
-  add("mul_hi_u32", [](u32 a, u32 b) -> u32 { return u64{a} * b >> 32; });
-  add("mul_hi_i32", [](i32 a, i32 b) -> u32 { return i64{a} * b >> 32; });
   add("mul_u32_u24", [](u32 a, u32 b) -> u32 { return product_u24(a, b); });
   add("mul_i32_i24", [](u32 a, u32 b) -> u32 { return product_i24(a, b); });
   add("mad_u32_u24", [](u32 a, u32 b, u32 c) -> u32 { return product_u24(a, b) + c; });
@@ -183,21 +165,14 @@ void add_all() {
   add_extremes_of<i32>("i32");
   add_extremes_of<u32>("u32");
 
-  add("add_f32", [](f32 a, f32 b) { return a + b; });
-  add("sub_f32", [](f32 a, f32 b) { return a - b; });
   add("subrev_f32", [](f32 a, f32 b) { return b - a; });
-  add("mul_f32", [](f32 a, f32 b) { return a * b; });
-  add("fma_f32 fmamk_f32 fmaak_f32", [](f32 a, f32 b, f32 c) { return std::fma(a, b, c); });
   add("mad_f32 madmk_f32",
       [](f32 a, f32 b, f32 c) { return flushed(flushed(flushed(a) * flushed(b)) + flushed(c)); });
-  add("trunc_f32", [](f32 a) { return std::trunc(a); });
   // The hardware's are within an ulp of these. The "s_" forms write a scalar register.
   add("exp_f32 s_exp_f32", [](f32 a) { return flushed(std::exp2(a)); });
   add("rcp_f32 rcp_iflag_f32 s_rcp_f32", [](f32 a) { return flushed(1 / flushed(a)); });
   add("rsq_f32 s_rsq_f32", [](f32 a) { return 1 / std::sqrt(flushed(a)); });
 
-  add("cvt_f32_u32", [](u32 a) -> f32 { return a; });
-  add("cvt_u32_f32", [](f32 a) { return to_unsigned(a); });
   add("cvt_f32_f16", [](f16 a) -> f32 { return a; });
   add("cvt_f16_f32", [](f32 a) -> f16 { return a; });
   add("cvt_pk_bf16_f32", [](f32 a, f32 b) { return pack(to_bfloat16(a), to_bfloat16(b)); });

@@ -1,39 +1,34 @@
 // Instructions in which a lane reads another lane's register, or depends on its own number.
 #include <cstdio>
-#include <utility>
 
 #include "decode.h"
 
 namespace amd {
 namespace {
 
-// A register as seen from lane `source_of(lane)`. A lane that is off, or -1, reads as 0.
-template <typename SourceOf>
-Lanes<u32> gather(const Wave& wave, int index, SourceOf source_of) {
-  const u64 exec = wave.exec();
-  Lanes<u32> values = {};
-  for (int lane = 0; lane < card.wave_size; ++lane) {
-    const int source = source_of(lane);
-    if (source >= 0 && exec >> source & 1) values[lane] = wave.vectors[index][source];
-  }
-  return values;
+// Each lane reads `data` from the lane `source_of(wave, lane)`. One that is off, or -1, gives 0.
+Step shuffle(const Operand& target, const Operand& data, auto source_of) {
+  return [=](Wave& wave) {
+    const u64 exec = wave.exec();
+    wave.write(target, lanes_of([&](int lane) {
+                 const int source = source_of(wave, lane);
+                 return source >= 0 && exec >> source & 1 ? wave.vectors[data.index][source] : 0;
+               }));
+  };
 }
 
 // The lane that each lane reads under a DPP modifier, or -1. A row is 16 lanes.
-Lanes<int> dpp_sources(Instruction& instruction) {
+auto dpp_source_of(Instruction& instruction) {
   const int left = instruction.take_number("row_shl");
   const int shared = instruction.take_number("row_share", -1);
   const bool wave_left = instruction.take_number("wave_shl");
   const bool mirror = instruction.take_number("row_mirror");
-  Lanes<int> sources;
-  sources.fill(-1);
-  for (int lane = 0; lane < kMostLanes; ++lane) {
-    if (left && lane % 16 + left < 16) sources[lane] = lane + left;
-    if (wave_left && lane + 1 < kMostLanes) sources[lane] = lane + 1;
-    if (shared >= 0) sources[lane] = lane / 16 * 16 + shared;
-    if (mirror) sources[lane] = lane ^ 15;
-  }
-  return sources;
+  return [=](const Wave&, int lane) {
+    if (mirror) return lane ^ 15;
+    if (shared >= 0) return lane / 16 * 16 + shared;
+    if (wave_left && lane + 1 < kMostLanes) return lane + 1;
+    return left && lane % 16 + left < 16 ? lane + left : -1;
+  };
 }
 
 // Any arithmetic, with its first source taken from other lanes. Only the form in which every lane
@@ -43,23 +38,22 @@ Step decode_dpp(Instruction& instruction) {
       !instruction.take_number("bound_ctrl")) {
     throw Unknown{};
   }
-  const Lanes<int> sources = dpp_sources(instruction);
-  const int moved = std::exchange(instruction.operands.at(1).index, Wave::kSpareRegister);
-  return [sources, moved, arithmetic = decode_arithmetic(instruction)](Wave& wave) {
-    wave.vectors[Wave::kSpareRegister] =
-        gather(wave, moved, [&](int lane) { return sources[lane]; });
+  const Operand moved = instruction.operands.at(1), spare = Operand::vector(Wave::kSpareRegister);
+  instruction.operands[1].index = spare.index;
+  const Step move = shuffle(spare, moved, dpp_source_of(instruction));
+  return [move, arithmetic = decode_arithmetic(instruction)](Wave& wave) {
+    move(wave);
     arithmetic(wave);
   };
 }
 
-// A shuffle. Each lane gives the number of another, times 4.
+// Each lane gives the number of another, times 4.
 Step decode_permute(Instruction& instruction) {
   const auto [target, address, data] = sources_of<3>(instruction, 0);
-  return [=, offset = instruction.take_number("offset")](Wave& wave) {
-    wave.write(target, gather(wave, data.index, [&](int lane) {
-                 return (wave.vectors[address.index][lane] + offset) / 4 % card.wave_size;
-               }));
-  };
+  const int offset = instruction.take_number("offset");
+  return shuffle(target, data, [=](const Wave& wave, int lane) {
+    return (wave.vectors[address.index][lane] + offset) / 4 % card.wave_size;
+  });
 }
 
 // Only two forms: lanes whose numbers differ in one bit trade, or a group reads one of its lanes.
@@ -71,10 +65,8 @@ Step decode_swizzle(Instruction& instruction) {
       std::sscanf(pattern.c_str(), "swizzle(BROADCAST,%d,%d)", &group, &source) != 2)
     throw Unknown{};
   const auto [target, data] = sources_of<2>(instruction, 0);
-  return [=](Wave& wave) {
-    const auto source_of = [&](int lane) { return (lane / group * group + source) ^ mask; };
-    wave.write(target, gather(wave, data.index, source_of));
-  };
+  return shuffle(target, data,
+                 [=](const Wave&, int lane) { return (lane / group * group + source) ^ mask; });
 }
 
 // Each lane reads from the other row of its pair, where its 4 bits of two scalars say.
@@ -82,12 +74,10 @@ Step decode_cross_rows(Instruction& instruction) {
   constexpr int kOffReadsZero = 2;
   if (instruction.take_bits("op_sel") != kOffReadsZero) throw Unknown{};
   const auto [target, data, low, high] = sources_of<4>(instruction, 0);
-  return [=](Wave& wave) {
-    const u64 choices = wave.read_scalar<u32>(low) | u64{wave.read_scalar<u32>(high)} << 32;
-    wave.write(target, gather(wave, data.index, [&](int lane) {
-                 return (lane ^ 16) / 16 * 16 + (choices >> lane % 16 * 4 & 15);
-               }));
-  };
+  return shuffle(target, data, [=](const Wave& wave, int lane) {
+    const u32 choices = wave.read_scalar<u32>(lane % 16 < 8 ? low : high);
+    return (lane ^ 16) / 16 * 16 + (choices >> lane % 8 * 4 & 15);
+  });
 }
 
 // Adds the bits of one half of a mask that belong to earlier lanes.
@@ -119,18 +109,12 @@ Step decode_cross_lane(Instruction& instruction) {
       wave.write_scalar(target, wave.vectors[source.index][lane]);
     };
   }
-  if (name == "readlane_b32") {
-    const auto [target, source, lane] = sources_of<3>(instruction, 0);
-    return [=](Wave& wave) {
-      wave.write_scalar(target,
-                        wave.vectors[source.index][wave.read_scalar<u32>(lane) % card.wave_size]);
-    };
-  }
-  if (name == "writelane_b32") {
-    const auto [target, source, lane] = sources_of<3>(instruction, 0);
-    return [=](Wave& wave) {
-      wave.vectors[target.index][wave.read_scalar<u32>(lane) % card.wave_size] =
-          wave.read_scalar<u32>(source);
+  if (name == "readlane_b32" || name == "writelane_b32") {
+    const auto [target, source, which] = sources_of<3>(instruction, 0);
+    return [=, reads = name == "readlane_b32"](Wave& wave) {
+      const int lane = wave.read_scalar<u32>(which) % card.wave_size;
+      if (reads) wave.write_scalar(target, wave.vectors[source.index][lane]);
+      if (!reads) wave.vectors[target.index][lane] = wave.read_scalar<u32>(source);
     };
   }
   return {};

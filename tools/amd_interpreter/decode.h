@@ -2,7 +2,6 @@
 #pragma once
 
 #include <ranges>
-#include <sstream>
 
 #include "wave.h"
 
@@ -51,12 +50,23 @@ std::array<Operand, kCount> sources_of(const Instruction& instruction, size_t re
   return sources;
 }
 
-// Calls `body<0, 1, ...>()`, with an index for each of `Sources`.
-template <typename... Sources, typename Body>
-auto with_indices(Body body) {
-  return [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
-    return body.template operator()<kIndex...>();
-  }(std::index_sequence_for<Sources...>{});
+// The instructions that the scalar and the vector unit have in common.
+void add_common(auto add) {
+  add("mov_b32 accvgpr_read_b32 accvgpr_write_b32 accvgpr_mov_b32", [](u32 a) { return a; });
+  add("mov_b64", [](u64 a) { return a; });
+  add("bfm_b32", [](u32 width, u32 at) -> u32 { return low_bits(width % 32) << at % 32; });
+  add("brev_b32 bfrev_b32", [](u32 a) { return __builtin_bitreverse32(a); });
+  add("mul_i32 mul_lo_u32", [](u32 a, u32 b) { return a * b; });
+  add("mul_hi_u32", [](u32 a, u32 b) -> u32 { return u64{a} * b >> 32; });
+  add("mul_hi_i32", [](i32 a, i32 b) -> u32 { return i64{a} * b >> 32; });
+  // The scalar unit has these from RDNA 3.5 on.
+  add("add_f32", [](f32 a, f32 b) { return a + b; });
+  add("sub_f32", [](f32 a, f32 b) { return a - b; });
+  add("mul_f32", [](f32 a, f32 b) { return a * b; });
+  add("fma_f32 fmamk_f32 fmaak_f32", [](f32 a, f32 b, f32 c) { return std::fma(a, b, c); });
+  add("trunc_f32", [](f32 a) { return std::trunc(a); });
+  add("cvt_f32_u32", [](u32 a) -> f32 { return a; });
+  add("cvt_u32_f32", [](f32 a) { return to_unsigned(a); });
 }
 
 }  // namespace amd

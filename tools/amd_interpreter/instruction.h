@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -98,13 +99,11 @@ class Instruction {
   std::vector<Operand> operands;
 
   explicit Instruction(const std::string& text) {
-    for (size_t begin = 0, end; begin < text.size(); begin = end + 1) {
-      end = std::min(text.find(' ', begin), text.size());
-      std::string word = text.substr(begin, end - begin);
+    std::istringstream words(text);
+    words >> name;
+    for (std::string word; words >> word;) {
       remove_suffix(word, ",");
-      if (name.empty()) {
-        name = word;
-      } else if (const auto operand = parse_operand(word)) {
+      if (const auto operand = parse_operand(word)) {
         operands.push_back(*operand);
       } else {
         const size_t colon = word.find(':');

@@ -51,7 +51,7 @@ u32 load_word(const std::byte* source, const Format& format) {
   return format.is_signed ? sign_extended(word, 8 * format.bytes) : word;
 }
 
-void load(Wave& wave, int lane, int first, const std::byte* source, const Format& format) {
+void load(Wave& wave, int lane, int first, std::byte* source, const Format& format) {
   for (int i = 0; i < format.words(); ++i) {
     u32& target = wave.vectors[first + i][lane];
     const u32 word = load_word(source + 4 * i, format);
@@ -59,7 +59,7 @@ void load(Wave& wave, int lane, int first, const std::byte* source, const Format
   }
 }
 
-void store(const Wave& wave, int lane, int first, std::byte* target, const Format& format) {
+void store(Wave& wave, int lane, int first, std::byte* target, const Format& format) {
   for (int i = 0; i < format.words(); ++i) {
     const u32 word = wave.vectors[first + i][lane] >> (format.is_high ? 16 : 0);
     copy(target + 4 * i, &word, std::min(format.bytes, 4));
@@ -112,8 +112,7 @@ Step decode_global(Instruction& instruction, const Format& format, bool stores, 
       std::byte* memory = is_flat && at >> 32 == kLdsAperture >> 32
                               ? in_lds(wave, at, format.bytes)
                               : in_host(at, format.bytes, known);
-      if (stores) store(wave, lane, data.index, memory, format);
-      if (!stores) load(wave, lane, data.index, memory, format);
+      (stores ? store : load)(wave, lane, data.index, memory, format);
     });
   };
 }
@@ -125,24 +124,18 @@ Step decode_lds(Instruction& instruction, std::string name, bool stores) {
   remove_prefix(name, "_");
   const Format format = format_of(name);
   const std::vector<Operand>& operands = instruction.operands;
-  struct Access {
-    int offset, first_register;
-  };
-  std::vector<Access> accesses;
-  for (int i = 0; i <= is_double; ++i) {
-    const int unit = format.bytes * (is_strided ? 64 : 1);
-    accesses.push_back(
-        {is_double ? instruction.take_number(i ? "offset1" : "offset0") * unit
-                   : instruction.take_number("offset"),
-         stores ? operands.at(1 + i).index : operands[0].index + i * format.words()});
-  }
+  const int unit = format.bytes * (is_strided ? 64 : 1);
+  const int offsets[] = {
+      is_double ? instruction.take_number("offset0") * unit : instruction.take_number("offset"),
+      instruction.take_number("offset1") * unit};
+  const int registers[] = {operands.at(stores ? 1 : 0).index,
+                           stores ? operands.back().index : operands[0].index + format.words()};
   return [=, address = operands.at(stores ? 0 : 1).index](Wave& wave) {
     for_each_lane(wave.exec(), [&](int lane) {
       const u32 start = wave.vectors[address][lane];
-      for (const auto [offset, first_register] : accesses) {
-        std::byte* memory = in_lds(wave, start + offset, format.bytes);
-        if (stores) store(wave, lane, first_register, memory, format);
-        if (!stores) load(wave, lane, first_register, memory, format);
+      for (int i = 0; i <= is_double; ++i) {
+        std::byte* memory = in_lds(wave, start + offsets[i], format.bytes);
+        (stores ? store : load)(wave, lane, registers[i], memory, format);
       }
     });
   };

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <tuple>
 #include <type_traits>
 
 namespace amd {
@@ -21,7 +22,7 @@ using f32 = float;
 
 // The unsigned integer of T's size. A bool is one bit of a lane mask, or SCC.
 template <typename T>
-using Bits = std::conditional_t<sizeof(T) == 8, u64, std::conditional_t<sizeof(T) == 2, u16, u32>>;
+using Bits = std::tuple_element_t<std::countr_zero(sizeof(T)), std::tuple<uint8_t, u16, u32, u64>>;
 
 template <typename T>
 constexpr Bits<T> bits_of(T value) {
@@ -36,18 +37,10 @@ struct Flagged {
 };
 
 template <typename T>
-constexpr bool kIsFlagged = false;
-template <typename T>
-constexpr bool kIsFlagged<Flagged<T>> = true;
+constexpr bool kIsFlagged = requires { &T::flag; };
 
-inline Flagged<u32> add_with_carry(u32 a, u32 b, bool carry) {
-  const u64 sum = u64{a} + b + carry;
-  return {static_cast<u32>(sum), sum >> 32 != 0};
-}
-
-inline Flagged<u32> subtract_with_borrow(u32 a, u32 b, bool borrow) {
-  return {a - b - borrow, u64{b} + borrow > a};
-}
+// A 32-bit sum with its carry, or a difference with its borrow.
+inline Flagged<u32> carrying(u64 value) { return {static_cast<u32>(value), value >> 32 != 0}; }
 
 constexpr u64 low_bits(int count) { return count >= 64 ? ~u64{0} : (u64{1} << count) - 1; }
 

@@ -1,5 +1,6 @@
 // The scalar unit's arithmetic. An instruction is a lambda whose types say how to read its
-// operands: a bool source is SCC, and a bool or a flag in the result goes to SCC.
+// operands: a bool source is SCC, and a bool or a flag in the result goes to SCC. Any other source
+// that the listing leaves unsaid is the old value of the destination.
 #include "decode.h"
 
 namespace amd {
@@ -8,12 +9,14 @@ namespace {
 template <typename Op, typename Result, typename... Sources>
 Step bind(Instruction& instruction, Result (Op::*)(Sources...) const) {
   constexpr bool kCompares = std::is_same_v<Result, bool>;
-  if ((std::is_same_v<Sources, bool> || ...)) instruction.operands.push_back(Operand::scalar(kScc));
+  std::vector<Operand>& operands = instruction.operands;
+  if ((std::is_same_v<Sources, bool> || ...)) operands.push_back(Operand::scalar(kScc));
+  if (!kCompares && operands.size() == sizeof...(Sources)) operands.push_back(operands[0]);
   const auto sources = sources_of<sizeof...(Sources)>(instruction, kCompares ? 0 : 1);
-  const Operand target = kCompares ? Operand::scalar(kScc) : instruction.operands[0];
+  const Operand target = kCompares ? Operand::scalar(kScc) : operands[0];
   return [=](Wave& wave) {
-    const Result result = with_indices<Sources...>(
-        [&]<size_t... kIndex> { return Op{}(wave.read_scalar<Sources>(sources[kIndex])...); });
+    const auto run = [&](auto&... each) { return Op{}(wave.read_scalar<Sources>(each)...); };
+    const Result result = std::apply(run, sources);
     if constexpr (kIsFlagged<Result>) {
       wave.write_scalar(target, result.value);
       wave.scalars[kScc] = result.flag;
@@ -32,8 +35,6 @@ Flagged<i32> overflowing(i64 value) {
   return {static_cast<i32>(value), value != static_cast<i32>(value)};
 }
 
-Flagged<u32> carrying(u64 value) { return {static_cast<u32>(value), value >> 32 != 0}; }
-
 // The offset and the width share an operand.
 template <typename T>
 Flagged<T> extract(T value, u32 field) {
@@ -45,15 +46,6 @@ Decoders decoders;
 template <typename Op>
 void add(std::string_view names, Op) {
   decoders.add(names, [](Instruction& instruction) { return bind(instruction, &Op::operator()); });
-}
-
-// Its last source is the old value of its destination.
-template <typename Op>
-void add_in_place(std::string_view names, Op) {
-  decoders.add(names, [](Instruction& instruction) {
-    instruction.operands.push_back(instruction.operands.at(0));
-    return bind(instruction, &Op::operator());
-  });
 }
 
 // In both widths, and in the form that saves EXEC and then combines it with the source.
@@ -82,8 +74,7 @@ void add_comparison(const std::string& name) {
 }
 
 void add_all() {
-  add("mov_b32", [](u32 a) { return a; });
-  add("mov_b64", [](u64 a) { return a; });
+  add_common([](auto names, auto op) { add(names, op); });
   add("movk_i32 sext_i32_i16", [](i16 a) -> i32 { return a; });
   add("cselect_b32", [](u32 a, u32 b, bool scc) { return scc ? a : b; });
   add("cselect_b64", [](u64 a, u64 b, bool scc) { return scc ? a : b; });
@@ -106,33 +97,28 @@ void add_all() {
   add("bfe_u32", [](u32 a, u32 field) { return extract(a, field); });
   add("bfe_i32", [](i32 a, u32 field) { return extract(a, field); });
   add("bfe_i64", [](i64 a, u32 field) { return extract(a, field); });
-  add("bfm_b32", [](u32 width, u32 at) -> u32 { return low_bits(width % 32) << at % 32; });
-  add("brev_b32", [](u32 a) { return __builtin_bitreverse32(a); });
   add("bitcmp0_b32", [](u32 a, u32 bit) { return (a >> bit % 32 & 1) == 0; });
   add("bitcmp1_b32", [](u32 a, u32 bit) { return (a >> bit % 32 & 1) == 1; });
-  add_in_place("bitset0_b32", [](u32 bit, u32 old) { return old & ~(1u << bit % 32); });
-  add_in_place("bitset1_b32", [](u32 bit, u32 old) { return old | 1u << bit % 32; });
+  add("bitset0_b32", [](u32 bit, u32 old) { return old & ~(1u << bit % 32); });
+  add("bitset1_b32", [](u32 bit, u32 old) { return old | 1u << bit % 32; });
   add("ff1_i32_b32 ctz_i32_b32", [](u32 a) { return trailing_zeros(a); });
   add("ff1_i32_b64 ctz_i32_b64", [](u64 a) { return trailing_zeros(a); });
 
-  add("add_u32 add_co_u32", [](u32 a, u32 b) { return add_with_carry(a, b, false); });
-  add("sub_u32 sub_co_u32", [](u32 a, u32 b) { return subtract_with_borrow(a, b, false); });
-  add("addc_u32 add_co_ci_u32", [](u32 a, u32 b, bool c) { return add_with_carry(a, b, c); });
-  add("subb_u32 sub_co_ci_u32", [](u32 a, u32 b, bool c) { return subtract_with_borrow(a, b, c); });
+  add("add_u32 add_co_u32", [](u32 a, u32 b) { return carrying(u64{a} + b); });
+  add("sub_u32 sub_co_u32", [](u32 a, u32 b) { return carrying(u64{a} - b); });
+  add("addc_u32 add_co_ci_u32", [](u32 a, u32 b, bool c) { return carrying(u64{a} + b + c); });
+  add("subb_u32 sub_co_ci_u32", [](u32 a, u32 b, bool c) { return carrying(u64{a} - b - c); });
   add("add_i32 add_co_i32", [](i32 a, i32 b) { return overflowing(i64{a} + b); });
   add("sub_i32 sub_co_i32", [](i32 a, i32 b) { return overflowing(i64{a} - b); });
-  add_in_place("addk_i32 addk_co_i32", [](i16 k, i32 old) { return overflowing(i64{old} + k); });
+  add("addk_i32 addk_co_i32", [](i16 k, i32 old) { return overflowing(i64{old} + k); });
   add("add_nc_u64", [](u64 a, u64 b) { return a + b; });
   add("sub_nc_u64", [](u64 a, u64 b) { return a - b; });
   add("lshl1_add_u32", [](u32 a, u32 b) { return carrying((u64{a} << 1) + b); });
   add("lshl2_add_u32", [](u32 a, u32 b) { return carrying((u64{a} << 2) + b); });
   add("lshl3_add_u32", [](u32 a, u32 b) { return carrying((u64{a} << 3) + b); });
   add("lshl4_add_u32", [](u32 a, u32 b) { return carrying((u64{a} << 4) + b); });
-  add("mul_i32", [](u32 a, u32 b) { return a * b; });
   add("mul_u64", [](u64 a, u64 b) { return a * b; });
-  add_in_place("mulk_i32", [](i16 k, u32 old) { return old * k; });
-  add("mul_hi_u32", [](u32 a, u32 b) -> u32 { return u64{a} * b >> 32; });
-  add("mul_hi_i32", [](i32 a, i32 b) -> i32 { return i64{a} * b >> 32; });
+  add("mulk_i32", [](i16 k, u32 old) { return old * k; });
   add("abs_i32", [](i32 a) { return nonzero<u32>(std::abs(i64{a})); });
   add("min_i32", [](i32 a, i32 b) { return Flagged{std::min(a, b), a < b}; });
   add("min_u32", [](u32 a, u32 b) { return Flagged{std::min(a, b), a < b}; });
@@ -147,15 +133,8 @@ void add_all() {
   add_comparison<std::greater_equal<>>("ge");
 
   // From RDNA 3.5 on.
-  add("add_f32", [](f32 a, f32 b) { return a + b; });
-  add("sub_f32", [](f32 a, f32 b) { return a - b; });
-  add("mul_f32", [](f32 a, f32 b) { return a * b; });
-  add("fmamk_f32 fmaak_f32", [](f32 a, f32 b, f32 c) { return std::fma(a, b, c); });
-  add_in_place("fmac_f32", [](f32 a, f32 b, f32 old) { return std::fma(a, b, old); });
+  add("fmac_f32", [](f32 a, f32 b, f32 old) { return std::fma(a, b, old); });
   add("cmp_o_f32", [](f32 a, f32 b) { return !std::isunordered(a, b); });
-  add("trunc_f32", [](f32 a) { return std::trunc(a); });
-  add("cvt_f32_u32", [](u32 a) -> f32 { return a; });
-  add("cvt_u32_f32", [](f32 a) { return to_unsigned(a); });
 }
 
 }  // namespace

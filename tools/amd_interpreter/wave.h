@@ -11,41 +11,23 @@
 namespace amd {
 
 constexpr int kMostLanes = 64;
+constexpr int kLastInlineInteger = 64;
 
 template <typename T>
 using Lanes = std::array<T, kMostLanes>;
 
-template <typename Body>
-void for_each_lane(u64 mask, Body body) {
+auto lanes_of(auto value_of) {
+  Lanes<decltype(value_of(0))> values;
+  for (int lane = 0; lane < kMostLanes; ++lane) values[lane] = value_of(lane);
+  return values;
+}
+
+auto broadcast(auto value) {
+  return lanes_of([=](int) { return value; });
+}
+
+void for_each_lane(u64 mask, auto body) {
   for (; mask; mask &= mask - 1) body(std::countr_zero(mask));
-}
-
-constexpr int kLastInlineInteger = 64;
-
-inline u64 wide_constant(const Operand& source, bool is_signed) {
-  if (source.kind == Operand::Kind::kAperture) return kLdsAperture;
-  if (source.kind == Operand::Kind::kFloat) return bits_of(double{source.real});
-  const bool is_literal = source.integer > kLastInlineInteger;  // of 32 bits
-  return is_literal && is_signed ? sign_extended(source.integer, 32) : source.integer;
-}
-
-inline u32 narrow_constant(const Operand& source, bool is_half) {
-  if (source.kind == Operand::Kind::kAperture) return kLdsAperture >> 32;
-  if (source.kind != Operand::Kind::kFloat) return source.integer;
-  return is_half ? bits_of(static_cast<f16>(source.real)) : bits_of(source.real);
-}
-
-// Takes the operand's bits out of each word, and applies its modifiers.
-inline void modify(Lanes<u32>& words, const Operand& source, u32 sign) {
-  if (source.width < 32) {
-    for (u32& word : words) word = bit_field(word, source.shift, source.width);
-  }
-  if (source.is_half) {
-    for (u32& word : words) word = bits_of<f32>(std::bit_cast<f16>(static_cast<u16>(word)));
-  }
-  if (source.negate) {
-    for (u32& word : words) word ^= sign;
-  }
 }
 
 struct Wave {
@@ -73,55 +55,43 @@ struct Wave {
     if (card.wave_size == 64) write_scalar<u64>(Operand::scalar(index), mask);
   }
 
-  // An operand that is the same in every lane. A bool is a register that isn't 0.
+  // An operand that is the same in every lane. A bool is SCC.
   template <typename T>
   T read_scalar(const Operand& source) const {
-    if constexpr (std::is_same_v<T, bool>) {
-      return scalars[source.index] != 0;
-    } else if constexpr (sizeof(T) == 8) {
-      if (source.kind != Kind::kScalar) return wide_constant(source, std::is_signed_v<T>);
-      return source.index == kNull ? 0
-                                   : scalars[source.index] | u64{scalars[source.index + 1]} << 32;
-    } else {
-      return std::bit_cast<T>(static_cast<Bits<T>>(scalar_word(source, sizeof(T) == 2)));
-    }
+    const Bits<T> bits = sizeof(T) == 8 ? scalar_pair(source, std::is_signed_v<T>)
+                                        : scalar_word(source, sizeof(T) == 2);
+    return std::bit_cast<T>(bits);
   }
 
   template <typename T>
   void write_scalar(const Operand& target, T value) {
     if (target.index == kNull) return;
-    if constexpr (std::is_same_v<T, bool>) {
-      scalars[target.index] = value;
-    } else {
-      scalars[target.index] = bits_of(value);
-      if constexpr (sizeof(T) == 8) scalars[target.index + 1] = bits_of(value) >> 32;
-    }
+    scalars[target.index] = bits_of(value);
+    if constexpr (sizeof(T) == 8) scalars[target.index + 1] = bits_of(value) >> 32;
   }
 
   // Any operand, where bools are a lane mask. Inlined in each instruction, it would slow the build.
   template <typename T>
   [[gnu::noinline]] Lanes<T> read(const Operand& source) const {
-    Lanes<T> values;
     if constexpr (std::is_same_v<T, bool>) {
       const u64 bits = source.kind == Kind::kScalar ? mask(source.index) : source.integer;
-      for (int lane = 0; lane < kMostLanes; ++lane) values[lane] = bits >> lane & 1;
+      return lanes_of([&](int lane) -> T { return bits >> lane & 1; });
     } else if constexpr (sizeof(T) == 8) {
-      if (source.kind != Kind::kVector) return values.fill(read_scalar<T>(source)), values;
+      if (source.kind != Kind::kVector) return broadcast(read_scalar<T>(source));
       const Lanes<u32>&low = vectors[source.index], &high = vectors[source.index + 1];
-      for (int lane = 0; lane < kMostLanes; ++lane)
-        values[lane] = low[lane] | u64{high[lane]} << 32;
+      return lanes_of([&](int lane) -> T { return low[lane] | u64{high[lane]} << 32; });
     } else {
-      Lanes<u32> words;
-      if (source.kind == Kind::kVector) {
-        words = vectors[source.index];
-      } else {
-        words.fill(scalar_word(source, sizeof(T) == 2 || source.is_half));
-      }
-      modify(words, source, u32{1} << (8 * sizeof(T) - 1));
-      for (int lane = 0; lane < kMostLanes; ++lane)
-        values[lane] = std::bit_cast<T>(static_cast<Bits<T>>(words[lane]));
+      Lanes<u32> words = source.kind == Kind::kVector
+                             ? vectors[source.index]
+                             : broadcast(scalar_word(source, sizeof(T) == 2 || source.is_half));
+      // Takes the operand's bits out of each word, and applies its modifiers.
+      if (source.width < 32)
+        for (u32& word : words) word = bit_field(word, source.shift, source.width);
+      if (source.is_half)
+        for (u32& word : words) word = bits_of<f32>(std::bit_cast<f16, u16>(word));
+      const u32 flip = u32{source.negate} << (8 * sizeof(T) - 1);
+      return lanes_of([&](int lane) { return std::bit_cast<T, Bits<T>>(words[lane] ^ flip); });
     }
-    return values;
   }
 
   // Lanes that are off keep their values, and get 0 in a mask.
@@ -134,33 +104,40 @@ struct Wave {
     } else if (target.kind == Kind::kScalar) {
       write_scalar(target, values[0]);
     } else {
+      const u32 field = low_bits(target.width) << target.shift;
+      const u32 kept = target.keeps_rest ? ~field : 0;
       Lanes<u32>& low = vectors[target.index];
-      Lanes<u32> words;
-      for (int lane = 0; lane < kMostLanes; ++lane) words[lane] = bits_of(values[lane]);
-      if (target.width < 32) {
-        const u32 field = low_bits(target.width) << target.shift;
-        const u32 kept = target.keeps_rest ? ~field : 0;
-        for (int lane = 0; lane < kMostLanes; ++lane)
-          words[lane] = (words[lane] << target.shift & field) | (low[lane] & kept);
-      }
-      write_words(low, words);
-      if constexpr (sizeof(T) == 8) {
-        for (int lane = 0; lane < kMostLanes; ++lane) words[lane] = bits_of(values[lane]) >> 32;
-        write_words(vectors[target.index + 1], words);
-      }
+      write_words(low, [&](int lane) -> u32 {
+        return (bits_of(values[lane]) << target.shift & field) | (low[lane] & kept);
+      });
+      const auto high = [&](int lane) -> u32 { return u64{bits_of(values[lane])} >> 32; };
+      if (sizeof(T) == 8) write_words(vectors[target.index + 1], high);
     }
   }
 
  private:
   u32 scalar_word(const Operand& source, bool is_half) const {
-    return source.kind == Kind::kScalar ? scalars[source.index] : narrow_constant(source, is_half);
+    if (source.kind == Kind::kScalar) return scalars[source.index];
+    if (source.kind == Kind::kAperture) return kLdsAperture >> 32;
+    if (source.kind != Kind::kFloat) return source.integer;
+    return is_half ? bits_of(static_cast<f16>(source.real)) : bits_of(source.real);
   }
 
-  void write_words(Lanes<u32>& target, const Lanes<u32>& words) const {
+  u64 scalar_pair(const Operand& source, bool is_signed) const {
+    const int at = source.index;
+    if (source.kind == Kind::kScalar)
+      return at == kNull ? 0 : scalars[at] | u64{scalars[at + 1]} << 32;
+    if (source.kind == Kind::kAperture) return kLdsAperture;
+    if (source.kind == Kind::kFloat) return bits_of(double{source.real});
+    const bool is_literal = source.integer > kLastInlineInteger;  // of 32 bits
+    return is_literal && is_signed ? sign_extended(source.integer, 32) : source.integer;
+  }
+
+  void write_words(Lanes<u32>& target, auto word_of) const {
     if (exec() == low_bits(card.wave_size)) {
-      target = words;
+      target = lanes_of(word_of);
     } else {
-      for_each_lane(exec(), [&](int lane) { target[lane] = words[lane]; });
+      for_each_lane(exec(), [&](int lane) { target[lane] = word_of(lane); });
     }
   }
 };
