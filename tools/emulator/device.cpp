@@ -88,15 +88,14 @@ void resume(Thread& thread) {
 
 // Exchanges the values of a group of lanes, if they wait at a shuffle.
 bool complete_shuffle(Thread* lanes) {
-  const auto waits_like_first = [&](const Thread& lane) {
-    return lane.waits_at_shuffle == lanes->waits_at_shuffle;
-  };
-  if (!std::all_of(lanes, lanes + kShuffleLanes, waits_like_first)) {
+  const int waiting =
+      std::count_if(lanes, lanes + kShuffleLanes, std::mem_fn(&Thread::waits_at_shuffle));
+  if (waiting == 0) return false;
+  if (waiting < kShuffleLanes) {
     std::fputs("\nemulator: only some of a group's lanes came to a shuffle", stderr);
     print_position();
     std::_Exit(1);
   }
-  if (!lanes->waits_at_shuffle) return false;
   for (Thread* lane = lanes; lane < lanes + kShuffleLanes; ++lane) {
     lane->received = lanes[lane->source_lane].offered;
     lane->waits_at_shuffle = false;
@@ -112,8 +111,7 @@ bool run_lanes(Thread* lanes) {
       if (!thread.has_finished) resume(thread);
     }
   } while (complete_shuffle(lanes));
-  return std::any_of(lanes, lanes + kShuffleLanes,
-                     [](const Thread& lane) { return !lane.has_finished; });
+  return !std::all_of(lanes, lanes + kShuffleLanes, std::mem_fn(&Thread::has_finished));
 }
 
 void run_block(int count) {
@@ -166,7 +164,7 @@ void start_copy(void* shared, const void* value, int bytes) {
   current->copies.push_back(copy);
 }
 
-void commit_copies() { ++current->committed_groups; }
+void AsyncCopy::commit_group() { ++current->committed_groups; }
 
 void wait_for_copies(int pending_groups) {
   auto& copies = current->copies;

@@ -13,19 +13,17 @@ from tools import emulate
 FAULTS = {
     "none": "right",
     "no barrier": "wrong",
-    "no wait for an asynchronous copy": "wrong",
-    "unset shared memory": "wrong",
-    "a read past shared memory": "global-buffer-overflow",
-    "a read past the end": "heap-buffer-overflow",
-    "a read before the start": "heap-buffer-overflow",
-    "a misaligned vector": "misaligned address",
-    "a misaligned asynchronous copy": "misaligned address",
+    "no wait": "wrong",
+    "unset shared": "wrong",
+    "past shared": "global-buffer-overflow",
+    "past the end": "heap-buffer-overflow",
+    "before the start": "heap-buffer-overflow",
+    "misaligned vector": "misaligned address",
+    "misaligned copy": "misaligned address",
 }
 CALL = """
 import ctypes, sys
-sums_right = ctypes.CDLL(sys.argv[1]).sums_right
-sums_right.restype = ctypes.c_bool
-print("right" if sums_right(int(sys.argv[2])) else "wrong")
+print("right" if ctypes.CDLL(sys.argv[1]).sums_right(sys.argv[2].encode()) else "wrong")
 """
 
 
@@ -43,7 +41,7 @@ def run(tmp_path_factory):
         subprocess.run(command, cwd=work, check=True)
 
     def run(fault, card):
-        command = sys.executable, "-c", CALL, work / "faults.so", str(list(FAULTS).index(fault))
+        command = sys.executable, "-c", CALL, work / "faults.so", fault
         environment = os.environ | emulate.variables(runtime, card)
         result = subprocess.run(command, env=environment, capture_output=True, text=True)
         return result.stdout + result.stderr

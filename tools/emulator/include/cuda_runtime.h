@@ -3,6 +3,7 @@
 
 #include <math.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -48,7 +49,6 @@ namespace emulator {
 cudaError_t launch(dim3 grid, dim3 block, const std::function<void()>& thread);
 
 void start_copy(void* shared, const void* value, int bytes);
-void commit_copies();
 void wait_for_copies(int pending_groups);
 
 // The twin of cp.async. A copy lands as late as it may, and until then its target is NaN.
@@ -65,7 +65,7 @@ struct AsyncCopy {
     start_copy(shared, &value, kBytes);
   }
   static void start_in_line(void* shared, const void* global) { start<16>(shared, global); }
-  static void commit_group() { commit_copies(); }
+  static void commit_group();
   template <int kPending>
   static void wait() {
     wait_for_copies(kPending);
@@ -88,14 +88,7 @@ inline bool __all_sync(unsigned lanes, bool condition) {
 }
 
 // Both arguments have one type, as mixing them picks different overloads under CUDA and HIP.
-template <typename T>
-T min(T a, T b) {
-  return b < a ? b : a;
-}
-template <typename T>
-T max(T a, T b) {
-  return a < b ? b : a;
-}
+using std::max, std::min;
 
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float rsqrtf(float value) { return 1 / sqrtf(value); }
