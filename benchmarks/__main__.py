@@ -13,7 +13,7 @@ import torch
 
 from . import pages
 from .harness import Bench, Suite, card_name, measure, versions
-from .rows import BASELINE, NOISE, OURS, RESULTS, ROOT, Row, describe, save
+from .rows import BASELINE, NOISE, OURS, RESULTS, ROOT, Row, save
 from .suites import SUITES
 
 
@@ -81,8 +81,8 @@ def main() -> None:
         faults += [f"{name}: {fault}" for fault in bench.faults + slower_rows(rows)]
         if rows:
             card, setup = card_name(device), {"commit": commit, **bench.setup(), **versions()}
-            print(f"\n{name} on {card}, in µs: {describe(setup)}\n")
-            print(suite.report(rows), flush=True)
+            facts = ", ".join(f"{key} {value}" for key, value in setup.items())
+            print(f"\n{name} on {card}, in µs: {facts}\n\n{suite.report(rows)}", flush=True)
             if folder:
                 save(folder, card, name, setup, rows)
     if faults:

@@ -6,7 +6,7 @@ A page holds each block between `<!-- benchmarks: NAME... -->` and `<!-- end -->
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from statistics import geometric_mean, median
 from typing import Any
@@ -105,20 +105,14 @@ def runs() -> str:
     return "\n".join(lines)
 
 
-def mean(speeds: list[float]) -> str:
-    return f"{geometric_mean(speeds):.2f}x"
+def sum_up(form: str, figures: list[float]) -> str:
+    low, high = min(figures), max(figures)
+    return form.format(low=low, high=high, mean=geometric_mean(figures), median=median(figures))
 
 
-def span(speeds: list[float]) -> str:
-    return f"{min(speeds):.2f} to {max(speeds):.2f}x"
-
-
-def typical_share(shares: list[float]) -> str:
-    return f"{median(shares):.0%}"
-
-
-def headline_figures(card: str) -> Iterator[tuple[str, str, Callable[..., str], list[float]]]:
+def headline_figures(card: str) -> Iterator[tuple[str, str, str, list[float]]]:
     """What is timed, against what, how the figures are summed up, and the figures."""
+    mean, span, typical_share = "{mean:.2f}x", "{low:.2f} to {high:.2f}x", "{median:.0%}"
     kernel = [row for row in rows_of(card, "kernel") if row.floor]
     host = [row for row in rows_of(card, "kernel") if not row.floor]
     steps = [row for row in rows_of(card, "fused-training") if row.which == "step"]
@@ -149,7 +143,7 @@ def headline_figures(card: str) -> Iterator[tuple[str, str, Callable[..., str], 
 def headline() -> str:
     cards = list(filter(suites_of, CARDS))
     body = [
-        [*line[0][:2], *(text(figures) if figures else "-" for *_, text, figures in line)]
+        [*line[0][:2], *(sum_up(form, figures) if figures else "-" for *_, form, figures in line)]
         for line in zip(*map(headline_figures, cards))
         if any(figures for *_, figures in line)
     ]

@@ -50,10 +50,6 @@ def save(folder: Path, card: str, suite: str, setup: dict[str, Any], rows: list[
     path.write_text(f'{{"card": {json.dumps(card)}, "suites": {{\n{lines}\n}}}}\n')
 
 
-def describe(setup: Mapping[str, Any]) -> str:
-    return ", ".join(f"{key} {value}" for key, value in setup.items())
-
-
 def contenders_in(rows: Iterable[Row]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row.times))
 

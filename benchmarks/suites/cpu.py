@@ -3,7 +3,7 @@
 import ctypes
 import platform
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -40,17 +40,15 @@ def decode_step(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor) -> Tenso
     return F.silu((state * weight).sum(-1) + bias)
 
 
-def decode_by(step: Callable[..., Tensor], inputs: Inputs) -> Call:
-    return partial(step, inputs.x, inputs.state, inputs.weight, inputs.bias)
-
-
 def eager(workload: Workload, which: str, inputs: Inputs) -> Call | None:
-    return decode_by(decode_step, inputs) if which == "update" else conv1d(workload, which, inputs)
+    if which == "update":
+        return partial(decode_step, inputs.x, inputs.state, inputs.weight, inputs.bias)
+    return conv1d(workload, which, inputs)
 
 
 def torch_compile(workload: Workload, which: str, inputs: Inputs) -> Call:
     if which == "update":
-        return decode_by(compiled(decode_step), inputs)
+        return partial(compiled(decode_step), inputs.x, inputs.state, inputs.weight, inputs.bias)
     function = compiled(shifted_products, workload)
     return call_of(function, workload, which, x=inputs.x, weight=inputs.weight, bias=inputs.bias)
 
