@@ -7,6 +7,7 @@ aarch64     cross-compiles, looks for NEON code, and under qemu compares its res
 """
 
 import argparse
+import io
 import re
 import struct
 import subprocess
@@ -62,12 +63,10 @@ def build_driver(toolchain: Toolchain, out: Path) -> Path:
 
 
 def results_of(*command: str | Path) -> Iterator[torch.Tensor]:
-    data, at = bytearray(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout), 0
-    while at < len(data):
-        dtype, count = struct.unpack_from("<qq", data, at)
-        result = torch.frombuffer(data, dtype=DTYPES[dtype], count=count, offset=at + 16).clone()
-        at += 16 + result.nbytes
-        yield result
+    stream = io.BytesIO(subprocess.check_output(command))
+    while header := stream.read(16):
+        dtype, size = struct.unpack("<qq", header)
+        yield torch.frombuffer(bytearray(stream.read(size)), dtype=DTYPES[dtype])
 
 
 def check_aarch64(out: Path) -> None:

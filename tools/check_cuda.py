@@ -13,11 +13,11 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from buildlib import ROOT, BuildError, manifest, ninja, output_of
+from buildlib import ROOT, BuildError, ninja, output_of
 from buildlib.cuda import cuda_toolchain
-from buildlib.library import compile_steps
 from buildlib.toolchain import host_compiler
 from buildlib.variant import build_variant, work_folder
+from tools.common import sources, steps_for
 from tools.gpu_library import check_registration
 from tools.ptxas import SM_LIMITS, Usage, key_bytes, parse
 
@@ -64,12 +64,8 @@ def build(capability: str, out: Path, only: str | None, jobs: int | None) -> str
     # Each report goes beside its object, where a later run that rebuilds nothing finds it.
     keep_report = 'for last; do :; done; "$@" 2>"$last.log" || { cat "$last.log"; exit 1; }'
     toolchain = replace(toolchain, gpu=("sh", "-c", keep_report, "", *toolchain.gpu, "-Xptxas=-v"))
-    (section,) = manifest.kernel_sections("cuda")
-    paths = {
-        name: ROOT / name for name in section["src"] if re.search(rf"({only or ''}).*cu$", name)
-    }
-    steps = compile_steps(toolchain, {**section, "src": paths}, paths)
-    work = work_folder(toolchain, out)
+    names = [name for name in sources("cuda") if re.search(rf"({only or ''}).*cu$", name)]
+    steps, work = steps_for(toolchain, names), work_folder(toolchain, out)
     if only:
         ninja.run(steps, work, jobs)
     else:

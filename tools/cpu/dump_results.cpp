@@ -1,5 +1,5 @@
 // Runs the CPU backend on seeded problems, with no torch, and writes each result to standard output
-// as a dtype, a count and the elements. tools/check_cpu.py compares one processor with another.
+// as a dtype, a size and its bytes. tools/check_cpu.py compares one processor with another.
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -55,10 +55,10 @@ class Problem final : public Context {
       if (!draft(conv, {}, one_output(conv, drafted), *this)) std::abort();
     }
 
-    for (const auto& [view, count] : tensors_) {
-      const int64_t header[] = {static_cast<int64_t>(view.dtype), count};
+    for (const auto& [view, bytes] : tensors_) {
+      const int64_t header[] = {static_cast<int64_t>(view.dtype), bytes};
       std::fwrite(header, sizeof header, 1, stdout);
-      std::fwrite(view.data, size_of(view.dtype), count, stdout);
+      std::fwrite(view.data, 1, bytes, stdout);
     }
   }
 
@@ -89,7 +89,7 @@ class Problem final : public Context {
     }
     const View view = {data, channels * length, channel_last ? 1 : length,
                        channel_last ? channels : 1, dtype};
-    return tensors_.emplace_back(view, count).first;
+    return tensors_.emplace_back(view, count * size).first;
   }
 
   std::mt19937 random_;

@@ -51,14 +51,6 @@ def nvcc(tmp_path, monkeypatch):
     return tmp_path / "cuda/bin/nvcc"
 
 
-@pytest.fixture
-def no_nvcc(monkeypatch):
-    which = cuda.shutil.which
-    monkeypatch.setattr(
-        cuda.shutil, "which", lambda name: None if name.endswith("nvcc") else which(name)
-    )
-
-
 def mock_rocm(root, version=(7, 2), llvm="llvm"):
     write(root / llvm / "bin/clang++", "#!/bin/sh\n")
     write(root / "lib/libamdhip64.so.7")
@@ -216,7 +208,9 @@ def test_a_wheels_backends(nvcc, real_rocm, install_torch, monkeypatch, torch, v
     assert [toolchain.backend for toolchain in wheel_toolchains()] == expected
 
 
-def test_a_wheel_passes_over_an_absent_nvcc(no_nvcc, real_rocm, install_torch, monkeypatch):
+def test_a_wheel_passes_over_an_absent_nvcc(real_rocm, install_torch, monkeypatch):
+    which = cuda.shutil.which
+    monkeypatch.setattr(cuda.shutil, "which", lambda n: None if n.endswith("nvcc") else which(n))
     install_torch(cuda="13.0")
     assert [toolchain.backend for toolchain in wheel_toolchains()] == ["cpu", "rocm"]
     monkeypatch.setattr(rocm, "installed_rocm", lambda: None)
