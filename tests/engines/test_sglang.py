@@ -46,7 +46,7 @@ class AbsentPackage:
 
 
 @pytest.fixture(scope="module", autouse=True)
-def log():
+def log(kernel):
     from transformers.utils import is_torchvision_available
 
     sys.modules["vllm"] = None  # SGLang would import it.
@@ -56,9 +56,9 @@ def log():
     from sglang.srt.plugins import load_plugins
 
     with comparisons.as_a_tested_release("sglang") as messages:
-        with as_on_nvidia():
-            load_plugins()
-        yield messages
+        with as_on_nvidia(), mock.patch.dict(kernel.engines._handed_back.RULES, clear=True):
+            load_plugins()  # Its hooks then take float32 trees too.
+            yield messages
 
 
 def as_on_nvidia():

@@ -223,11 +223,17 @@ def test_an_option_that_an_older_release_swallows_is_not_applied(plugin):
         (engine_calls.sglang_decode(pool_dtype=torch.float16), False),
         (engine_calls.sglang_decode(accepted=True), False),
         (engine_calls.sglang_verify(windows="cl"), False),
+        (engine_calls.sglang_verify(tree=True, pool_dtype=torch.float16), False),
     ],
     ids=str,
 )
 def test_only_a_call_that_would_lose_stays_with_the_engine(registered, call, wins, caplog):
     assert is_served(call) == wins and not caplog.records
+
+
+@pytest.mark.parametrize("call", [DRAFTS, TREE], ids=str)
+def test_float32_drafts_stay_with_the_engine(registered, call):
+    assert through_engine(call)(**call.arguments("cpu", torch.float32)) == ORIGINALS_RESULT
 
 
 @pytest.mark.parametrize(
@@ -267,9 +273,9 @@ def compiled(call):
 @pytest.mark.parametrize("reason", [each for each in REFUSED if each != "bias must be a tensor"])
 @pytest.mark.parametrize("call", [SGLANG_STEPS[0], TREE, STEPS[-1]], ids=str)
 def test_sglangs_hooks_compile_whole(registered, call, reason, caplog):
-    function, arguments = compiled(call), call.arguments("cpu", torch.float32)
+    function, arguments = compiled(call), call.arguments("cpu", torch.bfloat16)
     assert function(arguments | REFUSED[reason]) == ORIGINALS_RESULT
-    check(call, function(arguments), arguments, torch.float32)
+    check(call, function(arguments), arguments, torch.bfloat16)
     assert caplog.text.count("leaves some calls") == 1
 
 
@@ -332,10 +338,10 @@ def test_a_changed_meaning_leaves_every_call_to_the_engine(untested, call, name,
 
 def test_a_traced_call_does_not_start_the_comparison(untested, caplog):
     untested(TREE)
-    function, arguments = compiled(TREE), TREE.arguments("cpu", torch.float32)
+    function, arguments = compiled(TREE), TREE.arguments("cpu", torch.bfloat16)
     assert function(arguments) == ORIGINALS_RESULT and len(caplog.records) == 1
     assert is_served(TREE)
-    check(TREE, function(arguments), arguments, torch.float32)
+    check(TREE, function(arguments), arguments, torch.bfloat16)
 
 
 @pytest.mark.gpu

@@ -27,11 +27,11 @@ def _sglang_prefill(call: dict[str, Any]) -> bool:
 
 
 def _sglang_update(call: dict[str, Any]) -> bool:
-    is_chain = call.get("retrieve_next_token") is None and (
-        call.get("intermediate_conv_window") is not None
-        or call.get("num_accept_tokens") is not None
-    )
-    return is_chain or call["conv_state"].dtype != call["x"].dtype
+    dtype = call["conv_state"].dtype
+    if call.get("retrieve_next_token") is not None:
+        return dtype == torch.float32 or dtype != call["x"].dtype
+    chain = call.get("intermediate_conv_window"), call.get("num_accept_tokens")
+    return any(each is not None for each in chain) or dtype != call["x"].dtype
 
 
 # By adapter. Each takes a call's arguments by name.
