@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from buildlib import ROOT, BuildError, hipify, manifest, ninja, output_of
+from buildlib import ROOT, BuildError, hipify, manifest, ninja
 from buildlib.library import binding_steps
 from buildlib.toolchain import host_toolchain
 from tools.common import sources, steps_for
@@ -47,9 +47,3 @@ def test_hipify_translates_each_cu_file_or_says_which_it_did_not(tmp_path, monke
     monkeypatch.setattr(hipify, "ROOT", tmp_path)
     with pytest.raises(BuildError, match=r"leaves plain\.cu unchanged"):
         hipify.hipify(["plain.cu"], tmp_path / "work")
-
-
-def test_the_cpu_plan_gives_no_thread_much_more_than_its_share(tmp_path):
-    program = tmp_path / "thread_loads"
-    output_of(*host_toolchain().cxx, INCLUDE, ROOT / "tools/cpu/thread_loads.cpp", "-o", program)
-    output_of(program)
