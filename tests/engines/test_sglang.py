@@ -58,7 +58,7 @@ def log(kernel):
     with comparisons.as_a_tested_release("sglang") as messages:
         with as_on_nvidia(), mock.patch.dict(kernel.engines._handed_back.RULES, clear=True):
             load_plugins()  # Its hooks then take float32 trees too.
-            yield messages
+        yield messages
 
 
 def as_on_nvidia():
