@@ -1,7 +1,7 @@
 """The few choices in causal-conv1d/gpu/tuning.h that only a card can settle.
 
 Each line gives a call's time as planned, and then its time with each forced value, as a share of
-the first. A value that gains over 2% on a line and loses on none belongs in that card's struct.
+the first. A value that gains over 2% on a line and loses on none belongs in `with_tuning`.
 A value that the usual kernel isn't compiled for moves the call to another, which the line names.
 """
 
