@@ -160,7 +160,8 @@ def as_index(value: Any) -> int:
         value = torch.as_tensor(value)
         if not (value.is_floating_point() or value.is_complex()):
             return guard_scalar(value.item())  # type: ignore[return-value]
-    if not hasattr(value, "__index__"):  # Dynamo 2.10 would raise an error of its own.
+    is_array = not isinstance(value, Tensor) and getattr(value, "ndim", 0) > 0
+    if is_array or not hasattr(value, "__index__"):  # Dynamo would raise an error of its own.
         raise TypeError
     return operator.index(value)
 
