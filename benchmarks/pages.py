@@ -30,7 +30,6 @@ PAGES = ROOT / "README.md", ROOT / "docs/performance.md"
 CHART, CHART_SUITES = ROOT / "docs/performance.png", ("kernel", "fused-training")
 # A table or chart is of the first card that ran all its suites. The others add a column of shares.
 CARDS = {"H200": "nvidia-h200.json", "H100": "nvidia-h100-80gb-hbm3.json"}
-NOT_RUN = "No card's file has a run of this yet."
 COLOURS = {
     OURS: "#e8710a",
     "Dao-AILab": "#1f5fa8",
@@ -77,8 +76,7 @@ def peak_text(row: Row) -> str | None:
 
 def suites_table(*suites: str) -> str:
     main = card_for(*suites)
-    if not (rows := rows_of(main, *suites)):
-        return NOT_RUN
+    rows = rows_of(main, *suites)
     columns = {"Share": share_text, **time_columns(rows), "Peak MiB": peak_text}
     for card in (card for card in CARDS if card != main):
         twins = {(row.name, row.which): row for row in rows_of(card, *suites)}
@@ -156,7 +154,7 @@ def sweeps() -> str:
         for name in ("sweep", "decode-sweep")
         for line in summary(rows_of(card_for(name), name)).splitlines()
     ]
-    return "\n".join(lines) or NOT_RUN
+    return "\n".join(lines)
 
 
 def current_text(page: str) -> str:

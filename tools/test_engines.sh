@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Tests the plug-ins inside the real vLLM and SGLang, which it installs in .build/engines (1.5 GB).
-# Arguments name suites in tests/engines. Given a checkout in $VLLM_SOURCE, it runs vLLM's own too.
+# Arguments name suites in tests/engines.
 # $ENGINES replaces the pinned releases: "vllm==0.33.0", or "vllm sglang" for the newest.
 set -euo pipefail
 source "$(dirname "$0")/../scripts/environment.sh"
@@ -28,7 +28,7 @@ python -m uv pip freeze --python "$venv/bin/python" | grep -E '^(vllm|sglang)=='
 CAUSAL_CONV1D_BACKENDS=none install --no-deps --reinstall --no-cache .
 
 suites=("$@")
-(($#)) || suites=(vllm_generate sglang vllm ${VLLM_SOURCE:+vllm_own})
+(($#)) || suites=(vllm_generate sglang vllm)
 unset PYTHONDONTWRITEBYTECODE # Each suite would compile the engines' sources again.
 export OMP_NUM_THREADS=1
 

@@ -5,8 +5,6 @@ import sys
 import pytest
 import torch
 
-from support.engine_calls import count_operators
-
 # Each file sets its engine up in its own way, and so needs a process of its own: name it to run it.
 collect_ignore_glob = ["test_*.py"]
 
@@ -21,9 +19,3 @@ def _package(kernel):
 def _without_autograd():
     with torch.no_grad():
         yield
-
-
-@pytest.fixture
-def calls(kernel, monkeypatch):
-    """A call may go to the engine's own kernels, so each test counts those that reach ours."""
-    return count_operators(kernel, monkeypatch)

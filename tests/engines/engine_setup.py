@@ -42,15 +42,3 @@ def _repair_interpreter():
 
     interpreter._patch_lang_tensor = patch_tensor_and_index
     interpreter.InterpretedFunction.run = run_with_fixed_grid
-
-
-def let_vllm_run_on_any_host():
-    """Without a GPU it finds no platform, and its base class answers none of these."""
-    from vllm.platforms import current_platform
-    from vllm.utils import torch_utils
-
-    if not torch.cuda.is_available():
-        platform = type(current_platform)
-        platform.is_pin_memory_available = classmethod(lambda _: False)
-        platform.get_device_name = classmethod(lambda *_: "cpu")
-        torch_utils.PIN_MEMORY = False  # before other modules copy it

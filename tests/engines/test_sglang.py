@@ -134,6 +134,12 @@ def test_a_hooked_function_compiles_whole(call):
 
 
 @pytest.fixture
+def calls(kernel, monkeypatch):
+    """A call may go to SGLang's own kernels, so the layers' tests count those that reach ours."""
+    return engine_calls.count_operators(kernel, monkeypatch)
+
+
+@pytest.fixture
 def one_rank():
     from sglang.srt.runtime_context import get_context, get_parallel
 

@@ -5,6 +5,7 @@ import importlib
 import comparisons
 import engine_setup
 import pytest
+import torch
 
 from support.engine_calls import VLLM, VLLM_STEPS
 
@@ -16,7 +17,13 @@ OPS = f"{MAMBA}.ops.causal_conv1d"
 
 @pytest.fixture(scope="module", autouse=True)
 def log():
-    engine_setup.let_vllm_run_on_any_host()
+    from vllm.platforms import current_platform
+    from vllm.utils import torch_utils
+
+    if not torch.cuda.is_available():  # It finds no platform, and the base class answers neither.
+        type(current_platform).is_pin_memory_available = classmethod(lambda _: False)
+        type(current_platform).get_device_name = classmethod(lambda *_: "cpu")
+        torch_utils.PIN_MEMORY = False  # before other modules copy it
     importlib.import_module(f"{MAMBA}.short_conv")  # before the plug-in; the other layers after
     from vllm.plugins import load_general_plugins
 
