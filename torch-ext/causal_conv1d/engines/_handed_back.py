@@ -27,11 +27,11 @@ def _sglang_prefill(call: dict[str, Any]) -> bool:
 
 
 def _sglang_update(call: dict[str, Any]) -> bool:
+    is_tree = call.get("retrieve_next_token") is not None
+    drafts = call.get("intermediate_conv_window"), call.get("num_accept_tokens")
+    is_chain = not is_tree and any(each is not None for each in drafts)
     dtype = call["conv_state"].dtype
-    if call.get("retrieve_next_token") is not None:
-        return dtype == torch.float32 or dtype != call["x"].dtype
-    chain = call.get("intermediate_conv_window"), call.get("num_accept_tokens")
-    return any(each is not None for each in chain) or dtype != call["x"].dtype
+    return is_chain or dtype != call["x"].dtype or (is_tree and dtype == torch.float32)
 
 
 # By adapter. Each takes a call's arguments by name.
