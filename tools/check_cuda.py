@@ -40,8 +40,8 @@ BUDGETS = {
     "channel_last_backward<*, 0>": 3,
     "channel_first_forward<__*, 4, 0>": 9,
     "channel_first_backward<*, 4, 0, *>": 8,
-    "fast_decode<__*, [34], ?, ?, 0, true, [012]>": 16,
-    "fast_decode<__*, 4, 4, 0, 0, false, 0>": 10,
+    "fast_decode<__*, [34], ?, ?, 0, true, [012], *>": 16,
+    "fast_decode<__*, 4, 4, 0, 0, false, 0, false>": 10,
     "fast_decode<*>": 3,
     "fast_draft<*>": 4,
 }

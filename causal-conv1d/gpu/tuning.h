@@ -208,7 +208,8 @@ struct Tuning {
   int staged_waves = 2;            // a block takes fewer where the grid would otherwise be smaller
   int generic_backward_waves = 4;  // few, to keep the partial sums small
 
-  int paired_decode_fills = 4;  // of `fill_threads`, before a general decode thread takes a pair
+  // Channels on an SM for each of `fill_threads`, before a decode thread takes more than one.
+  int fast_decode_fills = 8, general_decode_fills = 4;
   // Where GeneralDecode's `stages_output` and `block_writes_state` repay their barrier: from so
   // many tokens or columns, or from so many elements on an SM for each of `fill_threads`.
   int staged_output_tokens = 9, staged_output_fills = 8;

@@ -156,7 +156,7 @@ def decodes(batch, channels, pool, slots=None, width=4, **options):
     keys = {"columns": state.shape[2], "pool": LAST if state.stride(1) == 1 else FIRST}
     keys |= {"float32": float32 + POOL * ("pool_dtype" in options), "width": width}
     call = update(batch, channels, pool, slots, width=width, **options)
-    return call.launches(decode(**keys, one_token=int("tokens" not in options)))
+    return call.launches(decode(**keys, one_token=int("tokens" not in options), one_channel=0))
 
 
 @deferred
@@ -322,6 +322,7 @@ VLLM = {
     "prefills a mixed batch into its own output": prefill(
         101, 4096, 8192, vllm_pool(3, drafts=3), block_table, out=projection(1, 8192, 4096)
     ).launches(FAST_PREFILL),
+    "decodes few": update(8, 8192, vllm_pool(3), in_order).launches(decode(one_channel=1)),
     "decodes in place": decodes(256, 8192, vllm_pool(3, drafts=3), block_table),
     "verifies drafts": vllm_drafts(64, 8192).launches(fast_draft(width=4, pool=BY_COLUMN, trees=0)),
     "its adapter drafts on a contiguous pool": vllm_drafts(64, 8192, pool=contiguous_pool).launches(

@@ -1,4 +1,4 @@
-// A thread owns two or four channels of one batch entry, and holds their whole state in registers.
+// A thread owns up to four channels of one batch entry, and holds their whole state in registers.
 // The state is read once and written once, as are `x` and `out`. The first loads are all issued
 // before any store. No token is read after its output is written, so `out` may be `x`.
 //
@@ -42,12 +42,13 @@ struct Args {
 };
 
 template <typename T, int kWidth, int kColumns, Pool kPool, Float32 kFloat32, bool kOneToken,
-          Fusion kFusion = Fusion::kNone>
+          Fusion kFusion = Fusion::kNone, bool kOneChannel = false>
 __global__ void CONV_LAUNCH_BOUNDS(kThreads, (kFastDecodeMinBlocks<kOneToken, kFusion>))
     fast_decode_kernel(const Args args) {
   using Stored = std::conditional_t<(kFloat32 & kFloat32Pool) != 0, float, T>;
   using Weight = std::conditional_t<(kFloat32 & kFloat32Filter) != 0, float, T>;
-  constexpr int kChannels = fast_decode_channels(kPool, kColumns, sizeof(Stored), kFusion);
+  constexpr int kChannels =
+      kOneChannel ? 1 : fast_decode_channels(kPool, kColumns, sizeof(Stored), kFusion);
   constexpr int kInFlight = kOneToken ? 1 : kTokensInFlight;
   using Token = Vec<T, kChannels>;
   using Hooks = FusionHooks<kFusion, T, kChannels>;

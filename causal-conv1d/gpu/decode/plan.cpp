@@ -37,7 +37,7 @@ bool should_write_as_block(const Conv& conv, int64_t sm_channels, const Card& ca
 
 }  // namespace
 
-std::optional<FastDecode> FastDecode::plan(const Call& call, const Card&) {
+std::optional<FastDecode> FastDecode::plan(const Call& call, const Card& card) {
   const Conv& conv = call.conv;
   const States& states = conv.states;
   const auto float_filter = is_wider_than_x(conv, conv.filter.weight);
@@ -59,11 +59,16 @@ std::optional<FastDecode> FastDecode::plan(const Call& call, const Card&) {
 
   FastDecode launch;
   const int float32 = *float_filter * kFloat32Filter | *float_pool * kFloat32Pool;
-  const auto keys = [&](bool one_token) {
-    return Keys(conv.x.dtype, conv.filter.width, columns, pool, float32, one_token, fusion);
+  const auto keys = [&](bool one_token, bool one_channel = false) {
+    return Keys(conv.x.dtype, conv.filter.width, columns, pool, float32, one_token, fusion,
+                one_channel);
   };
-  launch.keys = keys(conv.length == 1 && !states.ring_position && Compiled::has(keys(true)));
-  launch.set_grid(conv, channels);
+  const bool one_token = conv.length == 1 && !states.ring_position && Compiled::has(keys(true));
+  const int64_t sm_channels = conv.batch_size * conv.channels / card.sm_count;
+  const bool one_channel = sm_channels < card.fast_decode_fills * card.fill_threads &&
+                           Compiled::has(keys(one_token, true));
+  launch.keys = keys(one_token, one_channel);
+  launch.set_grid(conv, one_channel ? 1 : channels);
   return launch;
 }
 
@@ -84,7 +89,7 @@ std::optional<GeneralDecode> GeneralDecode::plan(const Call& call, const Card& c
                         taps == kSmallStencil && !*float_pool && conv.channels % 2 == 0 &&
                         conv.filter.weight.dtype == conv.x.dtype &&
                         FilterLayout(conv.filter, conv.filter.dilation).vectorizes;
-  const bool takes_pairs = can_pair && sm_channels >= card.paired_decode_fills * card.fill_threads;
+  const bool takes_pairs = can_pair && sm_channels >= card.general_decode_fills * card.fill_threads;
   const int channels = takes_pairs ? 2 : 1;
 
   GeneralDecode launch;

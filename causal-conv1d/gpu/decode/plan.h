@@ -23,7 +23,8 @@ struct FastDecode : SequenceLaunch {
   static constexpr const char* kName = "fast_decode";
   static constexpr Options kSupports = kStates | kSlots | kRing | kFused | kKeepsPadding | kInPlace;
   // An instance for one token takes no ring.
-  static constexpr const char* kKeyNames = "width columns pool float32 one_token fusion";
+  static constexpr const char* kKeyNames =
+      "width columns pool float32 one_token fusion one_channel";
   template <int kWidth, int kColumns, Pool kPool>
   using OneOrMoreTokens =
       InstanceList<Instance<kAnyType, kWidth, kColumns, kPool, kNoFloat32, true>,
@@ -47,6 +48,8 @@ struct FastDecode : SequenceLaunch {
       OneOrMoreTokens<4, 3, Pool::kChannelFirst>, OneOrMoreTokens<3, 2, Pool::kChannelFirst>,
       // vLLM
       OneOrMoreTokens<4, 3, Pool::kChannelLast>, OneOrMoreTokens<3, 2, Pool::kChannelLast>,
+      // vLLM at a small batch, where a step waits for one thread's instructions
+      Instance<k16Bit, 4, 3, Pool::kChannelLast, kNoFloat32, true, Fusion::kNone, true>,
       // LFM3, in transformers and in vLLM
       Instance<k16Bit, 7, 7, Pool::kChannelFirst, kNoFloat32, true>,
       Instance<k16Bit, 7, 6, Pool::kChannelLast, kNoFloat32, true>,
