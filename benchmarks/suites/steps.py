@@ -28,6 +28,7 @@ from .engines import vllm_module
 
 RUNS = int(os.environ.get("RUNS", 3))  # Each starts its engines anew.
 TURNS = 4  # of each engine in a run
+CAPTURES = 16  # of a decode's graph. By chance, one's matrix products are 1% slower than another's.
 STEPS = {"decode 1": (1, 32), "decode 64": (64, 32), "prefill": (4, 2048)}  # prompts, and tokens
 NEW_TOKENS = 4
 # Each model's class in transformers, and where it differs from that class's defaults.
@@ -58,17 +59,6 @@ def new_process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def graph_of(call: timing.Call) -> torch.cuda.CUDAGraph:
-    """That of the decode steps in `call`. It must have held all the requests at once."""
-    graphs = torch.cuda.CUDAGraph
-    with mock.patch.object(graphs, "replay", autospec=True, side_effect=graphs.replay) as replay:
-        call()
-    ((graph, steps),) = Counter(each.args[0] for each in replay.call_args_list).most_common(1)
-    if steps != NEW_TOKENS - 1:
-        raise RuntimeError(f"{NEW_TOKENS} tokens took {steps} replays of the decode graph")
-    return graph
-
-
 @cache
 def engine(model: str, build: Path | None) -> Any:
     """Without a build, the plug-in is off."""
@@ -89,19 +79,39 @@ def engine(model: str, build: Path | None) -> Any:
     return llm
 
 
-def time_steps(model: str, build: Path | None) -> dict[str, float]:
+@cache
+def captures(runner: Any) -> list[dict[Any, torch.cuda.CUDAGraph]]:
+    """The engine's own decode graphs by batch, and those of more captures."""
+    found = [runner.cudagraph_manager.graphs]
+    while len(found) < CAPTURES:
+        runner.cudagraph_manager.graphs = {}
+        runner.capture_model()
+        found.append(runner.cudagraph_manager.graphs)
+    return found
+
+
+def decode_times(runner: Any, generate: timing.Call) -> list[float]:
+    """All captures read the inputs that `generate` leaves, so it must hold all requests at once."""
+    manager, graphs = runner.cudagraph_manager, captures(runner)
+    with mock.patch.object(manager, "run_fullgraph", wraps=manager.run_fullgraph) as run_graph:
+        generate()
+    ((batch, steps),) = Counter(each.args[0] for each in run_graph.call_args_list).most_common(1)
+    if steps != NEW_TOKENS - 1:
+        raise RuntimeError(f"{NEW_TOKENS} tokens took {steps} replays of the decode graph")
+    return [timing.device_time(each[batch].replay, 4) for each in graphs]
+
+
+def time_steps(model: str, build: Path | None) -> dict[str, list[float]]:
     """A decode is its CUDA graph, which ends before the logits. A prefill is all its kernels."""
     llm, times = engine(model, build), {}
+    (runner,) = llm.collective_rpc(lambda worker: worker.model_runner)
     for step, (count, length) in STEPS.items():
         sampling = vllm_module("sampling_params").SamplingParams(
             max_tokens=1 if step == "prefill" else NEW_TOKENS, temperature=0, ignore_eos=True
         )
         prompts = [{"prompt_token_ids": [3 + index] * length} for index in range(count)]
-        generate = partial(llm.generate, prompts, sampling, use_tqdm=False)
-        if step == "prefill":
-            times[step] = timing.busy_time(generate, 2)
-        else:
-            times[step] = timing.device_time(graph_of(generate).replay, 20)
+        run = partial(llm.generate, prompts, sampling, use_tqdm=False)
+        times[step] = [timing.busy_time(run, 2)] if step == "prefill" else decode_times(runner, run)
     return times
 
 
@@ -118,7 +128,7 @@ def median_times(builds: tuple[Path | None, ...]) -> dict[tuple[Any, ...], float
                 steps = processes[each].submit(time_steps, *each).result()
                 print(f"Run {run + 1}, {each[0]} on {each[1] or 'vLLM'}: {steps}", file=sys.stderr)
                 for step in steps:
-                    times[(*each, step)].append(steps[step])
+                    times[(*each, step)].append(statistics.fmean(steps[step]))
     return {key: statistics.median(times[key]) for key in times}
 
 
