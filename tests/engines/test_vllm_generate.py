@@ -25,6 +25,8 @@ from benchmarks.suites.steps import PORTABLE_SETTINGS, new_process
 from support.engine_calls import count_operators
 
 engine_setup.prepare()
+# Inductor pads a projection where that times faster, and vLLM's next graph then refuses its pitch.
+os.environ["TORCHINDUCTOR_SHAPE_PADDING"] = "0"
 
 ON_GPU = torch.cuda.is_available()
 VOCABULARY, TOP = 64, 20
