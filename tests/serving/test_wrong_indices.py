@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from support.calls import Call
-from support.cases import Prefill, assert_does, for_oracle, on_the_oracle
+from support.cases import Prefill, Update, assert_does, for_oracle, on_the_oracle
 from support.draft_cases import Draft, LinkedDraft
 from support.fusions import MODELS
 from support.memory import MAIN_LAYOUTS, Memory
@@ -54,6 +54,7 @@ def wrong_cases():
         field = "windows" if "window" in name else [*fault][-1 if name == "conv_state" else 0]
         if getattr(case, field):
             yield name, dataclasses.replace(case, **fault)
+    yield "conv_state_indices", Update((3, 64, 1), slots=(2, 9, 0), pool=3)
     # One such sequence covers a whole tile, and another is shorter than the history.
     past = {"lengths": (15, 37, 2, 0, 9), "slots": (1, 3, 4, 3, 0), "pool": 3}
     for width, layout in product((2, 4, 7), MAIN_LAYOUTS):

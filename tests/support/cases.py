@@ -38,7 +38,7 @@ class Case:
     side_layout: str = "cf"  # of the weight, the bias and the indices
     lengths: tuple | None = None  # of the sequences in cu_seqlens
     fusion: Fusion = UNFUSED
-    large_plans: bool = False  # for a fused case, which heads of 128 make wide
+    large_plans: bool = False  # for a wide case, as heads of 128 make a fused one
 
     def __str__(self):
         words = [type(self).__name__.lower(), "x".join(map(str, self.shape)), str(self.layout)]
@@ -61,7 +61,7 @@ class Case:
     @property
     def stands_in_for_large(self):
         """Narrow cases run with LARGE_PLANS, and wider ones with their own."""
-        return self.large_plans if self.is_fused else self.shape[1] < 64
+        return self.large_plans or (self.shape[1] < 64 and not self.is_fused)
 
     def check(self, kernel, device, margin=0):
         memory = Memory(device, zlib.crc32(str(self).encode()), margin)

@@ -537,13 +537,14 @@ def updates(draw):
 
 def fast_decodes(draw):
     """Short states in either layout, with a kernel for each size."""
-    sizes_to_draw = (8, 1), (520, 1), ([8, 520], [2, 3, 4]), ([8, 520], [5, 8, 15])
-    for dtype, width, spare_columns, pool in product(DTYPES, (3, 4, 7), (0, 1), MAIN_LAYOUTS):
-        state = {"spare_columns": spare_columns, "state_layout": pool, "ring": None}
-        for sizes in sizes_to_draw[: 2 if width > 4 else 4]:
-            yield draw.update((3, *sizes), "cl", dtype=dtype, width=width, **state)
+    for dtype, width, spare, pool in product(DTYPES, (3, 4, 7), (0, 1), MAIN_LAYOUTS):
+        state = {"spare_columns": spare, "state_layout": pool, "ring": None, "large_plans": True}
+        for tokens in draw.pick((1, [2, 3, 4], [5, 8, 15]))[: 1 if width > 4 else 3]:
+            yield draw.update((3, 520, tokens), "cl", dtype=dtype, width=width, **state)
         state["ring"] = 0, 1, 2, -5, 2**31 - 1
         yield draw.update((5, 8, [1, 2, 7]), "cl", dtype=dtype, width=min(width, 4), **state)
+    for dtype, out in product(DTYPES[:2], (None, "cl", "x")):  # A thread takes one channel.
+        yield Update((4, 132, 1), dtype=dtype, slots=(2, -1, 0, 3), pool=4, pad_slot_id=0, out=out)
     for dtype, weights, states in product(DTYPES[:2], ({}, FLOAT_FILTER), (None, torch.float32)):
         for pool, spare_columns in (("cl_slice", 0), ("cf", 1)):
             state = {"spare_columns": spare_columns, "state_layout": pool, "ring": None}
