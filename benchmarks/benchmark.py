@@ -1,7 +1,5 @@
 """Workloads for `kernels benchmark`, which checks and times each against its `verify_` method."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from kernels.benchmark import Benchmark

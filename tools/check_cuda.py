@@ -3,8 +3,6 @@
 No fast kernel may spill, and no plan may count on more blocks for each SM than fit there.
 """
 
-from __future__ import annotations
-
 import argparse
 import re
 import subprocess

@@ -20,7 +20,7 @@ BLOCK_THREADS, SM_REGISTERS = 128, 65536
 
 
 class Usage(NamedTuple):
-    kernel: str  # such as "fast_decode<__half, 4, 3, 1, 0, true>"
+    kernel: str  # such as "fast_decode<__half, 4, 3, 1, 0, true, 0, false>"
     registers: int
     shared_bytes: int
     stack_bytes: int  # spills, and arrays that are indexed at run time
