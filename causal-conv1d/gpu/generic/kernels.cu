@@ -20,10 +20,8 @@ __global__ void __launch_bounds__(kThreads) generic_forward_kernel(const Forward
   const Conv& conv = args.conv;
   const Filter& filter = conv.filter;
   const int history = filter.history();
-  const TileThread<T> thread = {conv, args.tiling};
-  float* weights = tile + thread.channel_in_tile() * args.tiling.pitch;
-  float* inputs = weights + filter.width + 1;
-  thread.stage_filter(weights);
+  const TileThread<T> thread = {conv, args.tiling, tile};
+  thread.stage_filter();
 
   thread.for_each_own_tile([&](const Sequence& sequence, int64_t first, int count) {
     if (skips_output(sequence.status, conv.keeps_padding)) return;
@@ -36,16 +34,17 @@ __global__ void __launch_bounds__(kThreads) generic_forward_kernel(const Forward
         put(i, skipped_output(sequence.status));
       return;
     }
-    thread.stage_inputs(inputs, sequence, first - history, history + count);
+    thread.stage_inputs(sequence, first - history, history + count);
     const bool masked = needs_masks(conv, sequence, first - history, history + count);
     const auto counts = [&](int i, int tap) {
       return same_id(conv, sequence.batch, first + i - history + tap * filter.dilation, first + i);
     };
-    thread.correlate(
-        weights, 1, inputs, weights[filter.width], count, masked, counts, [&](int i, float sum) {
-          put(i, masked && !counts(i, filter.width - 1) ? 0.0f
-                                                        : activate<Math>(filter.activation, sum));
-        });
+    const auto finish = [&](int i, float sum) {
+      const bool is_padding = masked && !counts(i, filter.width - 1);
+      put(i, is_padding ? 0.0f : activate<Math>(filter.activation, sum));
+    };
+    thread.correlate(thread.weights, 1, thread.inputs, thread.weights[filter.width], count, masked,
+                     counts, finish);
     __syncthreads();
   });
 }
@@ -124,13 +123,11 @@ __global__ void __launch_bounds__(kThreads) generic_backward_kernel(const Backwa
   const GenericTiling& tiling = args.tiling;
   const Filter& filter = conv.filter;
   const int history = filter.history(), dilation = filter.dilation, newest = filter.width - 1;
-  const TileThread<T> thread = {conv, tiling};
-  float* weights = tile + thread.channel_in_tile() * tiling.pitch;
-  float* inputs = weights + filter.width + 1;
-  float* dsums = inputs + tiling.tile_tokens + 2 * history + slide_slack(filter);
+  const TileThread<T> thread = {conv, tiling, tile};
+  float* dsums = thread.inputs + tiling.tile_tokens + 2 * history + slide_slack(filter);
   WeightGradient<T> dweight(thread, dsums + tiling.tile_tokens + history + slide_slack(filter));
   float dbias[1][1] = {};
-  thread.stage_filter(weights);
+  thread.stage_filter();
 
   // `first` is negative in the tiles of the initial state.
   thread.for_each_own_tile([&](const Sequence& sequence, int64_t first, int count) {
@@ -146,7 +143,7 @@ __global__ void __launch_bounds__(kThreads) generic_backward_kernel(const Backwa
     const int reach = count + history;
     const int outputs =
         static_cast<int>(sequence.length - first < reach ? sequence.length - first : reach);
-    thread.stage_inputs(inputs, sequence, first - history, history + reach);
+    thread.stage_inputs(sequence, first - history, history + reach);
     thread.stage(dsums, gradients.dout, sequence, first, reach);
     for (int i = thread.start(); i < skipped; i += thread.lanes) dsums[i] = 0.0f;
     for (int i = outputs + thread.start(); i < reach; i += thread.lanes) dsums[i] = 0.0f;
@@ -159,8 +156,8 @@ __global__ void __launch_bounds__(kThreads) generic_backward_kernel(const Backwa
 
     if (filter.activation != Activation::kIdentity) {
       thread.correlate(
-          weights, 1, inputs + skipped, weights[filter.width], outputs - skipped, masked,
-          [&](int i, int tap) { return counts(skipped + i, tap); },
+          thread.weights, 1, thread.inputs + skipped, thread.weights[filter.width],
+          outputs - skipped, masked, [&](int i, int tap) { return counts(skipped + i, tap); },
           [&](int i, float sum) {
             dsums[skipped + i] =
                 activation_gradient<Math>(filter.activation, sum, dsums[skipped + i]);
@@ -171,14 +168,14 @@ __global__ void __launch_bounds__(kThreads) generic_backward_kernel(const Backwa
     const Sequence real = unpadded(conv, sequence);
     const bool meets_state = first < 0 || (gradients.dfinal && real.length < first + reach);
     thread.correlate(
-        weights + newest, -1, dsums, 0.0f, count, masked,
+        thread.weights + newest, -1, dsums, 0.0f, count, masked,
         [&](int i, int lag) { return counts(i + lag * dilation, newest - lag); },
         [&](int i, float sum) {
           meets_state ? store_input_gradient(conv, gradients, real, thread.channel, first + i, sum)
                       : put_dx(i, sum);
         });
 
-    dweight.add(dsums, inputs, min(skipped, count), count, masked, counts);
+    dweight.add(dsums, thread.inputs, min(skipped, count), count, masked, counts);
     float sum = 0.0f;
     for (int i = skipped + thread.start(); i < count; i += thread.lanes)
       sum += !masked || counts(i, newest) ? dsums[i] : 0.0f;

@@ -37,10 +37,13 @@ template <typename T>
 struct TileThread {
   const Conv& conv;
   const GenericTiling& tiling;
+  float* const tile;
   const int64_t block_in_range = tiling.blocks_per_range.remainder(blockIdx.x);
   const int64_t channel = block_in_range << tiling.channel_bits | channel_in_tile();
   const bool has_channel = channel < conv.channels;
   const int lanes = tiling.lanes(), lane = threadIdx.x >> first_lane_bit() & (lanes - 1);
+  float* const weights = tile + channel_in_tile() * tiling.pitch;  // and then the bias
+  float* const inputs = weights + conv.filter.width + 1;
 
   // The lowest bit of a thread's index that tells its lane, rather than its channel.
   CONV_DEVICE int first_lane_bit() const { return tiling.channel_last ? tiling.channel_bits : 0; }
@@ -61,12 +64,11 @@ struct TileThread {
   // This thread's first index, in a loop that steps by `lanes`. With no channel it is past any end.
   CONV_DEVICE int start() const { return has_channel ? lane : 1 << 24; }
 
-  // The weights, then the bias.
-  CONV_DEVICE void stage_filter(float* target) const {
+  CONV_DEVICE void stage_filter() const {
     const Filter& filter = conv.filter;
     for (int tap = start(); tap < filter.width; tap += lanes)
-      target[tap] = load(filter.weight, 0, channel, tap);
-    if (start() == 0) target[filter.width] = filter.bias ? load(filter.bias, 0, channel, 0) : 0.0f;
+      weights[tap] = load(filter.weight, 0, channel, tap);
+    if (start() == 0) weights[filter.width] = filter.bias ? load(filter.bias, 0, channel, 0) : 0.0f;
   }
 
   // Copies those of `count` tokens from `first` that lie in the sequence.
@@ -94,20 +96,19 @@ struct TileThread {
   }
 
   // The same for `x`, with the state before it.
-  CONV_DEVICE void stage_inputs(float* target, const Sequence& sequence, int64_t first,
-                                int count) const {
-    stage(target, conv.x, sequence, first, count);
+  CONV_DEVICE void stage_inputs(const Sequence& sequence, int64_t first, int count) const {
+    stage(inputs, conv.x, sequence, first, count);
 #pragma unroll 1
     for (int i = start(); i < count && first + i < 0; i += lanes) {
-      target[i] = input_at(conv, sequence, channel, first + i, first + i >= -conv.filter.history());
+      inputs[i] = input_at(conv, sequence, channel, first + i, first + i >= -conv.filter.history());
     }
   }
 
-  // For each of `count` indices, adds `weights[k * weight_step] * values[index + k * dilation]` to
+  // For each of `count` indices, adds `factors[k * factor_step] * values[index + k * dilation]` to
   // `initial` over the taps k, and calls `finish(index, sum)`. Where `masked`, it first asks
   // `counts(index, k)`.
   template <typename Counts, typename Finish>
-  CONV_DEVICE void correlate(const float* weights, int weight_step, const float* values,
+  CONV_DEVICE void correlate(const float* factors, int factor_step, const float* values,
                              float initial, int count, bool masked, Counts counts,
                              Finish finish) const {
     const int width = conv.filter.width, dilation = conv.filter.dilation;
@@ -117,7 +118,7 @@ struct TileThread {
 #pragma unroll 2
         for (int k = 0; k < width; ++k) {
           if (!masked || counts(index, k))
-            sum = fmaf(weights[k * weight_step], values[index + k * dilation], sum);
+            sum = fmaf(factors[k * factor_step], values[index + k * dilation], sum);
         }
         finish(index, sum);
       }
@@ -130,7 +131,7 @@ struct TileThread {
       float sums[kSlide];
 #pragma unroll
       for (int j = 0; j < kSlide; ++j) sums[j] = initial;
-      slide(weights, weight_step, values + index, dilation, width, sums);
+      slide(factors, factor_step, values + index, dilation, width, sums);
 #pragma unroll
       for (int j = 0; j < kSlide; ++j) {
         if (index + j * dilation < count) finish(index + j * dilation, sums[j]);
