@@ -105,8 +105,7 @@ struct Planner {
     const bool has_long_state = conv.states.columns >= conv.length;
     if (call.out.channel_stride != 1)
       return has_long_state ? card.max_long_state_tokens : card.max_decode_tokens;
-    const bool is_busy =
-        conv.batch_size * conv.channels / card.sm_count >= card.busy_decode_channels;
+    const bool is_busy = channels_per_sm(conv, card) >= card.busy_decode_channels;
     return is_busy || has_long_state ? card.max_busy_decode_tokens : card.max_decode_tokens;
   }
 

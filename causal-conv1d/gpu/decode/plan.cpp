@@ -64,9 +64,8 @@ std::optional<FastDecode> FastDecode::plan(const Call& call, const Card& card) {
                 one_channel);
   };
   const bool one_token = conv.length == 1 && !states.ring_position && Compiled::has(keys(true));
-  const int64_t sm_channels = conv.batch_size * conv.channels / card.sm_count;
-  const bool one_channel = sm_channels < card.fast_decode_fills * card.fill_threads &&
-                           Compiled::has(keys(one_token, true));
+  const bool is_small = channels_per_sm(conv, card) < card.fast_decode_fills * card.fill_threads;
+  const bool one_channel = is_small && Compiled::has(keys(one_token, true));
   launch.keys = keys(one_token, one_channel);
   launch.set_grid(conv, one_channel ? 1 : channels);
   return launch;
@@ -83,7 +82,7 @@ std::optional<GeneralDecode> GeneralDecode::plan(const Call& call, const Card& c
 
   // Most of a thread's instructions compute addresses, so on a full card two channels share them.
   const int taps = stencil_for(conv.filter.history() + 1);
-  const int64_t sm_channels = conv.batch_size * conv.channels / card.sm_count;
+  const int64_t sm_channels = channels_per_sm(conv, card);
   const bool stages_output = should_stage_output(call, sm_channels, card);
   const bool can_pair = (!stages_output || can_stage_output(2 * size_of(conv.x.dtype))) &&
                         taps == kSmallStencil && !*float_pool && conv.channels % 2 == 0 &&

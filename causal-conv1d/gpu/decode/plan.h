@@ -19,6 +19,10 @@ CONV_INLINE constexpr int fast_decode_channels(Pool pool, int columns, int eleme
   return pool == Pool::kChannelLast || 2 * columns * element_bytes < kMaxVecBytes ? 4 : 2;
 }
 
+inline int64_t channels_per_sm(const Conv& conv, const Card& card) {
+  return conv.batch_size * conv.channels / card.sm_count;
+}
+
 struct FastDecode : SequenceLaunch {
   static constexpr const char* kName = "fast_decode";
   static constexpr Options kSupports = kStates | kSlots | kRing | kFused | kKeepsPadding | kInPlace;
