@@ -35,7 +35,7 @@ def planted(request, tmp_path_factory):
         toolchain = rocm_toolchain([arch])
     except MissingToolchain as missing:
         pytest.skip(str(missing))
-    runtime = run_amd.build_runtime(ROOT / ".build/amd/interpreter")
+    runtime = run_amd.build_runtime(tmp_path_factory.getbasetemp() / "runtime")  # each worker's own
     source, program = ROOT / "tools/amd_interpreter/faults.cu", out / "faults"
     command = (*toolchain.gpu, "-Rpass-analysis=kernel-resource-usage", "-c", source)
     remarks = subprocess.run(command, cwd=out, capture_output=True, text=True, check=True).stderr
